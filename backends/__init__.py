@@ -1,0 +1,1 @@
+"""The frameworks. No other part of Karush imports one."""

@@ -1,0 +1,5 @@
+from karush.core.layers import Layers
+
+
+class TensorFlowLayers(Layers):
+    pass

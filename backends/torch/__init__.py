@@ -1,0 +1,17 @@
+"""The torch backend."""
+
+from karush.backends.torch import ops
+from karush.backends.torch.derivatives import TorchDerivatives
+from karush.backends.torch.execution import TorchExecution
+from karush.backends.torch.kernels import TorchKernels
+from karush.backends.torch.layers import TorchLayers
+from karush.backends.torch.networks import TorchNetworks
+from karush.backends.torch.parameters import TorchParameters
+from karush.core.backend import Backend
+
+
+class TorchBackend(
+    TorchParameters, TorchExecution, TorchDerivatives, TorchNetworks, TorchLayers, TorchKernels, Backend
+):
+    name = "torch"
+    ops = ops

@@ -1,0 +1,46 @@
+"""Loops and randomness on torch, which runs eagerly: `torch.compile` costs more than a short fit."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from karush.core.arrays import Array, Tensor
+from karush.core.backend import Carry, Execution, Step
+
+
+class TorchExecution(Execution):
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
+    def repeat(self, step: Step[Carry], capacity: int) -> Step[Carry]:
+        def run(carry: Carry, inputs: Mapping[str, Array]) -> Carry:
+            columns = [each.tolist() if each.ndim == 1 else torch.tensor(each) for each in inputs.values()]
+            for row in zip(*columns, strict=True):
+                carry = step(carry, dict(zip(inputs, row, strict=True)))
+            return carry
+
+        return run
+
+    def uniform(self, shape: Sequence[int], seed: Tensor, like: Tensor) -> Tensor:
+        return torch.rand(tuple(shape), **_drawing(seed, like))
+
+    def normal(self, shape: Sequence[int], seed: Tensor, like: Tensor) -> Tensor:
+        return torch.randn(tuple(shape), **_drawing(seed, like))
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        with torch.random.fork_rng(gpus):
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+                generator.manual_seed(seed)
+            yield
+
+    def no_gradients(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()
+
+
+def _drawing(seed: Tensor, like: Tensor) -> dict[str, Any]:
+    generator = torch.Generator(like.device).manual_seed(int(seed))
+    return {"generator": generator, "dtype": like.dtype, "device": like.device}

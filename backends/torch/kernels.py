@@ -1,0 +1,5 @@
+from karush.core.kernels import Kernels
+
+
+class TorchKernels(Kernels):
+    pass

@@ -1,0 +1,1 @@
+"""The interfaces, and what connects them: dispatch, the registry, configuration and errors."""

@@ -1,0 +1,103 @@
+"""Decides which backend a value belongs to, and which one to use when no value says."""
+
+import os
+from contextvars import ContextVar
+from functools import cache
+
+from karush.core import registry
+from karush.core.backend import Backend
+from karush.core.config import read_config
+from karush.core.errors import InputError, KarushError, PluginError
+
+_process_choice: Backend | None = None
+_block_choice: ContextVar[Backend | None] = ContextVar("karush_backend", default=None)
+
+
+@cache
+def _named(name: str) -> Backend:
+    backend: Backend = registry.resolve("backend", name, Backend)
+    return backend
+
+
+def load_backend(backend: str | Backend) -> Backend:
+    if isinstance(backend, str):
+        return _named(backend)
+    checked: Backend = registry.resolve("backend", backend, Backend)
+    return checked
+
+
+@cache
+def _owner(kind: type) -> Backend | None:
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    if packages <= {"builtins", "numpy"}:
+        return None
+    specs = registry.components("backend")
+    return next((_named(name) for name, spec in specs.items() if packages & set(spec.requires)), None)
+
+
+def backend_of(value: object) -> Backend | None:
+    """The backend of a tensor, a framework's model or a built `Module`. None for anything else."""
+    kind: type = type(value)
+    own = getattr(value, "backend", None)
+    return _owner(kind) or (own if isinstance(own, Backend) else None)
+
+
+def get_backend(*values: object, backend: str | Backend | None = None) -> Backend:
+    """The backend for a call.
+
+    In order: that of the tensors and models in `values`, `backend`, `use_backend`, the variable
+    KARUSH_BACKEND, the config file, then the first one installed.
+    """
+    found = {owner.name: owner for owner in map(backend_of, values) if owner}
+    if len(found) > 1:
+        raise InputError(f"The tensors and models given mix {' and '.join(found)}. Use one, or pass NumPy arrays.")
+    if backend is None:
+        return found.popitem()[1] if found else _block_choice.get() or _process_choice or _configured()
+    asked = load_backend(backend)
+    if found and asked.name not in found:
+        raise InputError(f"backend={asked.name!r} was asked for, but a tensor or model given is on {min(found)}.")
+    return asked
+
+
+def _configured() -> Backend:
+    name: str | None = os.environ.get("KARUSH_BACKEND", "").strip()
+    source = "KARUSH_BACKEND"
+    if not name:
+        config, path = read_config()
+        name, source = config.backend, str(path)
+    if name is None:
+        return _first_installed()
+    try:
+        return _named(name)
+    except KarushError as error:
+        raise type(error)(f"{error} (The name comes from {source}.)") from error.__cause__
+
+
+@cache
+def _first_installed() -> Backend:
+    if names := registry.available("backend"):
+        return _named(names[0])
+    advice = " ".join(f"For {name}: {spec.install}" for name, spec in registry.components("backend").items())
+    raise PluginError(f"Karush needs a framework, and none is installed. {advice}")
+
+
+class use_backend:
+    """Choose the backend for the process, or with `with`, for a block in the current thread."""
+
+    def __init__(self, backend: str | Backend | None) -> None:
+        global _process_choice
+        self._backend = None if backend is None else load_backend(backend)
+        self._before = _process_choice, _block_choice.get()
+        if _block_choice.get():
+            _block_choice.set(self._backend)
+        else:
+            _process_choice = self._backend
+
+    def __enter__(self) -> Backend:
+        global _process_choice
+        _process_choice = self._before[0]
+        _block_choice.set(self._backend)
+        return get_backend()
+
+    def __exit__(self, *_: object) -> None:
+        _block_choice.set(self._before[1])

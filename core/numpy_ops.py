@@ -1,0 +1,145 @@
+"""`karush.ops` for NumPy arrays, so that a formula written for training also serves on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import (
+    abs,
+    acos,
+    add,
+    argmax,
+    argmin,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    broadcast_to,
+    ceil,
+    clip,
+    concat,
+    cos,
+    cosh,
+    divide,
+    einsum,
+    equal,
+    exp,
+    expand_dims,
+    expm1,
+    flip,
+    floor,
+    isfinite,
+    isnan,
+    log,
+    log1p,
+    logaddexp,
+    logical_and,
+    logical_not,
+    logical_or,
+    matmul,
+    matrix_transpose,
+    maximum,
+    minimum,
+    multiply,
+    not_equal,
+    ones_like,
+    permute_dims,
+    pow,
+    reshape,
+    round,
+    sign,
+    sin,
+    sinh,
+    sort,
+    sqrt,
+    square,
+    squeeze,
+    stack,
+    subtract,
+    take,
+    take_along_axis,
+    tan,
+    tanh,
+    tril,
+    triu,
+    where,
+    zeros_like,
+)
+from numpy.linalg import cholesky, diagonal, eigh, inv, slogdet, solve
+from scipy import special
+from scipy.special import digamma, erf, erfc, log_softmax, ndtri, softmax, xlogy
+
+from karush.core.arrays import Array, Tensor
+
+to_numpy = stop_gradient = np.asarray
+shape, cumulative_sum, sigmoid, lgamma = np.shape, np.cumsum, special.expit, special.gammaln
+
+
+def _reduction(function: Any) -> Any:
+    return lambda x, axis, keepdims: function(x, axis=axis, keepdims=keepdims)
+
+
+sum, mean, prod, max, min = map(_reduction, (np.sum, np.mean, np.prod, np.max, np.min))
+any, all, logsumexp = map(_reduction, (np.any, np.all, special.logsumexp))
+
+
+def dtype(x: Tensor) -> str:
+    return np.asarray(x).dtype.name
+
+
+def asarray(value: Any, like: Tensor, name: str | None) -> Array:
+    return np.asarray(value, name or np.asarray(like).dtype)
+
+
+def full(shape: Sequence[int], value: float, like: Tensor) -> Array:
+    return np.full(shape, value, dtype(like))
+
+
+def arange(count: int, like: Tensor) -> Array:
+    return np.arange(count, dtype=dtype(like))
+
+
+def relu(x: Array) -> Tensor:
+    return np.maximum(x, 0)
+
+
+def silu(x: Array) -> Tensor:
+    return x * sigmoid(x)
+
+
+def softplus(x: Array) -> Tensor:
+    return np.logaddexp(x, 0)
+
+
+def argsort(x: Array, axis: int) -> Array:
+    return np.argsort(x, axis, stable=True)
+
+
+def unstack(x: Array, axis: int) -> Array:
+    return np.moveaxis(x, axis, 0)
+
+
+def split(x: Array, sizes: list[int], axis: int) -> list[Array]:
+    return np.split(x, np.cumsum(sizes[:-1], dtype=int), axis)
+
+
+def segment_sum(x: Array, segments: Array, count: int) -> Array:
+    total = np.zeros((count, *x.shape[1:]), x.dtype)
+    np.add.at(total, segments, x)
+    return total
+
+
+def searchsorted(edges: Array, x: Array) -> Array:
+    return np.searchsorted(edges, x, side="right")
+
+
+def diag_embed(x: Array) -> Array:
+    return np.where(np.eye(x.shape[-1], dtype=bool), x[..., None], 0)
+
+
+def linear(x: Array, weight: Array, bias: Array) -> Tensor:
+    return x @ weight + bias
+
+
+def solve_triangular(matrix: Array, right: Array, upper: bool) -> Array:
+    return solve(triu(matrix) if upper else tril(matrix), right)

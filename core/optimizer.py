@@ -1,0 +1,58 @@
+"""A description of an optimiser that either framework can build, and the built optimiser."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
+
+import attrs
+
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError, check_choice, check_positive
+
+Extra = TypeVar("Extra")
+
+Schedule: TypeAlias = Callable[[float], float]
+"""A value for each share of the steps done, from 0 to 1."""
+
+
+@attrs.frozen
+class Optimizer:
+    """`schedule` multiplies the learning rate. `weight_decay` is decoupled and needs "adam"."""
+
+    name: str = "adam"
+    learning_rate: float = 0.01
+    schedule: Schedule | None = None
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        check_choice("optimizer", self.name, ("adam", "sgd", "adagrad", "rmsprop"))
+        check_positive("learning_rate", self.learning_rate)
+        check_positive("weight_decay", self.weight_decay, or_zero=True)
+        if self.clip_norm is not None:
+            check_positive("clip_norm", self.clip_norm)
+        if self.weight_decay and self.name != "adam":
+            raise InputError(f"weight_decay needs the optimizer 'adam', but got {self.name!r}.")
+        if self.schedule is not None and not callable(self.schedule):
+            raise InputError(f"schedule must be a function, as in karush.schedules, but got {self.schedule!r}.")
+
+    def overridden_by(self, given: object) -> object:
+        """What `optimizer=given` means to a fit with this default. A name keeps the rate and schedule."""
+        if isinstance(given, str):
+            return attrs.evolve(self, name=given, weight_decay=self.weight_decay if given == "adam" else 0.0)
+        return self if given is None else given
+
+
+class Updater(ABC):
+    """An optimiser of the framework, bound to its variables."""
+
+    @abstractmethod
+    def descend(self, loss: Callable[[], tuple[Tensor, Extra]], rate: Tensor = None) -> Extra:
+        """Step down the first result of `loss` and return the second. `rate` sets the learning rate."""
+
+    @abstractmethod
+    def state(self) -> list[Array]:
+        """A copy of the moments and counters."""
+
+    @abstractmethod
+    def load_state(self, state: Sequence[Array]) -> None: ...

@@ -1,0 +1,1 @@
+"""The algorithms. They use only what an outside plugin can use."""

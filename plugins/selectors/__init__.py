@@ -1,0 +1,1 @@
+"""Rules that turn candidates into weights."""

@@ -1,0 +1,119 @@
+"""The loop behind every fit."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Tensor
+from karush.core.errors import InputError, SolveError
+from karush.core.problem import Evaluation, Measurement, Problem
+from karush.core.solver import Progress, Run, Snapshot, Solver, Training
+from karush.plugins.training.feed import Feed
+from karush.plugins.training.progress import progress_bar
+from karush.plugins.training.snapshots import take_snapshot
+
+State: TypeAlias = Mapping[str, Tensor]
+"""A solver's own tensors. One named "multipliers" goes into the history."""
+
+
+class IterativeSolver(Solver):
+    """A solver that steers an optimiser. `init` and `step` fit into a hand-written loop as well:
+
+    state = solver.init(problem)
+    for batch in batches:
+        loss, state = solver.step(state, problem.evaluate(batch))
+        ...  # descend `loss`
+    """
+
+    @abstractmethod
+    def init(self, problem: Problem) -> State: ...
+
+    @abstractmethod
+    def step(self, state: State, evaluation: Evaluation) -> tuple[Tensor, State]:
+        """The loss for the variables to descend, and the next state, which carries no derivative."""
+
+    def solve(self, problem: Problem, training: Training) -> Run:
+        if not self.supports(problem):
+            raise InputError(f"{self!r} does not support this problem, whose constraints are {problem.constraints}.")
+        if not problem.variables:
+            raise InputError("There is nothing to train: the problem has no variables.")
+        return Loop(self, problem, training).run()
+
+
+class Loop:
+    """Runs the steps between two snapshots in one call to the backend, which may compile them."""
+
+    def __init__(self, solver: IterativeSolver, problem: Problem, training: Training) -> None:
+        self._solver, self._problem, self._training = solver, problem, training
+        self._backend = problem.backend
+        self._feed = Feed(problem, training)
+        self._updater = self._backend.updater(training.optimizer, problem.variables)
+        self._state = solver.init(problem)
+        self._snapshots: list[Snapshot] = []
+        self._measurements: list[Measurement] = []
+        self._records: list[dict[str, Any]] = []
+
+    def run(self) -> Run:
+        steps = self._training.steps
+        count = min(self._training.snapshots, steps)
+        capacity = min(self._feed.capacity, math.ceil(steps / count))
+        run_steps = self._backend.repeat(self._step, capacity)
+        with progress_bar(steps) as show:
+            for start, stop in pairwise(index * steps // count for index in range(count + 1)):
+                total = ops.zeros((), self._problem.variables[0])
+                for first in range(start, stop, capacity):
+                    chunk = range(first, min(first + capacity, stop))
+                    with self._backend.seeded(self._feed.seed(first)):
+                        self._state, total = run_steps((self._state, total), self._feed.inputs(chunk))
+                    show(chunk.stop)
+                progress = Progress(stop, steps, self._record(stop, float(total) / (stop - start)))
+                answers = [callback(progress) for callback in self._training.callback]
+                if any(answer is True or answer is np.True_ for answer in answers):
+                    break
+        history = {name: np.array([record[name] for record in self._records]) for name in self._records[0]}
+        return Run(self._problem.candidates(self._measurements), self._snapshots, history)
+
+    def _step(self, carry: tuple[State, Tensor], inputs: Mapping[str, Tensor]) -> tuple[State, Tensor]:
+        state, total = carry
+
+        def loss() -> tuple[Tensor, tuple[State, Tensor]]:
+            evaluation = self._evaluate(inputs)
+            value, next_state = self._solver.step(state, evaluation)
+            return value, (next_state, total + ops.asarray(ops.stop_gradient(evaluation.objective), total))
+
+        return self._updater.descend(loss, inputs.get("rate"))
+
+    def _evaluate(self, inputs: Mapping[str, Tensor]) -> Evaluation:
+        if not self._feed.holds_out:
+            return self._problem.evaluate(self._feed.batch(inputs))
+        with self._backend.no_gradients():
+            held_out = self._problem.evaluate(self._feed.batch(inputs, "validation"), training=False)
+        return attrs.evolve(self._problem.evaluate(self._feed.batch(inputs)), violations=held_out.violations)
+
+    def _record(self, step: int, batch_objective: float) -> Measurement:
+        snapshot = take_snapshot(self._problem, kept=len(self._snapshots))
+        if not all(np.isfinite(array).all() for array in snapshot[: len(self._problem.variables)]):
+            raise SolveError(
+                f"Training diverged by step {step}: a parameter is no longer finite. "
+                "Lower the learning rate, or look for a loss that is not finite on some rows."
+            )
+        with self._backend.no_gradients():
+            measurement = self._problem.measure(self._feed.judged())
+        record: dict[str, Any] = {
+            "step": step,
+            "batch_objective": batch_objective,
+            "objective": measurement.objective,
+        }
+        record |= {"violations": measurement.violations, **measurement.metrics}
+        if "multipliers" in self._state:
+            record["multipliers"] = ops.to_numpy(self._state["multipliers"]).copy()
+        self._snapshots.append(snapshot)
+        self._measurements.append(measurement)
+        self._records.append(record)
+        return measurement
