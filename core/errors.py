@@ -48,8 +48,10 @@ def check_choice(what: str, name: object, known: Collection[str]) -> None:
         raise unknown(what, name, known)
 
 
-def check_options(function: Callable[..., object], options: Iterable[str]) -> None:
+def check_options(function: Callable[..., object], options: Collection[str]) -> None:
     """Refuse keywords that `function` does not name."""
+    if not options:
+        return
     parameters = inspect.signature(function).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for option in options:

@@ -78,11 +78,11 @@ class Module:
         return self
 
     def read(self, name: str, like: Tensor) -> Tensor:
-        """A parameter or buffer in the framework and dtype of `like`, differentiable if that is a tensor."""
+        """A parameter or buffer in the framework and float dtype of `like`, differentiable if that is a tensor."""
         if name not in self._variables:
             check_choice("parameter", name, [*self._variables, *self._pending])
             self.build(like)
-        return ops.asarray(self._variables[name], like)
+        return ops.asarray(self._variables[name], ops.floating(like))
 
     def variables(self) -> dict[str, Tensor]:
         """The framework's variable for every parameter and buffer, by dotted name."""

@@ -4,6 +4,7 @@ Each one runs on the framework of its arguments. Numbers and NumPy arrays beside
 dtype and device. Dtypes are named by strings.
 """
 
+import builtins
 import importlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -15,6 +16,8 @@ from karush.core.dispatch import backend_of, get_backend
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 _NUMPY = "karush.core.numpy_ops"
+_WIDTHS = {"bool": 0, "int32": 2, "int64": 3, "bfloat16": 4, "float16": 4, "float32": 5, "float64": 6}
+_NARROWEST_FLOAT = 4
 _namespaces: dict[type, ModuleType] = {}
 
 
@@ -32,11 +35,19 @@ def is_tensor(x: object) -> bool:
 
 
 def _alike(values: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The values in one framework and dtype: that of the widest tensor, unless it would round a float."""
+    if len({(_of(value), getattr(value, "dtype", None)) for value in values}) == 1:
+        return values
     tensors = [value for value in values if is_tensor(value)]
     if not tensors:
         return values
-    like = tensors[0]
-    return [value if _of(value) is _of(like) else asarray(value, like) for value in values]
+    like = builtins.max(tensors, key=_width)
+    rounds = _width(like) < _NARROWEST_FLOAT <= builtins.max(map(_width, values))
+    return [asarray(value, like, "float64" if rounds else None) for value in values]
+
+
+def _width(x: Tensor) -> int:
+    return _WIDTHS.get(dtype(x), 1)
 
 
 def asarray(value: Any, like: Tensor, dtype: str | None = None) -> Tensor:
@@ -45,6 +56,11 @@ def asarray(value: Any, like: Tensor, dtype: str | None = None) -> Tensor:
         get_backend(value, like)  # Refuses two frameworks.
         value = to_numpy(value)
     return _of(like).asarray(value, like, dtype)
+
+
+def floating(x: Tensor) -> Tensor:
+    """`x`, as float32 if it holds integers or booleans."""
+    return x if _width(x) >= _NARROWEST_FLOAT else astype(x, "float32")
 
 
 def to_numpy(x: Tensor) -> Array:
@@ -76,7 +92,7 @@ def _unary(name: str) -> Callable[[Tensor], Tensor]:
 
 def _binary(name: str) -> Callable[[Tensor, Tensor], Tensor]:
     def operation(a: Tensor, b: Tensor) -> Tensor:
-        if type(a) is not type(b):
+        if type(a) is not type(b) or getattr(a, "dtype", None) != getattr(b, "dtype", None):
             a, b = _alike((a, b))
         return getattr(_of(a), name)(a, b)
 
@@ -183,19 +199,23 @@ def split(x: Tensor, sizes: Sequence[int], axis: int = 0) -> list[Tensor]:
     return list(_of(x).split(x, list(sizes), axis))
 
 
+def _indices(indices: Tensor, x: Tensor) -> Tensor:
+    return indices if _of(indices) is _of(x) else asarray(indices, x, "int64")
+
+
 def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """The slices of `x` at a vector of non-negative indices."""
-    return _of(x).take(x, indices if _of(indices) is _of(x) else asarray(indices, x, "int64"), axis)
+    return _of(x).take(x, _indices(indices, x), axis)
 
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
     """`indices` has the shape of `x` on every axis but `axis`."""
-    return _of(x).take_along_axis(x, indices, axis)
+    return _of(x).take_along_axis(x, _indices(indices, x), axis)
 
 
 def segment_sum(x: Tensor, segments: Tensor, count: int) -> Tensor:
     """Sum the rows of `x` into `count` rows, each into the one that `segments` gives."""
-    return _of(x).segment_sum(x, segments, count)
+    return _of(x).segment_sum(x, _indices(segments, x), count)
 
 
 def searchsorted(edges: Tensor, x: Tensor) -> Tensor:

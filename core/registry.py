@@ -19,7 +19,7 @@ class Provider:
 
     name: str
     specs: tuple[Spec, ...] = ()
-    failure: Exception | None = None
+    failure: BaseException | None = None
 
 
 class _BuiltIns:
@@ -28,7 +28,7 @@ class _BuiltIns:
         return read_registry("karush")
 
 
-_in_process: dict[str, Provider] = {}
+_in_process: dict[tuple[str, str], Spec] = {}
 
 
 def _specs_of(plugin: object) -> tuple[Spec, ...]:
@@ -45,7 +45,7 @@ def _specs_of(plugin: object) -> tuple[Spec, ...]:
 def _load(name: str, import_plugin: Callable[[], object]) -> Provider:
     try:
         return Provider(name, _specs_of(import_plugin()))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return Provider(name, failure=error)
 
 
@@ -64,13 +64,16 @@ def _installed() -> list[Provider]:
 def providers() -> Iterator[Provider]:
     """Built-ins first. Installed plugins are imported only when the iteration reaches them."""
     yield _built_in()
-    yield from _in_process.values()
+    yield Provider("local", tuple(_in_process.values()))
     yield from _installed()
 
 
-def register(plugin: object, name: str) -> None:
-    """Add a plugin in this process, or replace the one that was added under `name`."""
-    _in_process[name] = Provider(name, _specs_of(plugin))
+def register(*specs: Spec) -> None:
+    """Add components in this process, under the provider "local". A later one replaces its namesake."""
+    for spec in specs:
+        if not isinstance(spec, Spec):
+            raise InputError(f"register takes Spec(kind, name, factory) records, but got {spec!r}.")
+        _in_process[spec.kind, spec.name] = spec
 
 
 def components(kind: str) -> dict[str, Spec]:

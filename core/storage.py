@@ -113,37 +113,44 @@ def _digest(text: str, arrays: Mapping[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def _encode(value: Any, arrays: dict[str, Array]) -> Any:
+def _check_depth(depth: int) -> None:
+    if depth > MOST_NESTING:
+        raise InputError(f"A model's description may not be nested more than {MOST_NESTING} deep.")
+
+
+def _encode(value: Any, arrays: dict[str, Array], depth: int = 0) -> Any:
     """Every JSON object in the result has one key, which says what it stands for."""
+    _check_depth(depth)
     match value:
         case np.ndarray() if value.dtype.kind in "biuf":
             arrays[name := str(len(arrays))] = np.array(value, order="C")
             return {"array": name}
         case np.ndarray() | np.generic():
-            return _encode(value.tolist(), arrays)
+            return _encode(value.tolist(), arrays, depth)
         case float() if not math.isfinite(value):
             return {"float": str(value)}
         case None | int() | float() | str():
             return value
         case list():
-            return [_encode(item, arrays) for item in value]
+            return [_encode(item, arrays, depth + 1) for item in value]
         case tuple():
-            return {"tuple": _encode(list(value), arrays)}
+            return {"tuple": _encode(list(value), arrays, depth)}
         case Mapping():
-            return {"dict": _encode([list(pair) for pair in value.items()], arrays)}
+            return {"dict": _encode([list(pair) for pair in value.items()], arrays, depth)}
     kind, name = registry.name_of(type(value))
     if isinstance(value, Saveable):
-        return {"saveable": [kind, name, _encode(value.to_record(), arrays)]}
+        return {"saveable": [kind, name, _encode(value.to_record(), arrays, depth + 1)]}
     options = list(inspect.signature(type(value)).parameters) if type(value).__init__ is not object.__init__ else []
     if missing := [option for option in options if not hasattr(value, option)]:
         raise InputError(f"To be saved, the {kind} {name!r} must keep its argument {missing[0]!r} in an attribute.")
-    return {"component": [kind, name, _encode({option: getattr(value, option) for option in options}, arrays)]}
+    return {
+        "component": [kind, name, _encode({option: getattr(value, option) for option in options}, arrays, depth + 1)]
+    }
 
 
 def _decode(model: Any, arrays: Mapping[str, Array], architecture: Any) -> Any:
     def decode(value: Any, depth: int) -> Any:
-        if depth > MOST_NESTING:
-            raise InputError(f"its description is nested more than {MOST_NESTING} deep.")
+        _check_depth(depth)
         match value:
             case list():
                 return [decode(item, depth + 1) for item in value]

@@ -37,6 +37,7 @@ class MLP(Module):
             raise InputError(f"Expected the shape (rows, {self.inputs or 'features'}), but got {tuple(x.shape)}.")
         if self.inputs is None:
             self._add_layers(x.shape[1])
+        x = ops.floating(x)
         for layer in range(len(self.hidden) + 1):
             x = _ACTIVATIONS[self.activation](x) if layer else x
             x = ops.linear(x, self.read(f"weight{layer}", x), self.read(f"bias{layer}", x))
