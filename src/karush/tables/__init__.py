@@ -1,0 +1,1 @@
+"""Raw tables: reading them, and encoding their columns as numbers."""

@@ -1,0 +1,86 @@
+"""What the text in one cell says, as people and spreadsheets spell it."""
+
+import re
+import unicodedata
+from datetime import UTC, date, datetime
+from numbers import Real
+from typing import Any
+
+from dateutil import parser
+
+NO_VALUE = frozenset(["", "?", "-", ".", "na", "n/a", "nan", "none", "null", "#n/a"])
+"""A missing number or date. A category is missing only if it is empty, since "NA" may be Namibia."""
+
+_NUMBER = re.compile(r"(?P<sign>[-+]?)[$€£¥]? ?(?P<digits>[\d.,' ]*\d\.?)(?P<power>e[-+]?\d+)? ?(?P<unit>[$€£¥%]?)")
+_DIGITS = {
+    ".": re.compile(r"(\d*|[1-9]\d{0,2}([,' ]\d{3})+)(\.\d*)?"),
+    ",": re.compile(r"(\d*|[1-9]\d{0,2}([.' ]\d{3})+)(,\d+)?"),
+}
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_YEAR_FIRST = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?(?!\d)")
+_YEAR_LAST = re.compile(r"\d\d?([-/.]\d\d?[-/.]\d{4}|/\d\d?/\d\d)(?!\d)")
+_NAMED_MONTH = re.compile(rf"(\d\d?[- ]{_MONTH}[- ,]+(\d\d){{1,2}}|{_MONTH} \d\d?,? \d{{4}})(?!\d)")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_LONGEST = 64
+
+
+def fold(text: str) -> str:
+    """Text without the differences that a reader ignores: letter case, spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelt out, so that a terminal does not obey them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def spelling(value: Any) -> str:
+    """Any cell as text, so that 12, 12.0 and "12.0" are one category. A missing one is empty."""
+    if value is None or (isinstance(value, Real | date) and value != value):
+        return ""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
+
+
+def is_code(text: str) -> bool:
+    """Whether these digits would lose something as a number: leading zeros, or precision."""
+    return text.isdigit() and (len(text) > 15 or (len(text) > 1 and text[0] == "0"))
+
+
+def read_number(text: str) -> dict[str, float]:
+    """The value of folded text under each decimal mark that it fits."""
+    text = text.replace("\N{MINUS SIGN}", "-")
+    if text.startswith("(") and text.endswith(")"):
+        text = f"-{text[1:-1]}"
+    if len(text) > _LONGEST or not (parts := _NUMBER.fullmatch(text)):
+        return {}
+    readings = {}
+    for mark, pattern in _DIGITS.items():
+        if pattern.fullmatch(parts["digits"]):
+            digits = re.sub(rf"[^\d{mark}]", "", parts["digits"]).replace(",", ".")
+            readings[mark] = float(f"{parts['sign']}{digits}{parts['power'] or ''}") / (
+                100 if parts["unit"] == "%" else 1
+            )
+    return readings
+
+
+def read_date(text: str) -> dict[str, float]:
+    """The days since 1970 of folded text, under each of "day" first and "month" first that it fits."""
+    if len(text) > _LONGEST:
+        return {}
+    try:
+        if _YEAR_LAST.match(text):
+            first, second = map(int, re.findall(r"\d+", text)[:2])
+            orders = [order for order, month in (("day", second), ("month", first)) if 1 <= month <= 12]
+            return {order: days(parser.parse(text, dayfirst=order == "day")) for order in orders}
+        if _YEAR_FIRST.match(text) or _NAMED_MONTH.match(text):
+            return dict.fromkeys(("day", "month"), days(parser.parse(text.upper())))
+    except (ValueError, OverflowError):
+        pass
+    return {}
+
+
+def days(moment: date) -> float:
+    """Days since 1970. A time with no zone counts as UTC."""
+    if not isinstance(moment, datetime):
+        moment = datetime(moment.year, moment.month, moment.day)
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds() / 86400

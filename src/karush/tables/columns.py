@@ -1,0 +1,135 @@
+"""What the encoder learns of one column, and how that column becomes numbers and returns from them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+
+import attrs
+import numpy as np
+from sklearn.preprocessing import StandardScaler
+
+from karush.core.arrays import Array
+from karush.tables import cells
+from karush.tables.table import Table
+
+MOST_CATEGORIES = 100
+OTHER = "(other)"
+
+
+@attrs.frozen
+class Indicators:
+    """One-hot features, as each row's position among `width`. A position of `width` sets none."""
+
+    positions: Array
+    width: int
+
+
+@attrs.frozen(eq=False)
+class Quantity:
+    """Numbers, or dates as days since 1970. A missing value counts as `median`."""
+
+    name: str
+    kind: str
+    """One of "date", "number" and a flow's kinds of numeric column."""
+    median: float
+    mean: float
+    scale: float
+    edges: Array
+    has_missing: bool
+
+    @classmethod
+    def fit(cls, table: Table, name: str, kind: str, weights: Array, bins: int) -> "Quantity":
+        values = table.days(name) if kind == "date" else table.numbers(name)
+        known = ~np.isnan(values)
+        values, weights = (values[known], weights[known]) if known.any() else (np.zeros(1), np.ones(1))
+        scaler = StandardScaler().fit(values[:, None], sample_weight=weights)
+        median = np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
+        edges = _bin_edges(values, weights, bins)
+        return cls(name, kind, float(median), scaler.mean_[0], scaler.scale_[0], edges, not known.all())
+
+    def read(self, table: Table) -> tuple[Array, Array]:
+        """The values with gaps filled, and where the gaps were."""
+        values = table.days(self.name) if self.kind == "date" else table.numbers(self.name)
+        missing = np.isnan(values)
+        return np.where(missing, self.median, values), missing
+
+    def features(self, table: Table) -> Iterator[Array | Indicators]:
+        values, missing = self.read(table)
+        yield (values - self.mean) / self.scale
+        if self.has_missing:
+            yield missing
+        if len(self.edges):
+            yield Indicators(np.searchsorted(self.edges, values), len(self.edges) + 1)
+        if self.kind == "date":
+            day = np.floor(values).astype(np.int64)
+            month = day.astype("datetime64[D]").astype("datetime64[M]").astype(np.int64)
+            hour = np.round((values - day) * 86400).astype(np.int64) // 3600
+            for count, period in ((month, 12), (day, 7), (hour, 24)):
+                yield Indicators(np.where(missing, period, count % period), period)
+
+    def write(self, values: Array, missing: Array) -> Array:
+        if self.kind == "date":
+            unit, per_day = ("D", 1) if (values == values.round()).all() else ("s", 86400)
+            moments = (values * per_day).round().astype(np.int64).astype(f"datetime64[{unit}]")
+            return np.where(missing, np.datetime64("NaT"), moments)
+        whole = not missing.any() and ((values == values.round()) & (abs(values) < 2**53)).all()
+        return values.astype(np.int64) if whole else np.where(missing, np.nan, values)
+
+
+def _bin_edges(values: Array, weights: Array, bins: int) -> Array:
+    """Quantiles in which a tied value fills at most one bin, so that a column of mostly zeros keeps its detail."""
+    distinct, positions = np.unique(values, return_inverse=True)
+    if bins < 2 or len(distinct) < 3:
+        return np.zeros(0)
+    # Narrow bins would only memorise a small table.
+    bins = min(bins, int(weights.sum() // 30))
+    mass = np.bincount(positions, weights)
+    for _ in range(bins):
+        mass = np.minimum(mass, mass.sum() / bins)
+    last = np.unique(np.searchsorted(np.cumsum(mass), mass.sum() * (np.arange(1, bins) / max(bins, 1) - 1e-12)))
+    last = last[last < len(distinct) - 1]
+    return np.asarray(distinct[last] / 2 + distinct[last + 1] / 2)
+
+
+@attrs.frozen(eq=False)
+class Category:
+    """Text or codes, matched without regard to letter case or spacing. A missing value is the category ""."""
+
+    name: str
+    levels: list[str]
+    has_other: bool = False
+    """Whether some training values were too rare to be levels."""
+
+    @classmethod
+    def fit(cls, table: Table, name: str, weights: Array, most: int | None = MOST_CATEGORIES) -> "Category":
+        spellings, positions = table.categories(name)
+        usual: dict[str, str] = {}
+        counts: Counter[str] = Counter()
+        for count, text in sorted(zip(-np.bincount(positions, weights), spellings, strict=True)):
+            counts[usual.setdefault(cells.fold(text), text)] -= count
+        identifies_rows = most is not None and len(counts) > max(table.rows / 2, 10)
+        levels = [text for text, count in counts.most_common(most) if count > 1 or not identifies_rows]
+        return cls(name, sorted(levels, key=cells.fold), len(levels) < len(counts))
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        codes = {cells.fold(level): code for code, level in enumerate(self.levels)}
+        # A code that went through a number has lost its leading zeros.
+        return {key.lstrip("0"): code for key, code in codes.items() if key.isdigit() and key.strip("0")} | codes
+
+    def codes(self, table: Table) -> Array:
+        """Each row's position among the levels. Any other value gets `len(levels)`."""
+        spellings, positions = table.categories(self.name)
+        return np.array([self._codes.get(cells.fold(text), len(self.levels)) for text in spellings], int)[positions]
+
+    def labels(self, table: Table) -> Array:
+        """Each row's text, with known levels spelt as they were in training."""
+        spellings, positions = table.categories(self.name)
+        usual = {key: self.levels[code] for key, code in self._codes.items()}
+        return np.array([usual.setdefault(cells.fold(text), text) for text in spellings], object)[positions]
+
+    def features(self, table: Table) -> Iterator[Array | Indicators]:
+        yield Indicators(self.codes(table), len(self.levels))
+
+    def write(self, codes: Array) -> Array:
+        return np.array([*(level or None for level in self.levels), OTHER], object)[codes.astype(int)]

@@ -1,0 +1,129 @@
+"""Reads CSV and Parquet files, a chunk of rows at a time."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+import attrs
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from karush.core.errors import InputError
+from karush.tables.cells import fold
+from karush.tables.table import Notation, Table, as_table
+
+CHUNK_CELLS = 500_000
+MOST_TITLE_LINES = 50
+_SEPARATORS = ",;\t|"
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
+@attrs.frozen(eq=False)
+class Chunk:
+    """Some rows: each column's name and `cells` as the file has them, and a `table` for a model to read."""
+
+    cells: list[tuple[str, Any]]
+    table: Table
+    separator: str = ","
+
+
+def read_table(path: Path, expected: Collection[str], notation: Notation) -> Table:
+    """The whole file. In a CSV file, the header is the line that names most of the `expected` columns."""
+    tables = [chunk.table for chunk in read_chunks(path, expected, notation)]
+    if not tables[0].rows:
+        raise InputError(f"{path} has no rows below its header.")
+    columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0].columns}
+    return attrs.evolve(tables[0], columns=columns, places=np.concatenate([table.places for table in tables]))
+
+
+def read_chunks(path: Path, expected: Collection[str], notation: Notation) -> Iterator[Chunk]:
+    """At least one chunk, which is empty only if the file has no rows."""
+    try:
+        if is_parquet(path):
+            yield from _parquet_chunks(path, notation)
+        else:
+            # Arrow decompresses by the file's extension.
+            with io.TextIOWrapper(pa.input_stream(path.resolve()), "utf-8-sig", newline="") as file:
+                yield from _csv_chunks(file, expected, notation)
+    except UnicodeDecodeError as error:
+        raise InputError(f"Cannot read {path}: it is not UTF-8 text. Save it as CSV UTF-8, or as Parquet.") from error
+    except FileNotFoundError as error:
+        raise InputError(f"Cannot read {path}: there is no such file.") from error
+    except (InputError, OSError, pa.ArrowException) as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+
+
+def _parquet_chunks(path: Path, notation: Notation) -> Iterator[Chunk]:
+    with parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+        names, done = file.schema_arrow.names, 0
+        _check_names(names)
+        batches = file.iter_batches(1 + CHUNK_CELLS // len(names), use_threads=False)
+        for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
+            rows = done + np.arange(len(batch))
+            table = attrs.evolve(as_table(pa.table(batch)), places=rows, notation=notation)
+            yield Chunk(list(zip(names, batch.columns, strict=True)), table)
+            done += len(batch)
+
+
+def _csv_chunks(file: TextIO, expected: Collection[str], notation: Notation) -> Iterator[Chunk]:
+    top = list(islice(file, MOST_TITLE_LINES))
+    skipped, separator = _find_header(top, expected)
+    rows = _rows(chain(top[skipped:], file), separator, skipped, any(f'{separator} "' in line for line in top))
+    _, header = next(rows)
+    _check_names(header)
+    notation = attrs.evolve(notation, usual_decimal=None if separator == ";" else ".")
+    size = 1 + CHUNK_CELLS // len(header)
+    batch = list(islice(rows, size))
+    while True:
+        columns = np.array([row for _, row in batch], object).reshape(len(batch), len(header)).T
+        named = {name.strip(): column for name, column in zip(header, columns, strict=True) if name.strip()}
+        table = Table(named, np.array([line for line, _ in batch], int), unit="Line", notation=notation)
+        yield Chunk(list(zip(header, columns, strict=True)), table, separator)
+        if not (batch := list(islice(rows, size))):
+            return
+
+
+def _find_header(lines: list[str], expected: Collection[str]) -> tuple[int, str]:
+    """The header's position and separator. If no line names an expected column, it is the widest one."""
+    wanted = set(map(fold, expected))
+
+    def merit(choice: tuple[int, str]) -> tuple[int, int]:
+        names = {fold(name).strip('"') for name in lines[choice[0]].split(choice[1])} - {""}
+        return len(wanted & names), len(names)
+
+    if not "".join(lines).strip():
+        raise InputError("it is empty.")
+    return max(((index, separator) for index in range(len(lines)) for separator in _SEPARATORS), key=merit)
+
+
+def _rows(lines: Iterable[str], separator: str, skipped: int, spaced_quotes: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with its line number. All are as wide as the first."""
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced_quotes)
+    width, end = 0, skipped
+    try:
+        for row in reader:
+            line, end = end + 1, skipped + reader.line_num
+            if not any(map(str.strip, row)):
+                continue
+            width = width or len(row)
+            if len(row) < width or any(map(str.strip, row[width:])):
+                raise InputError(f"line {line} has {len(row)} fields, but the header has {width}.")
+            yield line, row[:width]
+    except csv.Error as error:
+        raise InputError(
+            f"the row that starts on line {end + 1} has a stray quote or a huge field ({error})."
+        ) from error
+
+
+def _check_names(names: Iterable[str]) -> None:
+    for name, count in Counter(name.strip() for name in names).items():
+        if name and count > 1:
+            raise InputError(f"{count} columns are named {name!r}.")

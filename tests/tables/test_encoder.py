@@ -1,0 +1,88 @@
+import datetime
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import karush as ks
+from karush.tables.encoder import TableEncoder
+from karush.tables.table import as_table
+
+COLUMNS = {
+    "size": [1.0, None, 3.0, 8.0],
+    "count": [1, 2, None, 2],
+    "colour": ["red", "blue", None, "red"],
+    "paid": [True, False, None, True],
+    "day": [datetime.date(1970, 1, 2), None, datetime.date(1970, 1, 4), datetime.date(1970, 1, 9)],
+}
+MATRIX = [[1, 0, 1, 0, 2, 2, 1, 0], [3, 1, 2, 0, 1, 1, 3, 1], [3, 0, 2, 1, 0, 0, 3, 0], [8, 0, 2, 0, 2, 2, 8, 0]]
+FRAMES = {
+    "pandas": pd.DataFrame,
+    "nullable pandas": lambda columns: pd.DataFrame(columns).convert_dtypes(),
+    "polars": pl.DataFrame,
+    "arrow": pa.table,
+    "objects": lambda columns: np.array(list(columns.values()), object).T,
+}
+
+
+def fitted(columns, kinds=None, **options):
+    return TableEncoder.fit(as_table(pd.DataFrame(columns)), kinds or {}, **options)
+
+
+@pytest.mark.parametrize("frame", FRAMES.values(), ids=FRAMES)
+def test_every_kind_of_frame_gives_the_same_numbers(frame):
+    table = as_table(frame(COLUMNS))
+    np.testing.assert_array_equal(TableEncoder.fit(table, {}).matrix(table), MATRIX)
+
+
+def test_decoding_restores_values_and_gaps():
+    decoded = fitted(COLUMNS).decode(np.array(MATRIX, float))
+    np.testing.assert_array_equal(decoded["size"], [1, np.nan, 3, 8])
+    assert (decoded["colour"].tolist(), decoded["day"].tolist()) == (COLUMNS["colour"], COLUMNS["day"])
+
+
+def test_columns_match_by_name_and_a_missing_one_is_an_error():
+    encoder, frame = fitted(COLUMNS), pd.DataFrame(COLUMNS)
+    shuffled = frame[frame.columns[::-1]].rename(columns=str.upper).assign(extra=1)
+    np.testing.assert_array_equal(encoder.features(as_table(shuffled)), encoder.features(as_table(frame)))
+    with pytest.raises(ks.InputError, match=r"column 'colour'.*Did you mean 'color'"):
+        encoder.features(as_table(frame.rename(columns={"colour": "color"})))
+
+
+def test_an_unseen_category_sets_no_feature():
+    encoder, table = fitted({"code": ["007", "b"]}), as_table(pd.DataFrame({"code": ["B", "new", 7]}))
+    assert encoder.features(table).tolist() == [[0, 1], [0, 0], [1, 0]]
+    assert encoder.unseen(table)["code"].tolist() == [False, True, False]
+
+
+def test_declared_categories_are_not_numbers():
+    for encoder in (fitted({"a": pd.Categorical([5, 9])}), fitted({"a": [5, 9]}, {"A": "categorical"})):
+        assert encoder.features(as_table(pd.DataFrame({"a": [9.0, 5.0]}))).tolist() == [[0, 1], [1, 0]]
+
+
+def test_identifiers_add_no_features_and_wide_columns_are_capped():
+    rows = np.arange(20_000)
+    frame = pd.DataFrame({"id": [f"u{row}" for row in rows], "shop": [f"s{row % 5000}" for row in rows]})
+    encoder = fitted(frame)
+    assert (encoder.names, encoder.features(as_table(frame)).shape) == (["shop"], (20_000, 100))
+
+
+def test_a_column_of_mostly_zeros_keeps_its_bins():
+    values = np.concatenate([np.zeros(9500), np.arange(1.0, 501)])
+    features = fitted({"gain": values}, bins=16).features(as_table(pd.DataFrame({"gain": values})))
+    np.testing.assert_allclose(features[:, 0], (values - values.mean()) / values.std(), atol=1e-5)
+    sizes = features[:, 1:].sum(axis=0)
+    assert len(sizes) == 16
+    assert 9500 <= sizes[0] <= 9510
+    assert (abs(sizes[1:] - 500 / 15) < 10).all()
+
+
+def test_weights_count_as_repeated_rows():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": random.normal(size=200), "b": random.choice(list("xyz"), 200)})
+    weights = random.integers(0, 4, 200)
+    weighted = fitted(frame, weights=weights.astype(float), bins=8)
+    repeated = fitted(frame.loc[frame.index.repeat(weights)], bins=8)
+    np.testing.assert_allclose(weighted.features(as_table(frame)), repeated.features(as_table(frame)), atol=1e-6)
