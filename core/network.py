@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from karush.core.arrays import Tensor
+from karush.core.arrays import Array, Tensor
 
 
 class Network(ABC):
@@ -12,13 +12,24 @@ class Network(ABC):
     variables: Sequence[Tensor]
     """What an optimiser trains."""
     buffers: Sequence[Tensor]
-    """The rest of the model's state, such as running means."""
+    """The rest of the model's state, such as running means and frozen layers."""
 
     @abstractmethod
     def __call__(self, x: Tensor, training: bool = False) -> Tensor: ...
 
+    @abstractmethod
+    def copy(self) -> Any:
+        """A model of the same kind with the current values, which shares none of them."""
+
+    @abstractmethod
+    def inputs(self, x: Array) -> Tensor:
+        """`x` in the dtype and on the device that the model takes."""
+
 
 class Networks(ABC):
     @abstractmethod
-    def network(self, model: Any, example: Tensor, seed: int) -> Network:
-        """View a model of the framework. Parameters that it lacks are made from `example` and `seed`."""
+    def network(self, model: Any, example: Array, seed: int | None) -> Network:
+        """View a model of the framework. Parameters that it lacks are made from the rows `example`.
+
+        A `seed` fixes those parameters, and any random state that the model keeps for itself.
+        """

@@ -53,6 +53,8 @@ class Problem(ABC):
     data: Batch = MappingProxyType({})
     """Tensors with a row each on the first axis. Empty for a problem with no data."""
     schedules: Mapping[str, Schedule] = MappingProxyType({})
+    description: str = ""
+    """Whatever else tells this problem from another, so that a checkpoint resumes only its own fit."""
 
     @property
     def backend(self) -> Backend:

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from os import PathLike
+from typing import ClassVar, TypeAlias
 
 import attrs
 
@@ -51,6 +52,8 @@ class Training:
     """Held-out rows. They judge the snapshots, and the multipliers follow their violations."""
     callback: tuple[Callback, ...] = attrs.field(default=None, converter=_callbacks)
     seed: int = 0
+    checkpoint: str | PathLike[str] | None = None
+    """A folder that gets each snapshot. A fit that finds its own snapshots there goes on from the last."""
 
     def __attrs_post_init__(self) -> None:
         check_count("steps", self.steps)
@@ -70,6 +73,9 @@ class Run:
 
 
 class Solver(ABC):
+    trains: ClassVar[bool] = True
+    """False for a solver that leaves the model as it is, and works on its scores."""
+
     def supports(self, problem: Problem) -> bool:
         return True
 

@@ -2,21 +2,59 @@
 
 from typing import Any
 
-from karush.core.arrays import Tensor
+import keras
+import numpy as np
+import tensorflow as tf
+
+from karush.backends.tensorflow import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError
 from karush.core.network import Network, Networks
 
 
 class TensorFlowNetworks(Networks):
-    def network(self, model: Any, example: Tensor, seed: int) -> Network:
-        model(example)
-        return KerasNetwork(model)
+    def network(self, model: Any, example: Array, seed: int | None) -> Network:
+        if not isinstance(model, keras.Layer):
+            raise InputError(f"On TensorFlow, a model must be a karush.Module or a keras.Model, but got {model!r}.")
+        if seed is not None:
+            _seed(model, np.random.default_rng(seed))
+        return KerasNetwork(model, example)
+
+
+def _seed(model: Any, random: np.random.Generator) -> None:
+    """Keras draws a layer's seeds when the layer is made. Replace those that its owner did not choose."""
+    for layer in model._flatten_layers():
+        for _, part in sorted(vars(layer).items()):
+            if isinstance(part, keras.random.SeedGenerator):
+                chosen = getattr(layer, "seed", None)
+                part.state.assign([random.integers(2**31) if chosen is None else chosen, 0])
+            elif isinstance(part, keras.Initializer) and getattr(part, "_init_seed", 0) is None:
+                part.seed = int(random.integers(2**31))
 
 
 class KerasNetwork(Network):
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.variables = list(model.trainable_variables)
-        self.buffers = list(model.non_trainable_variables)
+    def __init__(self, model: Any, example: Array) -> None:
+        self.model, self._example = model, np.zeros_like(example)
+        layers = model._flatten_layers()
+        self._embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
+        self._dtype = "float64" if any(layer.dtype == "float64" for layer in layers) else "float32"
+        self(self.inputs(example))  # Layers that are not built make their weights here.
+        self.variables = [variable.value for variable in model.trainable_variables]
+        self.buffers = [variable.value for variable in model.non_trainable_variables]
 
     def __call__(self, x: Tensor, training: bool = False) -> Tensor:
-        return self.model(x, training=training)
+        if tf.executing_eagerly():
+            return self.model(x, training=training)
+        # A trace of its own turns AutoGraph on, so that the owner's code may branch on tensors as in `Model.fit`.
+        return tf.function(self.model.__call__)(x, training=training)
+
+    def copy(self) -> Any:
+        own = {type(layer).__name__: type(layer) for layer in self.model._flatten_layers()}
+        with keras.saving.custom_object_scope(own):
+            clone = keras.models.clone_model(self.model)
+        clone(self.inputs(self._example))
+        clone.set_weights(self.model.get_weights())
+        return clone
+
+    def inputs(self, x: Array) -> Tensor:
+        return ops.convert(x, "int32" if self._embeds and x.dtype.kind in "iu" else self._dtype)

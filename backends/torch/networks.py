@@ -1,23 +1,52 @@
 """A `torch.nn.Module` as a `Network`."""
 
+import copy
 from typing import Any
 
 import torch
 
-from karush.core.arrays import Tensor
+from karush.backends.torch import ops
+from karush.backends.torch.execution import TorchExecution
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError
 from karush.core.network import Network, Networks
 
 
 class TorchNetworks(Networks):
-    def network(self, model: Any, example: Tensor, seed: int) -> Network:
-        return TorchNetwork(model)
+    def network(self, model: Any, example: Array, seed: int | None) -> Network:
+        if not isinstance(model, torch.nn.Module):
+            raise InputError(f"On torch, a model must be a karush.Module or a torch.nn.Module, but got {model!r}.")
+        with TorchExecution().seeded(seed or 0), torch.no_grad():
+            return TorchNetwork(model, example)
 
 
 class TorchNetwork(Network):
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: torch.nn.Module, example: Array) -> None:
+        self.model, self._modules = model, list(model.modules())
+        floats = (each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point())
+        first = next(floats, torch.zeros(()))
+        self._like = torch.zeros((), dtype=first.dtype, device=first.device)
+        self._embeds = any(isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag) for each in self._modules)
+        self(self.inputs(example))  # Lazy modules make their parameters here.
         self.variables = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.buffers = list(model.buffers())
+        self.buffers = [
+            *(parameter for parameter in model.parameters() if not parameter.requires_grad),
+            *model.buffers(),
+        ]
 
     def __call__(self, x: Tensor, training: bool = False) -> Tensor:
-        return self.model.train(training)(x)
+        # A model that is in training mode keeps any part that its owner put in evaluation mode.
+        if training and self.model.training:
+            return self.model(x)
+        modes = [module.training for module in self._modules]
+        try:
+            return self.model.train(training)(x)
+        finally:
+            for module, mode in zip(self._modules, modes, strict=True):
+                module.training = mode
+
+    def copy(self) -> Any:
+        return copy.deepcopy(self.model)
+
+    def inputs(self, x: Array) -> Tensor:
+        return ops.asarray(x, self._like, "int64" if self._embeds and x.dtype.kind in "iu" else None)

@@ -12,6 +12,8 @@ from karush.core.backend import Parameters
 from karush.core.errors import InputError
 from karush.core.optimizer import Extra, Optimizer, Updater
 
+_BUILT_IN: dict[str, Any] = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "rmsprop": torch.optim.RMSprop}
+
 
 class TorchParameters(Parameters):
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
@@ -30,7 +32,10 @@ class TorchParameters(Parameters):
 
     def updater(self, optimizer: object, variables: Sequence[Tensor]) -> Updater:
         if isinstance(optimizer, Optimizer):
-            return TorchUpdater(_build(optimizer, list(variables)), list(variables), optimizer.clip_norm)
+            if optimizer.name == "adam":
+                return FusedAdam(optimizer, list(variables))
+            built = _BUILT_IN[optimizer.name](list(variables), optimizer.learning_rate)
+            return TorchUpdater(built, list(variables), optimizer.clip_norm)
         built = optimizer(list(variables)) if callable(optimizer) else optimizer
         if not isinstance(built, torch.optim.Optimizer):
             raise InputError(
@@ -43,17 +48,63 @@ class TorchParameters(Parameters):
         return TorchUpdater(built, list(variables))
 
 
-def _build(optimizer: Optimizer, variables: list[Tensor]) -> torch.optim.Optimizer:
-    rate = optimizer.learning_rate
-    match optimizer.name:
-        case "adam":
-            return torch.optim.AdamW(variables, rate, weight_decay=optimizer.weight_decay, fused=True)
-        case "sgd":
-            return torch.optim.SGD(variables, rate, fused=True)
-        case "adagrad":
-            return torch.optim.Adagrad(variables, rate)
-        case _:
-            return torch.optim.RMSprop(variables, rate)
+def _gradients(
+    loss: Callable[[], tuple[Tensor, Extra]], variables: list[Tensor], clip_norm: float | None
+) -> tuple[list[Tensor], Extra]:
+    with torch.enable_grad():
+        value, extra = loss()
+    if not value.requires_grad:
+        raise InputError("The loss does not depend on any of the variables being trained.")
+    found = torch.autograd.grad(value, variables, materialize_grads=True)
+    # The fused kernels read memory in order, so a gradient must be laid out like its variable.
+    gradients = [
+        gradient if _laid_out_alike(gradient, variable) else torch.empty_like(variable).copy_(gradient.to_dense())
+        for gradient, variable in zip(found, variables, strict=True)
+    ]
+    if clip_norm:
+        scale = (clip_norm / torch.nn.utils.get_total_norm(gradients)).clamp(max=1)
+        gradients = list(torch._foreach_mul(gradients, scale))
+    return gradients, extra
+
+
+def _laid_out_alike(gradient: Tensor, variable: Tensor) -> bool:
+    return not gradient.is_sparse and gradient.stride() == variable.stride()
+
+
+class FusedAdam(Updater):
+    """Calls the kernel behind `torch.optim.AdamW(fused=True)`, whose wrapper costs more than a small model's step."""
+
+    def __init__(self, optimizer: Optimizer, variables: list[Tensor]) -> None:
+        self._optimizer, self._variables = optimizer, variables
+        self._plain = [variable.detach() for variable in variables]
+        self._means, self._squares = ([torch.zeros_like(each) for each in self._plain] for _ in range(2))
+        self._count = torch.zeros((), dtype=torch.float32, device=variables[0].device)
+
+    def descend(self, loss: Callable[[], tuple[Tensor, Extra]], rate: Tensor = None) -> Extra:
+        gradients, extra = _gradients(loss, self._variables, self._optimizer.clip_norm)
+        torch._fused_adamw_(
+            self._plain,
+            gradients,
+            self._means,
+            self._squares,
+            [],
+            [self._count.add_(1)] * len(gradients),
+            lr=self._optimizer.learning_rate if rate is None else rate,
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=self._optimizer.weight_decay,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
+        return extra
+
+    def state(self) -> list[Array]:
+        return [ops.to_numpy(tensor).copy() for tensor in (self._count, *self._means, *self._squares)]
+
+    def load_state(self, state: Sequence[Array]) -> None:
+        for tensor, value in zip((self._count, *self._means, *self._squares), state, strict=True):
+            tensor.copy_(ops.asarray(value, tensor, None))
 
 
 class TorchUpdater(Updater):
@@ -63,16 +114,9 @@ class TorchUpdater(Updater):
         self._optimizer, self._variables, self._clip_norm = optimizer, variables, clip_norm
 
     def descend(self, loss: Callable[[], tuple[Tensor, Extra]], rate: Tensor = None) -> Extra:
-        with torch.enable_grad():
-            value, extra = loss()
-        gradients = torch.autograd.grad(value, self._variables, allow_unused=True)
+        gradients, extra = _gradients(loss, self._variables, self._clip_norm)
         for variable, gradient in zip(self._variables, gradients, strict=True):
-            # The fused kernels read memory in order, so a gradient must be laid out like its variable.
-            if gradient is not None and gradient.stride() != variable.stride():
-                gradient = torch.empty_like(variable).copy_(gradient)
             variable.grad = gradient
-        if self._clip_norm:
-            torch.nn.utils.clip_grad_norm_(self._variables, self._clip_norm, foreach=True)
         if rate is not None:
             self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()

@@ -14,8 +14,8 @@ class Best(CandidateSelector):
     On held-out rows and with no constraints, this is early stopping.
     """
 
+    takes_variants = True
+
     def select(self, candidates: Candidates) -> Array:
         worst = candidates.violations.max(axis=1, initial=TOLERANCE)
-        weights = np.zeros(len(candidates))
-        weights[np.lexsort((candidates.objectives, worst))[0]] = 1
-        return weights
+        return np.eye(1, len(candidates), np.lexsort((candidates.objectives, worst))[0])[0]

@@ -14,9 +14,10 @@ from karush.core.arrays import Tensor
 from karush.core.errors import InputError, SolveError
 from karush.core.problem import Evaluation, Measurement, Problem
 from karush.core.solver import Progress, Run, Snapshot, Solver, Training
+from karush.plugins.training.checkpoints import Checkpoints, Saved
 from karush.plugins.training.feed import Feed
 from karush.plugins.training.progress import progress_bar
-from karush.plugins.training.snapshots import take_snapshot
+from karush.plugins.training.snapshots import restore, take_snapshot
 
 State: TypeAlias = Mapping[str, Tensor]
 """A solver's own tensors. One named "multipliers" goes into the history."""
@@ -58,14 +59,16 @@ class Loop:
         self._snapshots: list[Snapshot] = []
         self._measurements: list[Measurement] = []
         self._records: list[dict[str, Any]] = []
+        self._checkpoints = None if training.checkpoint is None else Checkpoints(solver, problem, training)
 
     def run(self) -> Run:
         steps = self._training.steps
         count = min(self._training.snapshots, steps)
         capacity = min(self._feed.capacity, math.ceil(steps / count))
         run_steps = self._backend.repeat(self._step, capacity)
+        self._resume()
         with progress_bar(steps) as show:
-            for start, stop in pairwise(index * steps // count for index in range(count + 1)):
+            for start, stop in pairwise(index * steps // count for index in range(len(self._records), count + 1)):
                 total = ops.zeros((), self._problem.variables[0])
                 for first in range(start, stop, capacity):
                     chunk = range(first, min(first + capacity, stop))
@@ -73,11 +76,29 @@ class Loop:
                         self._state, total = run_steps((self._state, total), self._feed.inputs(chunk))
                     show(chunk.stop)
                 progress = Progress(stop, steps, self._record(stop, float(total) / (stop - start)))
+                self._save()
                 answers = [callback(progress) for callback in self._training.callback]
                 if any(answer is True or answer is np.True_ for answer in answers):
                     break
         history = {name: np.array([record[name] for record in self._records]) for name in self._records[0]}
         return Run(self._problem.candidates(self._measurements), self._snapshots, history)
+
+    def _save(self) -> None:
+        if self._checkpoints:
+            record, state = self._records[-1], {name: ops.to_numpy(value) for name, value in self._state.items()}
+            saved = Saved(record["step"], record["batch_objective"], self._snapshots[-1], state)
+            self._checkpoints.write(len(self._records), saved, self._updater.state())
+
+    def _resume(self) -> None:
+        """Replay the saved snapshots, which measures each of them again."""
+        if not self._checkpoints:
+            return
+        for saved in self._checkpoints.snapshots():
+            restore(self._problem, saved.snapshot)
+            self._state = {name: ops.asarray(saved.state[name], like) for name, like in self._state.items()}
+            self._record(saved.step, saved.batch_objective)
+        if self._records:
+            self._updater.load_state(self._checkpoints.optimizer_state())
 
     def _step(self, carry: tuple[State, Tensor], inputs: Mapping[str, Tensor]) -> tuple[State, Tensor]:
         state, total = carry
@@ -97,7 +118,7 @@ class Loop:
         return attrs.evolve(self._problem.evaluate(self._feed.batch(inputs)), violations=held_out.violations)
 
     def _record(self, step: int, batch_objective: float) -> Measurement:
-        snapshot = take_snapshot(self._problem, kept=len(self._snapshots))
+        snapshot = take_snapshot(self._problem, self._snapshots)
         if not all(np.isfinite(array).all() for array in snapshot[: len(self._problem.variables)]):
             raise SolveError(
                 f"Training diverged by step {step}: a parameter is no longer finite. "

@@ -1,6 +1,7 @@
 """Copies of a problem's variables, kept on disk once they outgrow a memory budget."""
 
 import tempfile
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,12 +13,15 @@ from karush.core.solver import Snapshot
 MEMORY_BUDGET = 64 * 2**20
 
 
-def take_snapshot(problem: Problem, kept: int = 0) -> Snapshot:
-    """The current values. `kept` is how many snapshots the caller holds already."""
+def take_snapshot(problem: Problem, kept: Sequence[Snapshot] = ()) -> Snapshot:
+    """The current values. A buffer that has not changed since the last of `kept` is shared with it."""
     arrays = [ops.to_numpy(variable) for variable in (*problem.variables, *problem.buffers)]
-    if kept * sum(array.nbytes for array in arrays) <= MEMORY_BUDGET:
-        return [array.copy() for array in arrays]
-    return _spill(arrays)
+    buffers = range(len(problem.variables), len(arrays)) if kept else ()
+    shared = {index for index in buffers if np.array_equal(arrays[index], kept[-1][index])}
+    changed = [array for index, array in enumerate(arrays) if index not in shared]
+    fits = len(kept) * sum(array.nbytes for array in changed) <= MEMORY_BUDGET
+    copies = iter([array.copy() for array in changed] if fits else _spill(changed))
+    return [kept[-1][index] if index in shared else next(copies) for index in range(len(arrays))]
 
 
 def restore(problem: Problem, snapshot: Snapshot) -> None:

@@ -1,0 +1,1 @@
+"""Classifiers trained under requirements on their rates."""

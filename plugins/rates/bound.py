@@ -1,0 +1,151 @@
+"""A rate problem with a model and data, as a `Problem` that any solver can take."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError
+from karush.core.network import Network
+from karush.core.problem import Batch, Evaluation, Measurement, Problem
+from karush.plugins.rates.candidates import RateCandidates
+from karush.plugins.rates.costs import Counter, Outputs
+from karush.plugins.rates.criteria import AUCS, area_and_proxy, mean_loss
+from karush.plugins.rates.expressions import Criterion
+from karush.plugins.rates.program import Program
+from karush.plugins.rates.scoring import as_scores, find_bias, label_tensor, model_loss, require_logits
+from karush.plugins.rates.surrogates import Surrogate, indicators, surrogate_loss
+from karush.plugins.rates.variants import RateMeasurement, gather_variants, measure_with_variants
+from karush.plugins.training.feed import Minibatches
+
+_EXAMPLE_ROWS = 16
+
+
+class BoundProblem(Problem):
+    """Merges every term into one cost for each row and decision, and applies the surrogate once.
+
+    `validation` holds the batch of held-out rows, if there are any. `margins` tighten the constraints in training.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        program: Program,
+        surrogate: Surrogate,
+        held_out: Program | None = None,
+        margins: Array | None = None,
+    ) -> None:
+        if not network.variables:
+            raise InputError("The model has nothing to train. To constrain its scores, use solver='thresholds'.")
+        self.network, self.program, self._surrogate = network, program, surrogate
+        self._classes, like = len(program.tally.classes), network.variables[0]
+        self.bias = _inspect(network, program.rows.x[:_EXAMPLE_ROWS], self._classes)
+        self._factors = _criterion_factors(program)
+        self._programs = [program, *([held_out] if held_out else [])]
+        self._counters = [Counter(each, like) for each in self._programs]
+        margins = np.zeros(len(program.names)) if margins is None else margins
+        self._outputs = Outputs(program, self._counters[0], margins, like)
+        self.variables, self.buffers = network.variables, [*network.buffers, *self._outputs.state]
+        self.inequalities = _output_names(program)
+        self.description = repr((program.objective, list(program.comparisons.values()), surrogate, margins.tolist()))
+        self.data = self._columns(program)
+        self.validation = held_out and {**self._columns(held_out), "held_out": ops.zeros((len(held_out.rows),), like)}
+
+    def batches(self, size: int, seed: int = 0) -> Iterator[Batch]:
+        """Endless shuffled minibatches, for a training loop of your own."""
+        source = Minibatches(self.data, size, (seed, 0))
+        for step in range(2**62):
+            yield source.take(source.indices(range(step, step + 1), size)[0] if source.size else None)
+
+    def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
+        side, cells = int("held_out" in batch), batch["cells"]
+        counter, scale = self._counters[side], len(self._programs[side].rows) / cells.shape[0]
+        scores = ops.asarray(as_scores(self.network(batch["x"], training), self._classes), self.variables[0])
+        weights = batch.get("weights")
+        if weights is not None and self._classes > 2:
+            weights = ops.expand_dims(weights)
+        counts = ops.segment_sum(_scaled(indicators(scores), weights), cells, counter.cells)
+        learns = bool(side) or (training and self.validation is None)
+        objective, violations, pull = self._outputs(counter(_scaled(counts, scale)), scale == 1, learns)
+        extras = [self._criterion(criterion, factor, batch, scores) for criterion, factor in self._factors.items()]
+
+        def loss(multipliers: Tensor) -> Tensor:
+            costs = ops.take(_scaled(counter.pull(pull(multipliers)), scale), cells)
+            total = surrogate_loss(self._surrogate, scores, _scaled(costs, weights))
+            return sum((multipliers[0] * proxy for _, proxy in extras), total)
+
+        return Evaluation(sum((value for value, _ in extras), objective), violations, loss)
+
+    def measure(self, data: Batch) -> Measurement:
+        program = self._programs["held_out" in data]
+        if data["cells"].shape[0] != len(program.rows):
+            raise InputError("A rate problem is measured on all of its rows. Use evaluate for a batch.")
+        return measure_with_variants(self.network, program, ops.to_numpy(data["x"]), self.bias is not None)
+
+    def candidates(self, measurements: Sequence[Measurement]) -> RateCandidates:
+        counted = [each for each in measurements if isinstance(each, RateMeasurement)]
+        numerators = np.array([each.numerators[0] for each in counted])
+        denominators = np.array([each.denominators[0] for each in counted])
+        return RateCandidates.of(self._programs[-1], numerators, denominators, variants=gather_variants(counted))
+
+    def _columns(self, program: Program) -> Batch:
+        rows, like = program.rows, self.variables[0]
+        columns = {"x": self.network.inputs(rows.x), "cells": ops.asarray(program.tally.cells, like, "int64")}
+        if (rows.weights != 1).any():
+            columns["weights"] = ops.asarray(rows.weights, like)
+        if program.criteria:
+            columns["labels"] = label_tensor(rows.labels, self._classes, like)
+            if np.ptp(own := rows.weights * rows.own):
+                columns["own_weights"] = ops.asarray(own / own.mean(), like)
+        return columns
+
+    def _criterion(self, criterion: Criterion, factor: float, batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Its part of the objective, and of the loss."""
+        labels, weights = batch["labels"], batch.get("own_weights")
+        if criterion.kind == "model_loss":
+            value = model_loss(self.network, batch["x"], labels, weights)
+            return factor * ops.stop_gradient(value), factor * value
+        weights = ops.ones((scores.shape[0],), scores) if weights is None else weights
+        if criterion.kind in AUCS:
+            value, proxy = area_and_proxy(criterion.kind, self._surrogate, scores, labels, weights)
+            return factor * value, -factor * proxy
+        value = mean_loss(criterion, scores, labels, weights)
+        return factor * ops.stop_gradient(value), factor * value
+
+
+def _scaled(values: Tensor, factor: Tensor) -> Tensor:
+    return values if factor is None or (isinstance(factor, float) and factor == 1) else values * factor
+
+
+def _inspect(network: Network, example: Array, classes: int) -> int | None:
+    """Check the model's outputs, and return the position of the bias that moves its threshold."""
+    as_scores(network(network.inputs(example)), classes)
+    bias = find_bias(network, example)
+    if bias is None:
+        require_logits(network, example)
+    return bias
+
+
+def _criterion_factors(program: Program) -> dict[Criterion, float]:
+    """A criterion is a linear part of the objective, so it has one factor, which the first piece holds."""
+    factors = dict(zip(program.criteria, program.slopes[[0]].toarray()[0, len(program.rates) :].tolist(), strict=True))
+    for criterion, factor in factors.items():
+        if (program.rows.labels[program.rows.own] < 0).any():
+            raise InputError(f"{criterion} needs labels, but y is None.")
+        if criterion.kind == "loss" and criterion.function is None:
+            raise InputError(f"{criterion} is only a name. Pass the function itself to rates.loss.")
+        if criterion.kind in AUCS and len(program.tally.classes) > 2:
+            raise InputError(f"{criterion} needs two classes, but y has {len(program.tally.classes)}.")
+        if criterion.kind in AUCS and factor > 0:
+            raise InputError(f"A higher AUC is better, so write maximize={criterion} or minimize=1 - {criterion}.")
+    return factors
+
+
+def _output_names(program: Program) -> tuple[str, ...]:
+    owners = program.constraint_of_output[1:] - 1
+    counts, places = np.bincount(owners), np.arange(len(owners)) - np.searchsorted(owners, owners)
+    return tuple(
+        program.names[owner] + (f" #{place + 1}" if counts[owner] > 1 else "")
+        for owner, place in zip(owners, places, strict=True)
+    )

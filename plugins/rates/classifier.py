@@ -1,0 +1,233 @@
+"""The fitted classifier."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import attrs
+import numpy as np
+
+from karush.core import ops, registry
+from karush.core.arrays import Array, Tensor
+from karush.core.dispatch import backend_of, use_backend
+from karush.core.errors import InfeasibleError, InputError, check_choice
+from karush.core.selector import Candidates, CandidateSelector
+from karush.core.solver import History, Snapshot
+from karush.core.storage import Record, Saveable
+from karush.plugins.rates.certificate import Certificate, Sketch, certify, check_confidence
+from karush.plugins.rates.mixture import Mixture
+from karush.plugins.rates.outside import ThresholdScorer
+from karush.plugins.rates.parts import Provenance
+from karush.plugins.rates.problem import RateProblem
+from karush.plugins.rates.program import Program
+from karush.plugins.rates.rows import Dataset, Rows, label_array, require_columns
+from karush.plugins.rates.scorers import NetworkScorer, Scorer
+from karush.plugins.rates.verdict import Verdict, judge
+
+
+@attrs.frozen(eq=False, slots=False, repr=False, kw_only=True)
+class Classifier(Saveable):
+    """A mixture of a few snapshots. Each row's hash picks one, so a row always gets the same decision."""
+
+    problem: RateProblem
+    verdict: Verdict
+    """On the rows given to `fit`."""
+    validation_verdict: Verdict | None
+    certificate: Certificate | None = None
+    """From `fit(..., confidence=)`."""
+    history: History
+    candidates: Candidates
+    weights: Array
+    """One for each candidate."""
+    _mixture: Mixture
+    _provenance: Provenance
+    _reselect: Callable[[str | CandidateSelector], "Classifier"] | None = None
+
+    @property
+    def classes(self) -> Array:
+        """The labels. Of two, the positive one is second."""
+        return self._mixture.scorer.classes
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The group columns that `predict` needs. Only per-group thresholds need any."""
+        return self._mixture.scorer.columns
+
+    @property
+    def heaviest(self) -> Snapshot:
+        """The values of the snapshot with the most weight."""
+        return self._mixture.members[int(self._mixture.weights.argmax())]
+
+    @cached_property
+    def members(self) -> list[tuple[float, Any]]:
+        """The weight and a copy of the model for each snapshot in the mixture. For thresholds, a dict by group."""
+        mixture = self._mixture
+        return list(zip(mixture.weights.tolist(), map(mixture.scorer.model, mixture.members), strict=True))
+
+    @property
+    def model(self) -> Any:
+        """The one snapshot that makes every decision, as a copy of the model that was passed in."""
+        if (count := len(self._mixture.weights)) > 1:
+            raise InputError(f"This classifier mixes {count} snapshots. Use reselect('best').model, or members.")
+        return self.members[0][1]
+
+    def predict(self, x: Any, *, groups: Any = None, key: Any = None) -> Tensor:
+        """A label for each row. Identical rows get the same one, unless they have different keys."""
+        labels = self.classes[self._mixture.decide(self._features(Dataset(x, groups=groups, key=key)))]
+        return ops.asarray(labels, x, labels.dtype.name) if ops.is_tensor(x) and labels.dtype.kind in "biuf" else labels
+
+    def decision_probability(self, x: Any, *, groups: Any = None) -> Tensor:
+        """The chance of a positive decision, (n,), or of each of more classes, (n, k). Not a class probability."""
+        chances = self._mixture.chances(self._features(Dataset(x, groups=groups)))
+        chances = chances[:, 1] if len(self.classes) == 2 else chances
+        return ops.asarray(chances, ops.floating(x)) if ops.is_tensor(x) else chances
+
+    def evaluate(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        groups: Any = None,
+        weights: Any = None,
+        key: Any = None,
+        datasets: Mapping[str, Dataset] | None = None,
+    ) -> Verdict:
+        """Count the objective and the constraints on these rows."""
+        program = self.problem.program(self._rows(Dataset(x, y, groups, weights, key), datasets), self.classes)
+        program.require_rows("rows given")
+        return verdict_on(self.problem, self._mixture, program)
+
+    def certify(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        groups: Any = None,
+        weights: Any = None,
+        key: Any = None,
+        datasets: Mapping[str, Dataset] | None = None,
+        confidence: float = 0.95,
+    ) -> Certificate:
+        """Bound the constraints on the population that these rows are independent draws from."""
+        check_confidence(confidence)
+        rows = self._rows(Dataset(x, y, groups, weights, key), datasets)
+        for code, name in enumerate(rows.sources.values):
+            place = "these rows" if name is None else f"the rows of the data set {name!r}"
+            self._provenance.sketch.require_new(rows.hashes[rows.sources.codes == code], place)
+        return self.certify_rows(rows, confidence)
+
+    def certify_rows(self, rows: Rows, confidence: float) -> Certificate:
+        """`certify`, for rows that are already read and known to be new."""
+        program = self.problem.program(rows, self.classes, self._provenance.groups)
+        return certify(program, program.tally.table(self._mixture.decide(rows)), confidence)
+
+    def reselect(self, selector: str | CandidateSelector, *, on_infeasible: str = "keep") -> "Classifier":
+        """The classifier that another selector makes of the same snapshots. Look at its `verdict`."""
+        check_choice("on_infeasible", on_infeasible, ("raise", "keep"))
+        if self._reselect is None:
+            raise InputError(
+                "A saved or copied classifier keeps only the snapshots that it uses, so it cannot reselect."
+            )
+        chosen = self._reselect(selector)
+        return chosen if on_infeasible == "keep" else chosen.require_feasible()
+
+    def require_feasible(self) -> Self:
+        """Raise `InfeasibleError` unless the constraints hold on the training rows and on any validation rows."""
+        for place, verdict in (("training", self.verdict), ("validation", self.validation_verdict)):
+            if verdict and (names := verdict.broken):
+                amounts = [max(verdict.violations[name], verdict.decisions.violations[name]) for name in names]
+                listed = "; ".join(
+                    f"{name!r} by {amount:.3g}" for name, amount in zip(names[:10], amounts, strict=False)
+                )
+                raise InfeasibleError(
+                    f"No classifier was found that meets the constraints on the {place} rows. The closest breaks "
+                    f"{listed}{'; ...' * (len(names) > 10)}. Loosen them, or try more steps or a larger model. "
+                    "on_infeasible='keep' returns that classifier.",
+                    names,
+                    self,
+                )
+        return self
+
+    def to_record(self) -> Record:
+        record = self._whole_record()
+        try:
+            registry.name_of(type(record["scorer"]["model"]))
+        except InputError:
+            return {**record, "scorer": {**record["scorer"], "model": None}}
+        return record
+
+    @classmethod
+    def from_record(cls, record: Record, architecture: Any = None) -> Self:
+        members, weights, provenance = record["members"], record["weights"], record["provenance"]
+        scorer = _scorer(record["scorer"], record["classes"], members[int(weights[weights > 0].argmax())], architecture)
+        validation, certificate = record["validation_verdict"], record["certificate"]
+        return cls(
+            problem=RateProblem(**record["problem"]),
+            verdict=Verdict.from_record(record["verdict"]),
+            validation_verdict=validation and Verdict.from_record(validation),
+            certificate=certificate and Certificate.from_record(certificate),
+            history=record["history"],
+            candidates=Candidates(**record["candidates"]),
+            weights=weights,
+            mixture=Mixture(scorer, members, weights[weights > 0], record["salt"]),
+            provenance=Provenance(provenance["groups"], provenance["digest"], Sketch(**provenance["sketch"])),
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy holds what a file holds, and so none of the training rows.
+        record = self._whole_record()
+        backend = backend_of(record["scorer"]["model"])
+        return _rebuild, (record, backend and backend.name)
+
+    def __repr__(self) -> str:
+        count = len(self._mixture.weights)
+        parts = [f"Classifier on {count} snapshot{'s' * (count > 1)}", self.verdict, self.certificate]
+        return "\n".join(str(part) for part in parts if part)
+
+    def _whole_record(self) -> Record:
+        candidates, provenance = self.candidates, self._provenance
+        return {
+            "problem": self.problem.to_record(),
+            "classes": self.classes if self.classes.dtype.kind in "biuf" else self.classes.tolist(),
+            "scorer": self._mixture.scorer.to_record(),
+            "members": [list(member) for member in self._mixture.members],
+            "weights": self.weights,
+            "salt": self._mixture.salt,
+            "verdict": attrs.asdict(self.verdict),
+            "validation_verdict": self.validation_verdict and attrs.asdict(self.validation_verdict),
+            "certificate": self.certificate and attrs.asdict(self.certificate),
+            "history": dict(self.history),
+            "candidates": {name: getattr(candidates, name) for name in attrs.fields_dict(Candidates)},
+            "provenance": {**attrs.asdict(provenance, recurse=False), "sketch": attrs.asdict(provenance.sketch)},
+        }
+
+    def _features(self, data: Dataset) -> Rows:
+        require_columns(self.columns, data)
+        return self._mixture.scorer.read(data, self.columns)
+
+    def _rows(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> Rows:
+        # A mask or a baseline that was given as an array describes the training rows, and no others.
+        is_training = bool(self.problem.attached) and self._features(data).digest == self._provenance.digest
+        return self.problem.read(self._mixture.scorer.read, data, datasets, self.columns, is_training)
+
+
+def verdict_on(problem: RateProblem, mixture: Mixture, program: Program) -> Verdict:
+    sign = 1.0 if problem.maximize is None else -1.0
+    return judge(program, mixture.tables(program), mixture.criteria(program), problem.goal, sign)
+
+
+def _scorer(record: Record, labels: Any, values: list[Array], architecture: Any) -> Scorer:
+    model = architecture if record["model"] is None and record["needs_model"] else record["model"]
+    if model is None and record["needs_model"]:
+        raise InputError("it was fitted on a model of your own, so pass that model as architecture=.")
+    classes = labels if isinstance(labels, np.ndarray) else label_array(labels)
+    if record["kind"] == "thresholds":
+        return ThresholdScorer(model, classes, record["columns"], record["groups"])
+    return NetworkScorer.restored(model, record["example"], classes, values)
+
+
+def _rebuild(record: Record, backend: str | None) -> Classifier:
+    if backend is None:
+        return Classifier.from_record(record)
+    with use_backend(backend):
+        return Classifier.from_record(record)

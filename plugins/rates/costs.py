@@ -1,0 +1,148 @@
+"""A `Program` inside a training step: from decisions to violations, and from weights back to per-cell costs."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.dispatch import get_backend
+from karush.plugins.rates.program import Program
+
+Pullback: TypeAlias = Callable[[Tensor], Tensor]
+"""Turns weights on a stage's results into weights on its inputs."""
+
+_MOST_DENSE_ENTRIES = 2**16
+_MEMORY = 0.9
+_LEAST_DENOMINATOR = 0.002
+_SHARE_RATE = 0.3
+_LEAST_SHARE = 1e-3
+
+
+class LinearMap:
+    """A fixed matrix, kept as a list of entries once it is large."""
+
+    def __init__(self, matrix: sparse.sparray, like: Tensor) -> None:
+        self._height, self._width = matrix.shape
+        self._dense = None
+        if self._height * self._width <= _MOST_DENSE_ENTRIES:
+            self._dense = ops.asarray(matrix.toarray(), like)
+        else:
+            entries = sparse.coo_array(matrix)
+            self._factors = ops.asarray(entries.data, like)
+            self._rows, self._columns = (ops.asarray(each, like, "int64") for each in entries.coords)
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        if self._dense is not None:
+            return ops.matmul(self._dense, vector)
+        return ops.segment_sum(ops.take(vector, self._columns) * self._factors, self._rows, self._height)
+
+    def pull(self, weights: Tensor) -> Tensor:
+        if self._dense is not None:
+            return ops.matmul(weights, self._dense)
+        return ops.segment_sum(ops.take(weights, self._rows) * self._factors, self._columns, self._width)
+
+
+class Counter:
+    """From each cell's weight of decisions to the scaled numerators, then the denominators if any varies.
+
+    The scales are those of the whole data set, so a minibatch gives an unbiased estimate even if it has no row of a
+    group. With two classes only positive decisions are counted, and the rest is an offset.
+    """
+
+    def __init__(self, program: Program, like: Tensor) -> None:
+        parts = [program.numerators, *([program.denominators] if program.varies.any() else [])]
+        matrix = sparse.vstack([sparse.diags_array(1 / program.sizes) @ part for part in parts], "csc")
+        totals = np.bincount(program.tally.cells, program.rows.weights)
+        self.cells, classes = len(totals), len(program.tally.classes)
+        self.at_random = matrix @ np.repeat(totals / classes, classes)
+        self._offsets = ops.asarray(matrix[:, ::2] @ totals if classes == 2 else 0.0, like)
+        self._map = LinearMap(matrix[:, 1::2] - matrix[:, ::2] if classes == 2 else matrix, like)
+        self._classes = classes
+
+    def __call__(self, counts: Tensor) -> Tensor:
+        return self._map(counts if self._classes == 2 else ops.reshape(counts, (-1,))) + self._offsets
+
+    def pull(self, weights: Tensor) -> Tensor:
+        costs = self._map.pull(weights)
+        return costs if self._classes == 2 else ops.reshape(costs, (self.cells, self._classes))
+
+
+class Ratios:
+    """Rates from their numerators and denominators, along the tangent at a running mean of both."""
+
+    def __init__(self, program: Program, counter: Counter, like: Tensor) -> None:
+        self._backend, self._count = get_backend(like), len(program.rates)
+        self._varies = ops.asarray(program.varies, like)
+        self.running = self._backend.variable(counter.at_random.astype(ops.dtype(like)), False, str(like.device))
+
+    def __call__(self, statistics: Tensor, is_exact: bool, learns: bool) -> tuple[Tensor, Pullback]:
+        running = statistics if is_exact else self.running * _MEMORY + statistics * (1 - _MEMORY)
+        if learns:
+            self._backend.assign(self.running, running)
+        tops, bottoms = statistics[: self._count], statistics[self._count :]
+        usual = running[self._count :] * self._varies + (1 - self._varies)
+        anchors = running[: self._count] / ops.clip(usual, 1e-12) * self._varies
+        scales = 1 / ops.clip(usual, _LEAST_DENOMINATOR)
+
+        def pull(weights: Tensor) -> Tensor:
+            return ops.concat([weights * scales, -weights * scales * anchors])
+
+        return anchors + (tops - anchors * bottoms) * scales, pull
+
+
+class Maxima:
+    """Outputs from pieces. A maximum is a player of its own, who moves shares towards the larger pieces.
+
+    That is the dual of a slack variable. It stays linear in a minibatch's estimates, where a plain maximum of noisy
+    values would be biased.
+    """
+
+    def __init__(self, program: Program, like: Tensor) -> None:
+        self._backend, blocks = get_backend(like), program.block_of_piece
+        outputs, even = program.output_of_block[blocks], 1 / np.bincount(blocks)[blocks]
+        self._blocks, self._outputs = (ops.asarray(each, like, "int64") for each in (blocks, outputs))
+        self._block_count, self._output_count = int(blocks[-1]) + 1, int(outputs[-1]) + 1
+        self._floor = ops.asarray(even * _LEAST_SHARE, like)
+        ends = np.cumsum(np.bincount(blocks[outputs == 0])).tolist()
+        self._objective_blocks = list(zip([0, *ends], ends, strict=False))
+        self.shares = self._backend.variable(even.astype(ops.dtype(like)), False, str(like.device))
+
+    def __call__(self, pieces: Tensor, learns: bool) -> tuple[Tensor, Tensor, Pullback]:
+        grown = ops.maximum(self.shares * ops.exp(ops.clip(pieces * _SHARE_RATE, -5, 5)), self._floor)
+        shares = grown / ops.take(ops.segment_sum(grown, self._blocks, self._block_count), self._blocks)
+        violations = pieces[:0]
+        if self._output_count > 1:
+            violations = ops.segment_sum(self.shares * pieces, self._outputs, self._output_count)[1:]
+        if learns:
+            self._backend.assign(self.shares, shares)
+        first, *others = (ops.max(pieces[start:stop]) for start, stop in self._objective_blocks)
+        return sum(others, first), violations, lambda weights: ops.take(weights, self._outputs) * shares
+
+
+class Outputs:
+    """From a `Counter`'s statistics to the objective and the violations, leaving out the criteria."""
+
+    def __init__(self, program: Program, counter: Counter, margins: Array, like: Tensor) -> None:
+        self._pieces = LinearMap(program.slopes[:, : len(program.rates)], like)
+        self._offsets = ops.asarray(program.piece_offsets(margins), like)
+        self._ratios = Ratios(program, counter, like) if program.varies.any() else None
+        self._maxima = Maxima(program, like) if len(program.offsets) > len(program.constraint_of_output) else None
+        self.state = [
+            *([self._ratios.running] if self._ratios else []),
+            *([self._maxima.shares] if self._maxima else []),
+        ]
+
+    def __call__(self, statistics: Tensor, is_exact: bool, learns: bool) -> tuple[Tensor, Tensor, Pullback]:
+        rates, pull_rates = self._ratios(statistics, is_exact, learns) if self._ratios else (statistics, _unchanged)
+        pieces = self._pieces(rates) + self._offsets
+        objective, violations, pull = (
+            self._maxima(pieces, learns) if self._maxima else (pieces[0], pieces[1:], _unchanged)
+        )
+        return objective, violations, lambda weights: pull_rates(self._pieces.pull(pull(weights)))
+
+
+def _unchanged(weights: Tensor) -> Tensor:
+    return weights

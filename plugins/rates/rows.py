@@ -1,0 +1,187 @@
+"""Data as users give it, and the checked form that the rest of the package reads."""
+
+import hashlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.core.errors import InputError, unknown
+from karush.plugins.rates.columns import ABSENT, Column, host_array, join, plain, read_column, vector
+from karush.plugins.rates.expressions import Value
+from karush.plugins.rates.hashing import key_hashes, row_hashes
+
+MOST_CLASSES = 250
+_BLOCK = 2**20
+
+
+@attrs.frozen(eq=False)
+class Dataset:
+    """Rows of data, which may be unlabelled. `groups` is a dict of columns or a data frame."""
+
+    x: Any = attrs.field(repr=False)
+    y: Any = attrs.field(default=None, repr=False)
+    groups: Any = attrs.field(default=None, repr=False)
+    weights: Any = attrs.field(default=None, repr=False)
+    key: Any = attrs.field(default=None, repr=False)
+
+
+@attrs.frozen(eq=False)
+class Rows:
+    """`labels` are positions among the classes, or ABSENT. `sources` names each row's data set, or is None."""
+
+    x: Array
+    labels: Array
+    weights: Array
+    hashes: Array
+    sources: Column
+    columns: Mapping[str, Column]
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    @property
+    def own(self) -> Array:
+        """Which rows belong to the main data set."""
+        return np.asarray(self.sources.recoded([None]) == 0)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.hashes.tobytes()).hexdigest()
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether every weight is a whole number of rows."""
+        return bool((self.weights == np.round(self.weights)).all())
+
+    def take(self, rows: Array) -> "Rows":
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        sources = self.sources.take(rows)
+        return Rows(self.x[rows], self.labels[rows], self.weights[rows], self.hashes[rows], sources, columns)
+
+    def reweighted(self, weights: Array) -> "Rows":
+        """The same rows with new weights, without those of weight 0."""
+        rows = attrs.evolve(self, weights=weights.astype(float))
+        return rows if weights.all() else rows.take(np.flatnonzero(weights))
+
+    def split(self, share: float, random: np.random.Generator) -> tuple["Rows", "Rows"]:
+        """The rest, and a random `share`. A whole weight is split as that many rows would be."""
+        copies = self.weights if self.has_counts else np.ones(len(self))
+        held = random.binomial(copies.astype(np.int64), share) * (self.weights / copies)
+        if not held.any() or (held == self.weights).all():
+            raise InputError(f"Cannot set aside {share:.0%} of {len(self)} rows.")
+        return self.reweighted(self.weights - held), self.reweighted(held)
+
+
+Reader: TypeAlias = Callable[[Dataset, Collection[str]], Rows]
+"""Checks a data set, and reads the named group columns."""
+
+
+def find_classes(y: Any, positive: Any = None) -> Array:
+    """The distinct labels. Of two, the positive one comes second."""
+    array = np.array([0, 1]) if y is None else vector("y", y, None)
+    column = read_column("y", array, len(array))
+    _refuse_missing(column)
+    if not 2 <= len(column.values) <= MOST_CLASSES:
+        found = f"{len(column.values)}: {', '.join(map(repr, column.values[:5]))}"
+        raise InputError(f"y must have from 2 to {MOST_CLASSES} distinct labels, but has {found}.")
+    classes = np.array(column.values, array.dtype) if array.dtype.kind in "biuf" else label_array(column.values)
+    if positive is None:
+        if len(classes) == 2 and column.values not in ((0, 1), (-1, 1)):
+            raise InputError(f"The labels are {column.values}. Say which one is positive, with positive=.")
+        return classes
+    if len(classes) > 2:
+        raise InputError(f"positive= is for two labels, but y has {len(classes)}. Give each rate a label= instead.")
+    if plain(positive) not in column.values:
+        raise unknown("positive label", positive, column.values)
+    return classes if column.values[1] == plain(positive) else classes[::-1].copy()
+
+
+def read_rows(classes: Array, data: Dataset, columns: Collection[str]) -> Rows:
+    x = read_features(data.x)
+    count, groups = len(x), named_columns(data.groups)
+    return Rows(
+        x,
+        np.full(count, ABSENT) if data.y is None else _labels(read_column("y", data.y, count), classes),
+        np.ones(count) if data.weights is None else _weights(vector("weights", data.weights, count)),
+        row_hashes(x, key_hashes(data.key, count)),
+        Column(np.zeros(count, np.int64), (None,)),
+        {name: read_column(f"The column {name!r}", groups[name], count) for name in columns},
+    )
+
+
+def require_columns(needed: Collection[str], data: Dataset) -> None:
+    given = named_columns(data.groups)
+    for name in needed:
+        if name not in given:
+            raise InputError(f"{unknown('group column', name, given)} Pass it as groups={{{name!r}: values}}.")
+
+
+def label_array(labels: Sequence[Value]) -> Array:
+    """NumPy would turn a mix of numbers and text into text."""
+    return np.array(labels, None if len({isinstance(label, str) for label in labels}) == 1 else object)
+
+
+def stack(parts: Sequence[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    if len(shapes := {part.x.shape[1:] for part in parts}) > 1:
+        raise InputError(f"Every data set needs rows of one shape, but got {sorted(shapes)}.")
+    columns = {
+        name: join([part.columns.get(name, Column(np.full(len(part), ABSENT), ())) for part in parts])
+        for name in {name for part in parts for name in part.columns}
+    }
+    x, labels, weights, hashes = (
+        np.concatenate([getattr(part, field) for part in parts]) for field in ("x", "labels", "weights", "hashes")
+    )
+    return Rows(x, labels, weights, hashes, join([part.sources for part in parts]), columns)
+
+
+def read_features(data: Any) -> Array:
+    try:
+        x = host_array(data)
+        x = x if x.dtype.kind in "biuf" else x.astype(float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"x must hold numbers, so encode its other columns first ({error}).") from error
+    if x.ndim == 0:
+        raise InputError(f"x needs a row for each example, but got {data!r}.")
+    x = x[:, None] if x.ndim == 1 else x
+    step = max(1, _BLOCK // max(1, x[:1].size))
+    for start in range(0, len(x) if x.dtype.kind == "f" else 0, step):
+        if not np.isfinite(block := x[start : start + step]).all():
+            row, *column = np.argwhere(~np.isfinite(block))[0].tolist()
+            place = f"row {start + row}, column {', '.join(map(str, column))}"
+            raise InputError(f"x must be finite, but has {block[row, *column]} at {place}.")
+    return x
+
+
+def named_columns(groups: Any) -> Mapping[str, Any]:
+    if groups is None or isinstance(groups, Mapping):
+        return groups or {}
+    if not hasattr(groups, "columns"):
+        raise InputError(f"groups must be a dict of named columns or a data frame, but got {type(groups).__name__}.")
+    return {name: groups[name] for name in groups.columns}
+
+
+def _refuse_missing(labels: Column) -> None:
+    if None in labels.values:
+        raise InputError(f"y has a missing value at row {np.argmax(labels.recoded([None]) == 0)}.")
+
+
+def _labels(column: Column, classes: Array) -> Array:
+    _refuse_missing(column)
+    labels = column.recoded(known := [plain(label) for label in classes])
+    if (labels == ABSENT).any():
+        row = int(np.argmin(labels))
+        raise InputError(f"y has {column.values[column.codes[row]]!r} at row {row}, but the labels are {known}.")
+    return labels
+
+
+def _weights(array: Array) -> Array:
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"weights must be numbers, but got the dtype {array.dtype}.")
+    if (bad := ~((array >= 0) & np.isfinite(array))).any():
+        raise InputError(f"weights must be finite and at least 0, but row {bad.argmax()} has {array[bad][0]}.")
+    return array.astype(float)

@@ -1,0 +1,108 @@
+"""Chooses the hash's salt so that the decisions drawn on the fit's rows meet the constraints too.
+
+A mixture that is just feasible in expectation fails about half of its draws. Rows fall into buckets, and the salt
+turns each bucket's draws by its own angle. That leaves every new row's chances as they were.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+from scipy import sparse
+
+from karush.core.arrays import Array
+from karush.core.selector import TOLERANCE
+from karush.plugins.rates.hashing import BUCKETS, TURNS, buckets, draw
+from karush.plugins.rates.mixture import Mixture
+from karush.plugins.rates.program import Program, ratio
+
+_RESTARTS, _SWEEPS = 4, 6
+_MOST_ENTRIES = 2**16
+_OBJECTIVE_WEIGHT = 1e-4
+"""The drawn objective should be no worse than the expected one, but the constraints come first."""
+
+
+def salted(mixture: Mixture, programs: Sequence[Program], random: np.random.Generator) -> Mixture:
+    if len(mixture.weights) == 1:
+        return mixture
+    draws = [_Draws(mixture, program) for program in programs]
+    tried = []
+    for _ in range(_RESTARTS):
+        salt = random.integers(TURNS, size=BUCKETS)
+        tried.append((_descend(salt, draws), salt))
+        if all(each.holds(salt) for each in draws) or not all(each.can_hold for each in draws):
+            return attrs.evolve(mixture, salt=salt.astype(np.uint8))
+    return attrs.evolve(mixture, salt=min(tried, key=lambda pair: pair[0])[1].astype(np.uint8))
+
+
+class _Draws:
+    """What each bucket adds to the numerators and denominators under each turn."""
+
+    def __init__(self, mixture: Mixture, program: Program) -> None:
+        self._program, rows, tally = program, program.rows, program.tally
+        drawn = np.array([draw(rows.hashes, turn, mixture.weights).astype(np.uint16) for turn in range(TURNS)])
+        decisions, expected = np.zeros(drawn.shape, np.uint8), np.zeros(tally.size)
+        for member, (values, weight) in enumerate(zip(mixture.members, mixture.weights, strict=True)):
+            own = mixture.scorer.decide(values, rows)
+            expected += weight * tally.table(own)
+            np.copyto(decisions, own, where=drawn == member)
+        self._target, excess = program.excess(ratio(*program.counts(expected)))
+        self.can_hold = bool(excess.max(initial=0) <= TOLERANCE)
+        is_open = (decisions != decisions[0]).any(0)
+        places = tally.cells[is_open] * len(tally.classes) + decisions[:, is_open]
+        options = buckets(rows.hashes[is_open]) * TURNS + np.arange(TURNS)[:, None]
+        weights = np.tile(rows.weights[is_open], TURNS)
+        tables = sparse.csr_array((weights, (options.ravel(), places.ravel())), (BUCKETS * TURNS, tally.size))
+        settled = np.bincount(tally.cells * len(tally.classes) + decisions[0], rows.weights * ~is_open, tally.size)
+        both = sparse.vstack([program.numerators, program.denominators], "csr")
+        self._settled, self.options = both @ settled, sparse.csr_array(tables @ both.T)
+
+    def counts(self, salt: Array) -> Array:
+        return np.asarray(self._settled + self.options[np.arange(BUCKETS) * TURNS + salt].sum(0))
+
+    def holds(self, salt: Array) -> bool:
+        return bool(self._excess(self.counts(salt))[1].max(initial=0) <= TOLERANCE)
+
+    def penalty(self, counts: Array) -> Array:
+        objective, excess = self._excess(counts)
+        shortfall = np.where(excess > TOLERANCE, excess, 0).sum(-1)
+        return np.asarray(shortfall + _OBJECTIVE_WEIGHT * np.maximum(objective - self._target - TOLERANCE, 0))
+
+    def _excess(self, counts: Array) -> tuple[Array, Array]:
+        rates = ratio(*np.split(counts, 2, -1))
+        criteria = np.zeros((*rates.shape[:-1], len(self._program.criteria)))
+        return self._program.excess(np.concatenate([rates, criteria], -1))
+
+
+def _descend(salt: Array, draws: Sequence[_Draws]) -> float:
+    """Change one bucket's turn at a time, in place, while that lowers the penalty. Returns the penalty."""
+    counts = [each.counts(salt) for each in draws]
+    penalty = float(sum(each.penalty(own) for each, own in zip(draws, counts, strict=True)))
+    width = int(np.clip(_MOST_ENTRIES // (TURNS * len(counts[0])), 1, BUCKETS))
+    for _ in range(_SWEEPS):
+        before = penalty
+        for start in range(0, BUCKETS, width):
+            if penalty == 0:
+                return penalty
+            penalty = _improve(salt[start : start + width], start, draws, counts, penalty)
+        if penalty == before:
+            break
+    return penalty
+
+
+def _improve(turns: Array, start: int, draws: Sequence[_Draws], counts: list[Array], penalty: float) -> float:
+    """Take the best single change among some buckets, again and again."""
+    span = slice(start * TURNS, (start + len(turns)) * TURNS)
+    options = [each.options[span].toarray().reshape(len(turns), TURNS, -1) for each in draws]
+    for _ in turns:
+        current = [each[np.arange(len(turns)), turns, None] for each in options]
+        moved = [
+            (own + new - old).reshape(-1, len(own)) for own, new, old in zip(counts, options, current, strict=True)
+        ]
+        penalties = np.sum([each.penalty(own) for each, own in zip(draws, moved, strict=True)], 0)
+        best = int(penalties.argmin())
+        if penalties[best] >= penalty * (1 - 1e-9):
+            break
+        turns[best // TURNS], penalty = best % TURNS, float(penalties[best])
+        counts[:] = [own[best] for own in moved]
+    return penalty

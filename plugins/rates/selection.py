@@ -1,0 +1,139 @@
+"""From a solver's run to a classifier whose drawn decisions meet the constraints too."""
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from karush.core import registry
+from karush.core.arrays import Array
+from karush.core.errors import InputError
+from karush.core.selector import TOLERANCE, CandidateSelector
+from karush.core.solver import Run, Snapshot
+from karush.plugins.rates.candidates import RateCandidates
+from karush.plugins.rates.classifier import Classifier, verdict_on
+from karush.plugins.rates.mixture import Mixture
+from karush.plugins.rates.parts import Parts
+from karush.plugins.rates.problem import RateProblem
+from karush.plugins.rates.program import ratio
+from karush.plugins.rates.salting import salted
+from karush.plugins.rates.scorers import Scorer
+from karush.plugins.selectors.best import Best
+
+_ROUNDS = 6
+_MARGIN_SHARES = (1.0, 0.75, 0.5, 0.25, 0.0)
+
+
+@attrs.frozen(eq=False)
+class Attempt:
+    weights: Array
+    mixture: Mixture
+    shortfall: Array
+    """Each constraint's largest excess, expected or drawn, on any of the rows that must meet it."""
+
+    @property
+    def worst(self) -> float:
+        return float(self.shortfall.max(initial=TOLERANCE))
+
+
+@attrs.frozen(eq=False)
+class Selection:
+    problem: RateProblem
+    scorer: Scorer
+    parts: Parts
+    run: Run
+    margins: Array
+    seed: int
+    bias: int | None = None
+    """Where a snapshot holds the variable that shifts its scores."""
+    size: int | None = None
+    """How many of a snapshot's arrays belong to the scorer."""
+
+    def choose(self, given: str | CandidateSelector) -> tuple[RateCandidates, Attempt]:
+        selector = registry.resolve("selector", given, CandidateSelector)
+        candidates, snapshots = self._offered(selector)
+        attempts: list[Attempt] = []
+        for attempt in self._attempts(selector, candidates, snapshots):
+            attempts.append(attempt)
+            if attempt.worst <= TOLERANCE:
+                break
+        return candidates, min(attempts, key=lambda attempt: attempt.worst)
+
+    def classifier(self, selector: str | CandidateSelector) -> Classifier:
+        candidates, chosen = self.choose(selector)
+        return Classifier(
+            problem=self.problem,
+            verdict=verdict_on(self.problem, chosen.mixture, self.parts.given),
+            validation_verdict=self.parts.validation
+            and verdict_on(self.problem, chosen.mixture, self.parts.validation),
+            history=self.run.history,
+            candidates=candidates,
+            weights=chosen.weights,
+            mixture=chosen.mixture,
+            provenance=self.parts.provenance,
+            reselect=self.classifier,
+        )
+
+    def _offered(self, selector: CandidateSelector) -> tuple[RateCandidates, list[Snapshot]]:
+        candidates = self.run.candidates
+        if not isinstance(candidates, RateCandidates):
+            raise InputError("The solver must build its candidates with the problem's own `candidates` method.")
+        snapshots: list[Snapshot] = [snapshot[: self.size] for snapshot in self.run.snapshots]
+        if not selector.takes_variants or candidates.variants is None or self.bias is None:
+            return candidates, snapshots
+        pairs = zip(candidates.variants.origins, candidates.variants.shifts, strict=True)
+        return candidates.with_variants(), snapshots + [_shifted(snapshots[at], self.bias, by) for at, by in pairs]
+
+    def _attempts(
+        self, selector: CandidateSelector, candidates: RateCandidates, snapshots: Sequence[Snapshot]
+    ) -> Iterator[Attempt]:
+        """Tighten whatever fails when decisions are drawn, or on the rows that the selector did not see."""
+        weights, margins = self._first(selector, candidates)
+        is_reachable = candidates.mix(weights)[1].max(initial=0) <= TOLERANCE
+        yield (attempt := self._try(weights, snapshots))
+        if not is_reachable or not selector.takes_variants:
+            return
+        for _ in range(_ROUNDS):
+            judged = candidates.program.excess(
+                ratio(weights @ candidates.numerators, weights @ candidates.denominators)
+            )[1]
+            needed = np.maximum(margins, -judged) + 1.25 * attempt.shortfall + 1e-4
+            margins = np.where(attempt.shortfall > TOLERANCE, needed, margins)
+            previous, weights = weights, _select(selector, candidates.tightened(margins))
+            if not np.array_equal(weights, previous):
+                yield (attempt := self._try(weights, snapshots))
+        # One snapshot leaves nothing to chance.
+        yield self._try(Best().select(candidates), snapshots)
+
+    def _first(self, selector: CandidateSelector, candidates: RateCandidates) -> tuple[Array, Array]:
+        """The weights under as much of the margins as the candidates can bear."""
+        for share in _MARGIN_SHARES if self.margins.any() else (0.0,):
+            tightened = candidates.tightened(share * self.margins)
+            weights = _select(selector, tightened)
+            if tightened.mix(weights)[1].max(initial=0) <= TOLERANCE:
+                break
+        return weights, tightened.margins
+
+    def _try(self, weights: Array, snapshots: Sequence[Snapshot]) -> Attempt:
+        programs = [self.parts.checked, *([self.parts.validation] if self.parts.validation else [])]
+        mixture = Mixture(self.scorer, [snapshots[index] for index in np.flatnonzero(weights)], weights[weights > 0])
+        mixture = salted(mixture, programs, np.random.default_rng(self.seed))
+        excess = [program.excess(ratio(*program.counts(mixture.tables(program))))[1] for program in programs]
+        return Attempt(weights, mixture, np.max(excess, (0, 1)))
+
+
+def _select(selector: CandidateSelector, candidates: RateCandidates) -> Array:
+    weights = np.asarray(selector.select(candidates), float)
+    if weights.shape != (len(candidates),) or not (weights >= 0).all() or not abs(weights.sum() - 1) < 1e-6:
+        raise InputError(
+            f"{selector!r} must give {len(candidates)} weights that are not negative and sum to 1, "
+            f"but gave the shape {weights.shape} and the sum {weights.sum()}."
+        )
+    return np.asarray(weights / weights.sum())
+
+
+def _shifted(snapshot: Snapshot, bias: int, shift: float) -> Snapshot:
+    """With two outputs, the score is the second minus the first."""
+    moved = np.array(snapshot[bias])
+    moved.reshape(-1)[-1] += shift
+    return [*snapshot[:bias], moved, *snapshot[bias + 1 :]]

@@ -1,0 +1,69 @@
+"""Differentiable stand-ins for a wrong decision, and the loss that they make of per-row costs."""
+
+import math
+from abc import ABC, abstractmethod
+
+import attrs
+
+from karush.core import ops
+from karush.core.arrays import Tensor
+
+_LOWEST = -1e30
+
+
+class Surrogate(ABC):
+    @abstractmethod
+    def __call__(self, lead: Tensor) -> Tensor:
+        """For each entry, a bound on 1[lead > 0] that does not fall as the costlier decision's `lead` grows."""
+
+
+@attrs.frozen
+class Logistic(Surrogate):
+    """log₂(1 + exp(lead))."""
+
+    def __call__(self, lead: Tensor) -> Tensor:
+        return ops.softplus(lead) * (1 / math.log(2))
+
+
+@attrs.frozen
+class Hinge(Surrogate):
+    """max(1 + lead, 0)."""
+
+    def __call__(self, lead: Tensor) -> Tensor:
+        return ops.relu(lead + 1)
+
+
+@attrs.frozen
+class Sigmoid(Surrogate):
+    """2 / (1 + exp(-lead)). It is bounded, so far outliers stop pulling, but it is not convex."""
+
+    def __call__(self, lead: Tensor) -> Tensor:
+        return ops.sigmoid(lead) * 2
+
+
+def surrogate_loss(surrogate: Surrogate, scores: Tensor, costs: Tensor) -> Tensor:
+    """A bound on the total cost of the decisions, above that of the cheapest ones.
+
+    For two classes, `scores` and `costs` are (n,), and a cost is that of a positive decision less that of a negative
+    one. For k classes, both are (n, k), and each class is charged what it would save whenever it is not chosen.
+    """
+    if len(scores.shape) == 1:
+        return ops.matmul(ops.abs(costs), surrogate(ops.sign(costs) * scores))
+    return ops.sum((ops.max(costs, 1, keepdims=True) - costs) * surrogate(_rivals(scores) - scores))
+
+
+def indicators(scores: Tensor) -> Tensor:
+    """The decision rule, as 0 and 1: positive above 0, or else the first class with the highest score."""
+    if len(scores.shape) == 1:
+        return ops.asarray(scores > 0, scores)
+    chosen = ops.expand_dims(ops.argmax(scores))
+    return ops.asarray(ops.equal(chosen, ops.arange(scores.shape[1], chosen)), scores)
+
+
+def _rivals(scores: Tensor) -> Tensor:
+    """For each class, the log-sum-exp of the other classes' scores."""
+    is_top, total = indicators(scores), ops.logsumexp(scores, 1, keepdims=True)
+    # Taking the top class out of the total would cancel to nothing, so its rivals are summed afresh.
+    without_top = ops.where(is_top > 0, _LOWEST, scores)
+    without_own = total + ops.log1p(-ops.exp(without_top - total))
+    return ops.where(is_top > 0, ops.logsumexp(without_top, 1, keepdims=True), without_own)

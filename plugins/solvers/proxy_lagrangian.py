@@ -1,0 +1,87 @@
+"""The proxy-Lagrangian game of Cotter, Jiang and Sridharan (2019)."""
+
+from functools import partial
+
+import attrs
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Tensor
+from karush.core.errors import check_choice
+from karush.core.optimizer import Optimizer
+from karush.core.problem import Evaluation, Problem
+from karush.plugins.solvers.ascent import ascend, multiplier_optimizer, start_ascent
+from karush.plugins.training.loop import IterativeSolver, State
+
+MOST_SWAP_CONSTRAINTS = 128
+
+_OPTIMIZER = Optimizer("rmsprop", 0.03)
+_FIRST_SHARE = 0.1
+"""The weight that the constraints share at the start."""
+_LEAST_SHARE = 1e-3
+"""The weight that they share however slack they are, so that one which starts to fail is soon felt."""
+_POWER_ITERATIONS = 2
+_ADDITIVE_SCALE = 0.05
+"""An additive step is this much of a multiplicative one, so that the two match at a typical weight."""
+
+
+@attrs.frozen
+class ProxyLagrangian(IterativeSolver):
+    """The variables descend λ·(objective, proxies), for a λ on the simplex that follows the true violations g.
+
+    With `regret="swap"`, λ is the stationary vector of a column-stochastic matrix, which each step moves along
+    (0, g) λᵀ. With "external", λ itself moves along (0, g). The matrix costs m² for m constraints, so "auto" means
+    swap up to 128 of them. An equality counts as two inequalities.
+    """
+
+    regret: str = "auto"
+    update: str = "multiplicative"
+    optimizer: Optimizer = attrs.field(default=_OPTIMIZER, converter=partial(multiplier_optimizer, default=_OPTIMIZER))
+
+    def __attrs_post_init__(self) -> None:
+        check_choice("regret", self.regret, ("auto", "swap", "external"))
+        check_choice("update", self.update, ("multiplicative", "additive"))
+
+    def init(self, problem: Problem) -> State:
+        count, like = len(problem.inequalities) + 2 * len(problem.equalities), problem.variables[0]
+        weights = np.array([1 - _FIRST_SHARE * bool(count), *np.full(count, _FIRST_SHARE / max(count, 1))])
+        state = {"multipliers": ops.asarray(weights, like), "zero": ops.zeros((1,), like)}
+        if self.regret == "swap" or (self.regret == "auto" and count <= MOST_SWAP_CONSTRAINTS):
+            # Stored transposed, so that each distribution lies along the last axis.
+            state["transitions"] = ops.asarray(np.tile(weights, (count + 1, 1)), like)
+        return {**state, **start_ascent(self.optimizer, ops.zeros((count,), like))}
+
+    def step(self, state: State, evaluation: Evaluation) -> tuple[Tensor, State]:
+        weights, violations = state["multipliers"], evaluation.violations
+        count = violations.shape[0]
+        if not count:
+            return evaluation.loss(weights), state
+        if equalities := weights.shape[0] - 1 - count:
+            violations = ops.concat([violations, -violations[-equalities:]])
+            signed = weights[-2 * equalities : -equalities] - weights[-equalities:]
+            weights = ops.concat([weights[: -2 * equalities], signed])
+        change, moments = ascend(self.optimizer, state, violations)
+        return evaluation.loss(weights), {**state, **moments, **self._play(state, ops.concat([state["zero"], change]))}
+
+    def _play(self, state: State, change: Tensor) -> State:
+        weights = state["multipliers"]
+        if "transitions" not in state:
+            return {"multipliers": self._move(weights, change)}
+        transitions = self._move(state["transitions"], ops.expand_dims(weights) * change)
+        # The matrix moves little in a step, so power iteration from the last vector tracks the stationary one.
+        for _ in range(_POWER_ITERATIONS):
+            weights = ops.matmul(weights, transitions)
+        return {"multipliers": weights / ops.sum(weights), "transitions": transitions}
+
+    def _move(self, distributions: Tensor, change: Tensor) -> Tensor:
+        if self.update == "additive":
+            return _onto_simplex(distributions + change * _ADDITIVE_SCALE)
+        floored = ops.clip(distributions, _LEAST_SHARE / distributions.shape[-1])
+        return ops.softmax(ops.log(floored) + change)
+
+
+def _onto_simplex(points: Tensor) -> Tensor:
+    """The Euclidean projection along the last axis: the shift is the largest (sum of the top j, less 1) / j."""
+    sums = ops.cumulative_sum(-ops.sort(-points))
+    shifts = (sums - 1) / (ops.arange(points.shape[-1], points) + 1)
+    return ops.relu(points - ops.max(shifts, -1, keepdims=True))

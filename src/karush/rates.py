@@ -1,0 +1,88 @@
+"""Train a classifier under requirements on its rates, and learn whether they hold."""
+
+from karush.plugins.rates.bound import BoundProblem
+from karush.plugins.rates.certificate import Certificate, Finding
+from karush.plugins.rates.classifier import Classifier
+from karush.plugins.rates.expressions import Constraint, Expression
+from karush.plugins.rates.fairness import (
+    demographic_parity,
+    equal_opportunity,
+    equalized_odds,
+    gap_between_groups,
+    gap_to_overall,
+)
+from karush.plugins.rates.fitting import fit
+from karush.plugins.rates.frontier import Frontier, frontier
+from karush.plugins.rates.problem import RateProblem
+from karush.plugins.rates.rows import Dataset
+from karush.plugins.rates.surrogates import Surrogate
+from karush.plugins.rates.text import parse
+from karush.plugins.rates.verdict import Outcome, Requirement, Verdict
+from karush.plugins.rates.vocabulary import (
+    accuracy,
+    between,
+    churn,
+    cross_entropy,
+    error,
+    f_score,
+    fnr,
+    fpr,
+    loss,
+    losses,
+    maximum,
+    minimum,
+    model_loss,
+    positive_rate,
+    pr_auc,
+    precision,
+    recall,
+    roc_auc,
+    tnr,
+    tpr,
+    wins,
+)
+
+__all__ = [
+    "BoundProblem",
+    "Certificate",
+    "Classifier",
+    "Constraint",
+    "Dataset",
+    "Expression",
+    "Finding",
+    "Frontier",
+    "Outcome",
+    "RateProblem",
+    "Requirement",
+    "Surrogate",
+    "Verdict",
+    "accuracy",
+    "between",
+    "churn",
+    "cross_entropy",
+    "demographic_parity",
+    "equal_opportunity",
+    "equalized_odds",
+    "error",
+    "f_score",
+    "fit",
+    "fnr",
+    "fpr",
+    "frontier",
+    "gap_between_groups",
+    "gap_to_overall",
+    "loss",
+    "losses",
+    "maximum",
+    "minimum",
+    "model_loss",
+    "parse",
+    "positive_rate",
+    "pr_auc",
+    "precision",
+    "recall",
+    "roc_auc",
+    "tnr",
+    "tpr",
+    "wins",
+]
