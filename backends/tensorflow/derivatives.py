@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from karush.backends.tensorflow import recording
 from karush.core.arrays import Array, Tensor
-from karush.core.derivatives import Derivatives
+from karush.core.derivatives import Derivatives, Program, Pullback
 
 
 class TensorFlowDerivatives(Derivatives):
@@ -17,27 +18,47 @@ class TensorFlowDerivatives(Derivatives):
         gradients = tape.gradient(value, list(variables), unconnected_gradients="zero")
         return value, [tf.convert_to_tensor(gradient) for gradient in gradients]
 
-    def grad(self, function: Callable[..., Tensor], argument: int = 0) -> Callable[..., Tensor]:
-        def gradient(*arguments: Tensor) -> Tensor:
-            tape, value, x = _record(function, arguments, argument)
-            return tf.convert_to_tensor(tape.gradient(value, x, unconnected_gradients="zero"))
-
-        return gradient
-
-    def jacobian(self, function: Callable[..., Tensor], argument: int = 0) -> Callable[..., Tensor]:
-        def jacobian(*arguments: Tensor) -> Tensor:
-            tape, value, x = _record(function, arguments, argument)
-            return tape.jacobian(value, x, unconnected_gradients="zero")
-
-        return jacobian
+    def vjp(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], cotangent: Tensor) -> list[Tensor]:
+        tape, value, watched = _watch(function, inputs)
+        gradients = tape.gradient(value, watched, cotangent, unconnected_gradients="zero")
+        return [tf.convert_to_tensor(gradient) for gradient in gradients]
 
     def jvp(self, function: Callable[[Tensor], Tensor], x: Tensor, tangent: Tensor) -> tuple[Tensor, Tensor]:
         with tf.autodiff.ForwardAccumulator(x, tangent) as accumulator:
             value = function(x)
         return value, accumulator.jvp(value, unconnected_gradients="zero")
 
+    def linearize(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+        # Outside a trace, vectorising the backward pass would trace it at every call.
+        eager = tf.executing_eagerly()
+        tape, value, (watched,) = _watch(function, [x], persistent=eager)
+        return value, tape.jacobian(value, watched, unconnected_gradients="zero", experimental_use_pfor=not eager)
+
     def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arguments: tf.vectorized_map(lambda sample: function(*sample), arguments)
+        return lambda *arguments: tf.vectorized_map(lambda sample: function(*sample), arguments, warn=False)
+
+    def with_pullback(self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tensor:
+        wanted = [index for index, x in enumerate(inputs) if x.dtype.is_floating]
+
+        def attach(*_: Tensor) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
+            def gradient(cotangent: Tensor) -> Sequence[Tensor]:
+                output = self.with_pullback(value, inputs, pullback)
+                return pullback(output, tf.convert_to_tensor(cotangent), inputs, wanted)
+
+            return tf.stop_gradient(value), gradient
+
+        return tf.custom_gradient(attach)(*(inputs[index] for index in wanted))
+
+    def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
+        return recording.record(function, inputs)
+
+    def trace(self, function: Callable[..., Any], after: int) -> Callable[..., Any]:
+        traced: Callable[..., Any] = tf.function(function, autograph=False, reduce_retracing=True)
+        return traced
+
+    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        untouched: Callable[..., Any] = tf.autograph.experimental.do_not_convert(function)
+        return untouched
 
     def host_call(
         self,
@@ -55,10 +76,12 @@ class TensorFlowDerivatives(Derivatives):
         return [tf.ensure_shape(tf.stop_gradient(result), shape) for result, (shape, _) in results]
 
 
-def _record(function: Callable[..., Tensor], arguments: Sequence[Tensor], argument: int) -> tuple[Any, Any, Any]:
-    # A copy, in case the same tensor is also another argument.
-    x = tf.identity(arguments[argument])
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(x)
-        value = function(*arguments[:argument], x, *arguments[argument + 1 :])
-    return tape, value, x
+def _watch(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], persistent: bool = False
+) -> tuple[Any, Tensor, list[Tensor]]:
+    # Copies, in case the function reaches the same tensors in another way.
+    watched = [tf.identity(x) for x in inputs]
+    with tf.GradientTape(persistent, watch_accessed_variables=False) as tape:
+        tape.watch(watched)
+        value = function(*watched)
+    return tape, value, watched

@@ -1,14 +1,19 @@
 """Derivatives, batching and host calls on torch."""
 
+import sys
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
-from karush.backends.torch import ops
+from karush.backends.torch import ops, recording
 from karush.core.arrays import Array, Tensor
-from karush.core.derivatives import Derivatives
+from karush.core.derivatives import Derivatives, Program, Pullback
+
+_MOST_TRACES = 32
 
 
 class TorchDerivatives(Derivatives):
@@ -17,18 +22,44 @@ class TorchDerivatives(Derivatives):
             value = loss()
         return value, list(torch.autograd.grad(value, variables, create_graph=True, materialize_grads=True))
 
-    def grad(self, function: Callable[..., Tensor], argument: int = 0) -> Callable[..., Tensor]:
-        return torch.func.grad(function, argument)
-
-    def jacobian(self, function: Callable[..., Tensor], argument: int = 0) -> Callable[..., Tensor]:
-        return torch.func.jacrev(function, argument)
+    def vjp(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], cotangent: Tensor) -> list[Tensor]:
+        return list(torch.func.vjp(function, *inputs)[1](cotangent))
 
     def jvp(self, function: Callable[[Tensor], Tensor], x: Tensor, tangent: Tensor) -> tuple[Tensor, Tensor]:
         value, derivative, *_ = torch.func.jvp(function, (x,), (tangent,))
         return value, derivative
 
+    def linearize(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+        jacobian, value = torch.func.jacrev(lambda x: (function(x),) * 2, has_aux=True)(x)
+        return value, jacobian
+
     def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.func.vmap(function)
+
+    def with_pullback(self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tensor:
+        if not _differentiating():
+            return value
+        return _WithPullback.apply(self.uncompiled(pullback), value.detach(), *inputs)
+
+    def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
+        return recording.record(function, inputs)
+
+    def trace(self, function: Callable[..., Any], after: int) -> Callable[..., Any]:
+        @lru_cache(_MOST_TRACES)
+        def trace_for(_: object) -> _Trace:
+            return _Trace(function, after)
+
+        def run(*inputs: Tensor) -> Any:
+            # A trace holds first derivatives as plain operations, which cannot all be differentiated again.
+            if _differentiating():
+                return function(*inputs)
+            return trace_for(tuple((x.shape, x.device) for x in inputs))(*(x.contiguous() for x in inputs))
+
+        return run
+
+    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # Nothing can be compiling before the compiler is imported, and importing it takes a second.
+        return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
     def host_call(
         self,
@@ -36,5 +67,96 @@ class TorchDerivatives(Derivatives):
         inputs: Sequence[Tensor],
         outputs: Sequence[tuple[Sequence[int | None], str]],
     ) -> list[Tensor]:
-        results = zip(function(*map(ops.to_numpy, inputs)), outputs, strict=True)
-        return [ops.asarray(np.asarray(result), inputs[0], dtype) for result, (_, dtype) in results]
+        def call(*tensors: Tensor) -> tuple[Tensor, ...]:
+            results = zip(function(*map(ops.to_numpy, tensors)), outputs, strict=True)
+            return tuple(ops.asarray(np.asarray(result), tensors[0], dtype) for result, (_, dtype) in results)
+
+        if _transforming():
+            return list(_HostCall.apply(call, *(x.detach() for x in inputs)))
+        with torch.no_grad():
+            return list(call(*inputs))
+
+
+def _transforming() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def _differentiating() -> bool:
+    return torch.is_grad_enabled() or _transforming() or forward_ad._current_level >= 0
+
+
+class _Trace:
+    """Replays the primitive operations of a function, which skips the dispatch of `torch.func`."""
+
+    def __init__(self, function: Callable[..., Any], after: int) -> None:
+        self._function, self._calls_left = function, after
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        self._calls_left -= 1
+        if self._calls_left == -1:
+            self._function = _flatten(self._function, [x.detach().clone() for x in inputs])
+        return self._function(*inputs)
+
+
+def _flatten(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    module = make_fx(function, _error_on_data_dependent_ops=False)(*inputs)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    forward: Callable[..., Any] = module.forward
+    return forward
+
+
+class _WithPullback(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(pullback: Pullback, value: Tensor, *inputs: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.pullback = inputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(output, *inputs[2:])
+        ctx.save_for_forward(output, *inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        output, *inputs = ctx.saved_tensors
+        wanted = [index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
+        pulled = [] if cotangent is None else ctx.pullback(output, cotangent, inputs, wanted)
+        return None, None, *map(dict(zip(wanted, pulled, strict=False)).get, range(len(inputs)))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, __: Tensor, *tangents: Tensor) -> Tensor:
+        output, *inputs = ctx.saved_tensors
+        wanted = [index for index, tangent in enumerate(tangents) if tangent is not None]
+        # torch turns forward mode off in here, which would silently drop the terms of an outer one.
+        with forward_ad._set_fwd_grad_enabled(True):
+            output, *inputs = (forward_ad.unpack_dual(x).primal for x in (output, *inputs))
+            # The pullback is linear in the cotangent, so its own pullback is the forward derivative.
+            push = torch.func.vjp(lambda x: list(ctx.pullback(output, x, inputs, wanted)), torch.zeros_like(output))[1]
+            return push([tangents[index] for index in wanted])[0]
+
+
+class _HostCall(torch.autograd.Function):
+    """Reaches the values below the wrappers of `torch.func`."""
+
+    @staticmethod
+    def forward(call: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
+        return call(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.mark_non_differentiable(*output)
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], call: Any, *inputs: Tensor) -> Any:
+        """Make one batch of the mapped axis and the samples."""
+        grids = [x[None] if axis is None else x.movedim(axis, 0) for x, axis in zip(inputs, axes[1:], strict=True)]
+        shape = torch.broadcast_shapes(*(x.shape[:2] for x in grids))
+        rows = (x[0] if x.shape[:2] == (1, 1) else x.expand(*shape, *x.shape[2:]).flatten(0, 1) for x in grids)
+        results = _HostCall.apply(call, *rows)
+        return tuple(result.unflatten(0, shape) for result in results), (0,) * len(results)

@@ -1,0 +1,163 @@
+"""Notes the TensorFlow operations that a function makes on its inputs, so that they can be compared and replayed."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from karush.core.arrays import Tensor
+from karush.core.derivatives import NEEDS_VALUES, Program
+from karush.core.errors import InputError
+
+_Source: TypeAlias = tuple[str, Any]
+"""Where an operand comes from: an earlier value, a captured one, or a constant that is part of the program."""
+
+
+@attrs.frozen
+class _Step:
+    kind: str
+    operands: tuple[_Source, ...]
+    settings: tuple[tuple[str, Any], ...]
+
+
+def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
+    shapes = tuple(tuple(x.shape) for x in inputs)
+    try:
+        graph = _graph(function, shapes, tf.float64)
+    except (TypeError, ValueError):
+        # TensorFlow does not mix dtypes, so a function with float32 constants or layers is traced in float32.
+        graph = _graph(function, shapes, tf.float32)
+    recorder = _Recorder()
+    outputs = tuple(map(recorder.source, recorder.follow(graph, [("value", index) for index in range(len(inputs))])))
+    key = (tuple(recorder.steps), outputs, tuple(tuple(x.shape) for x in recorder.captured))
+    vector = tf.concat([tf.zeros(0, tf.float64), *(tf.reshape(x, [-1]) for x in recorder.captured)], 0)
+    return Program(partial(_replay, *key), vector, (*key, shapes))
+
+
+def _graph(function: Callable[..., Sequence[Tensor]], shapes: Sequence[tuple[int, ...]], dtype: Any) -> Any:
+    signature = [tf.TensorSpec(shape, dtype) for shape in shapes]
+    try:
+        return tf.function(lambda *x: function(*x), signature, autograph=False).get_concrete_function().graph
+    except (tf.errors.OperatorNotAllowedInGraphError, NotImplementedError) as error:
+        raise InputError(NEEDS_VALUES) from error
+
+
+class _Recorder:
+    """An operation that no input reaches just runs. Its result is captured if a later one mixes it with an input."""
+
+    def __init__(self) -> None:
+        self.steps: list[_Step] = []
+        self.captured: list[Tensor] = []
+        self._count = 0
+
+    def follow(self, graph: Any, inputs: Sequence[Any]) -> list[Any]:
+        """The graph's outputs. Each is a source if it depends on an input, and otherwise a value."""
+        self._count = self._count or len(inputs)
+        # A tape sees a variable only if it is read as one, and not through its handle.
+        variables = {id(variable.handle): variable for variable in graph.variables}
+        given = [*inputs, *(variables.get(id(x), x) for x in graph.external_captures)][: len(graph.inputs)]
+        known = {placeholder.name: value for placeholder, value in zip(graph.inputs, given, strict=True)}
+        for operation in graph.get_operations():
+            if operation.outputs and operation.outputs[0].name not in known:
+                results = self._visit(operation, [known[x.name] for x in operation.inputs])
+                known.update(zip((x.name for x in operation.outputs), results, strict=True))
+        return [known[x.name] for x in graph.outputs]
+
+    def source(self, value: Any, fixed: bool = False) -> _Source:
+        if isinstance(value, tuple):
+            return value
+        if fixed or not tf.as_dtype(value.dtype).is_floating:
+            if (constant := tf.get_static_value(value)) is not None:
+                return "constant", (np.asarray(constant).tobytes(), constant.dtype.name, constant.shape)
+            self.captured.append(tf.cast(value, tf.float64))
+            return "cast", (len(self.captured) - 1, _widen(value.dtype))
+        self.captured.append(tf.cast(value, tf.float64))
+        return "captured", len(self.captured) - 1
+
+    def _visit(self, operation: Any, operands: list[Any]) -> Sequence[Any]:
+        kind = operation.type
+        if kind == "Const":
+            return [_widened(np.asarray(tf.get_static_value(operation.outputs[0])))]
+        if kind.endswith("PartitionedCall"):
+            return self.follow(operation.graph._get_function(operation.get_attr("f").name).graph, operands)
+        if kind in ("Identity", "IdentityN"):
+            return operands
+        if kind in ("ReadVariableOp", "ResourceGather"):
+            value = _widened(tf.convert_to_tensor(operands[0]))
+            return [value] if len(operands) == 1 else self._apply("GatherV2", [value, operands[1], np.int32(0)], (), 1)
+        if any(attribute.type == "func" for attribute in operation.op_def.attr):
+            raise InputError(f"{NEEDS_VALUES} This one holds the control flow {kind}.")
+        settings = tuple((name, _frozen(operation.get_attr(name))) for name in _settings(kind))
+        return self._apply(kind, operands, settings, len(operation.outputs))
+
+    def _apply(self, kind: str, operands: list[Any], settings: Any, count: int) -> Sequence[Any]:
+        if not any(isinstance(operand, tuple) for operand in operands):
+            return _run(kind, list(map(_widened, operands)), settings)
+        # A constant exponent keeps the logarithm of the base out of the derivatives.
+        sources = (self.source(x, fixed=kind == "Pow" and index == 1) for index, x in enumerate(operands))
+        self.steps.append(_Step(kind, tuple(sources), settings))
+        self._count += count
+        return [("value", index) for index in range(self._count - count, self._count)]
+
+
+def _widen(dtype: Any) -> Any:
+    return tf.float64 if dtype.is_floating else dtype
+
+
+def _widened(value: Tensor) -> Tensor:
+    if isinstance(value, np.ndarray):
+        return value.astype(np.float64) if value.dtype.kind == "f" else value
+    return tf.cast(value, _widen(value.dtype))
+
+
+def _frozen(setting: Any) -> Any:
+    if isinstance(setting, list):
+        return tuple(map(_frozen, setting))
+    if hasattr(setting, "unknown_rank"):
+        return tuple(tf.TensorShape(setting))
+    return _widen(setting) if isinstance(setting, tf.DType) else setting
+
+
+@cache
+def _definition(kind: str) -> Any:
+    return tf.Graph().op_def_for_type(kind)
+
+
+@cache
+def _settings(kind: str) -> list[str]:
+    """The attributes of an operation that do not follow from its operands."""
+    parameters = inspect.signature(getattr(tf.raw_ops, kind)).parameters
+    return [attribute.name for attribute in _definition(kind).attr if attribute.name in parameters]
+
+
+def _run(kind: str, operands: Sequence[Tensor], settings: Sequence[tuple[str, Any]]) -> list[Tensor]:
+    function, slots = getattr(tf.raw_ops, kind), _definition(kind).input_arg
+    remaining, arguments = [tf.convert_to_tensor(operand) for operand in operands], dict(settings)
+    for name, slot in zip(inspect.signature(function).parameters, slots, strict=False):
+        listed = slot.number_attr or slot.type_list_attr
+        arguments[name] = [remaining.pop(0) for _ in operands[len(slots) - 1 :]] if listed else remaining.pop(0)
+    return list(tf.nest.flatten(function(**arguments)))
+
+
+def _replay(
+    steps: Sequence[_Step], outputs: Sequence[_Source], shapes: Sequence[Any], vector: Tensor, *inputs: Tensor
+) -> list[Tensor]:
+    parts = tf.split(vector, [math.prod(shape) for shape in shapes]) if shapes else ()
+    values, captured = list(inputs), [tf.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def fetch(source: _Source) -> Tensor:
+        match source:
+            case "constant", (content, dtype, shape):
+                return tf.constant(np.frombuffer(content, dtype).reshape(shape))
+            case "cast", (index, dtype):
+                return tf.cast(captured[index], dtype)
+        return (values if source[0] == "value" else captured)[source[1]]
+
+    for step in steps:
+        values += _run(step.kind, [fetch(source) for source in step.operands], step.settings)
+    return [fetch(source) for source in outputs]

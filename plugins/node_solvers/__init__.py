@@ -1,0 +1,1 @@
+"""Solvers for the batches of small problems that nodes pose."""

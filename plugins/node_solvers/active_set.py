@@ -1,0 +1,109 @@
+"""The dual active-set method for one strictly convex QP: Goldfarb and Idnani (1983).
+
+With H = L Lᵀ and y = Lᵀ d, the QP is a projection. Each working row of J L⁻ᵀ is kept as a row of
+`triangle` @ `basis`, where `basis` is orthonormal.
+"""
+
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.plugins.node_solvers.compiled import (
+    add_multiple,
+    back_substitute,
+    dot,
+    forward_substitute,
+    kernel,
+    largest,
+    orthogonalize,
+    set_multiple,
+)
+
+_FREE, _WORKING, _SKIPPED = 0, 1, 2
+
+
+@kernel
+def solve_qp(
+    lower: Array, step: Array, jacobian: Array, values: Array, scales: Array, equalities: int, multipliers: Array
+) -> bool:
+    """Minimise dᵀH d / 2 + gᵀd with c + J d <= 0, and = 0 in the first rows. `step` goes in as g and comes out as d.
+
+    A constraint that contradicts the others is left broken, and the result is then False.
+    """
+    size, rows = len(step), len(values)
+    basis, triangle = np.empty((min(size, rows), size)), np.empty((min(size, rows) + 1, size + 1))
+    y, normal, trade, lengths = np.empty(size), np.empty(size), np.empty(size + 1), np.empty(rows)
+    working, roles = np.empty(size, np.int64), np.zeros(rows, np.int64)
+    for j in range(rows):
+        multipliers[j], lengths[j] = 0.0, np.sqrt(dot(jacobian[j], jacobian[j], size))
+    set_multiple(y, -1.0, step, size)
+    forward_substitute(lower, y, size)
+    count, consistent, reach = np.int64(0), True, 0.0
+    for turn in range(10 * (size + rows) + 1):
+        set_multiple(step, 1.0, y, size)
+        back_substitute(lower, step, size)
+        reach = max(reach, largest(step))
+        row = turn if turn < equalities else _most_broken(step, jacobian, values, scales, lengths, roles)
+        if row < 0:
+            break
+        excess, roles[row] = values[row] + dot(jacobian[row], step, size), _SKIPPED
+        while True:
+            set_multiple(normal, 1.0, jacobian[row], size)
+            forward_substitute(lower, normal, size)
+            length = orthogonalize(normal, basis, count, triangle[count])
+            if length == 0 and abs(excess) <= 1e-10 * scales[row] + 1e-13 * reach * lengths[row]:
+                break
+            # Raising this row's multiplier by t lowers those of the working rows by t * trade.
+            set_multiple(trade, 1.0, triangle[count], count)
+            back_substitute(triangle, trade, count)
+            amount, leaving = excess / length**2 if length else np.inf, -1
+            noise = 1e-12 * lengths[row]
+            for k in range(count):
+                blocks = working[k] >= equalities and trade[k] * lengths[working[k]] > noise
+                if blocks and multipliers[working[k]] < amount * trade[k]:
+                    amount, leaving = multipliers[working[k]] / trade[k], k
+            if not abs(amount) < np.inf:
+                consistent = False
+                break
+            for k in range(count):
+                multipliers[working[k]] -= amount * trade[k]
+            multipliers[row] += amount
+            if length:
+                add_multiple(y, -amount, normal, size)
+                excess -= amount * length**2
+            if leaving < 0:
+                set_multiple(basis[count], 1 / length, normal, size)
+                triangle[count, count], working[count], roles[row] = length, row, _WORKING
+                count += 1
+                break
+            multipliers[working[leaving]], roles[working[leaving]] = 0.0, _FREE
+            count -= 1
+            _drop(leaving, count, working, basis, triangle)
+    return consistent
+
+
+@kernel
+def _most_broken(step: Array, jacobian: Array, values: Array, scales: Array, lengths: Array, roles: Array) -> int:
+    worst, distance, reach = -1, 0.0, largest(step)
+    for j in range(len(values)):
+        if roles[j] == _FREE:
+            excess = values[j] + dot(jacobian[j], step, len(step))
+            if excess > 1e-14 * (scales[j] + reach * lengths[j]) and excess > distance * lengths[j]:
+                worst, distance = j, excess / (lengths[j] + 1e-300)
+    return worst
+
+
+@kernel
+def _drop(leaving: int, count: int, working: Array, basis: Array, triangle: Array) -> None:
+    """Remove a working row, and rotate the basis until `triangle` is triangular again."""
+    for k in range(leaving, count):
+        working[k] = working[k + 1]
+        set_multiple(triangle[k], 1.0, triangle[k + 1], k + 2)
+    for k in range(leaving, count):
+        radius = np.hypot(triangle[k, k], triangle[k, k + 1])
+        cos, sin = triangle[k, k] / radius, triangle[k, k + 1] / radius
+        for i in range(k, count):
+            a, b = triangle[i, k], triangle[i, k + 1]
+            triangle[i, k], triangle[i, k + 1] = cos * a + sin * b, cos * b - sin * a
+        for i in range(basis.shape[1]):
+            a, b = basis[k, i], basis[k + 1, i]
+            basis[k, i], basis[k + 1, i] = cos * a + sin * b, cos * b - sin * a

@@ -1,0 +1,74 @@
+"""The scaled KKT residual, by which every answer is judged.
+
+Each condition is divided by the sum of the sizes of its own terms, so the units of the objective, of a constraint
+or of a variable do not matter. It is the backward error of Oettli and Prager (1964), with small floors for zeros.
+"""
+
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.plugins.node_solvers.compiled import add_multiple, dot, kernel, largest
+
+TOLERANCE = 1e-9
+_FLOOR = 1e-4
+
+
+@kernel
+def _weigh(row: Array, u: Array) -> tuple[float, float]:
+    weighted = plain = 0.0
+    for i in range(len(u)):
+        weighted += abs(row[i] * u[i])
+        plain += abs(row[i])
+    return weighted, plain
+
+
+@kernel
+def measure(
+    u: Array,
+    multipliers: Array,
+    gradient: Array,
+    values: Array,
+    jacobian: Array,
+    hessian: Array,
+    equalities: int,
+    forces: Array,
+    scales: Array,
+) -> float:
+    """The residual of one sample, infinite if anything is not finite.
+
+    It leaves the size of the terms in each entry of the Lagrangian's gradient in `forces`, and those of each
+    constraint in `scales`.
+    """
+    size, floor = len(u), _FLOOR * max(largest(u), 0.1)
+    imbalance, stiffness = gradient.copy(), np.empty(size)
+    for i in range(size):
+        weighted, stiffness[i] = _weigh(hessian[i], u)
+        forces[i] = abs(gradient[i]) + weighted
+    for j in range(len(values)):
+        weighted, plain = _weigh(jacobian[j], u)
+        scales[j] = weighted + floor * plain + abs(values[j]) + 1e-300
+        if multipliers[j] != 0:
+            add_multiple(imbalance, multipliers[j], jacobian[j], size)
+            for i in range(size):
+                forces[i] += abs(multipliers[j] * jacobian[j, i])
+    residual, strongest = 0.0, largest(forces)
+    for i in range(size):
+        forces[i] += _FLOOR * strongest + floor * stiffness[i] + 1e-300
+        residual = max(residual, abs(imbalance[i]) / forces[i])
+    for j in range(len(values)):
+        broken = abs(values[j]) if j < equalities else values[j]
+        residual = max(residual, broken / scales[j])
+        if j >= equalities and multipliers[j] != 0:
+            slack = -values[j] / scales[j] if multipliers[j] > 0 else 1.0
+            residual = max(residual, min(slack, pull(multipliers[j], jacobian[j], forces)))
+    finite = dot(forces, np.zeros(size), size) + dot(scales, np.zeros(len(scales)), len(scales)) == 0
+    return residual if finite else np.inf
+
+
+@kernel
+def pull(multiplier: float, normal: Array, forces: Array) -> float:
+    """The largest share that a constraint has in any entry of the Lagrangian's gradient."""
+    share = 0.0
+    for i in range(len(normal)):
+        share = max(share, abs(multiplier * normal[i]) / forces[i])
+    return share

@@ -1,0 +1,149 @@
+"""The path that every built-in node takes: solve on the host, report failures, then attach the derivative."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import attrs
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.dispatch import get_backend
+from karush.core.errors import InputError, SolveError, check_choice, check_options
+from karush.core.node import Node, Solution, Status
+from karush.plugins.nodes.batching import Batch, Inputs
+from karush.plugins.nodes.jacobian import jacobian
+
+Result = TypeVar("Result")
+
+ADVICE = {
+    Status.NOT_FINITE: "its input, or the problem at its start, holds NaN or infinity",
+    Status.INFEASIBLE: "it is infeasible: no point was found that meets the constraints",
+    Status.UNBOUNDED: "it is unbounded: the objective keeps falling as u grows",
+    Status.NOT_A_MINIMUM: "the point found is a maximum or a saddle, so try another start, or starts=8",
+    Status.NO_MULTIPLIERS: "no multipliers exist at the point found, so it has no derivative; restate the constraints",
+    Status.NOT_CONVERGED: "it did not converge, so try a better start, more iterations or another solver",
+}
+
+
+@attrs.frozen(eq=False)
+class Plan:
+    """How to solve one batch."""
+
+    inputs: Sequence[Tensor]
+    """All that the answer depends on, each with a row per sample or one shared row."""
+    search: Callable[..., Sequence[Array]]
+    """From the inputs in NumPy to each sample's status code and residual, and then the arrays of `findings`."""
+    findings: Sequence[tuple[Sequence[int | None], str]]
+    """The shape for one sample and the dtype of each array that `attach` needs."""
+    attach: Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Any, Tensor | None]]
+    """From the inputs and the findings to the differentiable value, or a tuple of them, and the multipliers."""
+
+
+class HostNode(Node):
+    """A node that is solved in NumPy, in float64. `on_failure` is "raise", or "mask" to give zeros instead."""
+
+    input_ranks: Sequence[int] = (1,)
+    on_failure: str = "raise"
+
+    def __new__(cls, *_: Any, **options: Any) -> Any:
+        check_options(cls.__init__, options)
+        return super().__new__(cls)
+
+    def __init__(self, *, on_failure: str = "raise") -> None:
+        check_choice("on_failure", on_failure, ("raise", "mask"))
+        self.on_failure = on_failure
+
+    @abstractmethod
+    def plan(self, batch: Batch) -> Plan: ...
+
+    def solve(self, *inputs: Any, **options: Any) -> Solution:
+        return self._with_batch(self._carry_out, inputs, options)
+
+    def jacobian(self, *inputs: Any, argument: int | str = 0, **options: Any) -> Any:
+        """The derivative of each sample's value in one input, with the axes (*batch, *value, *input)."""
+
+        def differentiate(batch: Batch, **settings: Any) -> Any:
+            name = batch.names[argument] if argument in range(len(batch.names)) else argument  # type: ignore[index]
+            check_choice("argument", name, batch.names)
+            return jacobian(lambda rows: self._carry_out(rows, **settings).value, batch, str(name))
+
+        return self._with_batch(differentiate, inputs, options)
+
+    def arguments(self, *inputs: Any) -> tuple[Inputs, dict[str, Any]]:
+        """A call's inputs by name, each with its rank for one sample, and the further keywords for `plan`."""
+        if len(inputs) != len(self.input_ranks):
+            ranks = tuple(self.input_ranks)
+            raise InputError(f"{type(self).__name__} has input_ranks={ranks}, but got {len(inputs)} inputs.")
+        return {f"input {index}": pair for index, pair in enumerate(zip(inputs, self.input_ranks, strict=True))}, {}
+
+    def _with_batch(self, action: Callable[..., Result], inputs: Sequence[Any], options: Mapping[str, Any]) -> Result:
+        check_options(self.arguments, options)
+        named, settings = self.arguments(*inputs, **options)
+        backend = get_backend(self, *(x for x, _ in named.values()))
+        result: Result = backend.uncompiled(lambda: action(Batch(backend, named), **settings))()
+        return result
+
+    def _carry_out(self, batch: Batch, **settings: Any) -> Solution:
+        check_choice("on_failure", self.on_failure, ("raise", "mask"))
+        if any(module._pending for _, module in self._walk()):
+            self.build(batch.like)
+        plan = self.plan(batch, **settings)
+        rows = math.prod(batch.shape) if all(isinstance(length, int) for length in batch.shape) else None
+        findings = [((), "int64"), ((), "float64"), *plan.findings]
+        search = partial(_search, plan, type(self).__name__, batch.shape if rows else (), self.on_failure)
+        outputs = [((rows, *shape), dtype) for shape, dtype in findings]
+        code, residual, *found = batch.backend.host_call(search, plan.inputs, outputs)
+        ok = code <= int(Status.DEGENERATE)
+        masked = self.on_failure == "mask" and rows != 0
+        value, multipliers = plan.attach([_shield(x, ok) for x in plan.inputs] if masked else plan.inputs, found)
+        multipliers = ops.expand_dims(residual)[:, :0] if multipliers is None else multipliers
+
+        def restore(x: Tensor) -> Tensor:
+            return batch.restore(ops.where(_along(ok, x), x, ops.zeros_like(x)) if masked else x)
+
+        value = tuple(map(restore, value)) if isinstance(value, tuple) else restore(value)
+        flags = batch.restore(ok, "bool"), batch.restore(code, "int64")
+        return Solution(value, *flags, restore(multipliers), batch.restore(residual, "float64"))
+
+
+def _search(plan: Plan, node: str, shape: tuple[int, ...], on_failure: str, *inputs: Array) -> list[Array]:
+    if not all(map(len, inputs)):
+        findings = [((), "int64"), ((), "float64"), *plan.findings]
+        return [np.zeros((0, *(length or 0 for length in sample)), dtype) for sample, dtype in findings]
+    with np.errstate(all="ignore"):
+        code, residual, *found = plan.search(*(np.ascontiguousarray(x, float) for x in inputs))
+    failed = code > Status.DEGENERATE
+    if failed.any():
+        if on_failure == "raise":
+            raise SolveError(_describe(node, code, shape))
+        # A failed sample takes the place of the first good one, so that its derivative is finite before it is dropped.
+        for array in found:
+            array[failed] = 0 if failed.all() else array[failed.argmin()]
+    return [code, residual, *found]
+
+
+def _describe(node: str, code: Array, shape: tuple[int, ...]) -> str:
+    failed = np.flatnonzero(code > Status.DEGENERATE)
+    places = np.argwhere(code.reshape(shape if math.prod(shape) == len(code) > 1 else -1) > Status.DEGENERATE).tolist()
+    causes = [
+        f"For sample {tuple(place) if place[1:] else place[0]}, {ADVICE[Status(code[index])]}."
+        for index, place in zip(failed[:3], places, strict=False)
+    ]
+    advice = 'With on_failure="mask", failed samples give zeros and `solve` reports the status of each.'
+    return " ".join([f"{node} failed on {len(failed)} of {len(code)} samples.", *causes, advice])
+
+
+def _along(flags: Tensor, x: Tensor) -> Tensor:
+    return ops.reshape(flags, (-1, *[1] * (len(x.shape) - 1)))
+
+
+def _shield(x: Tensor, ok: Tensor) -> Tensor:
+    """An input whose failed samples are constant copies of the first good one. No NaN passes either way."""
+    if x.shape[0] == 1:
+        return ops.where(ops.any(ok), x, ops.stop_gradient(x))
+    donor = ops.take(ops.stop_gradient(x), ops.reshape(ops.argmax(ops.astype(ok, "int32")), (1,)))
+    return ops.where(_along(ok, x), x, donor)

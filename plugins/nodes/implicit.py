@@ -1,0 +1,72 @@
+"""The implicit derivative: Gould, Hartley and Campbell, "Deep declarative networks" (2019).
+
+Where F(z, x) = 0 and K = dF/dz, a cotangent g of z pulls back to -(dF/dx)ᵀ w with Kᵀ w = g. That w is again the root
+of an equation, whose matrix is Kᵀ, so the same rule gives derivatives of every order from one inverse of K.
+"""
+
+from collections.abc import Callable, Sequence
+
+import attrs
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.backend import Backend
+
+Solve = Callable[[Sequence[Tensor], Tensor, bool], Tensor]
+"""From the factors of K, a right side and whether to transpose K, to the solution."""
+
+
+@attrs.frozen
+class Equation:
+    """`residual(z, *inputs) = 0`, for a batch with z of the shape (samples, unknowns)."""
+
+    backend: Backend
+    residual: Callable[..., Tensor]
+    solve: Solve
+    sensitivities: Callable[[Tensor, Tensor, Sequence[Tensor], Sequence[int]], Sequence[Tensor]] | None = None
+    """From z, w, the inputs and the positions wanted to (dF/dx)ᵀ w, where that is faster than autodiff."""
+
+    def root(self, z: Tensor, factors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        """The known root `z` as a differentiable function of `inputs`."""
+        count = len(inputs)
+
+        def pullback(z: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+            inputs, factors = saved[:count], saved[count:]
+            w = self._adjoint().root(self.solve(factors, -cotangent, True), factors, [z, cotangent, *inputs])
+            live = [index for index in wanted if index < count]
+            pulled = self.sensitivities(z, w, inputs, live) if self.sensitivities else self.pull(z, w, inputs, live)
+            return [*pulled, *([None] * (len(wanted) - len(live)))]
+
+        return self.backend.with_pullback(z, [*inputs, *factors], pullback)
+
+    def pull(self, z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+        def residual(*chosen: Tensor) -> Tensor:
+            replaced = dict(zip(wanted, chosen, strict=True))
+            return self.residual(z, *(replaced.get(index, x) for index, x in enumerate(inputs)))
+
+        return self.backend.vjp(residual, [inputs[index] for index in wanted], w)
+
+    def _adjoint(self) -> "Equation":
+        def residual(w: Tensor, z: Tensor, cotangent: Tensor, *inputs: Tensor) -> Tensor:
+            return self.backend.vjp(lambda z: self.residual(z, *inputs), [z], w)[0] + cotangent
+
+        return Equation(self.backend, residual, lambda factors, right, flip: self.solve(factors, right, not flip))
+
+
+def solve_by_inverse(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
+    inverse = ops.matrix_transpose(factors[0]) if transpose else factors[0]
+    return ops.sum(inverse * ops.expand_dims(right, 1), -1)
+
+
+def solve_tight_rows(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
+    """For a symmetric inverse that leaves out the slack constraints, whose multipliers stay at zero."""
+    inverse, rows, places = factors
+    solution = ops.matmul(ops.expand_dims(ops.take_along_axis(right, rows), 1), inverse)[:, 0]
+    return ops.take_along_axis(ops.concat([ops.zeros_like(right[:, :1]), solution], -1), places)
+
+
+def index_tight_rows(size: int, tight: Array, width: int) -> tuple[Array, Array]:
+    """For `solve_tight_rows`: where each row of the inverse stands in z, and one more than the converse."""
+    kept = np.concatenate([np.ones((len(tight), size), bool), tight], axis=1)
+    return np.argsort(~kept, axis=1, stable=True)[:, :width], np.cumsum(kept, axis=1) * kept

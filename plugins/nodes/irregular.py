@@ -1,0 +1,145 @@
+"""The second-order test and the derivative at a point that may be degenerate, for one sample at a time."""
+
+from collections.abc import Iterator
+from itertools import combinations, islice
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.core.node import Status
+from karush.plugins.node_solvers.base import Expansion, NodeProblem
+from karush.plugins.node_solvers.residual import TOLERANCE
+from karush.plugins.nodes.regular import FIRM, LOOSE, WEAK
+
+_RANK_TOLERANCE = 1e-10
+_MOST_FACES = 1024
+_PROBE_LENGTHS = (1e-1, 1e-2, 1e-3)
+
+
+@attrs.frozen(eq=False)
+class Face:
+    """The curvature along the directions that keep some constraints tight."""
+
+    right_inverse: Array
+    """(variables, rows): the least step that changes the rows by given amounts."""
+    directions: Array
+    """(variables, free): the eigenvectors of the reduced Hessian."""
+    curvatures: Array
+
+    @classmethod
+    def of(cls, hessian: Array, jacobian: Array, noise: float) -> "Face":
+        """Curvatures within `noise` of zero become zero. The rows of `jacobian` have about unit length."""
+        left, singular, right = np.linalg.svd(jacobian)
+        rank = int(np.sum(singular > _RANK_TOLERANCE))
+        curvatures, vectors = np.linalg.eigh(right[rank:] @ hessian @ right[rank:].T)
+        right_inverse = right[:rank].T / singular[:rank] @ left[:, :rank].T
+        return cls(right_inverse, right[rank:].T @ vectors, np.where(np.abs(curvatures) > noise, curvatures, 0))
+
+
+class Point:
+    """A KKT point of a problem of one sample, in units that balance its variables and constraints."""
+
+    def __init__(self, problem: NodeProblem, u: Array, multipliers: Array, local: Expansion, roles: Array) -> None:
+        self._problem, self._u, self._multipliers, self._local, self._roles = problem, u, multipliers, local, roles
+        self._reach = max(np.abs(u).max(), 1e-2)
+        self._tight = roles != LOOSE
+        hessian, jacobian = local.hessian[0], local.jacobian[0][self._tight]
+        self._forces = np.abs(local.gradient[0]) + np.abs(multipliers[self._tight]) @ np.abs(jacobian)
+        if not problem.quadratic:
+            # The objective's and the constraints' curvatures may cancel, and what is left of them is rounding.
+            hessian = hessian * (np.abs(hessian) * self._reach > 1e-13 * np.sqrt(np.outer(self._forces, self._forces)))
+        self._units, self._row_units, self._scale = _balance(hessian, jacobian)
+        self._hessian = hessian * np.outer(self._units, self._units) / self._scale
+        self._jacobian = jacobian * np.outer(self._row_units, self._units)
+        self._face = self._face_of(np.ones(len(jacobian), bool))
+
+    def status(self, settled: bool) -> Status:
+        """`settled` says that the curvature held still while the point was polished."""
+        if self._multipliers_diverge():
+            return Status.NO_MULTIPLIERS
+        weak = self._roles[self._tight] == WEAK
+        widest = self._face_of(~weak) if weak.any() else self._face
+        if (widest.curvatures < 0).any() and self._curves_down(weak):
+            return Status.NOT_A_MINIMUM
+        doubtful = widest.directions[:, (widest.curvatures <= 0) | (not settled)]
+        if doubtful.size and not self._problem.quadratic and self._finds_lower(doubtful, widest, ~weak):
+            return Status.NOT_A_MINIMUM
+        independent = len(weak) + len(self._face.curvatures) == len(self._u)
+        return Status.OPTIMAL if independent and not weak.any() and not doubtful.size else Status.DEGENERATE
+
+    def inverse(self) -> Array:
+        """A generalised inverse of the KKT matrix that keeps every tight constraint tight and gives least-norm steps."""
+        face, units = self._face, self._units[:, None]
+        curved = face.directions[:, face.curvatures > 0]
+        compliance = curved / face.curvatures[face.curvatures > 0] @ curved.T
+        coupling = face.right_inverse - compliance @ self._hessian @ face.right_inverse
+        dual = -face.right_inverse.T @ self._hessian @ coupling * np.outer(self._row_units, self._row_units)
+        flat = np.linalg.qr(face.directions[:, face.curvatures <= 0] * units)[0]
+        back = (np.eye(len(units)) - flat @ flat.T) * self._units
+        coupling = back @ coupling * self._row_units
+        return np.block([[back @ compliance @ back.T / self._scale, coupling], [coupling.T, dual * self._scale]])
+
+    def _face_of(self, rows: Array) -> Face:
+        return Face.of(self._hessian, self._jacobian[rows], _RANK_TOLERANCE)
+
+    def _multipliers_diverge(self) -> bool:
+        """Whether the constraints balance the gradient only by cancelling each other, as they do at a cusp."""
+        gradient = self._local.gradient[0] * self._units
+        pulls = np.abs(self._multipliers[self._tight] / self._row_units)
+        left = np.linalg.norm(gradient - self._face.directions @ (self._face.directions.T @ gradient))
+        stiffness = np.abs(self._local.hessian[0]).max() * self._reach * self._units.max()
+        return bool(pulls.sum() * TOLERANCE > max(left, np.linalg.norm(gradient), TOLERANCE * stiffness))
+
+    def _curves_down(self, weak: Array) -> bool:
+        """Kaplan's test: a feasible direction of negative curvature is an eigenvector on some face of the cone."""
+        for count, rows in enumerate(_faces(weak)):
+            face = self._face_of(rows)
+            slopes = self._jacobian[weak] @ face.directions[:, face.curvatures < 0]
+            if count == _MOST_FACES or ((slopes <= 1e-8).all(0) | (slopes >= -1e-8).all(0)).any():
+                return True
+        return False
+
+    def _finds_lower(self, directions: Array, face: Face, firm: Array) -> bool:
+        """Where second derivatives cannot tell, as for u³, look for a lower feasible point nearby."""
+        mixtures = directions @ np.random.default_rng(0).normal(size=(directions.shape[1], 8))
+        steps = np.concatenate([directions[:, :24], mixtures], axis=1).T * self._units
+        steps /= np.abs(steps).max(axis=1, keepdims=True)
+        lengths = self._reach * np.outer([1, -1], _PROBE_LENGTHS)
+        points = (self._u + lengths[..., None, None] * steps).reshape(-1, len(self._u))
+        problem, held = self._problem.take(np.zeros(len(points), int)), self._roles == FIRM
+        for _ in range(8):
+            near = problem.expand(points, problem.no_multipliers())
+            points = points - near.constraints[:, held] * self._row_units[firm] @ face.right_inverse.T * self._units
+        margins = 1e-12 * self._reach * np.abs(self._local.jacobian[0]).sum(axis=1)
+        feasible = (np.where(held, np.abs(near.constraints), near.constraints) <= margins).all(axis=1)
+        objective = self._local.objective[0]
+        noise = 1e-14 * abs(objective) + 1e-11 * self._forces.sum() * self._reach
+        noise += 1e-9 * np.abs(near.objective[feasible] - objective).max(initial=0) + 1e-15 * self._reach**2
+        lower = (feasible & (near.objective < objective - noise)).reshape(2, len(_PROBE_LENGTHS), -1)
+        # A lower point that is only found far away belongs to another valley.
+        higher = (feasible & (near.objective > objective + noise)).reshape(lower.shape)
+        return bool((lower.any(axis=1) & ~higher.any(axis=1)).any())
+
+
+def _faces(weak: Array) -> Iterator[Array]:
+    """The firm rows, with each subset of the weak ones."""
+    (choices,) = weak.nonzero()
+    subsets = (subset for count in range(len(choices) + 1) for subset in combinations(choices, count))
+    return (~weak | np.isin(np.arange(len(weak)), subset) for subset in islice(subsets, _MOST_FACES + 1))
+
+
+def _balance(hessian: Array, jacobian: Array) -> tuple[Array, Array, float]:
+    """Units for the variables, the constraints and the objective that even out the KKT matrix: Ruiz (2001)."""
+    hessian, jacobian = np.abs(hessian), np.abs(jacobian)
+    units, row_units = np.ones(len(hessian)), 1 / _nonzero(jacobian.max(axis=1, initial=0))
+    scale = float(hessian.max()) or 1.0
+    for _ in range(8):
+        rows = jacobian * np.outer(row_units, units)
+        columns = np.maximum((hessian * units).max(axis=1) * units / scale, rows.max(axis=0, initial=0))
+        units, row_units = units / np.sqrt(_nonzero(columns)), row_units / np.sqrt(_nonzero(rows.max(axis=1)))
+    return units, row_units, scale
+
+
+def _nonzero(sizes: Array) -> Array:
+    return np.where(sizes > 0, sizes, 1.0)

@@ -1,0 +1,119 @@
+"""A user's problem as recorded programs, with the batched derivatives that solving and differentiating it need."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any, Self
+
+import attrs
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.backend import Backend
+from karush.plugins.node_solvers.base import Expansion, NodeProblem, take_rows
+from karush.plugins.nodes.implicit import Equation, solve_tight_rows
+
+_EVALUATIONS_BEFORE_TRACING = 16
+
+
+@attrs.frozen
+class Recording:
+    """The `run` of a `Program`, which stands for every other with the same key. It holds no captured value."""
+
+    backend: Backend
+    key: Hashable
+    run: Callable[..., list[Tensor]] = attrs.field(eq=False)
+
+    def each(self, function: Callable[..., Any], shared: Sequence[bool], *batch: Tensor) -> Any:
+        """Map a function of one sample over a batch, in which the `shared` tensors have one row."""
+        fixed = {index: x[0] for index, x in enumerate(batch) if shared[index]}
+
+        def sample(*rows: Tensor) -> Any:
+            remaining = iter(rows)
+            return function(*(fixed[index] if index in fixed else next(remaining) for index in range(len(batch))))
+
+        mapped = [x for index, x in enumerate(batch) if index not in fixed]
+        return self.backend.vmap(sample)(*mapped) if mapped else [ops.expand_dims(x, 0) for x in sample()]
+
+    def evaluate(
+        self, function: Callable[..., Any], like: Tensor, shared: Sequence[bool], *batch: Array
+    ) -> list[Array]:
+        """`function(self, *sample)` for a batch on the host."""
+        # A transform may have given rows to an input that the call saw as shared.
+        shared = tuple(flag and len(array) == 1 for flag, array in zip(shared, batch, strict=True))
+        with self.backend.no_gradients():
+            results = _batched(self, function, shared)(*(ops.asarray(array, like, "float64") for array in batch))
+        return [ops.to_numpy(result) for result in results]
+
+    def equation(self, size: int, shared: Sequence[bool]) -> Equation:
+        return _kkt_equation(self, size, tuple(shared))
+
+
+@lru_cache(128)
+def _batched(recording: Recording, function: Callable[..., Any], shared: tuple[bool, ...]) -> Callable[..., Any]:
+    batched = partial(recording.each, partial(function, recording), shared)
+    return recording.backend.trace(lambda *batch: batched(*batch), _EVALUATIONS_BEFORE_TRACING)
+
+
+def results(recording: Recording, *sample: Tensor) -> list[Tensor]:
+    return recording.run(*sample)
+
+
+def _lagrangian(terms: Recording, u: Tensor, multipliers: Tensor, *inputs: Tensor) -> Tensor:
+    objective, constraints = terms.run(*inputs, u)
+    return objective + ops.sum(multipliers * constraints)
+
+
+def _derivatives(terms: Recording, u: Tensor, multipliers: Tensor, *inputs: Tensor) -> list[Tensor]:
+    """The objective, the constraints and the gradient of the Lagrangian in one vector, and its Jacobian."""
+
+    def stacked(u: Tensor) -> Tensor:
+        objective, constraints = terms.run(*inputs, u)
+        (gradient,) = terms.backend.vjp(lambda u: _lagrangian(terms, u, multipliers, *inputs), [u], ops.ones((), u))
+        return ops.concat([ops.reshape(objective, (1,)), constraints, gradient])
+
+    return list(terms.backend.linearize(stacked, u))
+
+
+@lru_cache(128)
+def _kkt_equation(terms: Recording, size: int, shared: tuple[bool, ...]) -> Equation:
+    """The gradient of the Lagrangian in u and the multipliers is zero."""
+
+    def lagrangian(z: Tensor, *inputs: Tensor) -> Tensor:
+        return _lagrangian(terms, z[:size], z[size:], *inputs)
+
+    def residual(z: Tensor, *inputs: Tensor) -> Tensor:
+        values = partial(terms.each, lagrangian, (False, *shared))
+        return terms.backend.vjp(lambda z: ops.sum(values(z, *inputs)), [z], ops.ones((), z))[0]
+
+    equation = Equation(terms.backend, residual, solve_tight_rows)
+
+    @cache
+    def traced(wanted: tuple[int, ...]) -> Callable[..., Any]:
+        return terms.backend.trace(lambda z, w, *inputs: equation.pull(z, w, inputs, wanted), 1)
+
+    return attrs.evolve(equation, sensitivities=lambda z, w, inputs, wanted: traced(tuple(wanted))(z, w, *inputs))
+
+
+@attrs.frozen(eq=False)
+class RecordedProblem(NodeProblem):
+    terms: Recording
+    inputs: Sequence[Array]
+    """The captured values, and then the node's inputs."""
+    shared: Sequence[bool]
+    like: Tensor
+    padded: bool = False
+
+    def take(self, samples: Array) -> Self:
+        return self._narrowed(samples, inputs=[take_rows(x, samples) for x in self.inputs], padded=True)
+
+    def _expand(self, u: Array, multipliers: Array) -> Expansion:
+        count, split = len(u), 1 + self.constraints
+        batch, shared = [u, multipliers, *self.inputs], [False, False, *self.shared]
+        if self.padded:
+            # Subsets come in every size, and each size would need a trace of its own.
+            rows = np.arange(1 << (count - 1).bit_length()) % count
+            batch = [take_rows(x, rows) for x in batch]
+        values, slopes = (x[:count] for x in self.terms.evaluate(_derivatives, self.like, shared, *batch))
+        parts = values[:, 0], slopes[:, 0], values[:, 1:split], slopes[:, 1:split], slopes[:, split:]
+        return Expansion(*(np.array(part, order="C") for part in parts))

@@ -1,0 +1,93 @@
+"""Polishes a solver's attempt and judges it by the KKT conditions and the curvature, never by the solver's word."""
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.core.node import Status
+from karush.plugins.node_solvers.base import Attempt, Expansion, NodeProblem
+from karush.plugins.node_solvers.compiled import on_all_cores
+from karush.plugins.node_solvers.newton import iterate
+from karush.plugins.node_solvers.residual import TOLERANCE
+from karush.plugins.nodes.irregular import Point
+from karush.plugins.nodes.regular import LOOSE, classify_batch, invert_batch
+
+_POLISHING_STEPS = 60
+_POLISHING_REACH = 0.02
+
+
+@attrs.define(eq=False)
+class Verified:
+    """Judged answers, with a row for each sample."""
+
+    code: Array
+    residual: Array
+    objective: Array
+    point: Array
+    """u, and then the multipliers."""
+    tight: Array
+    """Which constraints hold with equality."""
+    inverse: Array
+    """Of the KKT matrix of u and the tight constraints, padded with zeros to the widest in the batch."""
+
+    @property
+    def ok(self) -> Array:
+        return self.code <= Status.DEGENERATE
+
+    def replace(self, samples: Array, other: "Verified", chosen: Array) -> None:
+        """Where `chosen`, take the rows of `other`, which stand for `samples`."""
+        width = max(self.inverse.shape[1], other.inverse.shape[1])
+        for each in (self, other):
+            if extra := width - each.inverse.shape[1]:
+                each.inverse = np.pad(each.inverse, ((0, 0), (0, extra), (0, extra)))
+        for name in attrs.fields_dict(Verified):
+            getattr(self, name)[samples[chosen]] = getattr(other, name)[chosen]
+
+
+def verify(problem: NodeProblem, attempt: Attempt) -> Verified:
+    if problem.quadratic:
+        first = None
+    else:
+        attempt = iterate(problem, attempt, 2, goal=np.inf) if attempt.multipliers is None else attempt
+        first = problem.expand(attempt.value, _multipliers(attempt))
+    # One step is taken even at the answer, to see whether the curvature holds still.
+    polished = iterate(problem, attempt, _POLISHING_STEPS, goal=1e-13, fewest_steps=int(first is not None))
+    u, multipliers = polished.value, _multipliers(polished)
+    local = problem.expand(u, multipliers)
+    residual, forces, roles = np.empty(len(u)), np.empty_like(u), np.zeros(multipliers.shape, np.int8)
+    measured = u, multipliers, *local.arrays[1:], problem.equalities, residual, forces, roles
+    on_all_cores(classify_batch, len(u), u.shape[1] * (u.shape[1] + problem.constraints), *measured)
+    converged = (residual <= TOLERANCE) & np.isfinite(local.objective) & _near(attempt.value, u)
+
+    tight, regular = roles != LOOSE, converged.copy()
+    width = u.shape[1] + int(tight.sum(axis=1).max())
+    inverse = np.zeros((len(u), width, width))
+    on_all_cores(invert_batch, len(u), width**3, local.jacobian, local.hessian, roles, regular, inverse)
+    settled = _settled(first, local, inverse, forces, u) if first else np.ones(len(u), bool)
+    code = np.where(converged, Status.OPTIMAL, Status.NOT_CONVERGED)
+    for sample in np.flatnonzero(converged & ~(regular & settled)):
+        one = np.array([sample])
+        point = Point(problem.take(one), u[sample], multipliers[sample], local.take(one), roles[sample])
+        code[sample], exact = point.status(bool(settled[sample])), point.inverse()
+        inverse[sample] = np.pad(exact, (0, width - len(exact)))
+    return Verified(code, residual, local.objective.copy(), np.concatenate([u, multipliers * tight], 1), tight, inverse)
+
+
+def _multipliers(attempt: Attempt) -> Array:
+    assert attempt.multipliers is not None
+    return attempt.multipliers
+
+
+def _near(attempted: Array, polished: Array) -> Array:
+    """Polishing adds digits. It must not turn a wrong answer into another one."""
+    near: Array = np.abs(polished - attempted).max(axis=1) <= _POLISHING_REACH * (np.abs(polished).max(axis=1) + 0.05)
+    return near
+
+
+def _settled(before: Expansion, after: Expansion, inverse: Array, forces: Array, u: Array) -> Array:
+    """Whether the curvature is more than rounding, and changed little over the last steps, as Kantorovich asks."""
+    compliance = inverse[:, : u.shape[1], : u.shape[1]]
+    change = np.abs(np.einsum("bij,bij->b", compliance, after.hessian - before.hessian))
+    slack = np.einsum("bii,bi->b", compliance, forces) * TOLERANCE
+    settled: Array = (change < 0.1) & (slack < 100 * (np.abs(u).max(axis=1) + 1e-2))
+    return settled
