@@ -1,2 +1,30 @@
-class Kernels:
-    pass
+"""The part of a `Backend` that swaps a formula for compiled host code, where that is faster."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from karush.core.arrays import Array, Tensor
+
+
+@attrs.frozen
+class Kernel:
+    """A `formula` in `karush.ops`, with the same map on NumPy arrays as `forward`.
+
+    `backward`, if there is one, maps the inputs and then the outputs' gradients to the inputs' gradients.
+    """
+
+    formula: Callable[..., Sequence[Tensor]]
+    forward: Callable[..., Sequence[Array]]
+    backward: Callable[..., Sequence[Array]] | None = None
+
+
+class Kernels(ABC):
+    @abstractmethod
+    def on_host(self, x: Tensor) -> bool:
+        """Whether `x` holds plain values in the host's memory: it is on no device and in no trace or transform."""
+
+    @abstractmethod
+    def run_kernel(self, kernel: Kernel, *inputs: Tensor) -> Sequence[Tensor]:
+        """`kernel.formula(*inputs)`, with every derivative that the formula has, by the fastest route."""

@@ -1,0 +1,1 @@
+"""Bijectors, and the density model for tables that is built of them."""

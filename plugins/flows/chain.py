@@ -1,0 +1,44 @@
+"""Flows in sequence."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
+
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError
+from karush.core.flow import Flow
+from karush.plugins.models.inputs import in_blocks
+
+
+class Chain(Flow):
+    """Applies `layers` in order on the way to the latent space. Each is given the context."""
+
+    def __init__(self, layers: Sequence[Flow]) -> None:
+        self.layers = list(layers)
+        if not self.layers or not all(isinstance(layer, Flow) for layer in self.layers):
+            raise InputError(f"A chain needs a list of one or more flows, but got {layers!r}.")
+        if len(set(widths := [layer.features for layer in self.layers])) > 1:
+            raise InputError(f"The layers of a chain need the same number of features, but got {widths}.")
+        self.features = widths[0]
+
+    def to_latent(self, x: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
+        return _compose((layer.to_latent for layer in self.layers), x, context)
+
+    def from_latent(self, z: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
+        return _compose((layer.from_latent for layer in reversed(self.layers)), z, context)
+
+    def prepare(self, x: Array, context: Array | None = None) -> Self:
+        """Prepare each layer on what the layers before it make of `x`."""
+        needy = [place for place, layer in enumerate(self.layers) if type(layer).prepare is not Flow.prepare]
+        for layer in self.layers[: max(needy, default=-1) + 1]:
+            x = in_blocks(layer.prepare(x, context).to_latent, x, context)[0]
+        return self
+
+
+def _compose(
+    maps: Iterable[Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]], x: Tensor, context: Tensor
+) -> tuple[Tensor, Tensor]:
+    total = None
+    for apply in maps:
+        x, log_det = apply(x, context)
+        total = log_det if total is None else total + log_det
+    return x, total

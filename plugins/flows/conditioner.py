@@ -1,0 +1,67 @@
+"""The network that gives a layer its parameters."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+
+from karush.core import ops, registry
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError, check_count
+from karush.core.module import Module
+
+Factory: TypeAlias = str | Callable[..., Module] | None
+"""A registered model's name, or a function, that makes a `Module` from `inputs=`, `outputs=` and `hidden=`."""
+
+
+class Conditioner(Module):
+    """A ReLU network from (n, inputs) to (n, outputs) that starts at zero.
+
+    With `ranks` for the inputs and the outputs, each output depends only on inputs of lower rank, as in Germain,
+    Gregor, Murray and Larochelle, "MADE" (2015). It works on columns, so a layer's transposes copy nothing.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: int, hidden: Sequence[int], ranks: tuple[Array, Array] | None = None
+    ) -> None:
+        for width in hidden:
+            check_count("A hidden layer's width", width)
+        shapes = list(pairwise((inputs, *hidden, outputs) if inputs else (0, outputs)))
+        self._depth, self._masks = len(shapes), _masks(*ranks, hidden) if ranks and inputs else None
+        for layer, (fan_in, fan_out) in enumerate(shapes):
+            scale = fan_in**-0.5 if layer < len(shapes) - 1 else 0.0
+            self.add_parameter(f"bias{layer}", partial(_uniform, (fan_out, 1), scale))
+            if fan_in:
+                self.add_parameter(f"weight{layer}", partial(_uniform, (fan_out, fan_in), scale))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not x.shape[1]:
+            return ops.zeros((ops.shape(x)[0], 1), x) + self.read("bias0", x)[:, 0]
+        columns = ops.matrix_transpose(x)
+        for layer in range(self._depth):
+            weight = self.read(f"weight{layer}", x)
+            weight = ops.multiply(weight, ops.asarray(self._masks[layer], x)) if self._masks else weight
+            columns = ops.linear(weight, ops.relu(columns) if layer else columns, self.read(f"bias{layer}", x))
+        return ops.matrix_transpose(columns)
+
+
+def make_conditioner(factory: Factory, inputs: int, outputs: int, hidden: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    if factory is None or not inputs:
+        return Conditioner(inputs, outputs, hidden)
+    make = partial(registry.create, "model", factory) if isinstance(factory, str) else factory
+    network = make(inputs=inputs, outputs=outputs, hidden=hidden)
+    if not isinstance(network, Module) or not callable(network):
+        raise InputError(f"A conditioner must be a karush.Module that can be called, but got {network!r}.")
+    return network
+
+
+def _masks(input_ranks: Array, output_ranks: Array, hidden: Sequence[int]) -> list[Array]:
+    useful = np.unique(np.minimum(input_ranks, output_ranks.max() - 1))
+    ranks = [input_ranks, *(useful[np.arange(width) * len(useful) // width] for width in hidden), output_ranks - 1]
+    return [after[:, None] >= before for before, after in pairwise(ranks)]
+
+
+def _uniform(shape: tuple[int, int], scale: float, random: np.random.Generator) -> Array:
+    return random.uniform(-scale, scale, shape)

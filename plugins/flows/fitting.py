@@ -1,0 +1,160 @@
+"""Maximum likelihood as a `Problem`, and the fit that flows and DIGLMs share."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, Self, TypeAlias
+
+import attrs
+import numpy as np
+
+from karush.core import ops, registry
+from karush.core.arrays import Array, Tensor
+from karush.core.backend import Backend
+from karush.core.dispatch import get_backend
+from karush.core.errors import InputError, check_count
+from karush.core.module import Module
+from karush.core.optimizer import Optimizer
+from karush.core.problem import Batch, Evaluation, Measurement, Problem
+from karush.core.solver import History, Progress, Training
+from karush.plugins.flows.table_model import TableModel
+from karush.plugins.models.inputs import BLOCK_ROWS, host
+from karush.plugins.training.schedules import Cosine
+from karush.plugins.training.snapshots import restore
+
+Rows: TypeAlias = Mapping[str, Array]
+"""Checked columns in float64: "x" and "weights", and any of "context", "y" and "offset"."""
+
+OPTIMIZER = Optimizer("adam", 0.005, Cosine(warmup=0.1), clip_norm=5.0)
+_SNAPSHOTS = 30
+_PATIENCE = 12
+_FEWEST_TO_SPLIT = 20
+
+
+@attrs.frozen(eq=False)
+class Placement:
+    """Where a model's new parameters go: beside those that it has, or else where the data and arguments say."""
+
+    like: Tensor
+    backend: Backend
+    dtype: str | None
+    seed: int
+
+    @classmethod
+    def of(
+        cls, model: Module, x: Tensor, backend: str | Backend | None = None, dtype: str | None = None, seed: int = 0
+    ) -> Self:
+        check_count("seed", seed, least=0)
+        chosen = get_backend(model, x, backend=backend)
+        made = model.build(x, backend=chosen, dtype=dtype, seed=seed).parameters() if model.backend else []
+        return cls(made[0] if made else x, chosen, dtype, seed)
+
+    def build(self, model: Module) -> None:
+        model.build(self.like, backend=self.backend, dtype=self.dtype, seed=self.seed)
+
+
+class Likelihood(Problem):
+    """The mean of -log p(x) over weighted rows. The variables are those of `owner`, which holds `model`."""
+
+    def __init__(self, owner: Module, model: TableModel, rows: Rows) -> None:
+        self.variables, self.model = owner.parameters(), model
+        self.dtype = ops.dtype(self.variables[0])
+        self.data = self.tensors(rows)
+
+    def tensors(self, rows: Rows) -> Batch:
+        scaled = {**rows, "weights": rows["weights"] / rows["weights"].mean()}
+        return {name: ops.asarray(column, self.variables[0], "float64") for name, column in scaled.items()}
+
+    def terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
+        """Each row's "objective". Any other term goes into the history, as a mean over the rows where it is not NaN."""
+        noise = self.model.noise(batch["x"], batch["seed"])
+        return {"objective": -self.model.encode(batch["x"], batch.get("context"), noise, self.dtype).log_prob}
+
+    def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
+        losses = self.terms(batch, training=True)["objective"]
+        loss = ops.asarray(ops.mean(losses * ops.asarray(batch["weights"], losses)), self.variables[0])
+        return Evaluation(ops.stop_gradient(loss), ops.zeros((0,), loss), lambda weights: weights[0] * loss)
+
+    def measure(self, data: Batch) -> Measurement:
+        """In blocks on the host, which bounds the memory and spares a second compilation."""
+        rows = {name: host(data[name]) for name in self.data if name in data}
+        starts = range(0, len(rows["x"]), BLOCK_ROWS)
+        blocks = [self.terms({**data, **select(rows, slice(at, at + BLOCK_ROWS))}, training=False) for at in starts]
+        terms = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+        objective = float(np.average(terms.pop("objective"), weights=rows["weights"]))
+        return Measurement(objective, metrics={name: _mean(term, rows["weights"]) for name, term in terms.items()})
+
+
+def _mean(values: Array, weights: Array) -> float:
+    known = ~np.isnan(values)
+    return float(np.average(values[known], weights=weights[known])) if known.any() else np.nan
+
+
+def select(rows: Rows, which: Array | slice) -> Rows:
+    return {name: column[which] for name, column in rows.items()}
+
+
+def counted(rows: Mapping[str, Tensor]) -> Rows:
+    """The columns that were given, on the host, without the rows of weight zero."""
+    if not rows["x"].shape[0]:
+        raise InputError("x has no rows.")
+    columns = {name: host(column) for name, column in rows.items() if column is not None}
+    return columns if columns["weights"].all() else select(columns, columns["weights"] > 0)
+
+
+def hold_out(rows: Rows, share: float | None, eligible: Array | None = None) -> tuple[Rows, Rows | None]:
+    """The training rows, and a `share` of the `eligible` rows to hold out.
+
+    The choice does not depend on the seed, so a fit that goes on from an earlier one holds out the same rows.
+    """
+    candidates = np.arange(len(rows["x"])) if eligible is None else np.flatnonzero(eligible)
+    total = len(candidates)
+    if share is None:
+        count = min(max(total // 10, min(total // 5, 500)), 10_000) if total >= _FEWEST_TO_SPLIT else 0
+    elif isinstance(share, Real) and 0 <= share < 1:
+        count = min(round(share * total), total - 1)
+    else:
+        raise InputError(f"validation must be held-out rows, or a share from 0 to below 1, but got {share!r}.")
+    held = np.zeros(len(rows["x"]), bool)
+    held[np.random.default_rng(0).permutation(candidates)[: max(count, 0)]] = True
+    return (select(rows, ~held), select(rows, held)) if held.any() else (rows, None)
+
+
+def train(
+    problem: Likelihood,
+    held: Rows | None,
+    *,
+    seed: int,
+    steps: int | None,
+    batch_size: int | None,
+    optimizer: object,
+    callback: Any,
+) -> History:
+    """Solve `problem`, and leave its variables at the snapshot that is best on the `held` rows."""
+    rows = problem.data["x"].shape[0]
+    batch_size = (512 if rows >= 8192 else 256) if batch_size is None else batch_size
+    callbacks = [*(callback if isinstance(callback, list | tuple) else [callback])]
+    training = Training(
+        steps=int(np.clip(rows // 4, 500, 3000)) if steps is None else steps,
+        batch_size=batch_size,
+        optimizer=OPTIMIZER.overridden_by(optimizer),
+        snapshots=_SNAPSHOTS,
+        validation=None if held is None else problem.tensors(held),
+        callback=[*callbacks, _Patience() if steps is None and held is not None else None],
+        seed=seed,
+    )
+    run = registry.create("solver", "gradient").solve(problem, training)
+    restore(problem, run.snapshots[registry.create("selector", "best").select(run.candidates).argmax()])
+    return run.history
+
+
+class _Patience:
+    """Stops a fit whose held-out objective has risen while its training goes on."""
+
+    def __init__(self) -> None:
+        self._objectives: list[float] = []
+
+    def __call__(self, progress: Progress) -> bool:
+        self._objectives.append(progress.measurement.objective)
+        best = int(np.argmin(self._objectives))
+        since = self._objectives[best:]
+        return len(since) > _PATIENCE and min(since[-3:]) > np.median(since[:-3])

@@ -1,0 +1,172 @@
+"""Bijectors that move each column by a monotone map, whose parameters come from other columns and the context."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from numbers import Real
+
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Tensor
+from karush.core.errors import InputError, check_count
+from karush.core.flow import Flow
+from karush.plugins.flows.conditioner import Conditioner, Factory, make_conditioner
+from karush.plugins.flows.spline import positive, spline
+from karush.plugins.models.inputs import table
+
+
+class Bijector(Flow):
+    """A flow that writes both directions as one method on columns, of shape (features, n)."""
+
+    def __init__(self, features: int) -> None:
+        check_count("features", features)
+        self.features = features
+
+    @abstractmethod
+    def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        """The new columns, and the log-determinant for each row."""
+
+    def to_latent(self, x: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
+        return self._map_rows(x, context, inverse=False)
+
+    def from_latent(self, z: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
+        return self._map_rows(z, context, inverse=True)
+
+    def _map_rows(self, x: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        x = table(x, self.features, finite=False)
+        columns, log_det = self.map_columns(ops.matrix_transpose(x), context, inverse)
+        return ops.matrix_transpose(columns), log_det
+
+
+class _Conditioned(Bijector):
+    """Splines, unless a subclass changes `_parameters_each` and `_move`."""
+
+    def __init__(self, features: int, context: int, hidden: Sequence[int], bins: int) -> None:
+        super().__init__(features)
+        check_count("context", context, least=0)
+        check_count("bins", bins, least=2)
+        self.context, self.hidden, self.bins = context, tuple(hidden), bins
+
+    @property
+    def _parameters_each(self) -> int:
+        return 3 * self.bins - 1
+
+    def _move(self, columns: Tensor, parameters: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        """`parameters` has the shape (n, parameters for each column x columns)."""
+        parameters = ops.reshape(ops.matrix_transpose(parameters), (self._parameters_each, -1))
+        moved, log_slope = spline(ops.reshape(columns, (-1,)), parameters, inverse)
+        shape = columns.shape[0], -1
+        return ops.reshape(moved, shape), ops.sum(ops.reshape(log_slope, shape), 0)
+
+    def _given(self, columns: Tensor, context: Tensor) -> Tensor:
+        """The conditioner's input, as rows."""
+        if self.context:
+            if context is None:
+                raise InputError(f"This flow needs a context of the shape (rows, {self.context}).")
+            context = ops.asarray(table(context, self.context, name="context", finite=False), columns)
+            columns = ops.concat([columns, ops.matrix_transpose(context)])
+        # A cell far out in a tail must not overflow the network.
+        return ops.matrix_transpose(ops.clip(columns, -1e3, 1e3))
+
+
+class SplineCoupling(_Conditioned):
+    """Keeps some columns, and moves the others by splines that depend on them. Both directions take one pass.
+
+    `mask` is true for each column to keep. Without it, the first `split` are kept: a count, or a share.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        context: int = 0,
+        hidden: Sequence[int] = (64, 64),
+        bins: int = 8,
+        mask: Sequence[bool] | None = None,
+        split: float = 0.5,
+        conditioner: Factory = None,
+    ) -> None:
+        super().__init__(features, context, hidden, bins)
+        self.mask, self.split, self.conditioner = _mask(features, mask, split), split, conditioner
+        self._kept = sum(self.mask)
+        order = np.argsort(np.logical_not(self.mask), kind="stable")
+        self._order = None if all(self.mask[: self._kept]) else order
+        outputs = (features - self._kept) * self._parameters_each
+        self.network = make_conditioner(conditioner, self._kept + context, outputs, hidden)
+
+    def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        columns = columns if self._order is None else ops.take(columns, self._order)
+        kept, moving = ops.split(columns, (self._kept, self.features - self._kept))
+        moved, log_det = self._move(moving, self.network(self._given(kept, context)), inverse)
+        columns = ops.concat([kept, moved])
+        return columns if self._order is None else ops.take(columns, np.argsort(self._order)), log_det
+
+
+class AffineCoupling(SplineCoupling):
+    """A coupling with z = scale x + shift, from Dinh, Sohl-Dickstein and Bengio, "Real NVP" (2017)."""
+
+    _parameters_each = 2
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        context: int = 0,
+        hidden: Sequence[int] = (64, 64),
+        mask: Sequence[bool] | None = None,
+        split: float = 0.5,
+        conditioner: Factory = None,
+    ) -> None:
+        super().__init__(features, context=context, hidden=hidden, mask=mask, split=split, conditioner=conditioner)
+
+    def _move(self, columns: Tensor, parameters: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        raw_scale, shift = ops.split(ops.matrix_transpose(parameters), [columns.shape[0]] * 2)
+        scale = ops.sqrt(positive(raw_scale))
+        log_det = ops.sum(ops.log(scale), 0)
+        return ((columns - shift) / scale, -log_det) if inverse else (columns * scale + shift, log_det)
+
+
+class AutoregressiveSpline(_Conditioned):
+    """Moves each column by a spline that depends on those before it. The inverse takes a pass for each column."""
+
+    def __init__(self, features: int, *, context: int = 0, hidden: Sequence[int] = (64, 64), bins: int = 8) -> None:
+        super().__init__(features, context, hidden, bins)
+        ranks = np.r_[np.arange(features), np.full(context, -1)], np.tile(np.arange(features), self._parameters_each)
+        self.network = Conditioner(features + context, len(ranks[1]), hidden, ranks)
+
+    def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        moved = columns
+        for _ in range(self.features if inverse else 1):
+            moved, log_det = self._move(columns, self.network(self._given(moved, context)), inverse)
+        return moved, log_det
+
+
+class ElementwiseSpline(_Conditioned):
+    """Moves each column by a spline of its own, which depends on the context alone."""
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        context: int = 0,
+        hidden: Sequence[int] = (64, 64),
+        bins: int = 8,
+        conditioner: Factory = None,
+    ) -> None:
+        super().__init__(features, context, hidden, bins)
+        self.conditioner = conditioner
+        self.network = make_conditioner(conditioner, context, features * self._parameters_each, hidden)
+
+    def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        return self._move(columns, self.network(self._given(columns[:0], context)), inverse)
+
+
+def _mask(features: int, mask: Sequence[bool] | None, split: float) -> tuple[bool, ...]:
+    if mask is None:
+        if not isinstance(split, Real) or not 0 <= split < max(features, 1) or (split >= 1 and split % 1):
+            raise InputError(f"split must be a share below 1 or a count below {features}, but got {split!r}.")
+        kept = split if split >= 1 else int(split * features)
+        return tuple(column < kept for column in range(features))
+    if np.shape(mask) != (features,) or not np.isin(mask, (0, 1)).all() or all(mask):
+        raise InputError(f"mask must have {features} booleans, at least one of them false, but got {mask!r}.")
+    return tuple(map(bool, mask))

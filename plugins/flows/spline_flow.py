@@ -1,0 +1,246 @@
+"""A density model for tables."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any, Self
+
+import attrs
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.backend import Backend
+from karush.core.errors import InputError, check_count
+from karush.core.flow import Flow
+from karush.core.solver import Callback, History
+from karush.core.storage import Record, Saveable
+from karush.plugins.flows.architecture import Architecture
+from karush.plugins.flows.calibration import Calibration
+from karush.plugins.flows.chain import Chain
+from karush.plugins.flows.columns import Column, Layout, declared_kinds
+from karush.plugins.flows.conditioner import Factory
+from karush.plugins.flows.fitting import Likelihood, Placement, Rows, counted, hold_out, train
+from karush.plugins.flows.table_model import TableModel
+from karush.plugins.models.inputs import Names, host, in_blocks, names_of, row_weights, table
+
+
+class SplineFlow(Flow, Saveable):
+    """Standardises a table of shape (n, features), and maps it to a standard normal through `layers` bijectors.
+
+    From Durkan, Bekasov, Murray and Papamakarios, "Neural spline flows" (2019). Densities are in the data's units.
+
+    Args:
+        features: The number of columns.
+        layers: How many layers to make, or the flow or list of flows to use.
+        bins: The bins of each spline.
+        hidden: The widths of each conditioner's hidden layers.
+        columns: Kinds by position or name: "continuous", "integer", "zero_inflated", "binary", "categorical" or
+            "constant". A column that is not listed is continuous, unless its training values show otherwise.
+        names: The columns' names, for `columns` and for messages. A data frame brings its own.
+        context: The width of the context that the density is conditional on. Give it on a scale of about 1.
+        layer: The registered name of the bijector to repeat.
+        linear: Whether an LU-linear layer comes before each one.
+        masks: For each coupling in turn, which numeric columns it keeps. By default the columns are shuffled.
+        split: How many columns each coupling keeps, or what share of them. The default is half.
+        conditioner: A registered model's name, or a function of `inputs`, `outputs` and `hidden`.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        layers: int | Flow | Sequence[Flow] = 4,
+        bins: int = 8,
+        hidden: Sequence[int] = (64, 64),
+        *,
+        columns: Mapping[Any, str] | None = None,
+        names: Names = None,
+        context: int = 0,
+        layer: str = "spline_coupling",
+        linear: bool = True,
+        masks: Sequence[Sequence[bool]] | None = None,
+        split: float | None = None,
+        conditioner: Factory = None,
+    ) -> None:
+        check_count("features", features)
+        if names is not None and len(names) != features:
+            raise InputError(f"names must have {features} entries, but has {len(names)}.")
+        if not isinstance(hidden, list | tuple):
+            raise InputError(f"hidden must be a tuple of widths, such as (64, 64), but got {hidden!r}.")
+        self.features, self.columns, self.context = features, columns, context
+        self.names = self._declared_names = None if names is None else tuple(names)
+        given = Chain(layers) if isinstance(layers, Sequence) else layers
+        masks = None if masks is None else [list(mask) for mask in masks]
+        self._architecture = Architecture(given, bins, tuple(hidden), layer, linear, context, masks, split, conditioner)
+        self.model: TableModel | None = None
+        self.history: History = {}
+        self.calibration: Calibration | None = None
+        if set(declared_kinds(columns, features, names, lenient=True).values()) <= {"continuous"}:
+            self._use(Layout([Column()] * features))
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The kind of each column, as declared or as found in the training rows."""
+        return tuple(column.kind for column in self.ready().layout.columns)
+
+    @property
+    def log_prob_is_bound(self) -> bool:
+        """Whether `log_prob` is an estimate from below, as it is with integer or zero-inflated columns."""
+        return self.ready().layout.needs_noise
+
+    def to_latent(self, x: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
+        """z and log |det dz/dx|. Discrete columns pass through as they are, and condition the rest."""
+        z, log_det = in_blocks(partial(self.ready(x).transform, inverse=False), *self.checked(x, context))
+        return z, log_det
+
+    def from_latent(self, z: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
+        x, log_det = in_blocks(partial(self.ready(z).transform, inverse=True), *self.checked(z, context))
+        return x, log_det
+
+    def log_prob(self, x: Tensor, context: Tensor = None) -> Tensor:
+        """log p(x) for each row. See `log_prob_is_bound`."""
+        model = self.ready(x)
+        return in_blocks(lambda *block: [model.log_prob(*block)], *self.checked(x, context))[0]
+
+    def sample(self, rows: int, *, context: Array | None = None, seed: int | None = None) -> Array:
+        """New rows, in float64. `context` has one row for each, or one for all."""
+        check_count("rows", rows, least=0)
+        model, random = self.ready(), np.random.default_rng(seed)
+        like = np.zeros((rows, 0), ops.dtype(self.parameters()[0]))
+        given = self._context(None if context is None else host(context), like)
+
+        def draw(block: Array) -> list[Array]:
+            latent = model.draw(block, random)
+            return [model.decode(latent.z, latent.given)]
+
+        samples: Array = in_blocks(draw, like if given is None else given)[0]
+        return samples
+
+    def is_outlier(self, x: Tensor, false_alarm_rate: float = 0.05, *, context: Tensor = None) -> Array:
+        """Which rows have a density that only this share of held-out rows fell to. A NaN or infinite cell counts."""
+        if self.calibration is None:
+            raise InputError("is_outlier needs held-out rows. Fit with some as validation=, or pass some to calibrate.")
+        self.calibration.check(false_alarm_rate)
+        values = host(table(x, self.features, self.names, finite=False))
+        broken = ~np.isfinite(values).all(1)
+        scores = self.log_prob(np.where(broken[:, None], 0, values), None if context is None else host(context))
+        outliers: Array = broken | ~np.isfinite(scores) | (self.calibration.p_values(scores) <= false_alarm_rate)
+        return outliers
+
+    def calibrate(self, x: Tensor, *, context: Tensor = None, weights: Tensor = None) -> Self:
+        """Set the thresholds of `is_outlier` from rows that the flow was not trained on. `fit` does this itself."""
+        rows = self._rows(x, context, weights)
+        self.calibration = Calibration.of(self.log_prob(rows["x"], rows.get("context")), rows["weights"])
+        return self
+
+    def prepare(self, x: Array, context: Array | None = None, *, place: Placement | None = None) -> Self:
+        """Take the columns' kinds, levels and scales from `x`, and then make the parameters that are missing.
+
+        Parameters whose shapes no longer fit are made anew.
+        """
+        place = place or Placement.of(self, x)
+        if names_of(x):
+            self.adopt_names(x)
+        rows = self._rows(x, context, None)
+        kinds = declared_kinds(self.columns, self.features, self.names)
+        model = self._use(Layout.describe(rows["x"], kinds, self.names))
+        place.build(self)
+        model.prepare(rows["x"], rows.get("context"))
+        self.calibration = None
+        return self
+
+    def fit(
+        self,
+        x: Tensor,
+        *,
+        context: Tensor = None,
+        weights: Tensor = None,
+        seed: int = 0,
+        steps: int | None = None,
+        batch_size: int | None = None,
+        optimizer: object = None,
+        validation: Any = None,
+        callback: Callback | Sequence[Callback] | None = None,
+        backend: str | Backend | None = None,
+        dtype: str | None = None,
+    ) -> Self:
+        """Maximise the likelihood, and keep the snapshot that is best on held-out rows.
+
+        `validation` is the share of rows to hold out, or the rows themselves: x, or (x, context).
+        A second fit goes on from the parameters that the first one left.
+        """
+        self.adopt_names(x)
+        rows, held = self._rows(x, context, weights), None
+        if validation is None or isinstance(validation, Real):
+            rows, held = hold_out(rows, validation)
+        else:
+            held = self._rows(*(validation if isinstance(validation, tuple) else (validation,)))
+        self.prepare(rows["x"], rows.get("context"), place=Placement.of(self, x, backend, dtype, seed))
+        problem = Likelihood(self, self.ready(), rows)
+        self.history = train(
+            problem, held, seed=seed, steps=steps, batch_size=batch_size, optimizer=optimizer, callback=callback
+        )
+        return self.calibrate(**held) if held else self
+
+    def adopt_names(self, x: object) -> None:
+        """Take the column names of a training table, unless some were given."""
+        names = names_of(x)
+        self.names = self._declared_names or (names if names and len(names) == self.features else None)
+
+    def ready(self, like: Tensor = None) -> TableModel:
+        """The model behind the public methods, with its parameters made."""
+        if self.model is None:
+            raise InputError("The flow must see its discrete columns first. Call fit(x) or prepare(x).")
+        if self.backend is None:
+            self.build(like, seed=0)
+        return self.model
+
+    def checked(self, x: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
+        """`x` and its context as finite tables of the right widths."""
+        x = table(x, self.features, self.names)
+        return x, self._context(context, x)
+
+    def to_record(self) -> Record:
+        options = {"features": self.features, "columns": self.columns, "names": self.names}
+        return {
+            "options": options | attrs.asdict(self._architecture, recurse=False),
+            "layout": [attrs.asdict(column) for column in self.ready().layout.columns],
+            "dtype": ops.dtype(self.parameters()[0]),
+            "state": self.state(),
+            "history": self.history,
+            "calibration": self.calibration and attrs.asdict(self.calibration),
+        }
+
+    @classmethod
+    def from_record(cls, record: Record, architecture: Any = None) -> Self:
+        flow = cls(**record["options"])
+        flow._use(Layout([Column(**column) for column in record["layout"]]))
+        flow.history, flow.calibration = (
+            record["history"],
+            record["calibration"] and Calibration(**record["calibration"]),
+        )
+        return flow.build(dtype=record["dtype"]).load_state(record["state"])
+
+    def _use(self, layout: Layout) -> TableModel:
+        old = self.model
+        if old and (len(old.layout.numeric), old.layout.sizes) == (len(layout.numeric), layout.sizes):
+            old.layout = layout
+            return old
+        self.model = self._architecture.model_for(layout)
+        return self.model
+
+    def _rows(self, x: Tensor, context: Tensor = None, weights: Tensor = None) -> Rows:
+        x, context = self.checked(x, context)
+        return counted({"x": x, "context": context, "weights": row_weights(weights, x.shape[0])})
+
+    def _context(self, context: Tensor, x: Tensor) -> Tensor:
+        if (context is None) != (self.context == 0):
+            raise InputError(f"The flow has context={self.context}, but was given {'none' if self.context else 'one'}.")
+        if context is None:
+            return None
+        if len(np.shape(context)) == 1 and self.context > 1:
+            context = ops.expand_dims(context, 0)
+        context = ops.asarray(table(context, self.context, name="context"), x)
+        if context.shape[0] not in (1, None, x.shape[0]):
+            raise InputError(f"context must have 1 row or {x.shape[0]}, but has {context.shape[0]}.")
+        return ops.broadcast_to(context, (ops.shape(x)[0], self.context))

@@ -1,0 +1,137 @@
+"""The density of a table: p(discrete part) p(numeric part | discrete part), with a flow for the second."""
+
+import math
+
+import attrs
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.dispatch import get_backend
+from karush.core.flow import Flow
+from karush.core.module import Module
+from karush.plugins.flows.columns import Layout
+from karush.plugins.flows.discrete import Discrete
+from karush.plugins.flows.standardise import Standardise
+from karush.plugins.models.inputs import in_blocks
+
+_LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
+_POINTS = 8
+"""How many points of a cell estimate its probability."""
+
+
+@attrs.frozen(eq=False)
+class Encoding:
+    """Rows in the latent space. `given` has the one-hot levels and then the context, or is None without either."""
+
+    z: Tensor
+    given: Tensor
+    log_prob: Tensor = None
+
+
+class TableModel(Module):
+    """Takes rows that have been checked already.
+
+    An integer stands for the unit cell around it. A zero of a zero-inflated column leaves its place in the flow
+    to a standard normal draw. `noise`, uniform and of the shape (numeric columns, n), picks the point in both,
+    and the mean of `log_prob` over the noise is a lower bound (Theis, van den Oord and Bethge, 2016).
+    """
+
+    def __init__(self, layout: Layout, body: Flow | None, discrete: Discrete | None) -> None:
+        self.layout = layout
+        self.standardise = Standardise(len(layout.numeric)) if body else None
+        self.body, self.discrete = body, discrete
+
+    def prepare(self, x: Array, context: Array | None) -> None:
+        if self.discrete:
+            counts = in_blocks(lambda rows: [self.layout.one_hot(rows.T).sum(0, keepdims=True)], x)[0]
+            self.discrete.prepare(counts.sum(0))
+        if self.standardise and self.body:
+            numeric = self.layout.numeric_part(x.T)
+            self.standardise.prepare(np.where(self.layout.inflated & (numeric == 0), np.nan, numeric).T)
+            rows = slice(None, None, len(x) // 10_000 + 1)
+            given = self._given(x[rows].T, None if context is None else context[rows])
+            self.body.prepare(self._standard(x[rows].T, None)[0].T, given)
+
+    def noise(self, x: Tensor, seed: Tensor = None) -> Tensor:
+        """Noise for the rows `x`, if they need any. Without a seed it is evenly spread, and the same each time."""
+        if not self.layout.needs_noise:
+            return None
+        shape = len(self.layout.numeric), ops.shape(x)[0]
+        if seed is not None and ops.is_tensor(x):
+            return get_backend(x).uniform(shape, seed, x)
+        turns = ops.asarray(_irrationals(shape[0]), x) * (ops.arange(shape[1], x) + 0.5)
+        return turns - ops.floor(turns)
+
+    def encode(self, x: Tensor, context: Tensor = None, noise: Tensor = None, dtype: str | None = None) -> Encoding:
+        """The rows are standardised in their own dtype, and then cast to `dtype`."""
+        columns, dtype = ops.matrix_transpose(x), dtype or ops.dtype(x)
+        given = self._given(columns, context)
+        given = None if given is None else ops.astype(given, dtype)
+        log_prob = self.discrete.log_prob(given) if self.discrete else 0.0
+        if self.body is None:
+            return Encoding(given[:, :0], given, log_prob)
+        standard, log_slope = (ops.astype(each, dtype) for each in self._standard(columns, noise))
+        z, log_det = self.body.to_latent(ops.matrix_transpose(standard), given)
+        log_base = -0.5 * ops.sum(ops.square(ops.matrix_transpose(z)), 0) - self.body.features * _LOG_ROOT_2_PI
+        return Encoding(z, given, log_base + log_det + log_slope + log_prob)
+
+    def log_prob(self, x: Tensor, context: Tensor = None, dtype: str | None = None) -> Tensor:
+        """Every row is scored at the same points of its cell, so its score depends on no other row."""
+        if not self.layout.needs_noise:
+            return self.encode(x, context, None, dtype).log_prob
+        points = ops.asarray(_latin_hypercube(len(self.layout.numeric)), x)
+        scores = [self.encode(x, context, point, dtype).log_prob for point in ops.unstack(points)]
+        return ops.logsumexp(ops.stack(scores), 0) - math.log(_POINTS)
+
+    def transform(self, x: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        """The bijection: it keeps the discrete columns, and takes integers and zeros as it takes any number."""
+        if not (self.standardise and self.body):
+            return x, ops.zeros_like(x[:, 0])
+        columns = ops.matrix_transpose(x)
+        given = self._given(columns, context, flag_zeros=False)
+        numeric, total = ops.matrix_transpose(self.layout.numeric_part(columns)), 0.0
+        for layer in (self.body, self.standardise) if inverse else (self.standardise, self.body):
+            numeric, log_det = (layer.from_latent if inverse else layer.to_latent)(numeric, given)
+            total = log_det + total
+        return ops.matrix_transpose(self.layout.join(ops.matrix_transpose(numeric), columns)), total
+
+    def draw(self, context: Array, random: np.random.Generator) -> Encoding:
+        """A latent draw for each row of `context`, which may have no columns, in its dtype."""
+        given = np.hstack([self.discrete.sample(context, random), context]) if self.discrete else context
+        return Encoding(random.standard_normal((len(self.layout.numeric), len(context)), context.dtype).T, given)
+
+    def decode(self, z: Array, given: Array) -> Array:
+        """The rows, in float64, that latent draws stand for."""
+        numeric = z.T
+        if self.standardise and self.body:
+            standard = self.body.from_latent(z, given if given.shape[1] else None)[0]
+            numeric = self.standardise.restore(standard.T.astype(float))
+        return self.layout.valid_rows(numeric, given[:, : sum(self.layout.sizes)])
+
+    def _given(self, columns: Tensor, context: Tensor, flag_zeros: bool = True) -> Tensor:
+        if not self.discrete:
+            return context
+        one_hot = self.layout.one_hot(columns, flag_zeros)
+        return one_hot if context is None else ops.concat([one_hot, context], 1)
+
+    def _standard(self, columns: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.standardise
+        numeric = self.layout.numeric_part(columns)
+        spread = numeric if noise is None else numeric + ops.asarray(self.layout.whole, numeric) * (noise - 0.5)
+        standard, log_slopes = self.standardise.standardise(spread)
+        if self.layout.inflated.any():
+            zero = ops.logical_and(ops.equal(numeric, 0.0), self.layout.inflated)
+            filler = ops.zeros_like(numeric) if noise is None else ops.ndtri(ops.clip(noise, 1e-6, 1 - 1e-6))
+            standard = ops.where(zero, filler, standard)
+            log_slopes = ops.where(zero, ops.square(filler) / 2 + _LOG_ROOT_2_PI, log_slopes)
+        return standard, ops.sum(log_slopes, 0)
+
+
+def _irrationals(count: int) -> Array:
+    return np.random.default_rng(0).uniform(0.2, 0.8, (count, 1))
+
+
+def _latin_hypercube(dimensions: int) -> Array:
+    centres = np.tile((np.arange(_POINTS) + 0.5) / _POINTS, (dimensions, 1))
+    return np.random.default_rng(0).permuted(centres, axis=1).T[:, :, None]

@@ -1,0 +1,1 @@
+"""Response families, links, and the fit of a plain GLM."""

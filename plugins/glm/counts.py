@@ -1,0 +1,72 @@
+"""Families for counts that have no upper limit."""
+
+import math
+from typing import Any
+
+import scipy
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.plugins.glm.family import Dispersed, Family, is_count
+from karush.plugins.glm.links import Link, safe_exp
+
+
+class _Counts(Family):
+    support = "whole numbers of at least 0"
+
+    def valid(self, y: Array) -> Array:
+        return is_count(y)
+
+    def unit_mean(self, eta: Tensor) -> Tensor:
+        return safe_exp(self.link.log_mean(eta))
+
+
+class Poisson(_Counts):
+    def __init__(self, link: str | Link = "log") -> None:
+        super().__init__(link)
+
+    def unit_variance(self, eta: Tensor, mean: Tensor) -> Tensor:
+        return mean
+
+    def unit_deviance(self, eta: Tensor, y: Tensor) -> Tensor:
+        return 2 * (y * (log_count(y) - self.link.log_mean(eta) - 1) + self.unit_mean(eta))
+
+    def saturated(self, y: Tensor) -> Tensor:
+        return y * (log_count(y) - 1) - ops.lgamma(y + 1)
+
+    def distribution(self, eta: Array) -> Any:
+        return scipy.stats.poisson(self.mean(eta))
+
+
+class NegativeBinomial(_Counts, Dispersed):
+    """Counts whose variance is mean + dispersion mean²."""
+
+    log_limits = (math.log(1e-7), 30.0)
+
+    def __init__(self, link: str | Link = "log", dispersion: float | None = None) -> None:
+        super().__init__(link, dispersion)
+
+    def scale(self, like: Tensor) -> Tensor:
+        return 1.0
+
+    def unit_variance(self, eta: Tensor, mean: Tensor) -> Tensor:
+        return mean + self.current_dispersion(mean) * mean * mean
+
+    def unit_deviance(self, eta: Tensor, y: Tensor) -> Tensor:
+        dispersion, log_mean = self.current_dispersion(eta), self.link.log_mean(eta)
+        log_ratio = ops.log1p(dispersion * y) - ops.softplus(log_mean + ops.log(dispersion))
+        return 2 * (y * (log_count(y) - log_mean) - (y + 1 / dispersion) * log_ratio)
+
+    def saturated(self, y: Tensor) -> Tensor:
+        size = 1 / self.current_dispersion(y)
+        ways = ops.lgamma(y + size) - ops.lgamma(size) - ops.lgamma(y + 1)
+        return ways + y * (log_count(y) - ops.log(size)) - (y + size) * ops.log1p(y / size)
+
+    def distribution(self, eta: Array) -> Any:
+        dispersion = self.current_dispersion(eta)
+        return scipy.stats.nbinom(1 / dispersion, 1 / (1 + dispersion * self.mean(eta)))
+
+
+def log_count(count: Tensor) -> Tensor:
+    """log, with 0 at a count of 0, for terms that are multiplied by the count."""
+    return ops.log(ops.clip(count, 1.0))

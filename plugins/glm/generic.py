@@ -1,0 +1,100 @@
+"""What a fit needs of a family, worked out numerically for any `GLM` that is not a `Family`."""
+
+from collections.abc import Callable
+from numbers import Real
+
+import numpy as np
+import scipy
+
+from karush.core.arrays import Array
+from karush.core.errors import InputError
+from karush.core.glm import GLM
+from karush.plugins.glm.family import Family
+
+_DRAWS = 4000
+_FIRST_LOOK = 2000
+
+
+def start(family: GLM, y: Array) -> Array:
+    """A rough linear predictor for each row, from its label alone."""
+    with np.errstate(all="ignore"):
+        if isinstance(family, Family):
+            eta = family.start(y)
+        elif family.outputs:
+            eta = np.zeros((len(y), family.outputs))
+        else:
+            eta = _solve_monotone(family.mean, (y + y.mean()) / 2)
+    reached = np.isfinite(eta)
+    if not reached.any():
+        raise InputError(f"The link cannot give a mean near the labels, whose own mean is {y.mean():g}.")
+    return eta if reached.all() else np.where(reached, eta, eta[reached].min())
+
+
+def deviance(family: GLM, eta: Array, y: Array) -> Array:
+    """Each row's deviance. For a family that states none, -2 log-likelihood."""
+    rows: Array = family.deviance(eta, y) if isinstance(family, Family) else -2 * family.log_likelihood(eta, y)
+    return rows
+
+
+def working(family: GLM, eta: Array, y: Array, unit: float) -> tuple[Array, Array]:
+    """The slope of the log-likelihood in `eta`, and the information. `unit` is a typical change in `eta`."""
+    if isinstance(family, Family):
+        return family.working(eta, y)
+
+    def slope(function: Callable[[Array], Array], at: Array) -> Array:
+        shifts = 1e-4 * unit * np.eye(family.outputs or 1)
+        slopes = np.stack([function(at + shift) - function(at - shift) for shift in shifts], -1) / (2e-4 * unit)
+        return slopes if family.outputs else slopes[..., 0]
+
+    def score(at: Array) -> Array:
+        return slope(lambda point: family.log_likelihood(point, y), at)
+
+    return score(eta), -slope(score, eta)
+
+
+def fit_parameters(family: GLM, eta: Array, y: Array, weights: Array) -> dict[str, Array]:
+    """The family's own parameters, such as a dispersion, at their most likely values for these predictions."""
+    trial = family.on_host()
+    if not (parameters := trial.parameters()):
+        return {}
+    ends = np.cumsum([parameter.size for parameter in parameters])
+
+    def loss(values: Array, rows: slice) -> float:
+        for parameter, part in zip(parameters, np.split(values, ends), strict=False):
+            parameter[...] = part.reshape(parameter.shape)
+        mean = -np.average(trial.log_likelihood(eta[rows], y[rows]), weights=weights[rows])
+        return float(mean) if np.isfinite(mean) else 1e300
+
+    values = np.concatenate([parameter.ravel() for parameter in parameters])
+    few, every = slice(None, None, len(y) // _FIRST_LOOK + 1), slice(None)
+    with np.errstate(all="ignore"):
+        # Powell's line searches cross orders of magnitude, and BFGS then finds the last digits.
+        rough = scipy.optimize.minimize(loss, values, few, "Powell").x
+        values = min(values, rough, key=lambda each: loss(each, every))
+        loss(scipy.optimize.minimize(loss, values, every, "BFGS", "3-point", options={"gtol": 1e-7}).x, every)
+    return trial.state()
+
+
+def interval(family: GLM, eta: Array, level: float) -> tuple[Array, Array]:
+    """The central interval that holds a new label with a chance of at least `level`, given the fitted model."""
+    if not isinstance(level, Real) or not 0 < level < 1:
+        raise InputError(f"level must lie between 0 and 1, but got {level!r}.")
+    if family.outputs:
+        raise InputError("Classes have no order, and so no interval. predict gives their probabilities.")
+    tails = np.array([1 - level, 1 + level]) / 2
+    exact = family.distribution(eta) if isinstance(family, Family) else None
+    if exact is not None:
+        return exact.ppf(tails[0]), exact.ppf(tails[1])
+    draws = (family.sample(np.full(_DRAWS, each), np.random.default_rng(0)) for each in eta)
+    low, high = np.array([np.quantile(each, tails, method="inverted_cdf") for each in draws]).reshape(-1, 2).T
+    return low, high
+
+
+def _solve_monotone(function: Callable[[Array], Array], target: Array) -> Array:
+    """Bisection on asinh(eta), which covers every scale."""
+    rising = np.diff(function(np.array([0.5, 1.0])))[0] > 0
+    middle, reach = np.zeros_like(target), 32.0
+    for _ in range(56):
+        reach /= 2
+        middle += np.where((function(np.sinh(middle)) < target) == rising, reach, -reach)
+    return np.where(np.abs(middle) < 31, np.sinh(middle), np.nan)

@@ -1,0 +1,52 @@
+"""The loss of a DIGLM, as a `Problem`."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Tensor
+from karush.core.errors import check_positive
+from karush.core.glm import GLM
+from karush.core.module import Module
+from karush.core.optimizer import Schedule
+from karush.core.problem import Batch
+from karush.plugins.flows.fitting import Likelihood, Rows
+from karush.plugins.flows.table_model import TableModel
+from karush.plugins.models.diglm.head import Head
+from karush.plugins.models.inputs import is_unlabelled
+from karush.plugins.training.schedules import Linear
+
+
+class JointLikelihood(Likelihood):
+    """The mean of -(log p(y | x) + density_weight log p(x))."""
+
+    def __init__(
+        self, owner: Module, model: TableModel, rows: Rows, head: Head, family: GLM, density_weight: Schedule
+    ) -> None:
+        super().__init__(owner, model, rows)
+        self.schedules = {"density_weight": density_weight}
+        self._head, self._family = head, family
+
+    def terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
+        x, y = batch["x"], batch["y"]
+        latent = self.model.encode(x, None, self.model.noise(x, batch["seed"]), self.dtype)
+        eta = self._head(latent, batch.get("offset"), x)
+        label_nll = -self._head.log_likelihood(self._family, eta, y)
+        terms = {"objective": ops.asarray(label_nll, latent.z) - batch["density_weight"] * latent.log_prob}
+        if training:
+            return terms
+        blank = np.where(is_unlabelled(y), np.nan, 0.0)
+        terms |= {"label_nll": label_nll + blank, "feature_nll": -latent.log_prob}
+        most_likely: Callable[[Tensor], Tensor] | None = getattr(self._family, "most_likely", None)
+        return terms | {"accuracy": (most_likely(eta) == y) + blank} if most_likely else terms
+
+
+def as_schedule(density_weight: float | Schedule) -> Schedule:
+    """A number is eased in over the first fifth of the steps, so that the labels shape the flow before it sets."""
+    if callable(density_weight):
+        for done in np.linspace(0, 1, 101).tolist():
+            check_positive("density_weight", density_weight(done), or_zero=True)
+        return density_weight
+    check_positive("density_weight", density_weight, or_zero=True)
+    return Linear(density_weight / 10, density_weight, until=0.2)

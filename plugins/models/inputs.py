@@ -1,0 +1,141 @@
+"""Checks on the rows, labels and weights that flows and GLMs are given."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.dispatch import backend_of
+from karush.core.errors import InputError
+from karush.core.glm import GLM
+
+BLOCK_ROWS = 2048
+Names = Sequence[str] | None
+
+
+def on_host(x: Tensor) -> bool:
+    """Whether the values of `x` can be read at no cost."""
+    backend = backend_of(x)
+    return backend is None or backend.on_host(x)
+
+
+def column_label(column: int, names: Names) -> str:
+    return f"column {column}" if names is None else f"column {names[column]!r}"
+
+
+def names_of(x: object) -> tuple[str, ...] | None:
+    """The column names of a data frame."""
+    columns = getattr(x, "columns", None)
+    return tuple(columns) if columns is not None and all(isinstance(name, str) for name in columns) else None
+
+
+def numbers(name: str, values: Any) -> Tensor:
+    """A float tensor if `values` is a tensor, and else a NumPy array of float32 or float64."""
+    if ops.is_tensor(values):
+        return ops.floating(values)
+    try:
+        array = np.asarray(values)
+        return array if array.dtype == np.float32 else array.astype(float, casting=_casting(array), copy=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must hold real numbers, but: {error}. Encode text as numbers first.") from error
+
+
+def _casting(array: Array) -> Any:
+    return "unsafe" if array.dtype == object else "same_kind"
+
+
+def table(x: Any, features: int | None, names: Names = None, *, name: str = "x", finite: bool = True) -> Tensor:
+    """`x` with the shape (n, features). A vector is one column. A data frame's columns are matched by name."""
+    if names is not None and (given := names_of(x)) and given != tuple(names):
+        if missing := [column for column in names if column not in given]:
+            raise InputError(f"{name} lacks the column {missing[0]!r}. It has: {', '.join(given[:20])}.")
+        x = x[list(names)]
+    x = numbers(name, x)
+    if len(x.shape) == 1 and features in (1, None):
+        x = x[:, None]
+    if len(x.shape) != 2 or features not in (None, x.shape[1]):
+        raise InputError(f"{name} must have the shape (rows, {features or 'features'}), but got {tuple(x.shape)}.")
+    if finite and on_host(x):
+        check_finite(name, ops.to_numpy(x), names)
+    return x
+
+
+def check_finite(name: str, values: Array, names: Names = None) -> None:
+    if values.size and not (np.isfinite(values.min()) and np.isfinite(values.max())):
+        place = np.unravel_index(np.argmin(np.isfinite(values)), values.shape)
+        column = f", {column_label(int(place[1]), names)}" if values.ndim == 2 else ""
+        raise InputError(f"{name} must be finite, but row {place[0]}{column} is {values[place]}.")
+
+
+def per_row(name: str, values: Any, rows: int | None, columns: int = 1) -> Tensor:
+    """`values` with the shape (rows,), from that or (rows, 1). More `columns` may be allowed as well."""
+    values = numbers(name, values)
+    if tuple(values.shape[1:]) == (1,):
+        values = values[:, 0]
+    shape = tuple(values.shape)
+    if not shape or shape[1:] not in ((), (columns,)) or (None not in (rows, shape[0]) and shape[0] != rows):
+        raise InputError(f"{name} must have one entry for each of the {rows} rows, but has the shape {shape}.")
+    return values
+
+
+def row_weights(weights: Any, rows: int) -> Array:
+    """Frequency weights in float64."""
+    if weights is None:
+        return np.ones(rows)
+    values = host(per_row("weights", weights, rows))
+    check_finite("weights", values)
+    if (values < 0).any():
+        raise InputError(f"weights must not be negative, but row {values.argmin()} is {values.min()}.")
+    if not values.any():
+        raise InputError("At least one row needs a weight above 0.")
+    return values
+
+
+def row_offset(offset: Any, like: Tensor, family: GLM, expected: bool | None = None) -> Tensor:
+    """The offset for the rows `like`, or None. `expected` says whether the fit had one."""
+    if expected is not None and expected != (offset is not None):
+        advice = "with an offset, so pass offset=" if expected else "without an offset, so it cannot take one"
+        raise InputError(f"The model was fitted {advice}.")
+    if offset is None:
+        return None
+    if np.isscalar(offset):
+        offset = ops.full((ops.shape(like)[0],), offset, like)  # type: ignore[arg-type]
+    offset = per_row("offset", offset, like.shape[0], family.outputs or 1)
+    if on_host(offset):
+        check_finite("offset", ops.to_numpy(offset))
+    return offset[:, None] if family.outputs and len(offset.shape) == 1 else offset
+
+
+def labels(y: Any, rows: int | None, family: GLM, *, unlabelled: bool = False, counted: Array | None = None) -> Tensor:
+    """`y`, checked against the family's support in the `counted` rows. NaN may mark an `unlabelled` row."""
+    y = per_row("y", y, rows, family.label_columns)
+    if on_host(y):
+        values = ops.to_numpy(y)
+        with np.errstate(invalid="ignore"):
+            fine = family.valid(values) | (unlabelled & is_unlabelled(values))
+        fine = fine if counted is None else fine | ~counted
+        if not fine.all():
+            row, kind = fine.argmin(), type(family).__name__
+            raise InputError(f"The labels of the {kind} family are {family.support}, but row {row} is {values[row]}.")
+    return y
+
+
+def is_unlabelled(y: Tensor) -> Tensor:
+    return ops.isnan(y) if len(y.shape) == 1 else ops.any(ops.isnan(y), 1)
+
+
+def host(x: Tensor) -> Array:
+    return np.asarray(ops.to_numpy(x), float)
+
+
+def in_blocks(function: Callable[..., Sequence[Tensor]], *columns: Tensor) -> list[Tensor]:
+    """Apply a row-wise function to blocks that fit in the cache. Traces and devices get all rows at once."""
+    first = columns[0]
+    if not on_host(first) or first.shape[0] <= BLOCK_ROWS:
+        return list(function(*columns))
+    sizes = np.diff([*range(0, first.shape[0], BLOCK_ROWS), first.shape[0]]).tolist()
+    pieces = [[None] * len(sizes) if column is None else ops.split(column, sizes) for column in columns]
+    results = [function(*block) for block in zip(*pieces, strict=True)]
+    return [ops.concat(parts) for parts in zip(*results, strict=True)]

@@ -1,0 +1,29 @@
+"""Generalised linear models: the families, the links, and a plain fit that needs no framework."""
+
+from karush.core.glm import GLM
+from karush.plugins.glm.classes import Bernoulli, Binomial, Categorical
+from karush.plugins.glm.continuous import Gamma, Gaussian, InverseGaussian, Tweedie
+from karush.plugins.glm.counts import NegativeBinomial, Poisson
+from karush.plugins.glm.family import Dispersed, Family
+from karush.plugins.glm.fit import fit
+from karush.plugins.glm.links import Link, Power
+from karush.plugins.glm.result import GLMResult
+
+__all__ = [
+    "GLM",
+    "Bernoulli",
+    "Binomial",
+    "Categorical",
+    "Dispersed",
+    "Family",
+    "GLMResult",
+    "Gamma",
+    "Gaussian",
+    "InverseGaussian",
+    "Link",
+    "NegativeBinomial",
+    "Poisson",
+    "Power",
+    "Tweedie",
+    "fit",
+]
