@@ -9,7 +9,7 @@ import attrs
 from karush.core.arrays import Array, Tensor
 
 Pullback: TypeAlias = Callable[[Tensor, Tensor, Sequence[Tensor], Sequence[int]], Sequence[Tensor]]
-"""From a result, its cotangent, the inputs and the positions of those that need one, to their cotangents."""
+"""From a result, its cotangent, the inputs followed by the constants, and the positions wanted, to cotangents."""
 
 NEEDS_VALUES = (
     "A node's methods run on whole batches, so they cannot branch on a tensor's value or hand it to Python or NumPy. "
@@ -53,7 +53,9 @@ class Derivatives(ABC):
         """Map a function of one sample over the leading axis of every argument."""
 
     @abstractmethod
-    def with_pullback(self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tensor:
+    def with_pullback(
+        self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback, constants: Sequence[Tensor]
+    ) -> Tensor:
         """`value` as a function of `inputs`, whose derivatives in either mode come from `pullback`."""
 
     @abstractmethod

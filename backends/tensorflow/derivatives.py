@@ -37,17 +37,17 @@ class TensorFlowDerivatives(Derivatives):
     def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *arguments: tf.vectorized_map(lambda sample: function(*sample), arguments, warn=False)
 
-    def with_pullback(self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tensor:
-        wanted = [index for index, x in enumerate(inputs) if x.dtype.is_floating]
-
+    def with_pullback(
+        self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback, constants: Sequence[Tensor]
+    ) -> Tensor:
         def attach(*_: Tensor) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
             def gradient(cotangent: Tensor) -> Sequence[Tensor]:
-                output = self.with_pullback(value, inputs, pullback)
-                return pullback(output, tf.convert_to_tensor(cotangent), inputs, wanted)
+                output = self.with_pullback(value, inputs, pullback, constants)
+                return pullback(output, tf.convert_to_tensor(cotangent), [*inputs, *constants], range(len(inputs)))
 
             return tf.stop_gradient(value), gradient
 
-        return tf.custom_gradient(attach)(*(inputs[index] for index in wanted))
+        return tf.custom_gradient(attach)(*inputs)
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
         return recording.record(function, inputs)

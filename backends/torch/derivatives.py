@@ -36,10 +36,12 @@ class TorchDerivatives(Derivatives):
     def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.func.vmap(function)
 
-    def with_pullback(self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tensor:
+    def with_pullback(
+        self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback, constants: Sequence[Tensor]
+    ) -> Tensor:
         if not _differentiating():
             return value
-        return _WithPullback.apply(self.uncompiled(pullback), value.detach(), *inputs)
+        return _WithPullback.apply(self.uncompiled(pullback), value.detach(), *inputs, *constants)
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
         return recording.record(function, inputs)

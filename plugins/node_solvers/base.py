@@ -87,6 +87,8 @@ class Attempt:
 
     value: Array
     multipliers: Array | None = None
+    causes: Array | None = None
+    """For each sample, a `Status` that explains its failure, should the node find that it failed."""
 
 
 class NodeSolver(ABC):

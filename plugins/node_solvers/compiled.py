@@ -19,7 +19,13 @@ _OPERATIONS_WORTH_A_THREAD = 2_000_000
 
 def kernel(function: Function) -> Function:
     """Compile on first use. Sums may be reordered, which vectorises them, but NaN keeps its meaning."""
-    options = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+    options = {
+        "cache": True,
+        "nogil": True,
+        "no_cfunc_wrapper": True,
+        "error_model": "numpy",
+        "fastmath": {"reassoc", "contract"},
+    }
     return cast("Function", numba.njit(**options)(function))
 
 

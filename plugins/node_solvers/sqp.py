@@ -146,7 +146,7 @@ def _newton_step(state: Any, u: Array, multipliers: Array, *local: Any) -> None:
 def _convexify(
     hessian: Array, jacobian: Array, multipliers: Array, equalities: int, shift: float, penalties: Array, lower: Array
 ) -> None:
-    """Factor a positive definite stand-in for H. A penalty on the active rows leaves the step as it is, so try it first."""
+    """Factor a positive definite stand-in for H. A penalty on the active rows keeps the step, so it comes first."""
     scale = largest(hessian.reshape(-1)) or shift or 1.0
     for weight, floor in ((0.0, 1e-12), (1.0, 0.0), (0.0, 0.0), (1e3, 0.0), (1.0, 0.0)):
         for j in range(len(penalties)):

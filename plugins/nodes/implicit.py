@@ -31,14 +31,12 @@ class Equation:
         """The known root `z` as a differentiable function of `inputs`."""
         count = len(inputs)
 
-        def pullback(z: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+        def pullback(z: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> Sequence[Tensor]:
             inputs, factors = saved[:count], saved[count:]
             w = self._adjoint().root(self.solve(factors, -cotangent, True), factors, [z, cotangent, *inputs])
-            live = [index for index in wanted if index < count]
-            pulled = self.sensitivities(z, w, inputs, live) if self.sensitivities else self.pull(z, w, inputs, live)
-            return [*pulled, *([None] * (len(wanted) - len(live)))]
+            return (self.sensitivities or self.pull)(z, w, inputs, wanted)
 
-        return self.backend.with_pullback(z, [*inputs, *factors], pullback)
+        return self.backend.with_pullback(z, inputs, pullback, factors)
 
     def pull(self, z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
         def residual(*chosen: Tensor) -> Tensor:
@@ -54,15 +52,22 @@ class Equation:
         return Equation(self.backend, residual, lambda factors, right, flip: self.solve(factors, right, not flip))
 
 
+def times(rows: Tensor, matrices: Tensor) -> Tensor:
+    """Each row times its matrix, or times the one that they share."""
+    if matrices.shape[0] == 1:
+        return ops.matmul(rows, matrices[0])
+    return ops.squeeze(ops.matmul(ops.expand_dims(rows, 1), matrices), 1)
+
+
 def solve_by_inverse(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
-    inverse = ops.matrix_transpose(factors[0]) if transpose else factors[0]
-    return ops.sum(inverse * ops.expand_dims(right, 1), -1)
+    inverse = factors[0] if transpose else ops.matrix_transpose(factors[0])
+    return times(right, inverse)
 
 
 def solve_tight_rows(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
     """For a symmetric inverse that leaves out the slack constraints, whose multipliers stay at zero."""
     inverse, rows, places = factors
-    solution = ops.matmul(ops.expand_dims(ops.take_along_axis(right, rows), 1), inverse)[:, 0]
+    solution = times(ops.take_along_axis(right, rows), inverse)
     return ops.take_along_axis(ops.concat([ops.zeros_like(right[:, :1]), solution], -1), places)
 
 

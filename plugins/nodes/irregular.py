@@ -69,7 +69,7 @@ class Point:
         return Status.OPTIMAL if independent and not weak.any() and not doubtful.size else Status.DEGENERATE
 
     def inverse(self) -> Array:
-        """A generalised inverse of the KKT matrix that keeps every tight constraint tight and gives least-norm steps."""
+        """A generalised inverse of the KKT matrix that keeps tight constraints tight and gives least-norm steps."""
         face, units = self._face, self._units[:, None]
         curved = face.directions[:, face.curvatures > 0]
         compliance = curved / face.curvatures[face.curvatures > 0] @ curved.T

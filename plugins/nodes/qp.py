@@ -14,7 +14,7 @@ from karush.plugins.node_solvers.base import Expansion, NodeProblem
 from karush.plugins.node_solvers.compiled import kernel
 from karush.plugins.nodes.batching import Batch, Inputs
 from karush.plugins.nodes.host import Plan
-from karush.plugins.nodes.implicit import Equation, solve_tight_rows
+from karush.plugins.nodes.implicit import Equation, solve_tight_rows, times
 from karush.plugins.nodes.search import search
 from karush.plugins.nodes.smooth import SolverNode, kkt_findings, report
 
@@ -77,11 +77,11 @@ class _Conditions:
         u, *multipliers = ops.split(z, self.sizes, -1)
         stationarity, rows = data["q"] + ops.zeros_like(u), []
         if "Q" in data:
-            stationarity = stationarity + (_times(u, data["Q"]) + _times(u, ops.matrix_transpose(data["Q"]))) / 2
+            stationarity = stationarity + (times(u, data["Q"]) + times(u, ops.matrix_transpose(data["Q"]))) / 2
         for (matrix, vector), weights in zip(_PAIRS, multipliers, strict=True):
             if matrix in data:
-                stationarity = stationarity + _times(weights, data[matrix])
-                rows.append(_times(u, ops.matrix_transpose(data[matrix])) - data[vector])
+                stationarity = stationarity + times(weights, data[matrix])
+                rows.append(times(u, ops.matrix_transpose(data[matrix])) - data[vector])
         return ops.concat([stationarity, *rows], -1)
 
     def sensitivities(self, z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
@@ -102,13 +102,6 @@ class _Conditions:
 
 def _merge_samples(shared: bool, pairs: Tensor) -> Tensor:
     return ops.reshape(pairs, (1, 2 * ops.shape(pairs)[0], pairs.shape[-1])) if shared else pairs
-
-
-def _times(rows: Tensor, matrices: Tensor) -> Tensor:
-    """Each row times its matrix, or times the one that they share."""
-    if matrices.shape[0] == 1:
-        return ops.matmul(rows, matrices[0])
-    return ops.matmul(ops.expand_dims(rows, 1), matrices)[:, 0]
 
 
 @attrs.frozen(eq=False)
@@ -141,9 +134,9 @@ class QuadraticProblem(NodeProblem):
         _, linear, constant, jacobian, hessian = self.at_zero.arrays
         if len(u) == len(linear) and not u.any():
             return self.at_zero
-        gradient = linear + _times(u, hessian)
+        gradient = linear + times(u, hessian)
         objective = np.vecdot(u, gradient + linear) / 2
-        return Expansion(objective, gradient, constant + _times(u, jacobian.mT), jacobian, hessian)
+        return Expansion(objective, gradient, constant + times(u, jacobian.mT), jacobian, hessian)
 
 
 def _stack_rows(blocks: Sequence[Array]) -> Array:

@@ -1,0 +1,85 @@
+"""Weighted least squares."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError, check_positive
+from karush.core.node import Status
+from karush.plugins.nodes.batching import Batch, Inputs
+from karush.plugins.nodes.host import HostNode, Plan
+from karush.plugins.nodes.implicit import Equation, solve_by_inverse, times
+
+_RANK_TOLERANCE = 1e-12
+
+
+class LeastSquares(HostNode):
+    """argmin of sum(weights * (A u - b)²) + ridge |u|², for A (rows, n), and b and weights (rows,).
+
+    Call it as `LeastSquares()(A, b, weights)`, where `weights` is optional. If the minimiser is not unique, the one
+    of least norm is returned, and flagged as degenerate.
+    """
+
+    def __init__(self, ridge: float = 0.0, *, on_failure: str = "raise") -> None:
+        super().__init__(on_failure=on_failure)
+        check_positive("ridge", ridge, or_zero=True)
+        self.ridge = ridge
+
+    def arguments(self, A: Any, b: Any, weights: Any = None) -> tuple[Inputs, dict[str, Any]]:  # type: ignore[override]
+        return {"A": (A, 2), "b": (b, 1)} | ({} if weights is None else {"weights": (weights, 1)}), {}
+
+    def plan(self, batch: Batch) -> Plan:
+        (rows, size), *vectors = batch.sample_shapes
+        if not rows * size or set(vectors) != {(rows,)}:
+            raise InputError(
+                f"b and weights need an entry for each row of A, but the shapes are {batch.sample_shapes}."
+            )
+        equation = Equation(batch.backend, partial(_gradient, float(self.ridge)), solve_by_inverse)
+
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, None]:
+            return equation.root(found[0], found[1:], [ops.astype(x, "float64") for x in inputs]), None
+
+        findings = [((size,), "float64"), ((size, size), "float64")]
+        return Plan(batch.inputs, partial(_find, float(self.ridge)), findings, attach)
+
+
+def _gradient(ridge: float, u: Tensor, matrix: Tensor, target: Tensor, weights: Tensor = 1.0) -> Tensor:
+    return times(weights * (times(u, ops.matrix_transpose(matrix)) - target), matrix) + ridge * u
+
+
+def _find(ridge: float, matrix: Array, target: Array, weights: Array | None = None) -> list[Array]:
+    weights = np.ones_like(target[:1]) if weights is None else weights
+    if (weights < 0).any():
+        raise InputError(f"weights must not be negative, but sample {np.argwhere(weights < 0)[0, 0]} has one that is.")
+    samples, (rows, size) = max(len(matrix), len(target), len(weights)), matrix.shape[1:]
+    # The triangle of a QR factorisation of [A b] holds all that matters, and does not square the condition number.
+    table = np.zeros((samples, rows + size, size + 1))
+    table[:, :rows, :size], table[:, :rows, size] = matrix, target
+    table[:, :rows] *= np.sqrt(weights)[..., None]
+    table[:, rows:, :size] = np.sqrt(ridge) * np.eye(size)
+    finite = np.isfinite(table).all(axis=(1, 2))
+    table[~finite] = 0
+    triangle = np.linalg.qr(table, mode="r")[:, :size]
+    root, unique = _pseudo_inverse(triangle[..., :size])
+    u = times(triangle[..., size], root.mT)
+    terms = times(weights * (times(np.abs(u), np.abs(matrix).mT) + np.abs(target)), np.abs(matrix)) + ridge * np.abs(u)
+    residual = (np.abs(_gradient(ridge, u, matrix, target, weights)) / (terms + 1e-300)).max(axis=1)
+    return [np.where(finite, ~unique, Status.NOT_FINITE), residual, u, root @ root.mT]
+
+
+def _pseudo_inverse(matrices: Array) -> tuple[Array, Array]:
+    """The rank is judged on columns of unit length, so that their units do not matter."""
+    lengths = np.linalg.norm(matrices, axis=1, keepdims=True)
+    lengths[lengths == 0] = 1
+    left, singular, right = np.linalg.svd(matrices / lengths)
+    kept = singular > _RANK_TOLERANCE
+    directions = (right / lengths).mT
+    inverse = directions * np.where(kept, 1 / singular, 0)[:, None] @ left.mT
+    for sample in np.flatnonzero(~kept.all(axis=1)):
+        flat = np.linalg.qr(directions[sample][:, ~kept[sample]])[0]
+        inverse[sample] -= flat @ (flat.T @ inverse[sample])
+    return inverse, kept.all(axis=1)

@@ -1,0 +1,185 @@
+"""Euclidean projections. The host finds the face that the answer lies on, and the derivative is that face's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError, check_positive
+from karush.core.node import Status
+from karush.plugins.node_solvers.compiled import kernel, on_all_cores
+from karush.plugins.nodes.batching import Batch
+from karush.plugins.nodes.host import HostNode, Plan
+
+_KINK = 1e-12
+
+
+class Projection(HostNode):
+    """argmin over a set of |u - x|² / 2, along the last axis."""
+
+    def __init__(self, radius: float = 1.0, *, on_failure: str = "raise") -> None:
+        super().__init__(on_failure=on_failure)
+        check_positive("radius", radius)
+        self.radius = radius
+
+    def _size(self, batch: Batch) -> int:
+        check_positive("radius", self.radius)
+        if not batch.sample_shapes[0][0]:
+            raise InputError(f"{type(self).__name__} needs at least one entry on the last axis.")
+        return batch.sample_shapes[0][0]
+
+
+class Simplex(Projection):
+    """The projection onto u >= 0 with sum(u) = radius: u = max(x - t, 0). An entry of -inf gets zero.
+
+    Michelot (1986) finds t. The multiplier is t.
+    """
+
+    def plan(self, batch: Batch) -> Plan:
+        size, radius = self._size(batch), float(self.radius)
+
+        def find(x: Array) -> list[Array]:
+            code, residual, value, level = _threshold(x, radius, ball=False)
+            return [code, residual, value, (value > 0), level]
+
+        return Plan(batch.inputs, find, _face_findings(batch, size), _onto_face(batch))
+
+
+class Sparsemax(Simplex):
+    """A softmax that gives exact zeros: the projection onto the probability simplex. Martins and Astudillo (2016)."""
+
+    def __init__(self, *, on_failure: str = "raise") -> None:
+        super().__init__(on_failure=on_failure)
+
+
+class L1Ball(Projection):
+    """The projection onto sum(|u|) <= radius: u = sign(x) max(|x| - t, 0). Duchi and others (2008)."""
+
+    def plan(self, batch: Batch) -> Plan:
+        size, radius = self._size(batch), float(self.radius)
+
+        def find(x: Array) -> list[Array]:
+            code, residual, value, level = _threshold(np.abs(x), radius, ball=True)
+            return [code, residual, np.copysign(value, x), np.sign(x) * ((value > 0) & (level > 0)), level]
+
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+            value, level = _onto_face(batch)(inputs, found)
+            return ops.where(found[2] > 0, value, ops.astype(inputs[0], batch.dtype)), level
+
+        return Plan(batch.inputs, find, _face_findings(batch, size), attach)
+
+
+class L2Ball(Projection):
+    """The projection onto |u| <= radius: u = x min(1, radius / |x|). The multiplier is max(|x| - radius, 0)."""
+
+    def plan(self, batch: Batch) -> Plan:
+        self._size(batch)
+        radius = float(self.radius)
+
+        def find(x: Array) -> list[Array]:
+            # Dividing by the largest entry keeps the squares from overflowing.
+            unit = np.maximum(np.abs(x).max(axis=1, keepdims=True), radius)
+            length = np.linalg.norm(x / unit, axis=1, keepdims=True) * unit
+            return [*_closed_form(length, np.abs(length / radius - 1) <= _KINK), unit, length > radius]
+
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+            x, (unit, outside) = ops.astype(inputs[0], "float64"), found
+            length = unit * ops.sqrt(ops.where(outside, ops.sum(ops.square(x / unit), -1, keepdims=True), 1.0))
+            return x * ops.where(outside, radius / length, 1.0), ops.where(outside, length - radius, 0.0)
+
+        return Plan(batch.inputs, find, [((1,), "float64"), ((1,), "bool")], attach)
+
+
+class LInfBall(Projection):
+    """The projection onto max(|u|) <= radius: u = clip(x, -radius, radius). The multipliers are |x - u|."""
+
+    def plan(self, batch: Batch) -> Plan:
+        self._size(batch)
+        radius = float(self.radius)
+
+        def attach(inputs: Sequence[Tensor], _: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+            value = ops.clip(x := ops.astype(inputs[0], batch.dtype), -radius, radius)
+            return value, ops.abs(x - value)
+
+        return Plan(batch.inputs, lambda x: _closed_form(x, np.abs(np.abs(x) / radius - 1) <= _KINK), [], attach)
+
+
+def _closed_form(values: Array, on_kink: Array) -> list[Array]:
+    finite = np.isfinite(values).all(axis=1)
+    return [np.where(finite, on_kink.any(axis=1), Status.NOT_FINITE), np.where(finite, 0, np.inf)]
+
+
+def _face_findings(batch: Batch, size: int) -> list[tuple[Sequence[int], str]]:
+    return [((size,), batch.dtype), ((size,), batch.dtype), ((1,), batch.dtype)]
+
+
+def _onto_face(batch: Batch) -> Any:
+    """On a face with the normal s, of entries 0 or ±1, du = |s| (dx - s (s · dx) / (s · s))."""
+
+    def level_change(signs: Tensor, change: Tensor) -> Tensor:
+        return change / ops.clip(ops.sum(signs * signs, -1, keepdims=True), 1.0)
+
+    def of_value(_: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+        signed = saved[1] * cotangent
+        return [saved[1] * (signed - level_change(saved[1], ops.sum(signed, -1, keepdims=True)))]
+
+    def of_level(_: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+        return [saved[1] * level_change(saved[1], cotangent)]
+
+    def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        (value, signs, level), x = found, ops.astype(inputs[0], batch.dtype)
+        return tuple(
+            batch.backend.with_pullback(y, [x], rule, [signs]) for y, rule in ((value, of_value), (level, of_level))
+        )
+
+    return attach
+
+
+def _threshold(x: Array, radius: float, ball: bool) -> tuple[Array, Array, Array, Array]:
+    code, residual, value, level = np.empty(len(x), int), np.empty(len(x)), np.empty_like(x), np.empty((len(x), 1))
+    on_all_cores(_threshold_batch, len(x), 8 * x.shape[1], x, radius, ball, code, residual, value, level)
+    return code, residual, value, level
+
+
+@kernel
+def _threshold_batch(first: int, last: int, *batch: Any) -> None:
+    """Solve sum(max(x - t, 0)) = radius for t. For a ball, t is at least zero."""
+    x, radius, ball, codes, residuals, values, levels = batch
+    candidates = np.empty(x.shape[1])
+    for b in range(first, last):
+        top, valid = -np.inf, True
+        for entry in x[b]:
+            top, valid = entry if entry > top else top, valid & (entry < np.inf)
+        # Measuring from the largest entry keeps every digit, however large the entries are.
+        level = _michelot(x[b], top, radius, candidates) if valid and top > -np.inf else np.nan
+        inside = ball and level + top < 0
+        level, top = (0.0, 0.0) if inside else (level, top)
+        total, kinks = 0.0, 0
+        for i in range(x.shape[1]):
+            gap = (x[b, i] - top) - level
+            values[b, i] = gap if gap > 0 else 0.0
+            total, kinks = total + values[b, i], kinks + (abs(gap) <= _KINK * radius)
+        levels[b, 0], on_kink = level + top, (kinks > 0 and not inside) or (ball and abs(level + top) <= _KINK * radius)
+        codes[b] = Status.NOT_FINITE.value if np.isnan(level) else int(on_kink and total >= radius * (1 - _KINK))
+        residuals[b] = np.inf if np.isnan(level) else 0.0 if inside else abs(total / radius - 1)
+
+
+@kernel
+def _michelot(x: Array, top: float, radius: float, candidates: Array) -> float:
+    count, level = 0, -radius
+    for entry in x:
+        candidates[count] = entry - top
+        count += entry - top > level
+    while True:
+        kept, total = 0, 0.0
+        for i in range(count):
+            total += candidates[i]
+        level = (total - radius) / count
+        for i in range(count):
+            candidates[kept] = candidates[i]
+            kept += candidates[i] > level
+        if kept == count:
+            return level
+        count = kept

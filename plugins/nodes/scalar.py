@@ -1,0 +1,179 @@
+"""Nodes whose answer follows from one number for each sample: soft top-k and robust pooling."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import attrs
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError, check_choice, check_positive
+from karush.core.node import Status
+from karush.plugins.node_solvers.residual import TOLERANCE
+from karush.plugins.nodes.batching import Batch
+from karush.plugins.nodes.host import HostNode, Plan
+from karush.plugins.nodes.implicit import Equation
+
+_Function: TypeAlias = Callable[[Tensor], Tensor]
+_ROOT_AND_INVERSE_SLOPE = [((1,), "float64"), ((1,), "float64")]
+_MOST_STEPS = 200
+
+
+class SoftTopK(HostNode):
+    """A soft mask of the k largest entries on the last axis: u = sigmoid((x - t) / temperature) with sum(u) = k.
+
+    It minimises -xᵀu minus `temperature` times the binary entropy of u. An entry of -inf gets zero. The multiplier
+    is t. Amos, Koltun and Kolter, "The limited multi-label projection layer" (2019).
+    """
+
+    def __init__(self, k: float, temperature: float = 1.0, *, on_failure: str = "raise") -> None:
+        super().__init__(on_failure=on_failure)
+        check_positive("k", k)
+        check_positive("temperature", temperature)
+        self.k, self.temperature = k, temperature
+
+    def plan(self, batch: Batch) -> Plan:
+        check_positive("temperature", self.temperature)
+        k, temperature, size = float(self.k), float(self.temperature), batch.sample_shapes[0][0]
+        if not 0 < k < size:
+            raise InputError(f"k must be above 0 and below the {size} entries of the last axis, but is {self.k}.")
+
+        def share(level: Tensor, x: Tensor) -> Tensor:
+            return ops.sigmoid((x - level) / temperature)
+
+        def shortfall(level: Tensor, x: Tensor) -> Tensor:
+            return k - _total(share(level, x))
+
+        def find(x: Array) -> list[Array]:
+            def line(level: Array) -> tuple[Array, Array]:
+                u = share(level, x)
+                return k - _total(u), _total(u * (1 - u)) / temperature
+
+            ordered = np.sort(x, axis=1)
+            last_in, first_out = ordered[:, [-int(np.ceil(k))]], ordered[:, [-int(k) - 1]]
+            margin = 40 * temperature
+            level = _rising_root(line, (last_in + first_out) / 2, first_out - margin, last_in + margin)
+            error, slope = line(level)
+            residual = np.abs(error) / (k + slope * np.abs(level))
+            code = np.where(np.isfinite(ordered[:, -1:]), Status.INFEASIBLE, Status.NOT_FINITE)
+            code = np.where((residual <= TOLERANCE) & (code == Status.INFEASIBLE), Status.OPTIMAL, code)
+            return [code[:, 0], residual[:, 0], level, np.where(slope > 1e-100, 1 / slope, 0)]
+
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+            x = ops.astype(inputs[0], "float64")
+            level = Equation(batch.backend, shortfall, _divide).root(found[0], found[1:], [x])
+            return share(level, x), level
+
+        return Plan(batch.inputs, find, _ROOT_AND_INVERSE_SLOPE, attach)
+
+
+@attrs.frozen
+class _Penalty:
+    value: _Function
+    slope: _Function
+    curvature: _Function
+    convex: bool = True
+
+
+_PENALTIES = {
+    "huber": _Penalty(
+        lambda r: np.where(np.abs(r) < 1, r * r / 2, np.abs(r) - 0.5),
+        lambda r: ops.clip(r, -1.0, 1.0),
+        lambda r: np.abs(r) <= 1,
+    ),
+    "pseudo_huber": _Penalty(
+        lambda r: np.hypot(1, r) - 1, lambda r: r / ops.sqrt(1 + r * r), lambda r: (1 + r * r) ** -1.5
+    ),
+    "welsch": _Penalty(
+        lambda r: -np.expm1(-r * r / 2),
+        lambda r: r * ops.exp(-r * r / 2),
+        lambda r: (1 - r * r) * np.exp(-r * r / 2),
+        convex=False,
+    ),
+}
+
+
+class RobustPool(HostNode):
+    """A mean of the last axis that resists outliers: argmin over u of the sum of penalty((u - x) / scale).
+
+    "huber" is r² / 2 up to |r| = 1 and linear beyond, "pseudo_huber" is sqrt(1 + r²) - 1, and "welsch" is
+    1 - exp(-r² / 2). Welsch's is not convex, so its search begins at the best of up to 33 order statistics.
+    """
+
+    def __init__(self, penalty: str = "huber", scale: float = 1.0, *, on_failure: str = "raise") -> None:
+        super().__init__(on_failure=on_failure)
+        check_choice("penalty", penalty, _PENALTIES)
+        check_positive("scale", scale)
+        self.penalty, self.scale = penalty, scale
+
+    def plan(self, batch: Batch) -> Plan:
+        check_positive("scale", self.scale)
+        penalty, scale = _PENALTIES[self.penalty], float(self.scale)
+        if not batch.sample_shapes[0][0]:
+            raise InputError("RobustPool needs at least one entry on the last axis.")
+
+        def slope(u: Tensor, x: Tensor) -> Tensor:
+            return _total(penalty.slope((u - x) / scale))
+
+        def find(x: Array) -> list[Array]:
+            def line(u: Array) -> tuple[Array, Array]:
+                return slope(u, x), _total(penalty.curvature((u - x) / scale)) / scale
+
+            start = np.median(x, axis=1, keepdims=True) if penalty.convex else _best_start(x / scale, penalty) * scale
+            span = x.min(axis=1, keepdims=True), x.max(axis=1, keepdims=True)
+            u = _rising_root(line, start, *span, longest=np.inf if penalty.convex else scale / 2)
+            (error, curvature), distances = line(u), (u - x) / scale
+            residual = np.abs(error) / (_total(np.abs(penalty.slope(distances))) + curvature * (np.abs(u) + scale))
+            on_kink = (np.abs(np.abs(distances) - 1) < 1e-12).any(axis=1, keepdims=True) & (
+                penalty is _PENALTIES["huber"]
+            )
+            code = np.select(
+                [~np.isfinite(span[1] - span[0]), ~(residual <= TOLERANCE), curvature < 0, on_kink | (curvature == 0)],
+                [Status.NOT_FINITE, Status.NOT_CONVERGED, Status.NOT_A_MINIMUM, Status.DEGENERATE],
+            )
+            return [code[:, 0], residual[:, 0], u, np.where(curvature > 0, 1 / curvature, 0)]
+
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, None]:
+            equation = Equation(batch.backend, slope, _divide)
+            return equation.root(found[0], found[1:], [ops.astype(inputs[0], "float64")])[:, 0], None
+
+        return Plan(batch.inputs, find, _ROOT_AND_INVERSE_SLOPE, attach)
+
+
+def _best_start(x: Array, penalty: _Penalty) -> Array:
+    """Each order statistic takes a few mean-shift steps, so that it is judged near the bottom of its valley."""
+    starts = np.sort(x, axis=1)[:, np.unique(np.linspace(0, x.shape[1] - 1, 33).astype(int))]
+    totals = np.empty_like(starts)
+    for column, u in enumerate(starts.T):
+        for _ in range(3):
+            weights = 1 - penalty.value(u[:, None] - x)
+            u[:] = np.vecdot(weights, x) / weights.sum(axis=1)
+        totals[:, column] = penalty.value(u[:, None] - x).sum(axis=1)
+    return np.take_along_axis(starts, np.nan_to_num(totals).argmin(axis=1, keepdims=True), axis=1)
+
+
+def _rising_root(
+    line: Callable[[Array], tuple[Array, Array]], z: Array, low: Array, high: Array, longest: float = np.inf
+) -> Array:
+    """Newton's method on `line`, which gives a value and a slope. It bisects where a step would leave the bracket."""
+    done = np.zeros(z.shape, bool)
+    for _ in range(_MOST_STEPS):
+        value, slope = line(z)
+        low, high = np.where(value < 0, z, low), np.where(value > 0, z, high)
+        step = np.where(value == 0, 0, -value / slope)
+        arrived = ~(np.abs(step) > 1e-15 * np.abs(z)) | ((np.abs(value) < 1e-13) & (slope > 1e-3))
+        step = np.where(arrived | ((low < z + step) & (z + step < high)), step, (low + high) / 2 - z)
+        z = np.where(done, z, z + np.clip(step, -longest, longest))
+        done |= arrived | ~(np.abs(step) > 1e-16 * np.abs(z))
+        if done.all():
+            break
+    return z
+
+
+def _total(x: Tensor) -> Tensor:
+    return ops.sum(x, -1, keepdims=True)
+
+
+def _divide(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
+    return right * factors[0]
