@@ -12,10 +12,10 @@ from karush.core.kernels import Kernel, Kernels
 
 class TorchKernels(Kernels):
     def on_host(self, x: Tensor) -> bool:
-        return _is_plain(x)
+        return _are_plain([x])
 
     def run_kernel(self, kernel: Kernel, *inputs: Tensor) -> Sequence[Tensor]:
-        if not all(_is_plain(x) and x.dtype in (torch.float32, torch.float64) for x in inputs):
+        if inputs[0].dtype not in (torch.float32, torch.float64) or not _are_plain(inputs):
             return kernel.formula(*inputs)
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
             return _run(kernel.forward, inputs)
@@ -34,21 +34,27 @@ class _Fused(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
         kernel, inputs = context.kernel, context.saved_tensors
         # Recording is on during a backward pass only when a higher derivative is wanted.
-        if torch.is_grad_enabled() or not all(map(_is_plain, gradients)):
+        if torch.is_grad_enabled() or not _are_plain(gradients):
             return None, *torch.func.vjp(lambda *each: tuple(kernel.formula(*each)), *inputs)[1](gradients)
         return None, *_run(kernel.backward, (*inputs, *gradients))
 
 
 def _run(function: Callable[..., Sequence[Array]], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return tuple(map(torch.from_numpy, function(*(tensor.detach().numpy() for tensor in tensors))))
+    return tuple(map(torch.from_numpy, function(*(tensor.numpy(force=True) for tensor in tensors))))
 
 
-def _is_plain(x: Tensor) -> bool:
-    return bool(
-        not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-        and type(x) in (torch.Tensor, torch.nn.Parameter)
+def _are_plain(tensors: Sequence[Tensor]) -> bool:
+    """torch has no public way to ask about its transforms, so the tests try each one."""
+    transformed = (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or forward_ad._current_level >= 0
+    )
+    return not transformed and all(
+        type(x) in (torch.Tensor, torch.nn.Parameter)
         and x.is_cpu
-        and not (torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack())
         and not torch._C._functorch.is_legacy_batchedtensor(x)
-        and forward_ad.unpack_dual(x).tangent is None
+        for x in tensors
     )

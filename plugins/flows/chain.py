@@ -1,15 +1,16 @@
 """Flows in sequence."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.core.flow import Flow
+from karush.plugins.flows.layers import Bijector, map_columns
 from karush.plugins.models.inputs import in_blocks
 
 
-class Chain(Flow):
+class Chain(Bijector):
     """Applies `layers` in order on the way to the latent space. Each is given the context."""
 
     def __init__(self, layers: Sequence[Flow]) -> None:
@@ -18,13 +19,14 @@ class Chain(Flow):
             raise InputError(f"A chain needs a list of one or more flows, but got {layers!r}.")
         if len(set(widths := [layer.features for layer in self.layers])) > 1:
             raise InputError(f"The layers of a chain need the same number of features, but got {widths}.")
-        self.features = widths[0]
+        super().__init__(widths[0])
 
-    def to_latent(self, x: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
-        return _compose((layer.to_latent for layer in self.layers), x, context)
-
-    def from_latent(self, z: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
-        return _compose((layer.from_latent for layer in reversed(self.layers)), z, context)
+    def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        total = None
+        for layer in reversed(self.layers) if inverse else self.layers:
+            columns, log_det = map_columns(layer, columns, context, inverse)
+            total = log_det if total is None else total + log_det
+        return columns, total
 
     def prepare(self, x: Array, context: Array | None = None) -> Self:
         """Prepare each layer on what the layers before it make of `x`."""
@@ -32,13 +34,3 @@ class Chain(Flow):
         for layer in self.layers[: max(needy, default=-1) + 1]:
             x = in_blocks(layer.prepare(x, context).to_latent, x, context)[0]
         return self
-
-
-def _compose(
-    maps: Iterable[Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]], x: Tensor, context: Tensor
-) -> tuple[Tensor, Tensor]:
-    total = None
-    for apply in maps:
-        x, log_det = apply(x, context)
-        total = log_det if total is None else total + log_det
-    return x, total

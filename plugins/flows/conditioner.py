@@ -20,7 +20,7 @@ class Conditioner(Module):
     """A ReLU network from (n, inputs) to (n, outputs) that starts at zero.
 
     With `ranks` for the inputs and the outputs, each output depends only on inputs of lower rank, as in Germain,
-    Gregor, Murray and Larochelle, "MADE" (2015). It works on columns, so a layer's transposes copy nothing.
+    Gregor, Murray and Larochelle, "MADE" (2015).
     """
 
     def __init__(
@@ -37,14 +37,17 @@ class Conditioner(Module):
                 self.add_parameter(f"weight{layer}", partial(_uniform, (fan_out, fan_in), scale))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not x.shape[1]:
-            return ops.zeros((ops.shape(x)[0], 1), x) + self.read("bias0", x)[:, 0]
-        columns = ops.matrix_transpose(x)
+        return ops.matrix_transpose(self.on_columns(ops.matrix_transpose(x)))
+
+    def on_columns(self, columns: Tensor) -> Tensor:
+        """From (inputs, n) to (outputs, n)."""
+        if not columns.shape[0]:
+            return self.read("bias0", columns) + ops.zeros((1, ops.shape(columns)[1]), columns)
         for layer in range(self._depth):
-            weight = self.read(f"weight{layer}", x)
-            weight = ops.multiply(weight, ops.asarray(self._masks[layer], x)) if self._masks else weight
-            columns = ops.linear(weight, ops.relu(columns) if layer else columns, self.read(f"bias{layer}", x))
-        return ops.matrix_transpose(columns)
+            weight = self.read(f"weight{layer}", columns)
+            weight = weight * ops.asarray(self._masks[layer], weight) if self._masks else weight
+            columns = ops.linear(weight, ops.relu(columns) if layer else columns, self.read(f"bias{layer}", columns))
+        return columns
 
 
 def make_conditioner(factory: Factory, inputs: int, outputs: int, hidden: Sequence[int]) -> Callable[[Tensor], Tensor]:

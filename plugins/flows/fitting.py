@@ -15,7 +15,7 @@ from karush.core.errors import InputError, check_count
 from karush.core.module import Module
 from karush.core.optimizer import Optimizer
 from karush.core.problem import Batch, Evaluation, Measurement, Problem
-from karush.core.solver import History, Progress, Training
+from karush.core.solver import History, Progress, Run, Training
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.models.inputs import BLOCK_ROWS, host
 from karush.plugins.training.schedules import Cosine
@@ -143,8 +143,29 @@ def train(
         seed=seed,
     )
     run = registry.create("solver", "gradient").solve(problem, training)
-    restore(problem, run.snapshots[registry.create("selector", "best").select(run.candidates).argmax()])
+    _restore_best(problem, run, {**(training.validation or problem.data), **_final_values(problem), "seed": 0})
     return run.history
+
+
+def _final_values(problem: Problem) -> dict[str, float]:
+    return {name: schedule(1.0) for name, schedule in problem.schedules.items()}
+
+
+def _restore_best(problem: Problem, run: Run, judged: Batch) -> None:
+    """Early stopping, among the best snapshot and averages around it.
+
+    Where a fit overfits before its learning rate has fallen, an average takes out the noise that is left
+    (Izmailov, Podoprikhin, Garipov, Vetrov and Wilson, "Averaging weights leads to wider optima", 2018).
+    """
+    selector = registry.create("selector", "best")
+    best = int(selector.select(run.candidates).argmax())
+    windows = [run.snapshots[max(best - reach, 0) : best + reach + 1] for reach in (0, 1, 2, 4)]
+    averages = [[np.mean(values, 0) for values in zip(*window, strict=True)] for window in windows]
+    measurements = []
+    for average in averages:
+        restore(problem, average)
+        measurements.append(problem.measure(judged))
+    restore(problem, averages[selector.select(problem.candidates(measurements)).argmax()])
 
 
 class _Patience:

@@ -1,7 +1,7 @@
 """Bijectors that move each column by a monotone map, whose parameters come from other columns and the context."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 
 import numpy as np
@@ -38,8 +38,18 @@ class Bijector(Flow):
         return ops.matrix_transpose(columns), log_det
 
 
+def map_columns(flow: Flow, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+    """`Bijector.map_columns` for any flow."""
+    if isinstance(flow, Bijector):
+        return flow.map_columns(columns, context, inverse)
+    rows, log_det = (flow.from_latent if inverse else flow.to_latent)(ops.matrix_transpose(columns), context)
+    return ops.matrix_transpose(rows), log_det
+
+
 class _Conditioned(Bijector):
     """Splines, unless a subclass changes `_parameters_each` and `_move`."""
+
+    network: Callable[[Tensor], Tensor]
 
     def __init__(self, features: int, context: int, hidden: Sequence[int], bins: int) -> None:
         super().__init__(features)
@@ -52,21 +62,19 @@ class _Conditioned(Bijector):
         return 3 * self.bins - 1
 
     def _move(self, columns: Tensor, parameters: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        """`parameters` has the shape (n, parameters for each column x columns)."""
-        parameters = ops.reshape(ops.matrix_transpose(parameters), (self._parameters_each, -1))
-        moved, log_slope = spline(ops.reshape(columns, (-1,)), parameters, inverse)
-        shape = columns.shape[0], -1
-        return ops.reshape(moved, shape), ops.sum(ops.reshape(log_slope, shape), 0)
+        moved, log_det = spline(columns, parameters, inverse)
+        return moved, log_det
 
-    def _given(self, columns: Tensor, context: Tensor) -> Tensor:
-        """The conditioner's input, as rows."""
+    def _parameters(self, columns: Tensor, context: Tensor) -> Tensor:
+        """The network's output for these columns, of the shape (parameters for each column x columns, n)."""
         if self.context:
             if context is None:
                 raise InputError(f"This flow needs a context of the shape (rows, {self.context}).")
             context = ops.asarray(table(context, self.context, name="context", finite=False), columns)
             columns = ops.concat([columns, ops.matrix_transpose(context)])
-        # A cell far out in a tail must not overflow the network.
-        return ops.matrix_transpose(ops.clip(columns, -1e3, 1e3))
+        if isinstance(self.network, Conditioner):
+            return self.network.on_columns(columns)
+        return ops.matrix_transpose(self.network(ops.matrix_transpose(columns)))
 
 
 class SplineCoupling(_Conditioned):
@@ -97,7 +105,7 @@ class SplineCoupling(_Conditioned):
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         columns = columns if self._order is None else ops.take(columns, self._order)
         kept, moving = ops.split(columns, (self._kept, self.features - self._kept))
-        moved, log_det = self._move(moving, self.network(self._given(kept, context)), inverse)
+        moved, log_det = self._move(moving, self._parameters(kept, context), inverse)
         columns = ops.concat([kept, moved])
         return columns if self._order is None else ops.take(columns, np.argsort(self._order)), log_det
 
@@ -120,7 +128,7 @@ class AffineCoupling(SplineCoupling):
         super().__init__(features, context=context, hidden=hidden, mask=mask, split=split, conditioner=conditioner)
 
     def _move(self, columns: Tensor, parameters: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        raw_scale, shift = ops.split(ops.matrix_transpose(parameters), [columns.shape[0]] * 2)
+        raw_scale, shift = ops.split(parameters, [columns.shape[0]] * 2)
         scale = ops.sqrt(positive(raw_scale))
         log_det = ops.sum(ops.log(scale), 0)
         return ((columns - shift) / scale, -log_det) if inverse else (columns * scale + shift, log_det)
@@ -137,7 +145,7 @@ class AutoregressiveSpline(_Conditioned):
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         moved = columns
         for _ in range(self.features if inverse else 1):
-            moved, log_det = self._move(columns, self.network(self._given(moved, context)), inverse)
+            moved, log_det = self._move(columns, self._parameters(moved, context), inverse)
         return moved, log_det
 
 
@@ -158,7 +166,7 @@ class ElementwiseSpline(_Conditioned):
         self.network = make_conditioner(conditioner, context, features * self._parameters_each, hidden)
 
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        return self._move(columns, self.network(self._given(columns[:0], context)), inverse)
+        return self._move(columns, self._parameters(columns[:0], context), inverse)
 
 
 def _mask(features: int, mask: Sequence[bool] | None, split: float) -> tuple[bool, ...]:

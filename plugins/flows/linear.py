@@ -23,30 +23,30 @@ class Permutation(Bijector):
 
 
 class LULinear(Bijector):
-    """z = P L U x, from Kingma and Dhariwal, "Glow" (2018). It starts as the fixed permutation P, given by `order`.
+    """z = P L D U x, from Kingma and Dhariwal, "Glow" (2018). It starts as P, the permutation given by `order`.
 
-    One matrix holds both triangles. L and U share its diagonal d as exp(d), so log |det| = 2 sum(d).
+    L and U are triangular with a unit diagonal, and D = diag(exp(log_scale)), so log |det| = sum(log_scale).
     """
 
     def __init__(self, features: int, order: Sequence[int] | None = None) -> None:
         super().__init__(features)
         self.order = _checked(features, range(features) if order is None else order)
-        self._permutation = np.eye(features)[list(self.order)]
-        self.add_parameter("triangles", np.zeros((features, features)))
+        rows, below, identity = list(self.order), np.tri(features, k=-1), np.eye(features)
+        # The scale keeps the size of an optimiser's step, as a map, the same for any width.
+        self._free = np.stack([below[rows], below.T]) * features**-0.5
+        self._fixed = np.stack([identity[rows], identity])
+        self.add_parameter("triangles", np.zeros((2, features, features)))
+        self.add_parameter("log_scale", np.zeros(features))
 
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        # The scale keeps the size of an optimiser's step, as a map, the same for any width.
-        triangles = self.read("triangles", columns) * self.features**-0.5
-        log_diagonal = ops.diagonal(triangles)
-        both = triangles + ops.diag_embed(ops.exp(log_diagonal) - log_diagonal)
-        permutation = ops.asarray(self._permutation, columns)
-        if inverse:
-            lower_undone = ops.solve_triangular(ops.tril(both), ops.matrix_transpose(permutation), upper=False)
-            matrix = ops.solve_triangular(ops.triu(both), lower_undone, upper=True)
-        else:
-            matrix = permutation @ ops.tril(both) @ ops.triu(both)
-        log_det = ops.sum(log_diagonal) * (-2 if inverse else 2)
-        return matrix @ columns, log_det + ops.zeros((ops.shape(columns)[1],), columns)
+        triangles, log_scale = self.read("triangles", columns), self.read("log_scale", columns)
+        left, upper = ops.unstack(triangles * ops.asarray(self._free, columns) + ops.asarray(self._fixed, columns))
+        left, log_det = left * ops.exp(log_scale), ops.broadcast_to(ops.sum(log_scale), ops.shape(columns)[1:])
+        if not inverse:
+            return left @ upper @ columns, log_det
+        unshuffle = ops.asarray(self._fixed[0].T, columns)
+        left_inverse = ops.solve_triangular(unshuffle @ left, unshuffle, upper=False)
+        return ops.solve_triangular(upper, left_inverse, upper=True) @ columns, -log_det
 
 
 def _checked(features: int, order: Sequence[int]) -> tuple[int, ...]:

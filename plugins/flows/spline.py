@@ -11,7 +11,7 @@ from functools import cache, partial
 import numpy as np
 
 from karush.core import ops
-from karush.core.arrays import Tensor
+from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import backend_of
 from karush.core.kernels import Kernel
 
@@ -49,43 +49,45 @@ def run(share: Tensor, chord: Tensor, first: Tensor, last: Tensor, sqrt: Callabl
     return lead / (lead + (tilt + abs(tilt)) + spread / (abs(tilt) + sqrt(tilt * tilt + spread)))
 
 
-def spline(x: Tensor, parameters: Tensor, inverse: bool = False) -> Sequence[Tensor]:
-    """The spline's value and log-slope at `x` of shape (m,), for `parameters` of shape (3K - 1, m)."""
-    if backend := backend_of(x):
-        return backend.run_kernel(_kernel(inverse), x, parameters)
-    return _kernel(inverse).forward(x, parameters) if x.size >= _SMALLEST_COMPILED else formula(x, parameters, inverse)
+def spline(columns: Tensor, parameters: Tensor, inverse: bool = False) -> Sequence[Tensor]:
+    """The moved `columns`, of shape (d, n), and each row's sum of log-slopes. `parameters` is ((3K - 1) d, n)."""
+    if backend := backend_of(columns):
+        return backend.run_kernel(_kernel(inverse), columns, parameters)
+    kernel = _kernel(inverse)
+    return (kernel.forward if columns.size >= _SMALLEST_COMPILED else kernel.formula)(columns, parameters)
 
 
-def formula(x: Tensor, parameters: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+def formula(columns: Tensor, parameters: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
     """`spline` in array operations. Bins are on the leading axis, so that every operation runs along the batch."""
-    bins = (parameters.shape[0] + 1) // 3
-    raw_widths, raw_heights, raw_slopes = ops.split(parameters, (bins, bins, bins - 1))
-    source, target = map(positive, (raw_heights, raw_widths) if inverse else (raw_widths, raw_heights))
-    inside = abs(x) < BOUND
-    source_total, target_total = ops.sum(source, 0), ops.sum(target, 0)
-    place = (ops.where(inside, x, ops.zeros_like(x)) + BOUND) * (source_total / (2 * BOUND))
-    before, chosen = _locate(ops.stop_gradient(source), ops.stop_gradient(place))
-    source_size, target_size = ops.sum(source * chosen, 0), ops.sum(target * chosen, 0)
-    first, last = (positive(ops.sum(raw_slopes * knot, 0)) for knot in (chosen[1:], chosen[:-1]))
-    share = _into_unit_interval((place - ops.sum(source * before, 0)) / source_size)
-    chord = target_size * source_total / (source_size * target_total)
+    bins, shape = (parameters.shape[0] // columns.shape[0] + 1) // 3, ops.shape(columns)
+    x, raw = ops.reshape(columns, (-1,)), ops.reshape(parameters, (3 * bins - 1, shape[0] * shape[1]))
+    raw_widths, raw_heights, raw_slopes = ops.split(raw, (bins, bins, bins - 1))
+    running_sum, zeros = ops.asarray(np.tri(bins + 1, bins, -1), x), ops.zeros_like(x)
+    source, target = (running_sum @ positive(sizes) for sizes in (raw_widths, raw_heights))
+    source, target = (target, source) if inverse else (source, target)
+    inside, source_total, target_total = abs(x) < BOUND, source[bins], target[bins]
+    place = (ops.where(inside, x, zeros) + BOUND) * source_total / (2 * BOUND)
+    ends = _ends_of_bin(source[1:bins] <= place)
+    (left, right), (bottom, top) = ends(source), ends(target)
+    first, last = map(positive, ends(ops.concat([zeros[None], raw_slopes, zeros[None]])))
+    share = _into_unit_interval((place - left) / (right - left))
+    chord = (top - bottom) * source_total / ((right - left) * target_total)
     if inverse:
         share = run(share, 1 / chord, first, last, ops.sqrt)
         log_slope = -ops.log(rise(share, 1 / chord, first, last)[1])
     else:
         share, slope = rise(share, chord, first, last)
         log_slope = ops.log(slope)
-    y = (ops.sum(target * before, 0) + share * target_size) * (2 * BOUND / target_total) - BOUND
-    return ops.where(inside, y, x), ops.where(inside, log_slope, ops.zeros_like(x))
+    y = ops.where(inside, (bottom + share * (top - bottom)) * (2 * BOUND) / target_total - BOUND, x)
+    return ops.reshape(y, shape), ops.sum(ops.reshape(ops.where(inside, log_slope, zeros), shape), 0)
 
 
-def _locate(sizes: Tensor, place: Tensor) -> tuple[Tensor, Tensor]:
-    """Two 0-1 masks shaped like `sizes`: the bins that end before `place`, and the bin that holds it."""
-    bins = sizes.shape[0]
-    inner_knots = ops.matmul(ops.asarray(np.tri(bins - 1, bins), sizes), sizes)
-    index = ops.sum(ops.asarray(inner_knots <= place, sizes), 0)
-    ranks = ops.arange(bins, sizes)[:, None]
-    return ops.asarray(ranks < index, sizes), ops.asarray(ops.equal(ranks, index), sizes)
+def _ends_of_bin(passed: Tensor) -> Callable[[Tensor], list[Tensor]]:
+    """From the inner knots that each entry has `passed`, a function that picks a table's two values around it."""
+    count, index = ops.shape(passed)[1], ops.sum(ops.astype(passed, "int64"), 0)
+    start = index * ops.asarray(count, index) + ops.arange(count, index)
+    both = ops.concat([start, start + ops.asarray(count, index)])
+    return lambda table: ops.unstack(ops.reshape(ops.take(ops.reshape(table, (-1,)), both), (2, count)))
 
 
 def _into_unit_interval(share: Tensor) -> Tensor:
@@ -95,10 +97,11 @@ def _into_unit_interval(share: Tensor) -> Tensor:
 
 @cache
 def _kernel(inverse: bool) -> Kernel:
-    def compiled(name: str, *arrays: Tensor) -> Sequence[Tensor]:
-        from karush.plugins.flows import spline_kernel
+    def compiled(name: str, *arrays: Array) -> Sequence[Array]:
+        # Imported late, because Numba is slow to load and TensorFlow's training never needs it.
+        import karush.plugins.flows.spline_kernel as kernel
 
-        results: Sequence[Tensor] = getattr(spline_kernel, name)(*map(np.ascontiguousarray, arrays))
+        results: Sequence[Array] = getattr(kernel, name)(*arrays)
         return results
 
     if inverse:

@@ -28,25 +28,32 @@ def _compiled(function: Callable[..., Any]) -> Any:
 _positive, _rise, _run = map(_compiled, (spline.positive, spline.rise, spline.run))
 
 
-def forward(x: Array, parameters: Array) -> tuple[Array, Array]:
-    return _transform(x, parameters, inverted=False)
+def forward(columns: Array, parameters: Array) -> tuple[Array, Array]:
+    return _transform(columns, parameters, side=0)
 
 
-def inverse(x: Array, parameters: Array) -> tuple[Array, Array]:
-    return _transform(x, parameters, inverted=True)
+def inverse(columns: Array, parameters: Array) -> tuple[Array, Array]:
+    return _transform(columns, parameters, side=1)
 
 
-def backward(x: Array, parameters: Array, d_y: Array, d_log_slope: Array) -> tuple[Array, Array]:
-    """The gradients of `x` and `parameters`, from those of the results of `forward`."""
-    d_x, d_parameters = np.empty_like(x), np.empty_like(parameters)
-    _pull_back(x, parameters, d_y, d_log_slope, d_x, d_parameters, *_scratch(parameters))
-    return d_x, d_parameters
+def backward(columns: Array, parameters: Array, d_moved: Array, d_log_det: Array) -> tuple[Array, Array]:
+    """The gradients of the arguments of `forward`, from those of its results."""
+    x, raw = _flat(columns, parameters)
+    d_x, d_raw, d_log_slope = np.empty_like(x), np.empty_like(raw), np.empty(columns.shape, x.dtype)
+    d_log_slope[:] = d_log_det
+    _pull_back(x, raw, d_moved.ravel(), d_log_slope.ravel(), d_x, d_raw, *_scratch(raw))
+    return d_x.reshape(columns.shape), d_raw.reshape(parameters.shape)
 
 
-def _transform(x: Array, parameters: Array, inverted: bool) -> tuple[Array, Array]:
+def _transform(columns: Array, parameters: Array, side: int) -> tuple[Array, Array]:
+    x, raw = _flat(columns, parameters)
     y, slope = np.empty_like(x), np.empty_like(x)
-    _push_forward(x, parameters, int(inverted), y, slope, *_scratch(parameters)[:-1])
-    return y, np.log(slope, out=slope)
+    _push_forward(x, raw, side, y, slope, *_scratch(raw)[:-1])
+    return y.reshape(columns.shape), np.log(slope, out=slope).reshape(columns.shape).sum(0)
+
+
+def _flat(columns: Array, parameters: Array) -> tuple[Array, Array]:
+    return columns.ravel(), parameters.ravel().reshape(len(parameters) // len(columns), columns.size)
 
 
 def _scratch(parameters: Array) -> tuple[Array, ...]:

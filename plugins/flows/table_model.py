@@ -12,6 +12,7 @@ from karush.core.flow import Flow
 from karush.core.module import Module
 from karush.plugins.flows.columns import Layout
 from karush.plugins.flows.discrete import Discrete
+from karush.plugins.flows.layers import map_columns
 from karush.plugins.flows.standardise import Standardise
 from karush.plugins.models.inputs import in_blocks
 
@@ -72,9 +73,9 @@ class TableModel(Module):
         if self.body is None:
             return Encoding(given[:, :0], given, log_prob)
         standard, log_slope = (ops.astype(each, dtype) for each in self._standard(columns, noise))
-        z, log_det = self.body.to_latent(ops.matrix_transpose(standard), given)
-        log_base = -0.5 * ops.sum(ops.square(ops.matrix_transpose(z)), 0) - self.body.features * _LOG_ROOT_2_PI
-        return Encoding(z, given, log_base + log_det + log_slope + log_prob)
+        z, log_det = map_columns(self.body, standard, given, inverse=False)
+        log_base = -0.5 * ops.sum(ops.square(z), 0) - self.body.features * _LOG_ROOT_2_PI
+        return Encoding(ops.matrix_transpose(z), given, log_base + log_det + log_slope + log_prob)
 
     def log_prob(self, x: Tensor, context: Tensor = None, dtype: str | None = None) -> Tensor:
         """Every row is scored at the same points of its cell, so its score depends on no other row."""
@@ -90,11 +91,11 @@ class TableModel(Module):
             return x, ops.zeros_like(x[:, 0])
         columns = ops.matrix_transpose(x)
         given = self._given(columns, context, flag_zeros=False)
-        numeric, total = ops.matrix_transpose(self.layout.numeric_part(columns)), 0.0
+        numeric, total = self.layout.numeric_part(columns), 0.0
         for layer in (self.body, self.standardise) if inverse else (self.standardise, self.body):
-            numeric, log_det = (layer.from_latent if inverse else layer.to_latent)(numeric, given)
+            numeric, log_det = map_columns(layer, numeric, given, inverse)
             total = log_det + total
-        return ops.matrix_transpose(self.layout.join(ops.matrix_transpose(numeric), columns)), total
+        return ops.matrix_transpose(self.layout.join(numeric, columns)), total
 
     def draw(self, context: Array, random: np.random.Generator) -> Encoding:
         """A latent draw for each row of `context`, which may have no columns, in its dtype."""

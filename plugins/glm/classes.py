@@ -61,7 +61,7 @@ class Binomial(Family):
     def working(self, eta: Array, y: Array) -> tuple[Array, Array]:
         successes, failures = self._outcomes(y)
         chance, rest = np.exp(self.link.log_mean(eta)), np.exp(self.link.log_complement(eta))
-        slope = self.link.slope(eta)
+        slope = self.link.slope(eta, chance)
         ratio = (slope + 1e-300) / (chance * rest + 1e-300)
         return (successes * rest - failures * chance) * ratio, (successes + failures) * slope * ratio
 

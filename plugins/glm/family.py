@@ -11,6 +11,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_positive
 from karush.core.glm import GLM
 from karush.plugins.glm.links import TINY, Link
+from karush.plugins.models.inputs import numbers
 
 _DISPERSION_RATE = 10.0
 """An optimiser moves log(dispersion) this many times as fast as a network's weights."""
@@ -69,7 +70,8 @@ class Family(GLM):
 
     def working(self, eta: Array, y: Array) -> tuple[Array, Array]:
         """The slope of the log-likelihood in `eta`, and the expected information, at a scale of 1."""
-        mean, slope = self.unit_mean(eta), self.link.slope(eta)
+        mean = self.unit_mean(eta)
+        slope = self.link.slope(eta, mean)
         # Both underflow together, where their ratio tends to 1 under the canonical link.
         ratio = (slope + _UNDERFLOW) / (self.unit_variance(eta, mean) + _UNDERFLOW)
         return (y - mean) * ratio, slope * ratio
@@ -114,7 +116,8 @@ def is_count(y: Array) -> Array:
 
 
 def _in_float64(function: Callable[..., Tensor], eta: Tensor, *others: Tensor) -> Tensor:
-    dtype = ops.dtype(ops.floating(eta)) if ops.is_tensor(eta) or ops.dtype(eta) == "float32" else "float64"
+    eta = numbers("eta", eta)
+    dtype = ops.dtype(eta)
     wide = ops.astype(eta, "float64")
     result = function(wide, *(ops.asarray(other, wide) for other in others))
     return result if dtype == "float64" else ops.astype(ops.clip(result, -1e35, 1e35), dtype)

@@ -13,8 +13,9 @@ from karush.core.glm import GLM
 from karush.plugins.glm import generic
 from karush.plugins.glm.continuous import Gaussian
 from karush.plugins.glm.counts import NegativeBinomial
+from karush.plugins.glm.design import Design
 from karush.plugins.glm.family import Dispersed, resolve_family
-from karush.plugins.glm.irls import IRLS, Design, Solution
+from karush.plugins.glm.irls import IRLS, Solution
 from karush.plugins.glm.links import Identity, Link
 from karush.plugins.glm.result import GLMResult
 from karush.plugins.models import inputs
@@ -58,7 +59,7 @@ def fit(
         rows=rows,
         rank=solution.rank,
         log_likelihood=_total(reported.log_likelihood, design, solution),
-        deviance=_total(lambda eta, y: generic.deviance(family, eta, y), design, solution),
+        deviance=float(solution.deviance),
         steps=solution.steps,
         collinear=_columns(solution.flat > 1e-4, design),
         separating=_columns(solution.runaway > 0.05, design),
@@ -83,9 +84,15 @@ def _design(x: Any, y: Any, family: GLM, offset: Any, weights: Any, intercept: b
     offset = inputs.row_offset(offset, y, family)
     offset = np.zeros((len(x), 1) if family.outputs else len(x)) if offset is None else inputs.host(offset)
     x = x[used]
-    # A median is a value of its column, so a constant column becomes exactly zero.
-    centre = np.median(x[:: len(x) // 256 + 1].astype(float), 0) if intercept else np.zeros(x.shape[1])
+    centre = _centre(x) if intercept else np.zeros(x.shape[1])
     return Design(x, y[used], weights[used], offset[used], centre, intercept)
+
+
+def _centre(x: Array) -> Array:
+    """A typical value of each column that lies far from 0 for its spread. A constant one becomes exactly zero."""
+    some = np.sort(x[:: len(x) // 256 + 1].astype(float), 0)
+    median = some[len(some) // 2]
+    return np.where(np.abs(median) > 4 * some.std(0), median, 0.0)
 
 
 def _solve(design: Design, family: GLM, ridge: float) -> tuple[GLM, Solution]:
@@ -97,10 +104,10 @@ def _solve(design: Design, family: GLM, ridge: float) -> tuple[GLM, Solution]:
     for rounds in range(_MOST_ROUNDS):
         family = family.on_host(generic.fit_parameters(family, eta, design.y, design.weights))
         solution = IRLS(design, family, ridge).solve(warm)
-        change = np.abs(solution.point.eta - eta).max() / (rough.std() or 1.0)
+        change = np.abs(solution.eta - eta).max() / (rough.std() or 1.0)
         if change < 1e-7 or (solution.runaway.any() and rounds > 2):
             return family, solution
-        eta, warm = solution.point.eta, None if solution.runaway.any() else solution.point.coefficients
+        eta, warm = solution.eta, None if solution.runaway.any() else solution.coefficients
     raise SolveError(f"The parameters of the {type(family).__name__} family did not settle.")
 
 
@@ -128,7 +135,7 @@ def _with_dispersion(design: Design, family: GLM, solution: Solution, rows: floa
 
 
 def _total(term: Any, design: Design, solution: Solution) -> float:
-    return float(design.weights @ inputs.in_blocks(lambda *block: [term(*block)], solution.point.eta, design.y)[0])
+    return float(design.total(lambda rows: design.weights[rows] @ term(solution.eta[rows], design.y[rows])))
 
 
 def _uncentred(design: Design, solution: Solution, outputs: int) -> tuple[Array, Array]:
@@ -137,7 +144,7 @@ def _uncentred(design: Design, solution: Solution, outputs: int) -> tuple[Array,
     if design.intercept:
         shift[0, 1:] = -design.centre
     shift = np.kron(np.eye(outputs), shift)
-    return (shift @ solution.point.coefficients).reshape(outputs, -1).T, shift @ solution.covariance @ shift.T
+    return (shift @ solution.coefficients).reshape(outputs, -1).T, shift @ solution.covariance @ shift.T
 
 
 def _columns(involved: Array, design: Design) -> tuple[int, ...]:

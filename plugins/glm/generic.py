@@ -32,7 +32,7 @@ def start(family: GLM, y: Array) -> Array:
 
 def deviance(family: GLM, eta: Array, y: Array) -> Array:
     """Each row's deviance. For a family that states none, -2 log-likelihood."""
-    rows: Array = family.deviance(eta, y) if isinstance(family, Family) else -2 * family.log_likelihood(eta, y)
+    rows: Array = family.unit_deviance(eta, y) if isinstance(family, Family) else -2 * family.log_likelihood(eta, y)
     return rows
 
 

@@ -1,12 +1,7 @@
 """Iteratively reweighted least squares, which is Newton's method with the expected information.
 
-From Nelder and Wedderburn, "Generalized linear models" (1972). Each pass reads the rows once, in blocks that
-fit in the cache, and adds up the deviance, the score and the information.
+From Nelder and Wedderburn, "Generalized linear models" (1972).
 """
-
-from collections.abc import Iterator
-from itertools import combinations_with_replacement
-from typing import Self
 
 import attrs
 import numpy as np
@@ -15,8 +10,8 @@ from karush.core.arrays import Array
 from karush.core.errors import SolveError
 from karush.core.glm import GLM
 from karush.plugins.glm import generic
+from karush.plugins.glm.design import Design, Sums
 
-_BLOCK_CELLS = 2**17
 _MOST_STEPS = 500
 _MOST_HALVINGS = 40
 _RANK_TOLERANCE = 1e-13
@@ -24,47 +19,12 @@ _SUBSAMPLE = 16
 
 
 @attrs.frozen(eq=False)
-class Design:
-    """Rows with a weight above 0. `centre` is taken from x, which keeps the information well conditioned."""
-
-    x: Array
-    y: Array
-    weights: Array
-    offset: Array
-    centre: Array
-    intercept: bool
-
-    @property
-    def width(self) -> int:
-        return int(self.x.shape[1]) + self.intercept
-
-    def every(self, stride: int) -> Self:
-        """A subsample, weighted to stand for all the rows."""
-        x, y, weights, offset = (each[::stride].copy() for each in (self.x, self.y, self.weights, self.offset))
-        return attrs.evolve(self, x=x, y=y, weights=weights * stride, offset=offset)
-
-    def blocks(self, outputs: int) -> Iterator[tuple[slice, Array]]:
-        """Each block of the design matrix, transposed. One buffer holds them all in turn."""
-        size = min(max(_BLOCK_CELLS // max(self.width, outputs**2, 16), 512), len(self.x))
-        buffer = np.ones((self.width, size))
-        for start in range(0, len(self.x), size):
-            rows = slice(start, start + size)
-            block = buffer[:, : len(self.y[rows])]
-            np.subtract(self.x[rows].T, self.centre[:, None], out=block[int(self.intercept) :])
-            yield rows, block
-
-
-@attrs.frozen(eq=False)
 class Point:
-    """Flat coefficients, those of one output after another, and the penalised sums there."""
+    """Flat coefficients, their linear predictor, and the sums there with the penalty added."""
 
     coefficients: Array
     eta: Array
-    deviance: float
-    score: Array
-    information: Array
-    precision: float
-    """The information about a shift of every row's linear predictor."""
+    sums: Sums
 
 
 @attrs.frozen(eq=False)
@@ -74,8 +34,10 @@ class Solution:
     The likelihood is constant along the first, and rises for ever along the second.
     """
 
-    point: Point
+    coefficients: Array
     covariance: Array
+    eta: Array
+    deviance: float
     rank: int
     flat: Array
     runaway: Array
@@ -83,101 +45,100 @@ class Solution:
 
 
 class IRLS:
-    """Minimises (deviance + ridge |coefficients|²) / 2. The intercept has no penalty."""
+    """Minimises (deviance + ridge |coefficients|²) / 2. The intercept has no penalty.
 
-    def __init__(self, design: Design, family: GLM, ridge: float) -> None:
-        self._design, self._family, self._ridge, self._outputs = design, family, ridge, family.outputs or 1
-        self._penalty = np.tile(ridge * (np.arange(design.width) >= design.intercept), self._outputs)
+    It stops when a step would move the linear predictor by less than `tolerance` times its spread.
+    """
+
+    def __init__(self, design: Design, family: GLM, ridge: float, tolerance: float = 1e-7) -> None:
+        self._design, self._family, self._ridge, self._tolerance = design, family, ridge, tolerance
+        self._outputs = family.outputs or 1
+        self._penalty = np.tile(float(ridge) * (np.arange(design.width) >= design.intercept), self._outputs)
         self._unit = float(generic.start(family, design.y[:: len(design.y) // 4096 + 1]).std()) or 1.0
 
     def solve(self, warm: Array | None = None) -> Solution:
         """`warm` holds coefficients that are near the answer."""
         with np.errstate(all="ignore"):
             warm = self._from_subsample() if warm is None else warm
-            if warm is not None and _is_finite(point := self._evaluate(warm)):
-                return self._iterate(point, point)
+            if warm is not None and (point := self._evaluate(warm)).sums.finite:
+                return self._iterate(point, point.sums)
             return self._iterate(*self._cold_start())
 
-    def _iterate(self, point: Point, first: Point) -> Solution:
-        """The information at the `first` point sets the rank, the basis and the tolerances."""
+    def _iterate(self, point: Point, first: Sums) -> Solution:
+        """The `first` information sets the rank, the basis and the scale of the tolerances."""
         basis, flat, sizes = _whiten(first.information)
         scale = first.precision * self._unit**2
         for steps in range(1, _MOST_STEPS + 1):
-            inverse = _inverse(basis.T @ point.information @ basis)
-            whitened = inverse @ (basis.T @ point.score)
-            step, length = basis @ whitened, float(whitened @ whitened)
-            gain = float(step @ point.score)
+            inverse = _inverse(basis.T @ point.sums.information @ basis)
+            whitened = inverse @ (basis.T @ point.sums.score)
+            step = basis @ whitened
+            gain, length = step @ point.sums.score / scale, whitened @ whitened / scale
             # The information along the step has all but gone, and yet the step is not small.
-            runs_away = gain < 1e-9 * min(length, 1e-3 * scale) and length > 1e-9 * scale
-            following = None if runs_away or gain <= 1e-16 * scale else self._search(point, step, scale)
-            if following is None and gain <= 1e-6 * scale:
-                runaway = np.abs(step * sizes) / np.abs(step * sizes).max() if runs_away else np.zeros_like(step)
-                return Solution(point, basis @ inverse @ basis.T, basis.shape[1], flat, runaway, steps)
-            if following is None:
+            runs_away = gain < 1e-9 * min(length, 1e-3) and length > 1e-9
+            arrived = max(gain, 1e-4 * length) <= self._tolerance**2
+            following = None if runs_away or arrived else self._search(point, step, scale)
+            if following:
+                point = following
+            elif gain > 1e-6 and not arrived:
                 break
-            point = following
+            else:
+                return Solution(
+                    coefficients=point.coefficients + step * arrived,
+                    covariance=basis @ inverse @ basis.T,
+                    eta=point.eta,
+                    deviance=point.sums.deviance - self._penalty @ point.coefficients**2,
+                    rank=basis.shape[1],
+                    flat=flat,
+                    runaway=np.abs(step * sizes) / np.abs(step * sizes).max() if runs_away else np.zeros_like(step),
+                    steps=steps,
+                )
         raise SolveError("The GLM did not converge. Try the family's default link, or a ridge penalty.")
 
     def _search(self, point: Point, step: Array, scale: float) -> Point | None:
         """Halve the step until the deviance falls. Near the answer rounding hides that, so the slope decides."""
         for halvings in range(_MOST_HALVINGS):
             trial = self._evaluate(point.coefficients + step / 2**halvings)
-            slack = 1e-12 * (abs(point.deviance) + scale) if abs(step @ trial.score) < step @ point.score else 0.0
-            if _is_finite(trial) and trial.deviance < point.deviance + slack:
+            flatter = abs(step @ trial.sums.score) < 0.99 * step @ point.sums.score
+            slack = 1e-12 * (abs(point.sums.deviance) + scale) * flatter
+            if trial.sums.finite and trial.sums.deviance < point.sums.deviance + slack:
                 return trial
         return None
 
     def _from_subsample(self) -> Array | None:
         """A start from a few of many rows, which saves most of the passes over all of them."""
-        if len(self._design.y) < _SUBSAMPLE * max(2000, 50 * self._design.width):
+        if len(self._design.y) < _SUBSAMPLE * max(1000, 30 * self._design.width):
             return None
         try:
-            rough = IRLS(self._design.every(_SUBSAMPLE), self._family, self._ridge).solve()
+            rough = IRLS(self._design.every(_SUBSAMPLE), self._family, self._ridge, tolerance=0.03).solve()
         except SolveError:
             return None
-        return None if rough.runaway.any() else rough.point.coefficients
+        return None if rough.runaway.any() else rough.coefficients
 
-    def _cold_start(self) -> tuple[Point, Point]:
+    def _cold_start(self) -> tuple[Point, Sums]:
         """Regress on the labels' own linear predictors. If that leaves the link's domain, start from a constant."""
         rough = generic.start(self._family, self._design.y)
-        first = self._evaluate(np.zeros_like(self._penalty, float), rough)
+        first = self._design.sums(self._family, self._unit, None, rough) + self._penalised(0 * self._penalty)
+        if not np.isfinite(first.information).all():
+            raise SolveError("The GLM's sums overflow. Rescale the columns or the labels.")
         basis = _whiten(first.information)[0]
         point = self._evaluate(basis @ (basis.T @ first.score))
-        if self._design.intercept and not (_is_finite(point) and point.deviance < 1e3 * abs(first.deviance)):
+        if self._design.intercept and not (point.sums.finite and point.sums.deviance < 1e3 * abs(first.deviance)):
             constant = np.zeros((self._outputs, self._design.width))
             constant[:, 0] = (rough - self._design.offset).mean(0)
-            point = min(point, self._evaluate(constant.ravel()), key=lambda each: (not _is_finite(each), each.deviance))
-        if not _is_finite(point):
+            other = self._evaluate(constant.ravel())
+            point = point if point.sums.finite and point.sums.deviance < other.sums.deviance else other
+        if not point.sums.finite:
             raise SolveError("The GLM found no start with a finite likelihood. Try the family's default link.")
         return point, first
 
-    def _evaluate(self, coefficients: Array, rough: Array | None = None) -> Point:
-        """With `rough` predictors, the sums are taken there, and the score is that of a regression on them."""
-        design, outputs = self._design, self._outputs
-        matrix = coefficients.reshape(outputs, design.width)
-        eta = np.empty((len(design.y), outputs) if self._family.outputs else len(design.y))
-        score, information = np.zeros_like(matrix), np.zeros((outputs, design.width) * 2)
-        deviance = precision = 0.0
-        for rows, block in design.blocks(outputs):
-            y, weights, offset = design.y[rows], design.weights[rows], design.offset[rows]
-            eta[rows] = (matrix @ block).T.reshape(eta[rows].shape) + offset if rough is None else rough[rows]
-            deviance += weights @ generic.deviance(self._family, eta[rows], y)
-            slopes, curvatures = generic.working(self._family, eta[rows], y, self._unit)
-            slopes, curvatures = slopes.reshape(-1, outputs), curvatures.reshape(-1, outputs, outputs)
-            if rough is not None:
-                curvatures = np.abs(curvatures) * np.eye(outputs)
-                slopes = np.einsum("nii->ni", curvatures) * (rough[rows] - offset).reshape(-1, outputs)
-            score += (slopes.T * weights) @ block.T
-            precision += weights @ np.abs(curvatures[:, 0, 0])
-            for one, other in combinations_with_replacement(range(outputs), 2):
-                information[one, :, other] += (block * (weights * curvatures[:, one, other])) @ block.T
-        upper, pull = np.triu(information.reshape(matrix.size, matrix.size)), self._penalty * coefficients
-        information = upper + np.triu(upper, 1).T + np.diag(self._penalty)
-        return Point(coefficients, eta, deviance + pull @ coefficients, score.ravel() - pull, information, precision)
+    def _evaluate(self, coefficients: Array) -> Point:
+        rows = len(self._design.y)
+        eta = np.empty((rows, self._outputs) if self._family.outputs else rows)
+        sums = self._design.sums(self._family, self._unit, coefficients, eta)
+        return Point(coefficients, eta, sums + self._penalised(coefficients) if self._ridge else sums)
 
-
-def _is_finite(point: Point) -> bool:
-    return bool(np.isfinite(point.deviance) and np.isfinite(point.score).all() and np.isfinite(point.information).all())
+    def _penalised(self, coefficients: Array) -> Sums:
+        return Sums(self._penalty @ coefficients**2, -self._penalty * coefficients, np.diag(self._penalty), 0.0)
 
 
 def _whiten(information: Array) -> tuple[Array, Array, Array]:

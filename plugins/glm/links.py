@@ -33,8 +33,8 @@ class Link(ABC):
         """The inverse of g, in `karush.ops`."""
 
     @abstractmethod
-    def slope(self, eta: Array) -> Tensor:
-        """d mean / d eta, in NumPy."""
+    def slope(self, eta: Array, mean: Array) -> Tensor:
+        """d mean / d eta, in NumPy, from whichever of the two is easier."""
 
     def log_mean(self, eta: Tensor) -> Tensor:
         return ops.log(ops.clip(self.to_mean(eta), TINY))
@@ -58,7 +58,7 @@ class Power(Link):
     def to_mean(self, eta: Tensor) -> Tensor:
         return eta if self.exponent == 1 else self._in_domain(eta) ** (1 / self.exponent)
 
-    def slope(self, eta: Array) -> Tensor:
+    def slope(self, eta: Array, mean: Array) -> Tensor:
         return self._in_domain(eta) ** (1 / self.exponent - 1) / self.exponent
 
     def _in_domain(self, eta: Tensor) -> Tensor:
@@ -92,8 +92,8 @@ class Log(Link):
     def to_mean(self, eta: Tensor) -> Tensor:
         return safe_exp(eta)
 
-    def slope(self, eta: Array) -> Tensor:
-        return safe_exp(eta)
+    def slope(self, eta: Array, mean: Array) -> Tensor:
+        return mean
 
     def log_mean(self, eta: Tensor) -> Tensor:
         return eta
@@ -106,7 +106,7 @@ class Logit(Link):
     def to_mean(self, eta: Tensor) -> Tensor:
         return ops.sigmoid(eta)
 
-    def slope(self, eta: Array) -> Tensor:
+    def slope(self, eta: Array, mean: Array) -> Tensor:
         odds = np.exp(-np.abs(eta))
         return odds / (1 + odds) ** 2
 
@@ -124,7 +124,7 @@ class Probit(Link):
     def to_mean(self, eta: Tensor) -> Tensor:
         return ops.erfc(eta * -math.sqrt(0.5)) / 2
 
-    def slope(self, eta: Array) -> Tensor:
+    def slope(self, eta: Array, mean: Array) -> Tensor:
         return np.exp(-(eta**2) / 2) / math.sqrt(2 * math.pi)
 
     def log_mean(self, eta: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ class CLogLog(Link):
     def to_mean(self, eta: Tensor) -> Tensor:
         return -ops.expm1(-ops.exp(ops.clip(eta, max=10.0)))
 
-    def slope(self, eta: Array) -> Tensor:
+    def slope(self, eta: Array, mean: Array) -> Tensor:
         return np.exp(eta - safe_exp(eta))
 
     def log_mean(self, eta: Tensor) -> Tensor:

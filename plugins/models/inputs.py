@@ -63,8 +63,8 @@ def table(x: Any, features: int | None, names: Names = None, *, name: str = "x",
 
 
 def check_finite(name: str, values: Array, names: Names = None) -> None:
-    if values.size and not (np.isfinite(values.min()) and np.isfinite(values.max())):
-        place = np.unravel_index(np.argmin(np.isfinite(values)), values.shape)
+    if not (finite := np.isfinite(values)).all():
+        place = np.unravel_index(finite.argmin(), values.shape)
         column = f", {column_label(int(place[1]), names)}" if values.ndim == 2 else ""
         raise InputError(f"{name} must be finite, but row {place[0]}{column} is {values[place]}.")
 
