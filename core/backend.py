@@ -62,6 +62,13 @@ class Execution(ABC):
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """Seed the random state that the framework's layers share, and put it back afterwards."""
 
+    def scratch(self, tensor: Tensor) -> Tensor:
+        """The cheapest view of `tensor` for bookkeeping that needs no derivative. It may be a NumPy array.
+
+        The view of a variable can be given to `assign`.
+        """
+        return tensor
+
     @abstractmethod
     def no_gradients(self) -> AbstractContextManager[Any]:
         """A block that saves the work of recording derivatives. Use `ops.stop_gradient` to cut them."""

@@ -37,6 +37,11 @@ class TorchExecution(Execution):
                 generator.manual_seed(seed)
             yield
 
+    def scratch(self, tensor: Tensor) -> Tensor:
+        # On small arrays, a NumPy operation costs a third of a torch one.
+        shares_memory = tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64, torch.int64)
+        return tensor.numpy(force=True) if shares_memory else tensor.detach()
+
     def no_gradients(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
 

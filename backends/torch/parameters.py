@@ -27,6 +27,9 @@ class TorchParameters(Parameters):
             return torch.nn.Parameter(torch.tensor(np.array(value), device=device), trainable)
 
     def assign(self, variable: Tensor, value: Tensor) -> None:
+        if isinstance(variable, np.ndarray):
+            variable[...] = value
+            return
         with torch.no_grad():
             variable.copy_(ops.asarray(value, variable, None))
 

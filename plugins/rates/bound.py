@@ -6,11 +6,12 @@ import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
+from karush.core.dispatch import get_backend
 from karush.core.errors import InputError
 from karush.core.network import Network
 from karush.core.problem import Batch, Evaluation, Measurement, Problem
 from karush.plugins.rates.candidates import RateCandidates
-from karush.plugins.rates.costs import Counter, Outputs
+from karush.plugins.rates.costs import Counter, Memory, Outputs
 from karush.plugins.rates.criteria import AUCS, area_and_proxy, mean_loss
 from karush.plugins.rates.expressions import Criterion
 from karush.plugins.rates.program import Program
@@ -40,13 +41,15 @@ class BoundProblem(Problem):
             raise InputError("The model has nothing to train. To constrain its scores, use solver='thresholds'.")
         self.network, self.program, self._surrogate = network, program, surrogate
         self._classes, like = len(program.tally.classes), network.variables[0]
+        self._scratch, memory = get_backend(like).scratch, Memory(like)
+        self._small = self._scratch(like)
         self.bias = _inspect(network, program.rows.x[:_EXAMPLE_ROWS], self._classes)
         self._factors = _criterion_factors(program)
         self._programs = [program, *([held_out] if held_out else [])]
-        self._counters = [Counter(each, like) for each in self._programs]
+        self._counters = [Counter(each, self._small) for each in self._programs]
         margins = np.zeros(len(program.names)) if margins is None else margins
-        self._outputs = Outputs(program, self._counters[0], margins, like)
-        self.variables, self.buffers = network.variables, [*network.buffers, *self._outputs.state]
+        self._outputs = Outputs(program, self._counters[0], margins, self._small, memory)
+        self.variables, self.buffers = network.variables, [*network.buffers, *memory.variables]
         self.inequalities = _output_names(program)
         self.description = repr((program.objective, list(program.comparisons.values()), surrogate, margins.tolist()))
         self.data = self._columns(program)
@@ -59,23 +62,24 @@ class BoundProblem(Problem):
             yield source.take(source.indices(range(step, step + 1), size)[0] if source.size else None)
 
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
-        side, cells = int("held_out" in batch), batch["cells"]
+        side, cells = int("held_out" in batch), self._scratch(batch["cells"])
         counter, scale = self._counters[side], len(self._programs[side].rows) / cells.shape[0]
         scores = ops.asarray(as_scores(self.network(batch["x"], training), self._classes), self.variables[0])
-        weights = batch.get("weights")
+        weights = self._scratch(batch["weights"]) if "weights" in batch else None
         if weights is not None and self._classes > 2:
             weights = ops.expand_dims(weights)
-        counts = ops.segment_sum(_scaled(indicators(scores), weights), cells, counter.cells)
+        counts = ops.segment_sum(_scaled(indicators(self._scratch(scores)), weights), cells, counter.cells)
         learns = bool(side) or (training and self.validation is None)
         objective, violations, pull = self._outputs(counter(_scaled(counts, scale)), scale == 1, learns)
         extras = [self._criterion(criterion, factor, batch, scores) for criterion, factor in self._factors.items()]
 
         def loss(multipliers: Tensor) -> Tensor:
-            costs = ops.take(_scaled(counter.pull(pull(multipliers)), scale), cells)
+            costs = ops.take(_scaled(counter.pull(pull(self._scratch(ops.asarray(multipliers, scores)))), scale), cells)
             total = surrogate_loss(self._surrogate, scores, _scaled(costs, weights))
             return sum((multipliers[0] * proxy for _, proxy in extras), total)
 
-        return Evaluation(sum((value for value, _ in extras), objective), violations, loss)
+        objective = sum((value for value, _ in extras), ops.asarray(objective, scores))
+        return Evaluation(objective, ops.asarray(violations, scores), loss)
 
     def measure(self, data: Batch) -> Measurement:
         program = self._programs["held_out" in data]

@@ -17,8 +17,24 @@ Pullback: TypeAlias = Callable[[Tensor], Tensor]
 _MOST_DENSE_ENTRIES = 2**16
 _MEMORY = 0.9
 _LEAST_DENOMINATOR = 0.002
-_SHARE_RATE = 0.3
+_SHARE_RATE, _SHARE_MEMORY = 0.05, 0.99
+_CALM = 2.25
+"""Leads whose root mean square is below about 0.15 are not scaled up, so the shares come to rest."""
 _LEAST_SHARE = 1e-3
+
+
+class Memory:
+    """The variables that the stages below keep from step to step."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._backend, self._like = get_backend(like), like
+        self.variables: list[Tensor] = []
+        self.assign = self._backend.assign
+
+    def add(self, values: Array) -> Tensor:
+        variable = self._backend.variable(values.astype(ops.dtype(self._like)), False, str(self._like.device))
+        self.variables.append(variable)
+        return self._backend.scratch(variable)
 
 
 class LinearMap:
@@ -73,15 +89,15 @@ class Counter:
 class Ratios:
     """Rates from their numerators and denominators, along the tangent at a running mean of both."""
 
-    def __init__(self, program: Program, counter: Counter, like: Tensor) -> None:
-        self._backend, self._count = get_backend(like), len(program.rates)
+    def __init__(self, program: Program, counter: Counter, like: Tensor, memory: Memory) -> None:
+        self._memory, self._count = memory, len(program.rates)
         self._varies = ops.asarray(program.varies, like)
-        self.running = self._backend.variable(counter.at_random.astype(ops.dtype(like)), False, str(like.device))
+        self._running = memory.add(counter.at_random)
 
     def __call__(self, statistics: Tensor, is_exact: bool, learns: bool) -> tuple[Tensor, Pullback]:
-        running = statistics if is_exact else self.running * _MEMORY + statistics * (1 - _MEMORY)
+        running = statistics if is_exact else self._running * _MEMORY + statistics * (1 - _MEMORY)
         if learns:
-            self._backend.assign(self.running, running)
+            self._memory.assign(self._running, running)
         tops, bottoms = statistics[: self._count], statistics[self._count :]
         usual = running[self._count :] * self._varies + (1 - self._varies)
         anchors = running[: self._count] / ops.clip(usual, 1e-12) * self._varies
@@ -97,43 +113,49 @@ class Maxima:
     """Outputs from pieces. A maximum is a player of its own, who moves shares towards the larger pieces.
 
     That is the dual of a slack variable. It stays linear in a minibatch's estimates, where a plain maximum of noisy
-    values would be biased.
+    values would be biased. Steps are scaled as in RMSProp, because rates swing wildly while the scores are still
+    close together, and shares that followed them would drive the model's units to zero.
     """
 
-    def __init__(self, program: Program, like: Tensor) -> None:
-        self._backend, blocks = get_backend(like), program.block_of_piece
+    def __init__(self, program: Program, like: Tensor, memory: Memory) -> None:
+        self._memory, blocks = memory, program.block_of_piece
         outputs, even = program.output_of_block[blocks], 1 / np.bincount(blocks)[blocks]
         self._blocks, self._outputs = (ops.asarray(each, like, "int64") for each in (blocks, outputs))
         self._block_count, self._output_count = int(blocks[-1]) + 1, int(outputs[-1]) + 1
         self._floor = ops.asarray(even * _LEAST_SHARE, like)
         ends = np.cumsum(np.bincount(blocks[outputs == 0])).tolist()
         self._objective_blocks = list(zip([0, *ends], ends, strict=False))
-        self.shares = self._backend.variable(even.astype(ops.dtype(like)), False, str(like.device))
+        self._shares, self._squares = memory.add(even), memory.add(np.ones_like(even))
 
     def __call__(self, pieces: Tensor, learns: bool) -> tuple[Tensor, Tensor, Pullback]:
-        grown = ops.maximum(self.shares * ops.exp(ops.clip(pieces * _SHARE_RATE, -5, 5)), self._floor)
-        shares = grown / ops.take(ops.segment_sum(grown, self._blocks, self._block_count), self._blocks)
-        violations = pieces[:0]
-        if self._output_count > 1:
-            violations = ops.segment_sum(self.shares * pieces, self._outputs, self._output_count)[1:]
+        shares, squares = self._shares, self._squares
+        weighted = shares * pieces
         if learns:
-            self._backend.assign(self.shares, shares)
+            leads = pieces - self._block_sums(weighted)
+            self._memory.assign(squares, squares * _SHARE_MEMORY + leads * leads)
+            grown = ops.maximum(shares * ops.exp(leads * (squares + _CALM) ** -0.5 * _SHARE_RATE), self._floor)
+            self._memory.assign(shares, grown / self._block_sums(grown))
         first, *others = (ops.max(pieces[start:stop]) for start, stop in self._objective_blocks)
+        violations = ops.segment_sum(weighted, self._outputs, self._output_count)[1:]
         return sum(others, first), violations, lambda weights: ops.take(weights, self._outputs) * shares
+
+    def _block_sums(self, values: Tensor) -> Tensor:
+        """For each piece, the sum over its block."""
+        if self._block_count == 1:
+            return ops.sum(values)
+        return ops.take(ops.segment_sum(values, self._blocks, self._block_count), self._blocks)
 
 
 class Outputs:
     """From a `Counter`'s statistics to the objective and the violations, leaving out the criteria."""
 
-    def __init__(self, program: Program, counter: Counter, margins: Array, like: Tensor) -> None:
+    def __init__(self, program: Program, counter: Counter, margins: Array, like: Tensor, memory: Memory) -> None:
         self._pieces = LinearMap(program.slopes[:, : len(program.rates)], like)
         self._offsets = ops.asarray(program.piece_offsets(margins), like)
-        self._ratios = Ratios(program, counter, like) if program.varies.any() else None
-        self._maxima = Maxima(program, like) if len(program.offsets) > len(program.constraint_of_output) else None
-        self.state = [
-            *([self._ratios.running] if self._ratios else []),
-            *([self._maxima.shares] if self._maxima else []),
-        ]
+        self._ratios = Ratios(program, counter, like, memory) if program.varies.any() else None
+        self._maxima = (
+            Maxima(program, like, memory) if len(program.offsets) > len(program.constraint_of_output) else None
+        )
 
     def __call__(self, statistics: Tensor, is_exact: bool, learns: bool) -> tuple[Tensor, Tensor, Pullback]:
         rates, pull_rates = self._ratios(statistics, is_exact, learns) if self._ratios else (statistics, _unchanged)

@@ -15,7 +15,7 @@ _ROWS_OF_SMALLEST_GROUP = 8
 _MOST_WORK = 2**24
 """A bound on rows times parameters in one step."""
 _LEAST_STEPS, _MOST_STEPS, _EPOCHS = 1000, 20_000, 5
-_SNAPSHOTS = 40
+_SNAPSHOTS = 25
 
 
 @attrs.frozen(kw_only=True)
@@ -34,7 +34,7 @@ class Settings:
         common = attrs.evolve(common, batch_size=size)
         steps = int(np.clip(_EPOCHS * rows // size, _LEAST_STEPS, _MOST_STEPS))
         # Adam moves every parameter by about its rate, so a step's length grows with the root of their number.
-        optimizer = Optimizer("adam", min(0.05, 0.6 / math.sqrt(parameters)), Cosine(warmup=0.02, end=0.05))
+        optimizer = Optimizer("adam", min(0.05, 0.6 / math.sqrt(parameters)), Cosine(warmup=0.02, end=0.01))
         return attrs.evolve(
             common,
             steps=steps if self.steps is None else self.steps,

@@ -24,9 +24,7 @@ class Evidence:
         self._places = {rate: place for place, rate in enumerate(proportions)}
         is_same = proportions == program.rates
         maps = (program.numerators, program.denominators) if is_same else program.tally.matrices(proportions)
-        weights = program.rows.weights
-        # Weights that are not whole count for Kish's effective number of rows.
-        scale = 1 if program.rows.has_counts else weights.sum() / (weights**2).sum()
+        scale = effective_rows(program.rows.weights) / program.rows.weights.sum()
         self._successes, self._trials = (scale * (each @ table) for each in maps)
 
     def places(self, rates: Sequence[Expression]) -> list[int]:
@@ -45,14 +43,23 @@ class Evidence:
         places = self.places(rates)
         tail = (1 - confidence) / (2 * max(len(places), 1))
         successes, trials = (np.multiply.outer(each[places], growth) for each in (self._successes, self._trials))
-        failures = np.maximum(trials - successes, 0)
-        ends = zip(_lower(successes, failures, tail), 1 - _lower(failures, successes, tail), strict=True)
-        found = dict(zip(places, ends, strict=True))
+        found = dict(zip(places, zip(*clopper_pearson(successes, trials, tail), strict=True), strict=True))
         return {
             rate: _combine(rate, [found[self._places[part]] for part in self._parts[rate]])
             for rate in rates
             if isinstance(rate, Rate)
         }
+
+
+def effective_rows(weights: Array) -> float:
+    """Whole weights count as that many rows, and others for Kish's effective number."""
+    return float(weights.sum() if (weights == np.round(weights)).all() else weights.sum() ** 2 / (weights**2).sum())
+
+
+def clopper_pearson(successes: Array, trials: Array, tail: float) -> tuple[Array, Array]:
+    """Bounds on a binomial proportion, each of which is wrong with a chance of at most `tail`."""
+    failures = np.maximum(trials - successes, 0)
+    return _lower(successes, failures, tail), 1 - _lower(failures, successes, tail)
 
 
 def _lower(successes: Array, failures: Array, tail: float) -> Array:

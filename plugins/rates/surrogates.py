@@ -48,8 +48,9 @@ def surrogate_loss(surrogate: Surrogate, scores: Tensor, costs: Tensor) -> Tenso
     one. For k classes, both are (n, k), and each class is charged what it would save whenever it is not chosen.
     """
     if len(scores.shape) == 1:
-        return ops.matmul(ops.abs(costs), surrogate(ops.sign(costs) * scores))
-    return ops.sum((ops.max(costs, 1, keepdims=True) - costs) * surrogate(_rivals(scores) - scores))
+        return ops.matmul(ops.asarray(abs(costs), scores), surrogate(ops.asarray(ops.sign(costs), scores) * scores))
+    savings = ops.asarray(ops.max(costs, 1, keepdims=True) - costs, scores)
+    return ops.sum(savings * surrogate(_rivals(scores) - scores))
 
 
 def indicators(scores: Tensor) -> Tensor:

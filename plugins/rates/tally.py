@@ -62,7 +62,7 @@ class Tally:
         codes = [rows.sources.codes, rows.labels, *(rows.columns[name].codes for name in sorted(rows.columns))]
         self.cells, examples = combinations(codes)
         self.size = len(examples) * len(classes)
-        self._labels, self._sources = rows.labels[examples], rows.sources.take(examples)
+        self.labels, self._sources = rows.labels[examples], rows.sources.take(examples)
         self._columns = {name: column.take(examples) for name, column in rows.columns.items()}
         self._codes = {
             name: {value: code for code, value in enumerate(column.values)} for name, column in rows.columns.items()
@@ -105,7 +105,7 @@ class Tally:
 
     def _entries(self, rate: Rate) -> list[tuple[Array, Array]]:
         cells, decisions = self._slice(rate), np.arange(len(self.classes))
-        labels, positive = self._labels[cells, None], self._positive(rate)
+        labels, positive = self.labels[cells, None], self._positive(rate)
         if rate.kind not in _NEED_NO_LABELS and (labels == ABSENT).any():
             raise InputError(f"{rate} needs labels, but its data set has none.")
         old = self._baseline(rate, cells)[:, None] if rate.baseline else labels

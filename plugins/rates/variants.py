@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import attrs
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from karush.core.arrays import Array
 from karush.core.network import Network
@@ -15,12 +16,15 @@ from karush.core.selector import TOLERANCE
 from karush.plugins.rates.candidates import Variants
 from karush.plugins.rates.criteria import AUCS
 from karush.plugins.rates.cuts import cut_points, tables_at
-from karush.plugins.rates.program import Program, ratio
+from karush.plugins.rates.program import Program, leaves_of, ratio
 from karush.plugins.rates.scoring import criterion_value, decide, score
 
 _MOST_CUTS, _MOST_ENTRIES = 512, 2**17
-_NEARBY = np.array([-0.15, -0.05, -0.015, 0.015, 0.05, 0.15])
-"""Distances from the snapshot's own threshold, as shares of the cuts."""
+_MOST_METRICS = 64
+_PRICE = 0.1
+"""How much objective a unit of violation is worth, in choosing which cuts to keep."""
+_REACH, _MOST_CORNERS = 0.1, 8
+"""Cuts stay within this of the best one's true and false positive rates. Far ones would mostly fit noise."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -46,9 +50,12 @@ def measure_with_variants(network: Network, program: Program, x: Array, can_shif
             ]
             criteria = np.vstack([criteria, *others])
     numerators, denominators = program.counts(tables, criteria)
-    objective, violations = program.read(ratio(numerators[0], denominators[0]))
+    values = ratio(numerators[0], denominators[0])
+    objective, violations = program.read(values)
+    terms = leaves_of(program.objective)
+    metrics = {repr(term): float(values[program.terms[term]]) for term in terms if len(terms) <= _MOST_METRICS}
     return RateMeasurement(
-        float(objective), violations, numerators=numerators, denominators=denominators, shifts=shifts
+        float(objective), violations, metrics, numerators=numerators, denominators=denominators, shifts=shifts
     )
 
 
@@ -64,15 +71,34 @@ def gather_variants(measurements: Sequence[RateMeasurement]) -> Variants:
 def _promising(program: Program, scores: Array) -> tuple[Array, Array]:
     """The best cut and its neighbours, some near the snapshot's own, and the two constant classifiers."""
     rows, tally = program.rows, program.tally
-    cuts = cut_points(scores, rows.labels, int(np.clip(_MOST_ENTRIES // tally.size, 32, _MOST_CUTS)))
-    tables = tables_at(cuts, scores, tally.cells, rows.weights, tally.size // 2).reshape(len(cuts), -1)
+    order = np.argsort(scores)
+    cuts = cut_points(scores[order], rows.labels[order], int(np.clip(_MOST_ENTRIES // tally.size, 32, _MOST_CUTS)))
+    by_cell = tables_at(cuts, scores[order], tally.cells[order], rows.weights[order], tally.size // 2)
+    tables = by_cell.reshape(len(cuts), -1)
     objectives, excess = program.excess(ratio(*program.counts(tables)))
-    own = np.searchsorted(cuts, 0)
-    best = np.lexsort((np.abs(np.arange(len(cuts)) - own), objectives, excess.max(1, initial=TOLERANCE)))[0]
+    worst, distances = excess.max(1, initial=TOLERANCE), np.abs(np.arange(len(cuts)) - np.searchsorted(cuts, 0))
+    best = np.lexsort((distances, objectives, worst))[0]
+    # Often only a constant is feasible by itself, while a mixture wants cuts that are good and nearly so.
+    compromise = np.lexsort((distances, objectives + worst * _PRICE))[0]
     if any(each.kind in AUCS for each in program.criteria):
         # Every cut has the same AUC, so a selector could not tell a useless one from a good one.
         picks = np.array([best])
     else:
-        picks = np.concatenate([best + np.arange(-1, 2), own + np.round(_NEARBY * len(cuts)), [0, len(cuts)]])
+        curve = np.array([tally.labels == 1, tally.labels != 1]) @ by_cell[..., 0].T
+        picks = np.concatenate([best + np.arange(-1, 2), _corners(compromise, curve), [0, len(cuts)]])
     picks = np.unique(np.clip(picks, 0, len(cuts) - 1).astype(int))
     return -cuts[picks], tables[picks]
+
+
+def _corners(centre: int, curve: Array) -> Array:
+    """Cuts near `centre` that no mixture of their neighbours beats: the corners of the ROC curve's hull there.
+
+    `curve` holds the weight of positive and of negative rows below each cut.
+    """
+    near = np.flatnonzero((np.abs(curve - curve[:, [centre]]) <= _REACH * curve[:, [-1]]).all(0))
+    if len(near) < 2:
+        return near
+    positives, negatives = np.diff(curve[:, near])
+    totals = np.maximum(positives + negatives, 1e-300)
+    corners = near[isotonic_regression(positives / totals, weights=totals).blocks]
+    return np.asarray(corners[np.linspace(0, len(corners) - 1, _MOST_CORNERS).round().astype(int)])

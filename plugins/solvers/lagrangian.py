@@ -23,14 +23,14 @@ class Lagrangian(IterativeSolver):
 
     def init(self, problem: Problem) -> State:
         lowest = np.repeat([0, -np.inf], [len(problem.inequalities), len(problem.equalities)])
-        zeros = ops.zeros(lowest.shape, problem.variables[0])
+        zeros = ops.zeros(lowest.shape, problem.backend.scratch(problem.variables[0]))
         return {"multipliers": zeros, "lowest": ops.asarray(lowest, zeros), **start_ascent(self.optimizer, zeros)}
 
     def step(self, state: State, evaluation: Evaluation) -> tuple[Tensor, State]:
-        weights, gradient = self._weigh(state, evaluation.violations)
+        weights, gradient = self._weigh(state, ops.asarray(evaluation.violations, state["multipliers"]))
         change, moments = ascend(self.optimizer, state, gradient)
         multipliers = ops.maximum(state["multipliers"] + change, state["lowest"])
-        loss = evaluation.loss(ops.concat([ops.ones((1,), weights), weights]))
+        loss = evaluation.loss(ops.asarray(ops.concat([ops.ones((1,), weights), weights]), evaluation.violations))
         return loss, {**state, **moments, "multipliers": multipliers}
 
     def _weigh(self, state: State, violations: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,11 +15,13 @@ from karush.plugins.training.loop import IterativeSolver, State
 
 MOST_SWAP_CONSTRAINTS = 128
 
-_OPTIMIZER = Optimizer("rmsprop", 0.03)
+_OPTIMIZER = Optimizer("rmsprop", 0.01)
 _FIRST_SHARE = 0.1
 """The weight that the constraints share at the start."""
 _LEAST_SHARE = 1e-3
 """The weight that they share however slack they are, so that one which starts to fail is soon felt."""
+_MOST_GROWTH = 50.0
+"""Keeps exp finite in float32."""
 _POWER_ITERATIONS = 2
 _ADDITIVE_SCALE = 0.05
 """An additive step is this much of a multiplicative one, so that the two match at a typical weight."""
@@ -43,7 +45,8 @@ class ProxyLagrangian(IterativeSolver):
         check_choice("update", self.update, ("multiplicative", "additive"))
 
     def init(self, problem: Problem) -> State:
-        count, like = len(problem.inequalities) + 2 * len(problem.equalities), problem.variables[0]
+        count = len(problem.inequalities) + 2 * len(problem.equalities)
+        like = problem.backend.scratch(problem.variables[0])
         weights = np.array([1 - _FIRST_SHARE * bool(count), *np.full(count, _FIRST_SHARE / max(count, 1))])
         state = {"multipliers": ops.asarray(weights, like), "zero": ops.zeros((1,), like)}
         if self.regret == "swap" or (self.regret == "auto" and count <= MOST_SWAP_CONSTRAINTS):
@@ -52,22 +55,23 @@ class ProxyLagrangian(IterativeSolver):
         return {**state, **start_ascent(self.optimizer, ops.zeros((count,), like))}
 
     def step(self, state: State, evaluation: Evaluation) -> tuple[Tensor, State]:
-        weights, violations = state["multipliers"], evaluation.violations
-        count = violations.shape[0]
+        weights, count = state["multipliers"], evaluation.violations.shape[0]
         if not count:
-            return evaluation.loss(weights), state
+            return evaluation.loss(ops.asarray(weights, evaluation.violations)), state
+        violations = ops.asarray(evaluation.violations, weights)
         if equalities := weights.shape[0] - 1 - count:
             violations = ops.concat([violations, -violations[-equalities:]])
             signed = weights[-2 * equalities : -equalities] - weights[-equalities:]
             weights = ops.concat([weights[: -2 * equalities], signed])
         change, moments = ascend(self.optimizer, state, violations)
-        return evaluation.loss(weights), {**state, **moments, **self._play(state, ops.concat([state["zero"], change]))}
+        played = self._play(state, ops.concat([state["zero"], change]))
+        return evaluation.loss(ops.asarray(weights, evaluation.violations)), {**state, **moments, **played}
 
     def _play(self, state: State, change: Tensor) -> State:
         weights = state["multipliers"]
         if "transitions" not in state:
             return {"multipliers": self._move(weights, change)}
-        transitions = self._move(state["transitions"], ops.expand_dims(weights) * change)
+        transitions = self._move(state["transitions"], weights[:, None] * change)
         # The matrix moves little in a step, so power iteration from the last vector tracks the stationary one.
         for _ in range(_POWER_ITERATIONS):
             weights = ops.matmul(weights, transitions)
@@ -76,8 +80,9 @@ class ProxyLagrangian(IterativeSolver):
     def _move(self, distributions: Tensor, change: Tensor) -> Tensor:
         if self.update == "additive":
             return _onto_simplex(distributions + change * _ADDITIVE_SCALE)
-        floored = ops.clip(distributions, _LEAST_SHARE / distributions.shape[-1])
-        return ops.softmax(ops.log(floored) + change)
+        grown = distributions * ops.exp(ops.minimum(change, _MOST_GROWTH))
+        grown = ops.maximum(grown, _LEAST_SHARE / distributions.shape[-1])
+        return grown / ops.sum(grown, -1, keepdims=True)
 
 
 def _onto_simplex(points: Tensor) -> Tensor:

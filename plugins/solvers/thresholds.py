@@ -64,7 +64,7 @@ class _Choices:
     def __init__(self, problem: ThresholdProblem) -> None:
         self._program = program = problem.program
         sizes = np.bincount(problem.groups, minlength=len(problem.variables[0]))
-        members = np.split(np.argsort(problem.groups, kind="stable"), np.cumsum(sizes)[:-1])
+        members = np.split(np.lexsort((problem.scores, problem.groups)), np.cumsum(sizes)[:-1])
         most = max(_LEAST_CUTS, _MOST_CUTS // len(members))
         self._cuts, tables = zip(*(_options(problem, rows, most) for rows in members), strict=True)
         self._tables = sparse.vstack(tables, "csr")

@@ -69,7 +69,7 @@ class Loop:
         self._resume()
         with progress_bar(steps) as show:
             for start, stop in pairwise(index * steps // count for index in range(len(self._records), count + 1)):
-                total = ops.zeros((), self._problem.variables[0])
+                total = ops.zeros((), self._backend.scratch(self._problem.variables[0]))
                 for first in range(start, stop, capacity):
                     chunk = range(first, min(first + capacity, stop))
                     with self._backend.seeded(self._feed.seed(first)):
@@ -106,7 +106,7 @@ class Loop:
         def loss() -> tuple[Tensor, tuple[State, Tensor]]:
             evaluation = self._evaluate(inputs)
             value, next_state = self._solver.step(state, evaluation)
-            return value, (next_state, total + ops.asarray(ops.stop_gradient(evaluation.objective), total))
+            return value, (next_state, total + ops.asarray(evaluation.objective, total))
 
         return self._updater.descend(loss, inputs.get("rate"))
 
