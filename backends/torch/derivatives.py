@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from karush.backends.torch import ops, recording
+from karush.backends.torch import ops, recording, tracing
 from karush.core.arrays import Array, Tensor
 from karush.core.derivatives import Derivatives, Program, Pullback
 
@@ -30,8 +30,9 @@ class TorchDerivatives(Derivatives):
         return value, derivative
 
     def linearize(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
-        jacobian, value = torch.func.jacrev(lambda x: (function(x),) * 2, has_aux=True)(x)
-        return value, jacobian
+        value, pull, *_ = torch.func.vjp(function, x)
+        basis = torch.eye(value.numel(), dtype=value.dtype, device=value.device).reshape(value.numel(), *value.shape)
+        return value, torch.func.vmap(pull)(basis)[0].reshape((*value.shape, *x.shape))
 
     def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.func.vmap(function)
@@ -41,15 +42,16 @@ class TorchDerivatives(Derivatives):
     ) -> Tensor:
         if not _differentiating():
             return value
-        return _WithPullback.apply(self.uncompiled(pullback), value.detach(), *inputs, *constants)
+        kind = _TransformableWithPullback if _transforming() else _WithPullback
+        return kind.apply(self.uncompiled(pullback), value.detach(), *inputs, *constants)
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
         return recording.record(function, inputs)
 
     def trace(self, function: Callable[..., Any], after: int) -> Callable[..., Any]:
         @lru_cache(_MOST_TRACES)
-        def trace_for(_: object) -> _Trace:
-            return _Trace(function, after)
+        def trace_for(_: object) -> tracing.Trace:
+            return tracing.Trace(function, after)
 
         def run(*inputs: Tensor) -> Any:
             # A trace holds first derivatives as plain operations, which cannot all be differentiated again.
@@ -61,7 +63,7 @@ class TorchDerivatives(Derivatives):
 
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         # Nothing can be compiling before the compiler is imported, and importing it takes a second.
-        return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+        return partial(_uncompiled_call(), function) if "torch._dynamo" in sys.modules else function
 
     def host_call(
         self,
@@ -75,8 +77,12 @@ class TorchDerivatives(Derivatives):
 
         if _transforming():
             return list(_HostCall.apply(call, *(x.detach() for x in inputs)))
-        with torch.no_grad():
-            return list(call(*inputs))
+        return list(call(*inputs))
+
+
+@cache
+def _uncompiled_call() -> Any:
+    return torch.compiler.disable(lambda function, *arguments: function(*arguments))
 
 
 def _transforming() -> bool:
@@ -87,42 +93,20 @@ def _differentiating() -> bool:
     return torch.is_grad_enabled() or _transforming() or forward_ad._current_level >= 0
 
 
-class _Trace:
-    """Replays the primitive operations of a function, which skips the dispatch of `torch.func`."""
-
-    def __init__(self, function: Callable[..., Any], after: int) -> None:
-        self._function, self._calls_left = function, after
-
-    def __call__(self, *inputs: Tensor) -> Any:
-        self._calls_left -= 1
-        if self._calls_left == -1:
-            self._function = _flatten(self._function, [x.detach().clone() for x in inputs])
-        return self._function(*inputs)
-
-
-def _flatten(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    module = make_fx(function, _error_on_data_dependent_ops=False)(*inputs)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    forward: Callable[..., Any] = module.forward
-    return forward
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> Tensor:
+    ctx.pullback = inputs[0]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output, *inputs[2:])
+    ctx.save_for_forward(output, *inputs[2:])
+    return output
 
 
 class _WithPullback(torch.autograd.Function):
-    generate_vmap_rule = True
+    """Takes the pullback, the value, and then the tensors that the pullback gets."""
 
     @staticmethod
-    def forward(pullback: Pullback, value: Tensor, *inputs: Tensor) -> Tensor:
-        return value.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.pullback = inputs[0]
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(output, *inputs[2:])
-        ctx.save_for_forward(output, *inputs[2:])
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        return _save(ctx, inputs, inputs[1].clone())
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
@@ -141,6 +125,17 @@ class _WithPullback(torch.autograd.Function):
             # The pullback is linear in the cotangent, so its own pullback is the forward derivative.
             push = torch.func.vjp(lambda x: list(ctx.pullback(output, x, inputs, wanted)), torch.zeros_like(output))[1]
             return push([tangents[index] for index in wanted])[0]
+
+
+class _TransformableWithPullback(_WithPullback):
+    """The form that `torch.func` requires. It costs more at each call."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save)
+
+    @staticmethod
+    def forward(*inputs: Any) -> Tensor:
+        return inputs[1].clone()
 
 
 class _HostCall(torch.autograd.Function):

@@ -4,6 +4,8 @@ With H = L Lᵀ and y = Lᵀ d, the QP is a projection. Each working row of J L�
 `triangle` @ `basis`, where `basis` is orthonormal.
 """
 
+from typing import Any
+
 import numpy as np
 
 from karush.core.arrays import Array
@@ -12,6 +14,7 @@ from karush.plugins.node_solvers.compiled import (
     back_substitute,
     dot,
     forward_substitute,
+    inner,
     kernel,
     largest,
     orthogonalize,
@@ -22,22 +25,34 @@ _FREE, _WORKING, _SKIPPED = 0, 1, 2
 
 
 @kernel
-def solve_qp(
-    lower: Array, step: Array, jacobian: Array, values: Array, scales: Array, equalities: int, multipliers: Array
-) -> bool:
-    """Minimise dᵀH d / 2 + gᵀd with c + J d <= 0, and = 0 in the first rows. `step` goes in as g and comes out as d.
+def workspace(size: int, rows: int) -> tuple[Array, Array, Array, Array]:
+    longest = max(size, rows) + 1
+    return (
+        np.empty((size, size)),
+        np.empty((size + 1, size + 1)),
+        np.empty((4, longest)),
+        np.empty((2, longest), np.int64),
+    )
 
-    A constraint that contradicts the others is left broken, and the result is then False.
+
+@inner
+def solve_qp(
+    lower: Array, jacobian: Array, values: Array, scales: Array, equalities: int, answer: Array, work: Any
+) -> None:
+    """Minimise dᵀH d / 2 + gᵀd with c + J d <= 0, and = 0 in the first rows.
+
+    `answer` goes in with g first, and comes out as d and the multipliers. `work` is a `workspace`. A constraint that
+    contradicts the others is left broken.
     """
-    size, rows = len(step), len(values)
-    basis, triangle = np.empty((min(size, rows), size)), np.empty((min(size, rows) + 1, size + 1))
-    y, normal, trade, lengths = np.empty(size), np.empty(size), np.empty(size + 1), np.empty(rows)
-    working, roles = np.empty(size, np.int64), np.zeros(rows, np.int64)
+    size, rows = len(lower), len(values)
+    basis, triangle, vectors, indices = work
+    step, multipliers, working, roles = answer[:size], answer[size:], indices[0], indices[1]
+    y, normal, trade, lengths = vectors[0], vectors[1, :size], vectors[2], vectors[3]
     for j in range(rows):
-        multipliers[j], lengths[j] = 0.0, np.sqrt(dot(jacobian[j], jacobian[j], size))
+        multipliers[j], roles[j], lengths[j] = 0.0, _FREE, np.sqrt(dot(jacobian[j], jacobian[j], size))
     set_multiple(y, -1.0, step, size)
     forward_substitute(lower, y, size)
-    count, consistent, reach = np.int64(0), True, 0.0
+    count, reach = np.int64(0), 0.0
     for turn in range(10 * (size + rows) + 1):
         set_multiple(step, 1.0, y, size)
         back_substitute(lower, step, size)
@@ -62,7 +77,6 @@ def solve_qp(
                 if blocks and multipliers[working[k]] < amount * trade[k]:
                     amount, leaving = multipliers[working[k]] / trade[k], k
             if not abs(amount) < np.inf:
-                consistent = False
                 break
             for k in range(count):
                 multipliers[working[k]] -= amount * trade[k]
@@ -78,10 +92,9 @@ def solve_qp(
             multipliers[working[leaving]], roles[working[leaving]] = 0.0, _FREE
             count -= 1
             _drop(leaving, count, working, basis, triangle)
-    return consistent
 
 
-@kernel
+@inner
 def _most_broken(step: Array, jacobian: Array, values: Array, scales: Array, lengths: Array, roles: Array) -> int:
     worst, distance, reach = -1, 0.0, largest(step)
     for j in range(len(values)):
@@ -92,7 +105,7 @@ def _most_broken(step: Array, jacobian: Array, values: Array, scales: Array, len
     return worst
 
 
-@kernel
+@inner
 def _drop(leaving: int, count: int, working: Array, basis: Array, triangle: Array) -> None:
     """Remove a working row, and rotate the basis until `triangle` is triangular again."""
     for k in range(leaving, count):

@@ -15,18 +15,17 @@ from karush.core.arrays import Array
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPERATIONS_WORTH_A_THREAD = 2_000_000
+_OPTIONS = {"no_cfunc_wrapper": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 
 
 def kernel(function: Function) -> Function:
     """Compile on first use. Sums may be reordered, which vectorises them, but NaN keeps its meaning."""
-    options = {
-        "cache": True,
-        "nogil": True,
-        "no_cfunc_wrapper": True,
-        "error_model": "numpy",
-        "fastmath": {"reassoc", "contract"},
-    }
-    return cast("Function", numba.njit(**options)(function))
+    return cast("Function", numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+
+
+def inner(function: Function) -> Function:
+    """A part of a kernel. It may not allocate, so it need not count references, which would cost more than its sums."""
+    return cast("Function", numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function))
 
 
 @cache
@@ -46,7 +45,7 @@ def on_all_cores(function: Callable[..., object], samples: int, operations: int,
             future.result()
 
 
-@kernel
+@inner
 def dot(a: Array, b: Array, count: int) -> float:
     total = 0.0
     for i in range(count):
@@ -54,19 +53,39 @@ def dot(a: Array, b: Array, count: int) -> float:
     return total
 
 
-@kernel
+@inner
 def add_multiple(target: Array, factor: float, source: Array, count: int) -> None:
     for i in range(count):
         target[i] += factor * source[i]
 
 
-@kernel
+@inner
 def set_multiple(target: Array, factor: float, source: Array, count: int) -> None:
     for i in range(count):
         target[i] = factor * source[i]
 
 
-@kernel
+@inner
+def scale(target: Array, factor: float, count: int) -> None:
+    for i in range(count):
+        target[i] *= factor
+
+
+@inner
+def clear(target: Array) -> None:
+    for i in range(len(target)):
+        target[i] = 0.0
+
+
+@inner
+def largest_diagonal(matrix: Array) -> float:
+    result = 0.0
+    for i in range(len(matrix)):
+        result = max(result, abs(matrix[i, i]))
+    return result
+
+
+@inner
 def largest(vector: Array) -> float:
     result = 0.0
     for i in range(len(vector)):
@@ -74,14 +93,14 @@ def largest(vector: Array) -> float:
     return result
 
 
-@kernel
+@inner
 def forward_substitute(lower: Array, x: Array, count: int) -> None:
     """x <- L⁻¹ x, for the leading `count` rows."""
     for i in range(count):
         x[i] = (x[i] - dot(lower[i], x, i)) / lower[i, i]
 
 
-@kernel
+@inner
 def back_substitute(lower: Array, x: Array, count: int) -> None:
     """x <- L⁻ᵀ x, for the leading `count` rows."""
     for i in range(count - 1, -1, -1):
@@ -89,24 +108,25 @@ def back_substitute(lower: Array, x: Array, count: int) -> None:
         add_multiple(x, -x[i], lower[i], i)
 
 
-@kernel
-def invert_triangle(lower: Array, count: int) -> Array:
-    inverse = np.zeros((count, count))
+@inner
+def invert_triangle(lower: Array, count: int, inverse: Array) -> None:
+    """Write L⁻¹ into a matrix of zeros."""
     for i in range(count):
+        row = inverse[i]
         for j in range(i):
-            add_multiple(inverse[i], -lower[i, j], inverse[j], j + 1)
-        inverse[i, i] = 1.0
-        set_multiple(inverse[i], 1 / lower[i, i], inverse[i], i + 1)
-    return inverse
+            add_multiple(row, -lower[i, j], inverse[j], j + 1)
+        row[i] = 1.0
+        scale(row, 1 / lower[i, i], i + 1)
 
 
-@kernel
+@inner
 def factor(hessian: Array, jacobian: Array, penalties: Array, shift: float, floor: float, lower: Array) -> bool:
     """The Cholesky factor of H + Jᵀ diag(penalties) J + shift I, if every pivot is above `floor` and rounding."""
+    penalized = largest(penalties) > 0
     for i in range(len(hessian)):
         row = lower[i]
         set_multiple(row, 1.0, hessian[i], i + 1)
-        for j in range(len(penalties)):
+        for j in range(len(penalties) if penalized else 0):
             if penalties[j] != 0:
                 add_multiple(row, penalties[j] * jacobian[j, i], jacobian[j], i + 1)
         forward_substitute(lower, row, i)
@@ -117,7 +137,7 @@ def factor(hessian: Array, jacobian: Array, penalties: Array, shift: float, floo
     return True
 
 
-@kernel
+@inner
 def orthogonalize(vector: Array, basis: Array, count: int, coordinates: Array) -> float:
     """Take the parts along `count` orthonormal rows out of `vector`. Its remaining length, or 0 if that is noise."""
     size = len(vector)

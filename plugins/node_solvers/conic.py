@@ -1,5 +1,6 @@
 """The problem that a `Convex` node hands to its solver."""
 
+from functools import cached_property
 from typing import Self
 
 import attrs
@@ -19,9 +20,10 @@ class ConeSizes:
     semidefinite: tuple[int, ...] = ()
     exponential: int = 0
 
+    @cached_property
     def blocks(self) -> list[tuple[str, Array]]:
         """The kind and the rows, of the shape (cones, length), for each group of cones of one kind and length."""
-        cones = [("zero", 1)] * self.zero + [("second_order", 1)] * self.nonnegative
+        cones = [("zero", 1)] * self.zero + [("nonnegative", 1)] * self.nonnegative
         cones += [("second_order", length) for length in self.second_order]
         cones += [("semidefinite", side * (side + 1) // 2) for side in self.semidefinite]
         cones += [("exponential", 3)] * self.exponential
@@ -62,10 +64,11 @@ class ConeProblem:
     def take(self, samples: Array) -> "ConeProblem":
         return ConeProblem(self.P[samples], self.c[samples], self.A[samples], self.b[samples], self.cones)
 
+    @cached_property
     def units(self) -> tuple[Array, Array]:
         """The size of the objective, of the shape (samples, 1), and of each row, which is the same within a cone."""
         weight = np.maximum(np.abs(self.P).max(axis=(1, 2)), np.abs(self.c).max(axis=1))[:, None]
         lengths = np.abs(self.A).max(axis=2)
-        for _, rows in self.cones.blocks():
+        for _, rows in self.cones.blocks:
             lengths[:, rows] = lengths[:, rows].max(axis=2, keepdims=True)
         return np.where(weight > 0, weight, 1), np.where(lengths > 0, lengths, 1)

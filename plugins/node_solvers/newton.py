@@ -8,7 +8,7 @@ from karush.core.errors import check_count
 from karush.plugins.node_solvers import sqp
 from karush.plugins.node_solvers.base import Attempt, NodeProblem, NodeSolver
 
-_SMALLEST_BATCH_TO_SHRINK = 16
+_ENTRIES_WORTH_SKIPPING = 20_000
 
 
 @attrs.frozen
@@ -38,7 +38,10 @@ def iterate(problem: NodeProblem, begin: Attempt, limit: int, goal: float, fewes
         (running,) = state.progress["phase"][samples].nonzero()
         if not len(running):
             break
-        if len(samples) >= max(_SMALLEST_BATCH_TO_SHRINK, 8 * len(running)):
+        if (
+            len(samples) >= 4 * len(running)
+            and len(samples) * state.size * state.point.shape[1] > _ENTRIES_WORTH_SKIPPING
+        ):
             problem, samples = problem.take(running), samples[running]
     return Attempt(*_split(state.search[:, 0], state.size))
 

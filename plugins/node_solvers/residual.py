@@ -7,14 +7,15 @@ or of a variable do not matter. It is the backward error of Oettli and Prager (1
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.node_solvers.compiled import add_multiple, dot, kernel, largest
+from karush.plugins.node_solvers.compiled import add_multiple, inner, largest
 
 TOLERANCE = 1e-9
 _FLOOR = 1e-4
 
 
-@kernel
-def _weigh(row: Array, u: Array) -> tuple[float, float]:
+@inner
+def weigh(row: Array, u: Array) -> tuple[float, float]:
+    """The sums of |row * u| and of |row|."""
     weighted = plain = 0.0
     for i in range(len(u)):
         weighted += abs(row[i] * u[i])
@@ -22,7 +23,7 @@ def _weigh(row: Array, u: Array) -> tuple[float, float]:
     return weighted, plain
 
 
-@kernel
+@inner
 def measure(
     u: Array,
     multipliers: Array,
@@ -33,19 +34,20 @@ def measure(
     equalities: int,
     forces: Array,
     scales: Array,
+    scratch: Array,
 ) -> float:
     """The residual of one sample, infinite if anything is not finite.
 
     It leaves the size of the terms in each entry of the Lagrangian's gradient in `forces`, and those of each
-    constraint in `scales`.
+    constraint in `scales`. `scratch` needs two rows.
     """
     size, floor = len(u), _FLOOR * max(largest(u), 0.1)
-    imbalance, stiffness = gradient.copy(), np.empty(size)
+    imbalance, stiffness, total = scratch[0], scratch[1], 0.0
     for i in range(size):
-        weighted, stiffness[i] = _weigh(hessian[i], u)
-        forces[i] = abs(gradient[i]) + weighted
+        weighted, stiffness[i] = weigh(hessian[i], u)
+        imbalance[i], forces[i] = gradient[i], abs(gradient[i]) + weighted
     for j in range(len(values)):
-        weighted, plain = _weigh(jacobian[j], u)
+        weighted, plain = weigh(jacobian[j], u)
         scales[j] = weighted + floor * plain + abs(values[j]) + 1e-300
         if multipliers[j] != 0:
             add_multiple(imbalance, multipliers[j], jacobian[j], size)
@@ -54,18 +56,17 @@ def measure(
     residual, strongest = 0.0, largest(forces)
     for i in range(size):
         forces[i] += _FLOOR * strongest + floor * stiffness[i] + 1e-300
-        residual = max(residual, abs(imbalance[i]) / forces[i])
+        residual, total = max(residual, abs(imbalance[i]) / forces[i]), total + forces[i]
     for j in range(len(values)):
         broken = abs(values[j]) if j < equalities else values[j]
-        residual = max(residual, broken / scales[j])
+        residual, total = max(residual, broken / scales[j]), total + scales[j]
         if j >= equalities and multipliers[j] != 0:
             slack = -values[j] / scales[j] if multipliers[j] > 0 else 1.0
             residual = max(residual, min(slack, pull(multipliers[j], jacobian[j], forces)))
-    finite = dot(forces, np.zeros(size), size) + dot(scales, np.zeros(len(scales)), len(scales)) == 0
-    return residual if finite else np.inf
+    return residual if total < np.inf else np.inf
 
 
-@kernel
+@inner
 def pull(multiplier: float, normal: Array, forces: Array) -> float:
     """The largest share that a constraint has in any entry of the Lagrangian's gradient."""
     share = 0.0

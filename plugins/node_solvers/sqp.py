@@ -1,7 +1,7 @@
 """One iteration of sequential quadratic programming, for each sample: Nocedal and Wright (2006), chapter 18.
 
-Samples advance independently, so one may be backtracking while another takes a new step. A full step that raises
-the L1 merit function gets one more step to redeem itself (the watchdog), which keeps convergence quadratic.
+Samples advance independently, so one may be backtracking while another takes a new step. A full step that curved
+constraints make worse gets one more step to redeem itself (the watchdog), which keeps convergence quadratic.
 """
 
 from typing import Any
@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.node_solvers.active_set import solve_qp
+from karush.plugins.node_solvers.active_set import solve_qp, workspace
 from karush.plugins.node_solvers.compiled import (
     add_multiple,
+    clear,
     dot,
     factor,
+    inner,
     kernel,
     largest,
+    largest_diagonal,
     on_all_cores,
     set_multiple,
 )
@@ -48,35 +51,43 @@ class Iterates:
 
 @kernel
 def _advance_batch(first: int, last: int, *batch: Any) -> None:
+    size, rows = batch[5].shape[1], batch[6].shape[1]
+    vectors = np.empty(size), np.empty(rows), np.empty(rows), np.empty(size + rows)
+    _advance_range(first, last, batch, vectors, np.empty((2, size, size)), np.empty((2, size)), workspace(size, rows))
+
+
+@inner
+def _advance_range(first: int, last: int, batch: Any, vectors: Any, matrices: Array, scratch: Array, work: Any) -> None:
     samples, points, searches, progress, f, g, c, jacobians, hessians, equalities, goal, fewest_steps = batch
-    size, rows = g.shape[1], c.shape[1]
-    forces, scales, step, lower = np.empty(size), np.empty(rows), np.empty(size + rows), np.empty((size, size))
+    (forces, scales, spare, step), size, rows = vectors, g.shape[1], c.shape[1]
     for b in range(first, last):
         state, point, search = progress[samples[b]], points[samples[b]], searches[samples[b]]
         if state["phase"] == DONE:
             continue
         jacobian, hessian = jacobians[b % len(jacobians)], hessians[b % len(hessians)]
         u, multipliers, weights = point[:size], point[size:], search[2, size:]
-        residual = measure(u, multipliers, g[b], c[b], jacobian, hessian, equalities, forces, scales)
+        residual = measure(u, multipliers, g[b], c[b], jacobian, hessian, equalities, forces, scales, scratch)
         finite = residual < np.inf and abs(f[b]) < np.inf
-        accepted = finite and _improves(state, f[b] + _penalty(c[b], weights, equalities), residual)
-        if not accepted and not (finite and rows and state["phase"] == FULL_STEP):
-            _backtrack(state, point, search)
+        penalty = _penalty(c[b], weights, equalities)
+        accepted = finite and _improves(state, f[b] + penalty, residual)
+        if not accepted and not (finite and state["phase"] == FULL_STEP and penalty > -1e-6 * state["slope"]):
+            _backtrack(state, point, search, size * (not finite))
             continue
         if accepted and state["phase"] != ESTIMATE and _accept(state, point, search, residual, goal, fewest_steps, u):
             continue
-        _newton_step(state, u, multipliers, g[b], c[b], jacobian, hessian, scales, equalities, lower, step)
+        _convexify(state, u, multipliers, g[b], jacobian, hessian, equalities, spare, matrices)
+        _newton_step(multipliers, g[b], c[b], jacobian, scales, equalities, spare, matrices[0], step, work)
         if state["phase"] == ESTIMATE:
             add_multiple(multipliers, 1.0, step[size:], rows)
             state["phase"] = START
         elif accepted:
-            _aim(state, point, search, step, f[b], g[b], c[b], jacobian, scales, equalities)
+            _aim(state, point, search, step, f[b], g[b], c[b], jacobian, scales, equalities, spare)
         else:
             add_multiple(point, 1.0, step, size + rows)
             state["phase"] = WATCHDOG
 
 
-@kernel
+@inner
 def _penalty(values: Array, weights: Array, equalities: int) -> float:
     total = 0.0
     for j in range(len(values)):
@@ -84,7 +95,7 @@ def _penalty(values: Array, weights: Array, equalities: int) -> float:
     return total
 
 
-@kernel
+@inner
 def _improves(state: Any, merit: float, residual: float) -> bool:
     # Near the answer the merit function is lost in rounding, but the residual is not.
     converging = state["residual"] < 1e-4 and residual < 0.5 * state["residual"]
@@ -92,9 +103,16 @@ def _improves(state: Any, merit: float, residual: float) -> bool:
     return bool(state["phase"] <= START or descends or converging)
 
 
-@kernel
-def _backtrack(state: Any, point: Array, search: Array) -> None:
-    state["length"] *= 0.5 if state["length"] > 0.1 else 0.2
+@inner
+def _backtrack(state: Any, point: Array, search: Array, undefined: int) -> None:
+    """`undefined` is the number of variables if the functions were not finite at the point, and otherwise 0."""
+    crossing = np.inf
+    for i in range(undefined):
+        if point[i] * search[0, i] <= 0 and search[0, i] != 0 and search[1, i] != 0:
+            crossing = min(crossing, abs(search[0, i] / search[1, i]))
+    # The edge of a domain is most often at zero, as for a logarithm or a root.
+    shorter = state["length"] * (0.5 if state["length"] > 0.1 else 0.2)
+    state["length"] = max(0.85 * crossing, 1e-3 * shorter) if crossing <= state["length"] else shorter
     stuck = state["phase"] <= START or state["residual"] <= TOLERANCE or state["length"] < 1e-14
     state["phase"] = DONE if stuck else SHORT_STEP
     set_multiple(point, 1.0, search[0], len(point))
@@ -102,7 +120,7 @@ def _backtrack(state: Any, point: Array, search: Array) -> None:
         add_multiple(point, state["length"], search[1], len(point))
 
 
-@kernel
+@inner
 def _accept(state: Any, point: Array, search: Array, residual: float, goal: float, fewest_steps: int, u: Array) -> bool:
     """Make this the point to search from, and say whether the sample is done."""
     moved = 0.0
@@ -121,52 +139,56 @@ def _accept(state: Any, point: Array, search: Array, residual: float, goal: floa
     return bool(state["phase"] == DONE)
 
 
-@kernel
-def _newton_step(state: Any, u: Array, multipliers: Array, *local: Any) -> None:
-    """Solve the local QP, made convex, for the change in u and in the multipliers."""
-    gradient, values, jacobian, hessian, scales, equalities, lower, step = local
-    size, rows = len(u), len(values)
-    penalties = np.zeros(rows)
-    if state["phase"] == ESTIMATE:
-        # A step too short to reach the inactive constraints leaves the least-squares multipliers of the others.
-        stiffness = (largest(gradient) + 1e-100) / (1e-3 * max(largest(u), 1e-2))
-        factor(np.zeros((size, size)), jacobian, penalties, stiffness, 0.0, lower)
-    else:
-        _convexify(hessian, jacobian, multipliers, equalities, largest(gradient) / state["radius"], penalties, lower)
+@inner
+def _newton_step(multipliers: Array, gradient: Array, values: Array, jacobian: Array, *rest: Any) -> None:
+    """Solve the local QP for the change in u and in the multipliers."""
+    scales, equalities, penalties, lower, step, work = rest
+    size = len(gradient)
     set_multiple(step, 1.0, gradient, size)
-    for j in range(rows):
+    for j in range(len(values)):
         if penalties[j] != 0:
             add_multiple(step, penalties[j] * values[j], jacobian[j], size)
-    solve_qp(lower, step[:size], jacobian, values, scales, equalities, step[size:])
-    for j in range(rows):
+    solve_qp(lower, jacobian, values, scales, equalities, step, work)
+    for j in range(len(values)):
         step[size + j] = (step[size + j] if j < equalities else max(step[size + j], 0.0)) - multipliers[j]
 
 
-@kernel
-def _convexify(
-    hessian: Array, jacobian: Array, multipliers: Array, equalities: int, shift: float, penalties: Array, lower: Array
-) -> None:
+@inner
+def _convexify(state: Any, u: Array, multipliers: Array, gradient: Array, jacobian: Array, *rest: Any) -> None:
     """Factor a positive definite stand-in for H. A penalty on the active rows keeps the step, so it comes first."""
-    scale = largest(hessian.reshape(-1)) or shift or 1.0
-    for weight, floor in ((0.0, 1e-12), (1.0, 0.0), (0.0, 0.0), (1e3, 0.0), (1.0, 0.0)):
+    hessian, equalities, penalties, matrices = rest
+    lower, shift = matrices[0], largest(gradient) / state["radius"]
+    clear(penalties)
+    if state["phase"] == ESTIMATE:
+        # A step too short to reach the inactive constraints leaves the least-squares multipliers of the others.
+        hessian, shift = matrices[1], (largest(gradient) + 1e-100) / (1e-3 * max(largest(u), 1e-2))
+        for i in range(len(u)):
+            clear(hessian[i])
+    elif factor(hessian, jacobian, penalties, 0.0, 1e-12 * largest_diagonal(hessian), lower):
+        return
+    curvature = 0.0
+    for i in range(len(u)):
+        curvature = max(curvature, largest(hessian[i]))
+    scale = curvature or shift or 1.0
+    for weight in (1.0, 0.0, 1e3, 1.0):
         for j in range(len(penalties)):
-            active = weight > 0 and (j < equalities or multipliers[j] > 0)
-            square = dot(jacobian[j], jacobian[j], len(hessian)) if active else 0.0
+            active = state["phase"] != ESTIMATE and (j < equalities or multipliers[j] > 0)
+            square = dot(jacobian[j], jacobian[j], len(u)) if active else 0.0
             penalties[j] = weight * scale / square if square > 0 else 0.0
-        if factor(hessian, jacobian, penalties, 0.0, floor * scale, lower):
+        if factor(hessian, jacobian, penalties, 0.0, 0.0, lower):
             return
-    shift = max(min(shift, 0.1 * scale) if largest(hessian.reshape(-1)) else shift, 1e-8 * scale)
+    shift = max(min(shift, 0.1 * scale) if curvature else shift, 1e-8 * scale)
     while not factor(hessian, jacobian, penalties, shift, 0.0, lower) and shift < np.inf:
         shift *= 4
     factor(hessian, jacobian, penalties, 1.5 * shift, 0.0, lower)
 
 
-@kernel
+@inner
 def _aim(state: Any, point: Array, search: Array, step: Array, *local: Any) -> None:
     """Begin a line search along `step`, with Powell's weights in the merit function."""
-    objective, gradient, values, jacobian, scales, equalities = local
+    objective, gradient, values, jacobian, scales, equalities, predicted = local
     size, rows = len(gradient), len(values)
-    weights, predicted, noise = search[2, size:], np.empty(rows), abs(objective)
+    weights, noise = search[2, size:], abs(objective)
     for j in range(rows):
         needed = 1.5 * abs(point[size + j] + step[size + j])
         weights[j] = max(needed, (weights[j] + needed) / 2)

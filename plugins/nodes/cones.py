@@ -18,19 +18,12 @@ _KINK = 1e-11
 
 class Cone(ABC):
     @abstractmethod
-    def cases(self, s: Array, y: Array) -> Array:
-        """Of the shape (samples, cones, 1)."""
+    def locate(self, s: Array, y: Array) -> tuple[Array, Array, Array]:
+        """For each cone: its case, how far s and y are from optimal, and how far they are from a change of case."""
 
     @abstractmethod
-    def equations(self, s: Tensor, y: Tensor, cases: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def errors(self, s: Array, y: Array) -> Array:
-        """For each cone, how far s and y are from being in it and its dual, and orthogonal."""
-
-    @abstractmethod
-    def margins(self, s: Array, y: Array) -> Array:
-        """For each cone, how far s and y are from a change of case."""
+    def equations(self, s: Tensor, y: Tensor, cases: Tensor) -> Tensor:
+        """`cases` has the shape (samples, cones, 1)."""
 
     def slopes(self, s: Array, y: Array, cases: Array) -> tuple[Array, Array]:
         """The Jacobians of the equations in s and in y, by complex steps, which are exact to rounding."""
@@ -40,17 +33,20 @@ class Cone(ABC):
 
 
 class Zero(Cone):
-    def cases(self, s: Array, y: Array) -> Array:
-        return np.full(s.shape, _NO_SLACK)
+    def locate(self, s: Array, y: Array) -> tuple[Array, Array, Array]:
+        return np.full(s.shape[:-1], _NO_SLACK), np.abs(s[..., 0]), np.ones(s.shape[:-1])
 
     def equations(self, s: Tensor, y: Tensor, cases: Tensor) -> Tensor:
         return s
 
-    def errors(self, s: Array, y: Array) -> Array:
-        return np.abs(s[..., 0])
 
-    def margins(self, s: Array, y: Array) -> Array:
-        return np.ones(s.shape[:-1])
+class Nonnegative(Cone):
+    def locate(self, s: Array, y: Array) -> tuple[Array, Array, Array]:
+        gap = (s - y)[..., 0]
+        return np.where(gap > _KINK, _NO_MULTIPLIER, _NO_SLACK), np.abs(np.minimum(s, y))[..., 0], np.abs(gap)
+
+    def equations(self, s: Tensor, y: Tensor, cases: Tensor) -> Tensor:
+        return ops.where(cases == _NO_SLACK, s, y)
 
 
 class Symmetric(Cone):
@@ -61,32 +57,44 @@ class Symmetric(Cone):
 
     @abstractmethod
     def spectrum(self, v: Array) -> tuple[Array, Array]:
-        """The eigenvalues of v, and its projection onto the cone."""
+        """The eigenvalues of v in rising order, and its projection onto the cone."""
 
-    def cases(self, s: Array, y: Array) -> Array:
-        values = self.spectrum(s - y)[0]
-        none = [values.max(axis=-1) <= _KINK, values.min(axis=-1) >= -_KINK]
-        return np.select(none, [_NO_SLACK, _NO_MULTIPLIER], _ON_BOUNDARY)[..., None]
+    def locate(self, s: Array, y: Array) -> tuple[Array, Array, Array]:
+        values, projection = self.spectrum(s - y)
+        cases = np.where(
+            values[..., -1] <= _KINK, _NO_SLACK, np.where(values[..., 0] >= -_KINK, _NO_MULTIPLIER, _ON_BOUNDARY)
+        )
+        return cases, np.abs(s - projection).max(axis=-1), np.abs(values).min(axis=-1)
 
     def equations(self, s: Tensor, y: Tensor, cases: Tensor) -> Tensor:
         return _by_case(cases, s, y, self.product(s, y))
 
-    def errors(self, s: Array, y: Array) -> Array:
-        errors: Array = np.abs(s - self.spectrum(s - y)[1]).max(axis=-1)
-        return errors
-
-    def margins(self, s: Array, y: Array) -> Array:
-        margins: Array = np.abs(self.spectrum(s - y)[0]).min(axis=-1)
-        return margins
-
     def slopes(self, s: Array, y: Array, cases: Array) -> tuple[Array, Array]:
-        eye, cases = np.eye(s.shape[-1]), cases[..., None]
-        in_s, in_y = (self.product(eye, other[..., None, :]) for other in (y, s))
-        return _by_case(cases, eye, 0.0, in_s), _by_case(cases, 0.0, eye, in_y)
+        # The other two cases are products with the cone's identity.
+        identity = self.identity(s.shape[-1])
+        return self.multiplication(_by_case(cases, identity, 0.0, y)), self.multiplication(
+            _by_case(cases, 0.0, identity, s)
+        )
+
+    @abstractmethod
+    def identity(self, length: int) -> Array: ...
+
+    def multiplication(self, v: Array) -> Array:
+        """The matrix of the product with v."""
+        matrix: Array = self.product(np.eye(v.shape[-1]), v[..., None, :])
+        return matrix
 
 
 class SecondOrder(Symmetric):
-    """s[0] >= |s[1:]|. With a length of 1 it is s >= 0."""
+    """s[0] >= |s[1:]|."""
+
+    def identity(self, length: int) -> Array:
+        return np.eye(1, length)
+
+    def multiplication(self, v: Array) -> Array:
+        matrix = v[..., :1, None] * np.eye(v.shape[-1])
+        matrix[..., 0, :] = matrix[..., 0] = v
+        return matrix
 
     def product(self, s: Tensor, y: Tensor) -> Tensor:
         rest = s[..., :1] * y[..., 1:] + y[..., :1] * s[..., 1:]
@@ -100,6 +108,10 @@ class SecondOrder(Symmetric):
 
 
 class Semidefinite(Symmetric):
+    def identity(self, length: int) -> Array:
+        identity: Array = _pack(np.eye(math.isqrt(2 * length)))
+        return identity
+
     def product(self, s: Tensor, y: Tensor) -> Tensor:
         product = ops.matmul(_unpack(s), _unpack(y))
         return _pack(product + ops.matrix_transpose(product)) / 2
@@ -131,18 +143,20 @@ class Exponential(Cone):
 
     _RATIO_FROM_SLACK, _RATIO_FROM_MULTIPLIER, _FACE_WITH_SLACK, _FACE_WITH_MULTIPLIER = range(2, 6)
 
-    def cases(self, s: Array, y: Array) -> Array:
-        slack, multiplier = np.abs(s).max(axis=-1), np.abs(y).max(axis=-1)
+    def locate(self, s: Array, y: Array) -> tuple[Array, Array, Array]:
+        slack, multiplier, depths = np.abs(s).max(axis=-1), np.abs(y).max(axis=-1), (_depth(s), _depth(_as_primal(y)))
         from_slack, from_multiplier = s[..., 1], -y[..., 0]
         flat = np.maximum(from_slack / slack, from_multiplier / multiplier) < 1e-7
         choices = {
-            _NO_SLACK: slack <= np.maximum(_depth(_as_primal(y)), _KINK),
-            _NO_MULTIPLIER: multiplier <= np.maximum(_depth(s), _KINK),
+            _NO_SLACK: slack <= np.maximum(depths[1], _KINK),
+            _NO_MULTIPLIER: multiplier <= np.maximum(depths[0], _KINK),
             self._FACE_WITH_SLACK: flat & (s[..., 2] > y[..., 2]),
             self._FACE_WITH_MULTIPLIER: flat,
             self._RATIO_FROM_SLACK: from_slack > from_multiplier,
         }
-        return np.select(list(choices.values()), list(choices), self._RATIO_FROM_MULTIPLIER)[..., None]
+        cases = np.select(list(choices.values()), list(choices), self._RATIO_FROM_MULTIPLIER)
+        errors = np.maximum(np.abs(self.equations(s, y, cases[..., None])).max(axis=-1), -np.minimum(*depths))
+        return cases, errors, np.maximum(np.minimum(slack, multiplier), np.maximum(*depths))
 
     def equations(self, s: Tensor, y: Tensor, cases: Tensor) -> Tensor:
         (a, b, c), (p, q, w), case = ops.unstack(s, -1), ops.unstack(y, -1), cases[..., 0]
@@ -156,16 +170,6 @@ class Exponential(Cone):
         return _by_case(
             cases, s, y, ops.where(cases < self._FACE_WITH_SLACK, ops.stack(curved, -1), ops.stack(flat, -1))
         )
-
-    def errors(self, s: Array, y: Array) -> Array:
-        unmet = np.abs(self.equations(s, y, self.cases(s, y))).max(axis=-1)
-        errors: Array = np.maximum(unmet, -np.minimum(_depth(s), _depth(_as_primal(y))))
-        return errors
-
-    def margins(self, s: Array, y: Array) -> Array:
-        smaller = np.minimum(np.abs(s).max(axis=-1), np.abs(y).max(axis=-1))
-        margins: Array = np.maximum(smaller, np.maximum(_depth(s), _depth(_as_primal(y))))
-        return margins
 
 
 def _as_primal(y: Array) -> Array:
@@ -188,4 +192,10 @@ def _by_case(cases: Tensor, no_slack: Tensor, no_multiplier: Tensor, otherwise: 
     return ops.where(cases == _NO_SLACK, no_slack, ops.where(cases == _NO_MULTIPLIER, no_multiplier, otherwise))
 
 
-CONES = {"zero": Zero(), "second_order": SecondOrder(), "semidefinite": Semidefinite(), "exponential": Exponential()}
+CONES = {
+    "zero": Zero(),
+    "nonnegative": Nonnegative(),
+    "second_order": SecondOrder(),
+    "semidefinite": Semidefinite(),
+    "exponential": Exponential(),
+}

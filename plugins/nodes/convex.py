@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import attrs
@@ -9,6 +10,7 @@ import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
+from karush.core.backend import Backend
 from karush.core.errors import InputError
 from karush.core.node import Status
 from karush.core.registry import create
@@ -19,10 +21,13 @@ from karush.plugins.nodes.batching import Batch
 from karush.plugins.nodes.cone_form import ConeForm
 from karush.plugins.nodes.cone_polish import polish
 from karush.plugins.nodes.cones import CONES
-from karush.plugins.nodes.host import Plan
+from karush.plugins.nodes.host import Attached, Plan
 from karush.plugins.nodes.implicit import Equation, solve_by_inverse
 from karush.plugins.nodes.search import choose_solvers
 from karush.plugins.nodes.smooth import SolverNode
+
+# Polishing needs only a rough answer. The samples for which that is not enough go on to the next solver.
+_DEFAULT_SOLVERS: list[dict[str, Any]] = [{"tolerance": 1e-5}, {}, {"method": "scs"}]
 
 
 class Convex(SolverNode, Saveable):
@@ -61,28 +66,17 @@ class Convex(SolverNode, Saveable):
         for (name, shape, _, _), found in zip(form.parameters, batch.sample_shapes, strict=True):
             if found != shape:
                 raise InputError(f"The value of the parameter {name} must end in the shape {shape}, but has {found}.")
-        equation = Equation(batch.backend, self._conditions, solve_by_inverse)
+        equation = _equation(batch.backend, form)
 
-        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Any, Tensor]:
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             z, inverse, cases = found
             z = equation.root(z, [inverse], [cases, _parameter_rows(inputs, z)])
             x = ops.concat([ops.zeros_like(z[:, :1]), z], -1)
             values = [ops.reshape(ops.take(x, at.ravel(), -1), (ops.shape(z)[0], *at.shape)) for at in form.outputs]
-            return tuple(values) if len(values) > 1 else values[0], z[:, form.size :]
+            return tuple(values) if len(values) > 1 else values[0], lambda: z[:, form.size :]
 
         shapes = (form.unknowns,), (form.unknowns, form.unknowns), (form.unknowns - form.size,)
         return Plan(batch.inputs, self._find, [(shape, "float64") for shape in shapes], attach)
-
-    def _conditions(self, z: Tensor, cases: Tensor, parameters: Tensor) -> Tensor:
-        size, blocks = self._form.size, self._form.cones.blocks()
-        linear, samples = self._form.apply(z, parameters), ops.shape(z)[0]
-        parts, order = [linear[:, :size]], [np.arange(size)]
-        for kind, rows in blocks:
-            s, y = (ops.reshape(ops.take(x, size + rows.ravel(), -1), (samples, *rows.shape)) for x in (linear, z))
-            equations = CONES[kind].equations(s, y, ops.expand_dims(ops.take(cases, rows[:, 0], -1)))
-            parts.append(ops.reshape(equations, (samples, rows.size)))
-            order.append(size + rows.ravel())
-        return ops.take(ops.concat(parts, -1), np.argsort(np.concatenate(order)), -1)
 
     def _find(self, *inputs: Array) -> list[Array]:
         for described, values in zip(self._form.parameters, inputs, strict=True):
@@ -90,13 +84,34 @@ class Convex(SolverNode, Saveable):
         parameters = _parameter_rows(inputs, np.zeros((max(map(len, inputs)), 1)))
         problem = self._form.problem(parameters)
         outputs = np.setdiff1d(np.concatenate(self._form.outputs, axis=None), 0) - 1
-        found = polish(problem, choose_solvers(self.solver, problem, ["cvxpy"])[0].solve(problem), outputs)
-        if self.solver is None and len(samples := np.flatnonzero(found.code == Status.NOT_CONVERGED)):
-            rest = problem.take(samples)
-            retried = polish(rest, create("node_solver", "cvxpy", method="scs").solve(rest), outputs)
-            for mine, theirs in zip(*(attrs.astuple(each, recurse=False) for each in (found, retried)), strict=True):
-                mine[samples] = theirs
+        defaults = [create("node_solver", "cvxpy", **options) for options in _DEFAULT_SOLVERS]
+        first, *others = choose_solvers(self.solver, problem, defaults)
+        found = polish(problem, first.solve(problem), outputs)
+        doubted = found.code > Status.DEGENERATE
+        for solver in others:
+            if len(samples := np.flatnonzero(doubted)):
+                retried = polish(rest := problem.take(samples), solver.solve(rest), outputs)
+                for name in attrs.fields_dict(type(found)):
+                    getattr(found, name)[samples] = getattr(retried, name)
+            doubted = found.code == Status.NOT_CONVERGED
         return list(attrs.astuple(found, recurse=False))
+
+
+@lru_cache(32)
+def _equation(backend: Backend, form: ConeForm) -> Equation:
+    return Equation(backend, partial(_conditions, form), solve_by_inverse).traced()
+
+
+def _conditions(form: ConeForm, z: Tensor, cases: Tensor, parameters: Tensor) -> Tensor:
+    size, blocks = form.size, form.cones.blocks
+    linear, samples = form.apply(z, parameters), ops.shape(z)[0]
+    parts, order = [linear[:, :size]], [np.arange(size)]
+    for kind, rows in blocks:
+        s, y = (ops.reshape(ops.take(x, size + rows.ravel(), -1), (samples, *rows.shape)) for x in (linear, z))
+        equations = CONES[kind].equations(s, y, ops.expand_dims(ops.take(cases, rows[:, 0], -1)))
+        parts.append(ops.reshape(equations, (samples, rows.size)))
+        order.append(size + rows.ravel())
+    return ops.take(ops.concat(parts, -1), np.argsort(np.concatenate(order)), -1)
 
 
 def _parameter_rows(inputs: Sequence[Tensor], like: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from karush.core.errors import InputError, check_count
 from karush.core.node import Status
 from karush.plugins.node_solvers.base import Attempt, NodeSolver
 from karush.plugins.nodes.batching import Batch, Inputs
-from karush.plugins.nodes.host import Plan
+from karush.plugins.nodes.host import Attached, Plan
 from karush.plugins.nodes.recorded import RecordedProblem, results
 from karush.plugins.nodes.search import diagnose, search
 from karush.plugins.nodes.smooth import SolverNode, kkt_findings, report
@@ -69,9 +69,9 @@ class DeclarativeNode(SolverNode):
         equation = statement.terms.equation(layout.size, [True, *batch.shared])
         guesses = [] if warm is None else [layout.warm_start(warm, batch)]
 
-        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Any, Tensor]:
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             z = equation.root(found[0], found[1:], [ops.astype(x, "float64") for x in inputs[: count + 1]])
-            return layout.unflatten(z[:, : layout.size]), z[:, layout.size :]
+            return layout.unflatten(z[:, : layout.size]), lambda: z[:, layout.size :]
 
         find = partial(self._find, statement, batch.shared, batch.like)
         inputs = [statement.captured, *batch.inputs, statement.captured_by_start, *guesses]

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -18,6 +18,10 @@ from karush.plugins.nodes.batching import Batch, Inputs
 from karush.plugins.nodes.jacobian import jacobian
 
 Result = TypeVar("Result")
+Attached: TypeAlias = tuple[Any, Callable[[], Tensor] | None]
+"""The value, or a tuple of them, and a function that gives the multipliers if there are any."""
+
+_LAST_OK = Status.DEGENERATE.value
 
 ADVICE = {
     Status.NOT_FINITE: "its input, or the problem at its start, holds NaN or infinity",
@@ -39,8 +43,8 @@ class Plan:
     """From the inputs in NumPy to each sample's status code and residual, and then the arrays of `findings`."""
     findings: Sequence[tuple[Sequence[int | None], str]]
     """The shape for one sample and the dtype of each array that `attach` needs."""
-    attach: Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Any, Tensor | None]]
-    """From the inputs and the findings to the differentiable value, or a tuple of them, and the multipliers."""
+    attach: Callable[[Sequence[Tensor], Sequence[Tensor]], Attached]
+    """From the inputs and the findings to the differentiable results."""
 
 
 class HostNode(Node):
@@ -61,7 +65,10 @@ class HostNode(Node):
     def plan(self, batch: Batch) -> Plan: ...
 
     def solve(self, *inputs: Any, **options: Any) -> Solution:
-        return self._with_batch(self._carry_out, inputs, options)
+        return self._with_batch(self._solution, inputs, options)
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self._with_batch(self._value, inputs, options)
 
     def jacobian(self, *inputs: Any, argument: int | str = 0, **options: Any) -> Any:
         """The derivative of each sample's value in one input, with the axes (*batch, *value, *input)."""
@@ -69,7 +76,7 @@ class HostNode(Node):
         def differentiate(batch: Batch, **settings: Any) -> Any:
             name = batch.names[argument] if argument in range(len(batch.names)) else argument  # type: ignore[index]
             check_choice("argument", name, batch.names)
-            return jacobian(lambda rows: self._carry_out(rows, **settings).value, batch, str(name))
+            return jacobian(partial(self._value, **settings), batch, str(name))
 
         return self._with_batch(differentiate, inputs, options)
 
@@ -81,15 +88,26 @@ class HostNode(Node):
         return {f"input {index}": pair for index, pair in enumerate(zip(inputs, self.input_ranks, strict=True))}, {}
 
     def _with_batch(self, action: Callable[..., Result], inputs: Sequence[Any], options: Mapping[str, Any]) -> Result:
-        check_options(self.arguments, options)
-        named, settings = self.arguments(*inputs, **options)
+        try:
+            named, settings = self.arguments(*inputs, **options)
+        except TypeError as error:
+            check_options(self.arguments, options)
+            raise InputError(f"The call does not fit {type(self).__name__}: {error}") from error
         backend = get_backend(self, *(x for x, _ in named.values()))
         result: Result = backend.uncompiled(lambda: action(Batch(backend, named), **settings))()
         return result
 
-    def _carry_out(self, batch: Batch, **settings: Any) -> Solution:
+    def _value(self, batch: Batch, **settings: Any) -> Any:
+        return self._carry_out(batch, settings)[0]
+
+    def _solution(self, batch: Batch, **settings: Any) -> Solution:
+        value, multipliers, code, residual = self._carry_out(batch, settings)
+        flags = batch.restore(code <= _LAST_OK, "bool"), batch.restore(code, "int64")
+        return Solution(value, *flags, multipliers(), batch.restore(residual, "float64"))
+
+    def _carry_out(self, batch: Batch, settings: Mapping[str, Any]) -> tuple[Any, Callable[[], Tensor], Tensor, Tensor]:
         check_choice("on_failure", self.on_failure, ("raise", "mask"))
-        if any(module._pending for _, module in self._walk()):
+        if self.unbuilt:
             self.build(batch.like)
         plan = self.plan(batch, **settings)
         rows = math.prod(batch.shape) if all(isinstance(length, int) for length in batch.shape) else None
@@ -97,17 +115,19 @@ class HostNode(Node):
         search = partial(_search, plan, type(self).__name__, batch.shape if rows else (), self.on_failure)
         outputs = [((rows, *shape), dtype) for shape, dtype in findings]
         code, residual, *found = batch.backend.host_call(search, plan.inputs, outputs)
-        ok = code <= int(Status.DEGENERATE)
-        masked = self.on_failure == "mask" and rows != 0
-        value, multipliers = plan.attach([_shield(x, ok) for x in plan.inputs] if masked else plan.inputs, found)
-        multipliers = ops.expand_dims(residual)[:, :0] if multipliers is None else multipliers
+        ok = code <= _LAST_OK if self.on_failure == "mask" and rows != 0 else None
+        value, multipliers = plan.attach(plan.inputs if ok is None else [_shield(x, ok) for x in plan.inputs], found)
 
         def restore(x: Tensor) -> Tensor:
-            return batch.restore(ops.where(_along(ok, x), x, ops.zeros_like(x)) if masked else x)
+            return batch.restore(x if ok is None else ops.where(_along(ok, x), x, ops.zeros_like(x)))
 
         value = tuple(map(restore, value)) if isinstance(value, tuple) else restore(value)
-        flags = batch.restore(ok, "bool"), batch.restore(code, "int64")
-        return Solution(value, *flags, restore(multipliers), batch.restore(residual, "float64"))
+        return (
+            value,
+            lambda: restore(multipliers() if multipliers else ops.expand_dims(residual)[:, :0]),
+            code,
+            residual,
+        )
 
 
 def _search(plan: Plan, node: str, shape: tuple[int, ...], on_failure: str, *inputs: Array) -> list[Array]:
@@ -116,7 +136,7 @@ def _search(plan: Plan, node: str, shape: tuple[int, ...], on_failure: str, *inp
         return [np.zeros((0, *(length or 0 for length in sample)), dtype) for sample, dtype in findings]
     with np.errstate(all="ignore"):
         code, residual, *found = plan.search(*(np.ascontiguousarray(x, float) for x in inputs))
-    failed = code > Status.DEGENERATE
+    failed = code > _LAST_OK
     if failed.any():
         if on_failure == "raise":
             raise SolveError(_describe(node, code, shape))
@@ -127,8 +147,8 @@ def _search(plan: Plan, node: str, shape: tuple[int, ...], on_failure: str, *inp
 
 
 def _describe(node: str, code: Array, shape: tuple[int, ...]) -> str:
-    failed = np.flatnonzero(code > Status.DEGENERATE)
-    places = np.argwhere(code.reshape(shape if math.prod(shape) == len(code) > 1 else -1) > Status.DEGENERATE).tolist()
+    failed = np.flatnonzero(code > _LAST_OK)
+    places = np.argwhere(code.reshape(shape if math.prod(shape) == len(code) > 1 else -1) > _LAST_OK).tolist()
     causes = [
         f"For sample {tuple(place) if place[1:] else place[0]}, {ADVICE[Status(code[index])]}."
         for index, place in zip(failed[:3], places, strict=False)

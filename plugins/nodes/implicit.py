@@ -5,6 +5,8 @@ of an equation, whose matrix is Kᵀ, so the same rule gives derivatives of ever
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
 import attrs
 import numpy as np
@@ -34,11 +36,20 @@ class Equation:
         def pullback(z: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> Sequence[Tensor]:
             inputs, factors = saved[:count], saved[count:]
             w = self._adjoint().root(self.solve(factors, -cotangent, True), factors, [z, cotangent, *inputs])
-            return (self.sensitivities or self.pull)(z, w, inputs, wanted)
+            return (self.sensitivities or self._pull)(z, w, inputs, wanted)
 
         return self.backend.with_pullback(z, inputs, pullback, factors)
 
-    def pull(self, z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+    def traced(self) -> "Equation":
+        """The same equation with a faster backward pass. It must capture nothing, and be kept for reuse."""
+
+        @cache
+        def pull(wanted: tuple[int, ...]) -> Callable[..., Any]:
+            return self.backend.trace(lambda z, w, *inputs: self._pull(z, w, inputs, wanted), 1)
+
+        return attrs.evolve(self, sensitivities=lambda z, w, inputs, wanted: pull(tuple(wanted))(z, w, *inputs))
+
+    def _pull(self, z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
         def residual(*chosen: Tensor) -> Tensor:
             replaced = dict(zip(wanted, chosen, strict=True))
             return self.residual(z, *(replaced.get(index, x) for index, x in enumerate(inputs)))

@@ -11,7 +11,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
 from karush.plugins.nodes.batching import Batch, Inputs
-from karush.plugins.nodes.host import HostNode, Plan
+from karush.plugins.nodes.host import Attached, HostNode, Plan
 from karush.plugins.nodes.implicit import Equation, solve_by_inverse, times
 
 _RANK_TOLERANCE = 1e-12
@@ -40,7 +40,7 @@ class LeastSquares(HostNode):
             )
         equation = Equation(batch.backend, partial(_gradient, float(self.ridge)), solve_by_inverse)
 
-        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, None]:
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             return equation.root(found[0], found[1:], [ops.astype(x, "float64") for x in inputs]), None
 
         findings = [((size,), "float64"), ((size, size), "float64")]

@@ -1,6 +1,7 @@
 """Euclidean projections. The host finds the face that the answer lies on, and the derivative is that face's."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,9 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
-from karush.plugins.node_solvers.compiled import kernel, on_all_cores
+from karush.plugins.node_solvers.compiled import inner, kernel, on_all_cores
 from karush.plugins.nodes.batching import Batch
-from karush.plugins.nodes.host import HostNode, Plan
+from karush.plugins.nodes.host import Attached, HostNode, Plan
 
 _KINK = 1e-12
 
@@ -64,7 +65,7 @@ class L1Ball(Projection):
             code, residual, value, level = _threshold(np.abs(x), radius, ball=True)
             return [code, residual, np.copysign(value, x), np.sign(x) * ((value > 0) & (level > 0)), level]
 
-        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             value, level = _onto_face(batch)(inputs, found)
             return ops.where(found[2] > 0, value, ops.astype(inputs[0], batch.dtype)), level
 
@@ -84,10 +85,10 @@ class L2Ball(Projection):
             length = np.linalg.norm(x / unit, axis=1, keepdims=True) * unit
             return [*_closed_form(length, np.abs(length / radius - 1) <= _KINK), unit, length > radius]
 
-        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             x, (unit, outside) = ops.astype(inputs[0], "float64"), found
             length = unit * ops.sqrt(ops.where(outside, ops.sum(ops.square(x / unit), -1, keepdims=True), 1.0))
-            return x * ops.where(outside, radius / length, 1.0), ops.where(outside, length - radius, 0.0)
+            return x * ops.where(outside, radius / length, 1.0), lambda: ops.where(outside, length - radius, 0.0)
 
         return Plan(batch.inputs, find, [((1,), "float64"), ((1,), "bool")], attach)
 
@@ -99,9 +100,9 @@ class LInfBall(Projection):
         self._size(batch)
         radius = float(self.radius)
 
-        def attach(inputs: Sequence[Tensor], _: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        def attach(inputs: Sequence[Tensor], _: Sequence[Tensor]) -> Attached:
             value = ops.clip(x := ops.astype(inputs[0], batch.dtype), -radius, radius)
-            return value, ops.abs(x - value)
+            return value, lambda: ops.abs(x - value)
 
         return Plan(batch.inputs, lambda x: _closed_form(x, np.abs(np.abs(x) / radius - 1) <= _KINK), [], attach)
 
@@ -128,11 +129,10 @@ def _onto_face(batch: Batch) -> Any:
     def of_level(_: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
         return [saved[1] * level_change(saved[1], cotangent)]
 
-    def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
         (value, signs, level), x = found, ops.astype(inputs[0], batch.dtype)
-        return tuple(
-            batch.backend.with_pullback(y, [x], rule, [signs]) for y, rule in ((value, of_value), (level, of_level))
-        )
+        attached = partial(batch.backend.with_pullback, inputs=[x], constants=[signs])
+        return attached(value, pullback=of_value), lambda: attached(level, pullback=of_level)
 
     return attach
 
@@ -166,7 +166,7 @@ def _threshold_batch(first: int, last: int, *batch: Any) -> None:
         residuals[b] = np.inf if np.isnan(level) else 0.0 if inside else abs(total / radius - 1)
 
 
-@kernel
+@inner
 def _michelot(x: Array, top: float, radius: float, candidates: Array) -> float:
     count, level = 0, -radius
     for entry in x:

@@ -13,7 +13,7 @@ from karush.core.errors import InputError
 from karush.plugins.node_solvers.base import Expansion, NodeProblem
 from karush.plugins.node_solvers.compiled import kernel
 from karush.plugins.nodes.batching import Batch, Inputs
-from karush.plugins.nodes.host import Plan
+from karush.plugins.nodes.host import Attached, Plan
 from karush.plugins.nodes.implicit import Equation, solve_tight_rows, times
 from karush.plugins.nodes.search import search
 from karush.plugins.nodes.smooth import SolverNode, kkt_findings, report
@@ -48,9 +48,9 @@ class QP(SolverNode):
         def find(*arrays: Array) -> list[Array]:
             return report(search(QuadraticProblem.of(dict(zip(names, arrays, strict=True))), self.solver))
 
-        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             z = equation.root(found[0], found[1:], [ops.astype(x, "float64") for x in inputs])
-            return z[:, :size], z[:, size:]
+            return z[:, :size], lambda: z[:, size:]
 
         return Plan(batch.inputs, find, kkt_findings(size, equalities + inequalities), attach)
 

@@ -1,7 +1,8 @@
 """A user's problem as recorded programs, with the batched derivatives that solving and differentiating it need."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import attrs
@@ -59,20 +60,17 @@ def results(recording: Recording, *sample: Tensor) -> list[Tensor]:
     return recording.run(*sample)
 
 
-def _lagrangian(terms: Recording, u: Tensor, multipliers: Tensor, *inputs: Tensor) -> Tensor:
-    objective, constraints = terms.run(*inputs, u)
-    return objective + ops.sum(multipliers * constraints)
+def _lagrangian(terms: Recording, inputs: Sequence[Tensor], u: Tensor, weights: Tensor) -> Tensor:
+    return ops.sum(weights * terms.run(*inputs, u)[0])
 
 
-def _derivatives(terms: Recording, u: Tensor, multipliers: Tensor, *inputs: Tensor) -> list[Tensor]:
-    """The objective, the constraints and the gradient of the Lagrangian in one vector, and its Jacobian."""
+def _derivatives(terms: Recording, u: Tensor, weights: Tensor, *inputs: Tensor) -> list[Tensor]:
+    """The gradient of the Lagrangian, the objective and the constraints in one vector, and its Jacobian."""
 
-    def stacked(u: Tensor) -> Tensor:
-        objective, constraints = terms.run(*inputs, u)
-        (gradient,) = terms.backend.vjp(lambda u: _lagrangian(terms, u, multipliers, *inputs), [u], ops.ones((), u))
-        return ops.concat([ops.reshape(objective, (1,)), constraints, gradient])
+    def gradient(u: Tensor) -> Tensor:
+        return ops.concat(terms.backend.vjp(partial(_lagrangian, terms, inputs), [u, weights], ops.ones((), u)))
 
-    return list(terms.backend.linearize(stacked, u))
+    return list(terms.backend.linearize(gradient, u))
 
 
 @lru_cache(128)
@@ -80,19 +78,13 @@ def _kkt_equation(terms: Recording, size: int, shared: tuple[bool, ...]) -> Equa
     """The gradient of the Lagrangian in u and the multipliers is zero."""
 
     def lagrangian(z: Tensor, *inputs: Tensor) -> Tensor:
-        return _lagrangian(terms, z[:size], z[size:], *inputs)
+        return _lagrangian(terms, inputs, z[:size], ops.concat([ops.ones((1,), z), z[size:]]))
 
     def residual(z: Tensor, *inputs: Tensor) -> Tensor:
         values = partial(terms.each, lagrangian, (False, *shared))
         return terms.backend.vjp(lambda z: ops.sum(values(z, *inputs)), [z], ops.ones((), z))[0]
 
-    equation = Equation(terms.backend, residual, solve_tight_rows)
-
-    @cache
-    def traced(wanted: tuple[int, ...]) -> Callable[..., Any]:
-        return terms.backend.trace(lambda z, w, *inputs: equation.pull(z, w, inputs, wanted), 1)
-
-    return attrs.evolve(equation, sensitivities=lambda z, w, inputs, wanted: traced(tuple(wanted))(z, w, *inputs))
+    return Equation(terms.backend, residual, solve_tight_rows).traced()
 
 
 @attrs.frozen(eq=False)
@@ -108,12 +100,13 @@ class RecordedProblem(NodeProblem):
         return self._narrowed(samples, inputs=[take_rows(x, samples) for x in self.inputs], padded=True)
 
     def _expand(self, u: Array, multipliers: Array) -> Expansion:
-        count, split = len(u), 1 + self.constraints
-        batch, shared = [u, multipliers, *self.inputs], [False, False, *self.shared]
+        count, size = u.shape
+        weights = np.concatenate([np.ones((count, 1)), multipliers], axis=1)
+        batch, shared = [u, weights, *self.inputs], [False, False, *self.shared]
         if self.padded:
             # Subsets come in every size, and each size would need a trace of its own.
-            rows = np.arange(1 << (count - 1).bit_length()) % count
+            rows = np.arange(4 ** math.ceil(math.log2(count) / 2)) % count
             batch = [take_rows(x, rows) for x in batch]
         values, slopes = (x[:count] for x in self.terms.evaluate(_derivatives, self.like, shared, *batch))
-        parts = values[:, 0], slopes[:, 0], values[:, 1:split], slopes[:, 1:split], slopes[:, split:]
-        return Expansion(*(np.array(part, order="C") for part in parts))
+        parts = values[:, size], slopes[:, size], values[:, size + 1 :], slopes[:, size + 1 :], slopes[:, :size]
+        return Expansion(*(part.copy() for part in parts))

@@ -12,7 +12,7 @@ from karush.core.errors import InputError, check_choice, check_positive
 from karush.core.node import Status
 from karush.plugins.node_solvers.residual import TOLERANCE
 from karush.plugins.nodes.batching import Batch
-from karush.plugins.nodes.host import HostNode, Plan
+from karush.plugins.nodes.host import Attached, HostNode, Plan
 from karush.plugins.nodes.implicit import Equation
 
 _Function: TypeAlias = Callable[[Tensor], Tensor]
@@ -60,10 +60,10 @@ class SoftTopK(HostNode):
             code = np.where((residual <= TOLERANCE) & (code == Status.INFEASIBLE), Status.OPTIMAL, code)
             return [code[:, 0], residual[:, 0], level, np.where(slope > 1e-100, 1 / slope, 0)]
 
-        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             x = ops.astype(inputs[0], "float64")
             level = Equation(batch.backend, shortfall, _divide).root(found[0], found[1:], [x])
-            return share(level, x), level
+            return share(level, x), lambda: level
 
         return Plan(batch.inputs, find, _ROOT_AND_INVERSE_SLOPE, attach)
 
@@ -134,7 +134,7 @@ class RobustPool(HostNode):
             )
             return [code[:, 0], residual[:, 0], u, np.where(curvature > 0, 1 / curvature, 0)]
 
-        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, None]:
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             equation = Equation(batch.backend, slope, _divide)
             return equation.root(found[0], found[1:], [ops.astype(inputs[0], "float64")])[:, 0], None
 

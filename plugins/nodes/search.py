@@ -17,7 +17,9 @@ from karush.plugins.nodes.verification import Verified, verify
 _FAR = 1e9
 
 
-def choose_solvers(solver: str | NodeSolver | None, problem: object, defaults: Sequence[str]) -> list[NodeSolver]:
+def choose_solvers(
+    solver: str | NodeSolver | None, problem: object, defaults: Sequence[str | NodeSolver]
+) -> list[NodeSolver]:
     """The solver asked for, or else those of the defaults that support the problem."""
     solvers = [registry.resolve("node_solver", each, NodeSolver) for each in (defaults if solver is None else [solver])]
     if able := [each for each in solvers if each.supports(problem)]:

@@ -41,7 +41,7 @@ class Layout:
 
     def flatten(self, u: Any, like: Tensor, missing: float = 0.0) -> Tensor:
         parts = (_tensor(missing if part is None else part, like) for part in self.parts(u))
-        return _vector([ops.broadcast_to(part, shape) for part, shape in zip(parts, self.shapes, strict=True)], like)
+        return _vector([ops.broadcast_to(part, shape) for part, shape in zip(parts, self.shapes, strict=True)])
 
     def unflatten(self, vector: Tensor) -> Any:
         """The converse of `flatten`, on the last axis."""
@@ -76,7 +76,7 @@ class Statement:
     """Gives the start and the lower and upper bounds, as vectors."""
     captured_by_start: Tensor
     terms: Recording
-    """Gives the objective, and a vector of the equalities, inequalities, lower bounds and upper bounds."""
+    """Gives a vector of the objective, equalities, inequalities, lower bounds and upper bounds."""
     captured: Tensor
     constraints: int
     equalities: int
@@ -126,9 +126,9 @@ class _Reader:
                 limit = self.layout.flatten(bound, vector, -sign * np.inf)
                 finite = ops.not_equal(limit, -sign * np.inf)
                 inequalities.append(ops.where(finite, sign * (ops.where(finite, limit, 0.0) - vector), -1.0))
-        constraints = _vector([*equalities, *inequalities], vector)
-        self.constraints, self.equalities = constraints.shape[0], sum(math.prod(x.shape) for x in equalities)
-        return [ops.reshape(objective, ()) if len(objective.shape) else objective, constraints]
+        terms = _vector([objective, *equalities, *inequalities])
+        self.constraints, self.equalities = terms.shape[0] - 1, sum(math.prod(x.shape) for x in equalities)
+        return [terms]
 
     def _bounds(self, inputs: Sequence[Tensor]) -> Sequence[Any]:
         bounds = self._call("bounds", *inputs)
@@ -201,6 +201,6 @@ def _leaves(value: Any, like: Tensor) -> list[Tensor]:
     return [] if value is None else [ops.asarray(value, like)]
 
 
-def _vector(parts: Sequence[Tensor], like: Tensor) -> Tensor:
-    flat = [x if len(x.shape) == 1 else ops.reshape(x, (-1,)) for x in parts] or [ops.zeros((0,), like)]
+def _vector(parts: Sequence[Tensor]) -> Tensor:
+    flat = [x if len(x.shape) == 1 else ops.reshape(x, (-1,)) for x in parts]
     return flat[0] if len(flat) == 1 else ops.concat(flat)

@@ -10,7 +10,7 @@ from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError, check_positive
 from karush.plugins.nodes.batching import Batch, Inputs
-from karush.plugins.nodes.host import HostNode, Plan
+from karush.plugins.nodes.host import Attached, HostNode, Plan
 from karush.plugins.nodes.implicit import Equation, times
 from karush.plugins.nodes.sinkhorn import RIDGE, find_potentials
 
@@ -42,7 +42,7 @@ class OptimalTransport(HostNode):
             )
         equation = Equation(batch.backend, partial(_marginal_errors, sharpness), _solve)
 
-        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, None]:
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             cost, a, b = (ops.astype(x, "float64") for x in inputs)
             total = ops.sum(a, -1, keepdims=True)
             a, b = a / total, b / ops.sum(b, -1, keepdims=True)

@@ -12,6 +12,7 @@ from karush.plugins.node_solvers.residual import TOLERANCE
 from karush.plugins.nodes.irregular import Point
 from karush.plugins.nodes.regular import LOOSE, classify_batch, invert_batch
 
+_GOAL = 1e-13
 _POLISHING_STEPS = 60
 _POLISHING_REACH = 0.02
 
@@ -32,7 +33,7 @@ class Verified:
 
     @property
     def ok(self) -> Array:
-        return self.code <= Status.DEGENERATE
+        return self.code <= Status.DEGENERATE.value
 
     def replace(self, samples: Array, other: "Verified", chosen: Array) -> None:
         """Where `chosen`, take the rows of `other`, which stand for `samples`."""
@@ -45,32 +46,37 @@ class Verified:
 
 
 def verify(problem: NodeProblem, attempt: Attempt) -> Verified:
-    if problem.quadratic:
-        first = None
-    else:
-        attempt = iterate(problem, attempt, 2, goal=np.inf) if attempt.multipliers is None else attempt
-        first = problem.expand(attempt.value, _multipliers(attempt))
-    # One step is taken even at the answer, to see whether the curvature holds still.
-    polished = iterate(problem, attempt, _POLISHING_STEPS, goal=1e-13, fewest_steps=int(first is not None))
-    u, multipliers = polished.value, _multipliers(polished)
-    local = problem.expand(u, multipliers)
-    residual, forces, roles = np.empty(len(u)), np.empty_like(u), np.zeros(multipliers.shape, np.int8)
-    measured = u, multipliers, *local.arrays[1:], problem.equalities, residual, forces, roles
-    on_all_cores(classify_batch, len(u), u.shape[1] * (u.shape[1] + problem.constraints), *measured)
-    converged = (residual <= TOLERANCE) & np.isfinite(local.objective) & _near(attempt.value, u)
+    attempt = iterate(problem, attempt, 2, goal=np.inf) if attempt.multipliers is None else attempt
+    u, multipliers = attempt.value, _multipliers(attempt)
+    first, residual, forces, roles = _classify(problem, u, multipliers)
+    local, near = first, np.True_
+    if not (problem.quadratic and residual.max() <= _GOAL):
+        # Unless the curvature is constant, one step is taken even at the answer, to see whether it holds still.
+        polished = iterate(problem, attempt, _POLISHING_STEPS, _GOAL, fewest_steps=int(not problem.quadratic))
+        u, multipliers, near = polished.value, _multipliers(polished), _near(u, polished.value)
+        local, residual, forces, roles = _classify(problem, u, multipliers)
+    converged = (residual <= TOLERANCE) & np.isfinite(local.objective) & near
 
     tight, regular = roles != LOOSE, converged.copy()
     width = u.shape[1] + int(tight.sum(axis=1).max())
     inverse = np.zeros((len(u), width, width))
     on_all_cores(invert_batch, len(u), width**3, local.jacobian, local.hessian, roles, regular, inverse)
-    settled = _settled(first, local, inverse, forces, u) if first else np.ones(len(u), bool)
-    code = np.where(converged, Status.OPTIMAL, Status.NOT_CONVERGED)
+    settled = converged if problem.quadratic else _settled(first, local, inverse, forces, u)
+    code = np.where(converged, Status.OPTIMAL.value, Status.NOT_CONVERGED.value)
     for sample in np.flatnonzero(converged & ~(regular & settled)):
         one = np.array([sample])
         point = Point(problem.take(one), u[sample], multipliers[sample], local.take(one), roles[sample])
         code[sample], exact = point.status(bool(settled[sample])), point.inverse()
         inverse[sample] = np.pad(exact, (0, width - len(exact)))
     return Verified(code, residual, local.objective.copy(), np.concatenate([u, multipliers * tight], 1), tight, inverse)
+
+
+def _classify(problem: NodeProblem, u: Array, multipliers: Array) -> tuple[Expansion, Array, Array, Array]:
+    local = problem.expand(u, multipliers)
+    results = np.empty(len(u)), np.empty_like(u), np.zeros(multipliers.shape, np.int8)
+    arguments = u, multipliers, *local.arrays[1:], problem.equalities, *results
+    on_all_cores(classify_batch, len(u), u.shape[1] * (u.shape[1] + problem.constraints), *arguments)
+    return local, *results
 
 
 def _multipliers(attempt: Attempt) -> Array:
