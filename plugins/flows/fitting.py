@@ -18,16 +18,18 @@ from karush.core.problem import Batch, Evaluation, Measurement, Problem
 from karush.core.solver import History, Progress, Run, Training
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.models.inputs import BLOCK_ROWS, host
+from karush.plugins.training.feed import Feed
 from karush.plugins.training.schedules import Cosine
 from karush.plugins.training.snapshots import restore
 
 Rows: TypeAlias = Mapping[str, Array]
 """Checked columns in float64: "x" and "weights", and any of "context", "y" and "offset"."""
 
-OPTIMIZER = Optimizer("adam", 0.005, Cosine(warmup=0.1), clip_norm=5.0)
+OPTIMIZER = Optimizer("adam", 0.01, Cosine(warmup=0.1), clip_norm=5.0)
 _SNAPSHOTS = 30
 _PATIENCE = 12
 _FEWEST_TO_SPLIT = 20
+_MOST_CANONICAL = 50_000
 
 
 @attrs.frozen(eq=False)
@@ -101,6 +103,15 @@ def counted(rows: Mapping[str, Tensor]) -> Rows:
     return columns if columns["weights"].all() else select(columns, columns["weights"] > 0)
 
 
+def canonical(rows: Rows) -> Rows:
+    """Whole weights written out as repeats, and the rows sorted, so that neither form nor order changes a fit."""
+    weights = rows["weights"]
+    if weights.sum() > _MOST_CANONICAL or (weights % 1).any():
+        return rows
+    order = np.lexsort(np.column_stack([column for name, column in rows.items() if name != "weights"]).T)
+    return {**select(rows, np.repeat(order, weights[order].astype(int))), "weights": np.ones(int(weights.sum()))}
+
+
 def hold_out(rows: Rows, share: float | None, eligible: Array | None = None) -> tuple[Rows, Rows | None]:
     """The training rows, and a `share` of the `eligible` rows to hold out.
 
@@ -123,32 +134,32 @@ def train(
     problem: Likelihood,
     held: Rows | None,
     *,
-    seed: int,
     steps: int | None,
     batch_size: int | None,
     optimizer: object,
     callback: Any,
+    **settings: Any,
 ) -> History:
-    """Solve `problem`, and leave its variables at the snapshot that is best on the `held` rows."""
+    """Solve `problem`, and leave its variables at their best on the `held` rows. `settings` go to `Training`."""
     rows = problem.data["x"].shape[0]
-    batch_size = (512 if rows >= 8192 else 256) if batch_size is None else batch_size
-    callbacks = [*(callback if isinstance(callback, list | tuple) else [callback])]
+    callbacks = callback if isinstance(callback, list | tuple) else [callback]
     training = Training(
-        steps=int(np.clip(rows // 4, 500, 3000)) if steps is None else steps,
-        batch_size=batch_size,
+        steps=_default_steps(rows) if steps is None else steps,
+        batch_size=(512 if rows >= 8192 else 256) if batch_size is None else batch_size,
         optimizer=OPTIMIZER.overridden_by(optimizer),
         snapshots=_SNAPSHOTS,
         validation=None if held is None else problem.tensors(held),
         callback=[*callbacks, _Patience() if steps is None and held is not None else None],
-        seed=seed,
+        **settings,
     )
     run = registry.create("solver", "gradient").solve(problem, training)
-    _restore_best(problem, run, {**(training.validation or problem.data), **_final_values(problem), "seed": 0})
+    _restore_best(problem, run, Feed(problem, training).judged())
     return run.history
 
 
-def _final_values(problem: Problem) -> dict[str, float]:
-    return {name: schedule(1.0) for name, schedule in problem.schedules.items()}
+def _default_steps(rows: int) -> int:
+    """More rows bear more training before they are overfitted."""
+    return int(np.clip(10 * rows**0.5, 60, 10_000))
 
 
 def _restore_best(problem: Problem, run: Run, judged: Batch) -> None:

@@ -14,13 +14,13 @@ from karush.core.backend import Backend
 from karush.core.errors import InputError, check_count
 from karush.core.flow import Flow
 from karush.core.solver import Callback, History
-from karush.core.storage import Record, Saveable
+from karush.core.storage import FilePath, Record, Saveable
 from karush.plugins.flows.architecture import Architecture
 from karush.plugins.flows.calibration import Calibration
 from karush.plugins.flows.chain import Chain
 from karush.plugins.flows.columns import Column, Layout, declared_kinds
 from karush.plugins.flows.conditioner import Factory
-from karush.plugins.flows.fitting import Likelihood, Placement, Rows, counted, hold_out, train
+from karush.plugins.flows.fitting import Likelihood, Placement, Rows, canonical, counted, hold_out, train
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.models.inputs import Names, host, in_blocks, names_of, row_weights, table
 
@@ -163,6 +163,7 @@ class SplineFlow(Flow, Saveable):
         callback: Callback | Sequence[Callback] | None = None,
         backend: str | Backend | None = None,
         dtype: str | None = None,
+        checkpoint: FilePath | None = None,
     ) -> Self:
         """Maximise the likelihood, and keep the snapshot that is best on held-out rows.
 
@@ -170,7 +171,7 @@ class SplineFlow(Flow, Saveable):
         A second fit goes on from the parameters that the first one left.
         """
         self.adopt_names(x)
-        rows, held = self._rows(x, context, weights), None
+        rows, held = canonical(self._rows(x, context, weights)), None
         if validation is None or isinstance(validation, Real):
             rows, held = hold_out(rows, validation)
         else:
@@ -178,7 +179,14 @@ class SplineFlow(Flow, Saveable):
         self.prepare(rows["x"], rows.get("context"), place=Placement.of(self, x, backend, dtype, seed))
         problem = Likelihood(self, self.ready(), rows)
         self.history = train(
-            problem, held, seed=seed, steps=steps, batch_size=batch_size, optimizer=optimizer, callback=callback
+            problem,
+            held,
+            seed=seed,
+            steps=steps,
+            batch_size=batch_size,
+            optimizer=optimizer,
+            callback=callback,
+            checkpoint=checkpoint,
         )
         return self.calibrate(**held) if held else self
 

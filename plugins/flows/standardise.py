@@ -79,10 +79,15 @@ def _fit(column: Array) -> tuple[float, float, float, float]:
     scale = (high - low) / 2 or np.abs(values - median).mean() or (count and np.abs(column - median).mean()) or 1.0
     if np.ptp(values) == 0:
         return median, _WIDEST * scale, 0.0, 1 / _WIDEST
-    # A width well below the gaps between the rows would put a spike on one of them.
-    narrowest = max(np.diff(np.unique(values))[[0, -1]].min() / scale, 10 / count)
-    widths = [width for width in _WIDEST / 2.0 ** np.arange(9) if width >= min(narrowest, _WIDEST)]
-    grid = np.array(list(product((median, values[0], values[-1]), scale * np.array(widths))))
+    distinct, widths = np.unique(values), scale * _WIDEST / 2.0 ** np.arange(9)
+    # A width well below the gap to the nearest other value would put a spike on the centre.
+    grid = np.array(
+        [
+            (centre, width)
+            for centre, width in product((median, values[0], values[-1]), widths)
+            if width == widths[0] or width >= max(np.sort(np.abs(distinct - centre))[1], 10 * scale / count)
+        ]
+    )
     angles = np.arcsinh((values - grid[:, :1]) / grid[:, 1:])
     best = np.argmin(np.log(angles.std(1) * grid[:, 1]) + _log_cosh(angles).mean(1))
     return grid[best, 0], grid[best, 1], angles[best].mean(), angles[best].std()

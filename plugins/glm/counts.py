@@ -32,7 +32,7 @@ class Poisson(_Counts):
         return 2 * (y * (log_count(y) - self.link.log_mean(eta) - 1) + self.unit_mean(eta))
 
     def saturated(self, y: Tensor) -> Tensor:
-        return y * (log_count(y) - 1) - ops.lgamma(y + 1)
+        return _poisson_saturated(y)
 
     def distribution(self, eta: Array) -> Any:
         return scipy.stats.poisson(self.mean(eta))
@@ -41,7 +41,7 @@ class Poisson(_Counts):
 class NegativeBinomial(_Counts, Dispersed):
     """Counts whose variance is mean + dispersion mean²."""
 
-    log_limits = (math.log(1e-7), 30.0)
+    log_limits = (math.log(1e-12), 30.0)
 
     def __init__(self, link: str | Link = "log", dispersion: float | None = None) -> None:
         super().__init__(link, dispersion)
@@ -58,13 +58,20 @@ class NegativeBinomial(_Counts, Dispersed):
         return 2 * (y * (log_count(y) - log_mean) - (y + 1 / dispersion) * log_ratio)
 
     def saturated(self, y: Tensor) -> Tensor:
+        """Poisson's, and a correction. For a large size that comes from Stirling's series, as lgamma would cancel."""
         size = 1 / self.current_dispersion(y)
-        ways = ops.lgamma(y + size) - ops.lgamma(size) - ops.lgamma(y + 1)
-        return ways + y * (log_count(y) - ops.log(size)) - (y + size) * ops.log1p(y / size)
+        growth = ops.log1p(y / size)
+        exact = ops.lgamma(y + size) - ops.lgamma(size) + y * (1 - ops.log(size)) - (y + size) * growth
+        series = (1 / (y + size) - 1 / size) / 12 - growth / 2
+        return _poisson_saturated(y) + ops.where(size > 1e3, series, exact)
 
     def distribution(self, eta: Array) -> Any:
         dispersion = self.current_dispersion(eta)
         return scipy.stats.nbinom(1 / dispersion, 1 / (1 + dispersion * self.mean(eta)))
+
+
+def _poisson_saturated(y: Tensor) -> Tensor:
+    return y * (log_count(y) - 1) - ops.lgamma(y + 1)
 
 
 def log_count(count: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from karush.core.glm import GLM
 from karush.plugins.glm.family import Family
 
 _DRAWS = 4000
+_RANK_DRAWS = 99
 _FIRST_LOOK = 2000
 
 
@@ -88,6 +89,17 @@ def interval(family: GLM, eta: Array, level: float) -> tuple[Array, Array]:
     draws = (family.sample(np.full(_DRAWS, each), np.random.default_rng(0)) for each in eta)
     low, high = np.array([np.quantile(each, tails, method="inverted_cdf") for each in draws]).reshape(-1, 2).T
     return low, high
+
+
+def ranks(family: GLM, eta: Array, y: Array) -> Array:
+    """Each label's place among draws from its own distribution, with ties broken at random. Uniform if that is right."""
+    random = np.random.default_rng(0)
+    below, tied = np.zeros((2, len(y)))
+    for _ in range(_RANK_DRAWS):
+        drawn = family.sample(eta, random)
+        below, tied = below + (drawn < y), tied + (drawn == y)
+    places: Array = (below + random.random(len(y)) * (tied + 1)) / (_RANK_DRAWS + 1)
+    return places
 
 
 def _solve_monotone(function: Callable[[Array], Array], target: Array) -> Array:

@@ -1,6 +1,7 @@
 """Normalising flows: a density model for tables, and the bijectors that it is built of."""
 
 from karush.core.flow import Flow
+from karush.plugins.flows import diagnostics
 from karush.plugins.flows.chain import Chain
 from karush.plugins.flows.layers import (
     AffineCoupling,
@@ -25,4 +26,5 @@ __all__ = [
     "SplineCoupling",
     "SplineFlow",
     "Standardise",
+    "diagnostics",
 ]

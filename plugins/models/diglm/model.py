@@ -15,8 +15,8 @@ from karush.core.glm import GLM
 from karush.core.module import Module
 from karush.core.optimizer import Schedule
 from karush.core.solver import Callback, History
-from karush.core.storage import Record, Saveable
-from karush.plugins.flows.fitting import Placement, Rows, counted, hold_out, select, train
+from karush.core.storage import FilePath, Record, Saveable
+from karush.plugins.flows.fitting import Placement, Rows, canonical, counted, hold_out, select, train
 from karush.plugins.flows.spline_flow import SplineFlow
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.glm import generic
@@ -152,6 +152,7 @@ class DIGLM(Module, Saveable):
         callback: Callback | Sequence[Callback] | None = None,
         backend: str | Backend | None = None,
         dtype: str | None = None,
+        checkpoint: FilePath | None = None,
     ) -> Self:
         """Minimise the loss, and keep the snapshot that is best on held-out rows.
 
@@ -161,13 +162,20 @@ class DIGLM(Module, Saveable):
         """
         schedule = as_schedule(1 / self.flow.features if density_weight is None else density_weight)
         place = Placement.of(self, x, backend, dtype, seed)
-        rows, held = self._split(self._training_rows(x, y, offset, weights), validation)
+        rows, held = self._split(canonical(self._training_rows(x, y, offset, weights)), validation)
         self._prepare(rows, place)
         self.density_weight = float(schedule(1.0))
         model, head = self._ready(None)
         problem = JointLikelihood(self, model, rows, head, self.family, schedule)
         self.history = train(
-            problem, held, seed=seed, steps=steps, batch_size=batch_size, optimizer=optimizer, callback=callback
+            problem,
+            held,
+            seed=seed,
+            steps=steps,
+            batch_size=batch_size,
+            optimizer=optimizer,
+            callback=callback,
+            checkpoint=checkpoint,
         )
         self._refit_family(rows, held)
         return self.calibrate(held["x"], weights=held["weights"]) if held else self
