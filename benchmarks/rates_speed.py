@@ -33,7 +33,7 @@ def sandwich(backend):
     )
 
 
-def steps(count, rows=1000, features=10, hidden=16, length=1000):
+def steps(count, rows=1000, features=10, hidden=16, length=3000):
     """A step is timed as its share of a whole fit, so Karush's side includes its checks, snapshots and selection."""
     import torch
 

@@ -25,7 +25,8 @@ class Evaluation:
 
     `objective` and `violations` are true values, with inequalities before equalities. `loss` maps weights
     for the objective and each constraint to what the variables should descend. It is a function so that a
-    problem can merge its terms before it applies a proxy.
+    problem can merge its terms before it applies a proxy. The true values may be in the form that `Backend.scratch`
+    gives, and the weights come in the form of `violations`.
     """
 
     objective: Tensor

@@ -9,6 +9,8 @@ import torch
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Carry, Execution, Step
 
+_NUMPY_DTYPES = (torch.float32, torch.float64, torch.int64)
+
 
 class TorchExecution(Execution):
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,8 +41,8 @@ class TorchExecution(Execution):
 
     def scratch(self, tensor: Tensor) -> Tensor:
         # On small arrays, a NumPy operation costs a third of a torch one.
-        shares_memory = tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64, torch.int64)
-        return tensor.numpy(force=True) if shares_memory else tensor.detach()
+        plain = tensor.detach() if tensor.requires_grad else tensor
+        return plain.numpy() if plain.is_cpu and plain.dtype in _NUMPY_DTYPES else plain
 
     def no_gradients(self) -> AbstractContextManager[Any]:
         return torch.no_grad()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd.graph import _engine_run_backward
 
 from karush.backends.torch import ops
 from karush.core.arrays import Array, Tensor
@@ -17,9 +18,9 @@ _BUILT_IN: dict[str, Any] = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adag
 
 class TorchParameters(Parameters):
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
-        if not isinstance(value, torch.Tensor):
-            value = torch.as_tensor(ops.from_host(np.asarray(value, dtype)))
-        return ops.asarray(value, value, dtype)
+        if isinstance(value, torch.Tensor):
+            return ops.asarray(value, value, dtype)
+        return torch.from_numpy(ops.from_host(np.asarray(value, dtype)))
 
     def variable(self, value: Array, trainable: bool = True, device: str | None = None) -> Tensor:
         # A first use may come in inference mode, whose tensors could never be trained.
@@ -51,47 +52,58 @@ class TorchParameters(Parameters):
         return TorchUpdater(built, list(variables))
 
 
-def _gradients(
-    loss: Callable[[], tuple[Tensor, Extra]], variables: list[Tensor], clip_norm: float | None
-) -> tuple[list[Tensor], Extra]:
-    with torch.enable_grad():
+class _Gradients:
+    def __init__(self, variables: list[Tensor], clip_norm: float | None) -> None:
+        self._variables, self._clip_norm = tuple(variables), clip_norm
+        self._strides = [variable.stride() for variable in variables]
+        self._ones: dict[torch.dtype, Tensor] = {}
+
+    def __call__(self, loss: Callable[[], tuple[Tensor, Extra]]) -> tuple[list[Tensor], Extra]:
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self(loss)
         value, extra = loss()
-    if not value.requires_grad:
-        raise InputError("The loss does not depend on any of the variables being trained.")
-    found = torch.autograd.grad(value, variables, materialize_grads=True)
-    # The fused kernels read memory in order, so a gradient must be laid out like its variable.
-    gradients = [
-        gradient if _laid_out_alike(gradient, variable) else torch.empty_like(variable).copy_(gradient.to_dense())
-        for gradient, variable in zip(found, variables, strict=True)
-    ]
-    if clip_norm:
-        scale = (clip_norm / torch.nn.utils.get_total_norm(gradients)).clamp(max=1)
-        gradients = list(torch._foreach_mul(gradients, scale))
-    return gradients, extra
+        if value.ndim or not value.requires_grad:
+            raise InputError("The loss must be one number that depends on the variables being trained.")
+        if value.dtype not in self._ones:
+            self._ones[value.dtype] = torch.ones_like(value)
+        # This is `torch.autograd.grad` without its checks, which cost a tenth of a small model's step.
+        found = _engine_run_backward((value,), (self._ones[value.dtype],), False, False, self._variables, True, False)
+        gradients = list(map(_laid_out, found, self._variables, self._strides))
+        if self._clip_norm:
+            scale = (self._clip_norm / torch.nn.utils.get_total_norm(gradients)).clamp(max=1)
+            gradients = list(torch._foreach_mul(gradients, scale))
+        return gradients, extra
 
 
-def _laid_out_alike(gradient: Tensor, variable: Tensor) -> bool:
-    return not gradient.is_sparse and gradient.stride() == variable.stride()
+def _laid_out(gradient: Tensor, variable: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """The fused kernels read memory in order, so a gradient must be laid out like its variable."""
+    if gradient is None:
+        return torch.zeros_like(variable)
+    if gradient.is_sparse or gradient.stride() != strides:
+        return torch.empty_like(variable).copy_(gradient.to_dense())
+    return gradient
 
 
 class FusedAdam(Updater):
     """Calls the kernel behind `torch.optim.AdamW(fused=True)`, whose wrapper costs more than a small model's step."""
 
     def __init__(self, optimizer: Optimizer, variables: list[Tensor]) -> None:
-        self._optimizer, self._variables = optimizer, variables
+        self._optimizer, self._gradients = optimizer, _Gradients(variables, optimizer.clip_norm)
         self._plain = [variable.detach() for variable in variables]
         self._means, self._squares = ([torch.zeros_like(each) for each in self._plain] for _ in range(2))
         self._count = torch.zeros((), dtype=torch.float32, device=variables[0].device)
+        self._one = torch.ones_like(self._count)
 
     def descend(self, loss: Callable[[], tuple[Tensor, Extra]], rate: Tensor = None) -> Extra:
-        gradients, extra = _gradients(loss, self._variables, self._optimizer.clip_norm)
+        gradients, extra = self._gradients(loss)
         torch._fused_adamw_(
             self._plain,
             gradients,
             self._means,
             self._squares,
             [],
-            [self._count.add_(1)] * len(gradients),
+            [self._count.add_(self._one)] * len(gradients),
             lr=self._optimizer.learning_rate if rate is None else rate,
             beta1=0.9,
             beta2=0.999,
@@ -114,10 +126,10 @@ class TorchUpdater(Updater):
     def __init__(
         self, optimizer: torch.optim.Optimizer, variables: list[Tensor], clip_norm: float | None = None
     ) -> None:
-        self._optimizer, self._variables, self._clip_norm = optimizer, variables, clip_norm
+        self._optimizer, self._variables, self._gradients = optimizer, variables, _Gradients(variables, clip_norm)
 
     def descend(self, loss: Callable[[], tuple[Tensor, Extra]], rate: Tensor = None) -> Extra:
-        gradients, extra = _gradients(loss, self._variables, self._clip_norm)
+        gradients, extra = self._gradients(loss)
         for variable, gradient in zip(self._variables, gradients, strict=True):
             variable.grad = gradient
         if rate is not None:

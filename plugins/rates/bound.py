@@ -16,7 +16,7 @@ from karush.plugins.rates.criteria import AUCS, area_and_proxy, mean_loss
 from karush.plugins.rates.expressions import Criterion
 from karush.plugins.rates.program import Program
 from karush.plugins.rates.scoring import as_scores, find_bias, label_tensor, model_loss, require_logits
-from karush.plugins.rates.surrogates import Surrogate, indicators, surrogate_loss
+from karush.plugins.rates.surrogates import Surrogate, indicators, surrogate_gradient, surrogate_loss
 from karush.plugins.rates.variants import RateMeasurement, gather_variants, measure_with_variants
 from karush.plugins.training.feed import Minibatches
 
@@ -27,6 +27,7 @@ class BoundProblem(Problem):
     """Merges every term into one cost for each row and decision, and applies the surrogate once.
 
     `validation` holds the batch of held-out rows, if there are any. `margins` tighten the constraints in training.
+    With `gradient_only`, the loss has the right gradient but no meaningful value, which is cheaper.
     """
 
     def __init__(
@@ -36,19 +37,22 @@ class BoundProblem(Problem):
         surrogate: Surrogate,
         held_out: Program | None = None,
         margins: Array | None = None,
+        gradient_only: bool = False,
     ) -> None:
         if not network.variables:
             raise InputError("The model has nothing to train. To constrain its scores, use solver='thresholds'.")
         self.network, self.program, self._surrogate = network, program, surrogate
         self._classes, like = len(program.tally.classes), network.variables[0]
-        self._scratch, memory = get_backend(like).scratch, Memory(like)
-        self._small = self._scratch(like)
+        backend, memory = get_backend(like), Memory(like)
+        self._scratch, self._tensor = backend.scratch, backend.tensor
+        small = self._scratch(like)
         self.bias = _inspect(network, program.rows.x[:_EXAMPLE_ROWS], self._classes)
+        self._gradient_only = gradient_only
         self._factors = _criterion_factors(program)
         self._programs = [program, *([held_out] if held_out else [])]
-        self._counters = [Counter(each, self._small) for each in self._programs]
+        self._counters = [Counter(each, small) for each in self._programs]
         margins = np.zeros(len(program.names)) if margins is None else margins
-        self._outputs = Outputs(program, self._counters[0], margins, self._small, memory)
+        self._outputs = Outputs(program, self._counters[0], margins, small, memory)
         self.variables, self.buffers = network.variables, [*network.buffers, *memory.variables]
         self.inequalities = _output_names(program)
         self.description = repr((program.objective, list(program.comparisons.values()), surrogate, margins.tolist()))
@@ -68,18 +72,22 @@ class BoundProblem(Problem):
         weights = self._scratch(batch["weights"]) if "weights" in batch else None
         if weights is not None and self._classes > 2:
             weights = ops.expand_dims(weights)
-        counts = ops.segment_sum(_scaled(indicators(self._scratch(scores)), weights), cells, counter.cells)
+        plain = self._scratch(scores)
+        counts = ops.segment_sum(_scaled(indicators(plain), weights), cells, counter.cells)
         learns = bool(side) or (training and self.validation is None)
         objective, violations, pull = self._outputs(counter(_scaled(counts, scale)), scale == 1, learns)
         extras = [self._criterion(criterion, factor, batch, scores) for criterion, factor in self._factors.items()]
 
         def loss(multipliers: Tensor) -> Tensor:
-            costs = ops.take(_scaled(counter.pull(pull(self._scratch(ops.asarray(multipliers, scores)))), scale), cells)
-            total = surrogate_loss(self._surrogate, scores, _scaled(costs, weights))
-            return sum((multipliers[0] * proxy for _, proxy in extras), total)
+            by_cell = _scaled(counter.pull(pull(ops.asarray(multipliers, plain))), scale)
+            total = self._loss(scores, plain, _scaled(ops.take(by_cell, cells), weights))
+            for _, proxy in extras:
+                total = total + ops.asarray(multipliers[0], proxy) * proxy
+            return total
 
-        objective = sum((value for value, _ in extras), ops.asarray(objective, scores))
-        return Evaluation(objective, ops.asarray(violations, scores), loss)
+        for value, _ in extras:
+            objective = objective + self._scratch(value)
+        return Evaluation(objective, violations, loss)
 
     def measure(self, data: Batch) -> Measurement:
         program = self._programs["held_out" in data]
@@ -92,6 +100,12 @@ class BoundProblem(Problem):
         numerators = np.array([each.numerators[0] for each in counted])
         denominators = np.array([each.denominators[0] for each in counted])
         return RateCandidates.of(self._programs[-1], numerators, denominators, variants=gather_variants(counted))
+
+    def _loss(self, scores: Tensor, plain: Tensor, costs: Tensor) -> Tensor:
+        gradient = surrogate_gradient(self._surrogate, plain, costs) if self._gradient_only else None
+        if gradient is None:
+            return surrogate_loss(self._surrogate, scores, costs)
+        return ops.matmul(self._tensor(gradient), scores)
 
     def _columns(self, program: Program) -> Batch:
         rows, like = program.rows, self.variables[0]

@@ -49,7 +49,7 @@ class Train(Route):
 
     def run(self, margins: Array) -> Selection:
         network, parts = self.scorer.network, self.parts
-        bound = BoundProblem(network, parts.training, self.surrogate, parts.validation, margins)
+        bound = BoundProblem(network, parts.training, self.surrogate, parts.validation, margins, gradient_only=True)
         run = self.solver.solve(bound, self.settings.training(bound, self.common))
         size = len(network.variables) + len(network.buffers)
         return Selection(self.problem, self.scorer, parts, run, margins, self.common.seed, bound.bias, size)

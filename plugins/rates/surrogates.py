@@ -1,6 +1,5 @@
 """Differentiable stand-ins for a wrong decision, and the loss that they make of per-row costs."""
 
-import math
 from abc import ABC, abstractmethod
 
 import attrs
@@ -14,15 +13,25 @@ _LOWEST = -1e30
 class Surrogate(ABC):
     @abstractmethod
     def __call__(self, lead: Tensor) -> Tensor:
-        """For each entry, a bound on 1[lead > 0] that does not fall as the costlier decision's `lead` grows."""
+        """A penalty for each entry, which does not fall as the costlier decision's `lead` grows.
+
+        Divided by its value at 0, it is at least 1[lead > 0].
+        """
+
+    def slope(self, lead: Tensor) -> Tensor | None:
+        """Its derivative, if that is known. A fit then leaves the surrogate out of automatic differentiation."""
+        return None
 
 
 @attrs.frozen
 class Logistic(Surrogate):
-    """log₂(1 + exp(lead))."""
+    """log(1 + exp(lead))."""
 
     def __call__(self, lead: Tensor) -> Tensor:
-        return ops.softplus(lead) * (1 / math.log(2))
+        return ops.softplus(lead)
+
+    def slope(self, lead: Tensor) -> Tensor:
+        return ops.tanh(lead * 0.5) * 0.5 + 0.5
 
 
 @attrs.frozen
@@ -32,17 +41,23 @@ class Hinge(Surrogate):
     def __call__(self, lead: Tensor) -> Tensor:
         return ops.relu(lead + 1)
 
+    def slope(self, lead: Tensor) -> Tensor:
+        return ops.asarray(lead > -1, lead)
+
 
 @attrs.frozen
 class Sigmoid(Surrogate):
-    """2 / (1 + exp(-lead)). It is bounded, so far outliers stop pulling, but it is not convex."""
+    """1 / (1 + exp(-lead)). It is bounded, so far outliers stop pulling, but it is not convex."""
 
     def __call__(self, lead: Tensor) -> Tensor:
-        return ops.sigmoid(lead) * 2
+        return ops.sigmoid(lead)
+
+    def slope(self, lead: Tensor) -> Tensor:
+        return (1 - ops.tanh(lead * 0.5) ** 2) * 0.25
 
 
 def surrogate_loss(surrogate: Surrogate, scores: Tensor, costs: Tensor) -> Tensor:
-    """A bound on the total cost of the decisions, above that of the cheapest ones.
+    """A bound on the total cost of the decisions above that of the cheapest ones, times `surrogate(0)`.
 
     For two classes, `scores` and `costs` are (n,), and a cost is that of a positive decision less that of a negative
     one. For k classes, both are (n, k), and each class is charged what it would save whenever it is not chosen.
@@ -51,6 +66,12 @@ def surrogate_loss(surrogate: Surrogate, scores: Tensor, costs: Tensor) -> Tenso
         return ops.matmul(ops.asarray(abs(costs), scores), surrogate(ops.asarray(ops.sign(costs), scores) * scores))
     savings = ops.asarray(ops.max(costs, 1, keepdims=True) - costs, scores)
     return ops.sum(savings * surrogate(_rivals(scores) - scores))
+
+
+def surrogate_gradient(surrogate: Surrogate, scores: Tensor, costs: Tensor) -> Tensor | None:
+    """The gradient of `surrogate_loss` in the scores, where a formula for it is at hand."""
+    slope = surrogate.slope(ops.sign(costs) * scores) if len(scores.shape) == 1 else None
+    return None if slope is None else ops.stop_gradient(costs * slope)
 
 
 def indicators(scores: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from karush.plugins.rates.cuts import cut_points, tables_at
 from karush.plugins.rates.program import Program, leaves_of, ratio
 from karush.plugins.rates.scoring import criterion_value, decide, score
 
-_MOST_CUTS, _MOST_ENTRIES = 512, 2**17
+_MOST_CUTS, _MOST_ENTRIES = 512, 2**15
 _MOST_METRICS = 64
 _PRICE = 0.1
 """How much objective a unit of violation is worth, in choosing which cuts to keep."""

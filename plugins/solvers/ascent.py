@@ -9,6 +9,8 @@ from karush.core.optimizer import Optimizer
 from karush.plugins.training.loop import State
 
 _MOMENTUM, _MEMORY, _TINY = 0.9, 0.99, 1e-16
+_LARGEST_STEP = 50.0
+"""Keeps a multiplicative update finite in float32."""
 _GAINS = {"sgd": 20.0, "adagrad": 10.0, "rmsprop": 1.0, "adam": 1.0}
 """Learning rates that take steps of about one size, for violations of a few hundredths."""
 
@@ -35,7 +37,7 @@ def ascend(optimizer: Optimizer, state: State, gradient: Tensor) -> tuple[Tensor
     """The step up `gradient`, and the next moments."""
     rate = optimizer.learning_rate
     if optimizer.name == "sgd":
-        return gradient * rate, {}
+        return ops.clip(gradient * rate, -_LARGEST_STEP, _LARGEST_STEP), {}
     if optimizer.name == "adagrad":
         square = state["square"] + gradient * gradient
         return gradient * (square + _TINY) ** -0.5 * rate, {"square": square}

@@ -18,11 +18,8 @@ MOST_SWAP_CONSTRAINTS = 128
 _OPTIMIZER = Optimizer("rmsprop", 0.01)
 _FIRST_SHARE = 0.1
 """The weight that the constraints share at the start."""
-_LEAST_SHARE = 1e-3
-"""The weight that they share however slack they are, so that one which starts to fail is soon felt."""
-_MOST_GROWTH = 50.0
-"""Keeps exp finite in float32."""
-_POWER_ITERATIONS = 2
+_LEAST_SHARE = 1e-5
+"""The weight spread evenly at each step, so that a slack constraint which starts to fail is soon felt."""
 _ADDITIVE_SCALE = 0.05
 """An additive step is this much of a multiplicative one, so that the two match at a typical weight."""
 
@@ -72,16 +69,14 @@ class ProxyLagrangian(IterativeSolver):
         if "transitions" not in state:
             return {"multipliers": self._move(weights, change)}
         transitions = self._move(state["transitions"], weights[:, None] * change)
-        # The matrix moves little in a step, so power iteration from the last vector tracks the stationary one.
-        for _ in range(_POWER_ITERATIONS):
-            weights = ops.matmul(weights, transitions)
+        # The matrix moves little in a step, so one power iteration for each step tracks its stationary vector.
+        weights = ops.matmul(weights, transitions)
         return {"multipliers": weights / ops.sum(weights), "transitions": transitions}
 
     def _move(self, distributions: Tensor, change: Tensor) -> Tensor:
         if self.update == "additive":
             return _onto_simplex(distributions + change * _ADDITIVE_SCALE)
-        grown = distributions * ops.exp(ops.minimum(change, _MOST_GROWTH))
-        grown = ops.maximum(grown, _LEAST_SHARE / distributions.shape[-1])
+        grown = distributions * ops.exp(change) + _LEAST_SHARE / distributions.shape[-1]
         return grown / ops.sum(grown, -1, keepdims=True)
 
 

@@ -56,6 +56,7 @@ class Loop:
         self._feed = Feed(problem, training)
         self._updater = self._backend.updater(training.optimizer, problem.variables)
         self._state = solver.init(problem)
+        self._wants_tensors = not self._state or any(map(ops.is_tensor, self._state.values()))
         self._snapshots: list[Snapshot] = []
         self._measurements: list[Measurement] = []
         self._records: list[dict[str, Any]] = []
@@ -105,6 +106,8 @@ class Loop:
 
         def loss() -> tuple[Tensor, tuple[State, Tensor]]:
             evaluation = self._evaluate(inputs)
+            if self._wants_tensors and not ops.is_tensor(evaluation.violations):
+                evaluation = attrs.evolve(evaluation, violations=self._backend.tensor(evaluation.violations))
             value, next_state = self._solver.step(state, evaluation)
             return value, (next_state, total + ops.asarray(evaluation.objective, total))
 
