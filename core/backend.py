@@ -44,10 +44,10 @@ class Execution(ABC):
         """
 
     @abstractmethod
-    def repeat(self, step: Step[Carry], capacity: int) -> Step[Carry]:
+    def repeat(self, step: Step[Carry], capacity: int, total: int | None = None) -> Step[Carry]:
         """A function that runs `step` on each row of its NumPy inputs, of which there are at most `capacity`.
 
-        A scalar input reaches `step` as a number or as a tensor.
+        A scalar input reaches `step` as a number or as a tensor. `total` is how many steps will run in all.
         """
 
     @abstractmethod

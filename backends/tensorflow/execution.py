@@ -1,7 +1,9 @@
 """Compilation, loops and randomness on TensorFlow."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,19 @@ from karush.backends.tensorflow import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Carry, Execution, Step
 
+# In seconds: what XLA takes to compile a small graph, and what it then saves on each run.
+_COMPILING, _COMPILING_EACH_OPERATION = 0.3, 1e-3
+_SAVED_EACH_OPERATION, _SAVED_EACH_ELEMENT = 1e-6, 3e-10
+_SMALL_GRAPH = 1000
+_FREE = {"Const", "Identity", "Placeholder", "Reshape", "StatelessWhile", "While"}
+
 
 class TensorFlowExecution(Execution):
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _Compiled(function)
 
-    def repeat(self, step: Step[Carry], capacity: int) -> Step[Carry]:
-        @self.compile
+    def repeat(self, step: Step[Carry], capacity: int, total: int | None = None) -> Step[Carry]:
+        @partial(_Compiled, repeats=total)
         def loop(carry: Carry, inputs: Mapping[str, Tensor], count: Tensor) -> Any:
             def body(index: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
                 return index + 1, step(carry, {name: tf.gather(rows, index) for name, rows in inputs.items()})
@@ -50,9 +58,10 @@ def _key(seed: Tensor) -> Tensor:
 
 
 class _Compiled:
-    """Traces once for each shape, and runs the trace under XLA unless it holds what XLA cannot run."""
+    """Traces once for each shape, and runs the trace under XLA unless XLA cannot run it or would not pay off."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], repeats: int | None = None) -> None:
+        self._repeats = repeats
         self._graph = tf.function(function, autograph=False)
         self._fused = tf.function(self._graph.__call__, autograph=False, jit_compile=True)
         self._chosen: Callable[..., Any] | None = None
@@ -60,7 +69,8 @@ class _Compiled:
     def __call__(self, *arguments: Any) -> Any:
         if self._chosen:
             return self._chosen(*arguments)
-        if not _calls_host(self._graph.get_concrete_function(*arguments)):
+        operations = _operations(self._graph.get_concrete_function(*arguments))
+        if not any("PyFunc" in each.op for each in operations) and not _is_brief(operations, self._repeats):
             try:
                 result = self._fused(*arguments)
                 self._chosen = self._fused
@@ -73,7 +83,19 @@ class _Compiled:
         return self._graph(*arguments)
 
 
-def _calls_host(trace: Any) -> bool:
-    graph = trace.graph.as_graph_def()
-    bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-    return any("PyFunc" in node.op for body in bodies for node in body)
+def _operations(trace: Any) -> list[Any]:
+    graph = trace.graph.as_graph_def(add_shapes=True)
+    return [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+
+
+def _is_brief(operations: list[Any], repeats: int | None) -> bool:
+    """Whether a plain graph would be done before XLA had made up for compiling it.
+
+    This is judged from sizes and not from a clock, so that a seed always gives the same result.
+    """
+    if repeats is None or len(operations) > _SMALL_GRAPH:
+        return False
+    shapes = [shape for each in operations if each.op not in _FREE for shape in each.attr["_output_shapes"].list.shape]
+    elements = sum(math.prod(max(axis.size, 1) for axis in shape.dim) for shape in shapes)
+    saved = repeats * (len(operations) * _SAVED_EACH_OPERATION + elements * _SAVED_EACH_ELEMENT)
+    return saved < _COMPILING + len(operations) * _COMPILING_EACH_OPERATION

@@ -16,7 +16,7 @@ class TorchExecution(Execution):
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
-    def repeat(self, step: Step[Carry], capacity: int) -> Step[Carry]:
+    def repeat(self, step: Step[Carry], capacity: int, total: int | None = None) -> Step[Carry]:
         def run(carry: Carry, inputs: Mapping[str, Array]) -> Carry:
             columns = [each.tolist() if each.ndim == 1 else torch.tensor(each) for each in inputs.values()]
             for row in zip(*columns, strict=True):

@@ -93,7 +93,7 @@ class BoundProblem(Problem):
         program = self._programs["held_out" in data]
         if data["cells"].shape[0] != len(program.rows):
             raise InputError("A rate problem is measured on all of its rows. Use evaluate for a batch.")
-        return measure_with_variants(self.network, program, ops.to_numpy(data["x"]), self.bias is not None)
+        return measure_with_variants(self.network, program, data["x"], self.bias is not None)
 
     def candidates(self, measurements: Sequence[Measurement]) -> RateCandidates:
         counted = [each for each in measurements if isinstance(each, RateMeasurement)]

@@ -1,5 +1,7 @@
 """Runs a network on many rows, and finds out what kind of scores it gives."""
 
+import math
+
 import numpy as np
 
 from karush.core import ops
@@ -12,7 +14,7 @@ from karush.plugins.rates.expressions import Criterion
 from karush.plugins.rates.rows import Rows
 from karush.plugins.training.networks import current_values, holding
 
-_CHUNK_ROWS, _CHUNK_ENTRIES = 8192, 2**21
+_CHUNK_ROWS, _CHUNK_ENTRIES = 16384, 2**21
 _PROBES = 6
 
 
@@ -28,18 +30,17 @@ def as_scores(output: Tensor, classes: int) -> Tensor:
     return output
 
 
-def chunks(x: Array, count: int | None = None) -> list[slice]:
-    step = int(np.clip(_CHUNK_ENTRIES // max(x[:1].size, 1), 16, _CHUNK_ROWS))
-    return [slice(start, start + step) for start in range(0, len(x) if count is None else count, step)]
+def chunks(x: Tensor, count: int | None = None) -> list[slice]:
+    step = max(16, min(_CHUNK_ENTRIES // max(math.prod(x.shape[1:]), 1), _CHUNK_ROWS))
+    return [slice(start, start + step) for start in range(0, x.shape[0] if count is None else count, step)]
 
 
-def score(network: Network, x: Array, classes: int, chosen: Array | None = None) -> Array:
-    """The scores of all rows of `x`, or of the `chosen` ones."""
-    pieces = (
-        x[part] if chosen is None else x[chosen[part]] for part in chunks(x, None if chosen is None else len(chosen))
-    )
+def score(network: Network, x: Tensor, classes: int, chosen: Array | None = None) -> Array:
+    """The scores of all rows of `x`, or of the `chosen` ones. A tensor is taken to be ready for the network."""
+    parts = chunks(x) if chosen is None else [chosen[part] for part in chunks(x, len(chosen))]
+    inputs = (x[part] if ops.is_tensor(x) else network.inputs(x[part]) for part in parts)
     with get_backend(network.model).no_gradients():
-        scores = np.concatenate([as_scores(ops.to_numpy(network(network.inputs(rows))), classes) for rows in pieces])
+        scores = np.concatenate([as_scores(ops.to_numpy(network(rows)), classes) for rows in inputs])
     if not np.isfinite(scores).all():
         row = np.argwhere(~np.isfinite(scores))[0, 0]
         raise InputError(f"The model's score for row {row if chosen is None else chosen[row]} is {scores[row]}.")

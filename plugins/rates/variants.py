@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from karush.core.arrays import Array
+from karush.core.arrays import Array, Tensor
 from karush.core.network import Network
 from karush.core.problem import Measurement
 from karush.core.selector import TOLERANCE
@@ -36,7 +36,7 @@ class RateMeasurement(Measurement):
     shifts: Array
 
 
-def measure_with_variants(network: Network, program: Program, x: Array, can_shift: bool) -> RateMeasurement:
+def measure_with_variants(network: Network, program: Program, x: Tensor, can_shift: bool) -> RateMeasurement:
     rows, classes = program.rows, len(program.tally.classes)
     scores = score(network, x, classes)
     criteria = np.array([criterion_value(each, network, rows, scores) for each in program.criteria])

@@ -66,7 +66,7 @@ class Loop:
         steps = self._training.steps
         count = min(self._training.snapshots, steps)
         capacity = min(self._feed.capacity, math.ceil(steps / count))
-        run_steps = self._backend.repeat(self._step, capacity)
+        run_steps = self._backend.repeat(self._step, capacity, steps)
         self._resume()
         with progress_bar(steps) as show:
             for start, stop in pairwise(index * steps // count for index in range(len(self._records), count + 1)):
