@@ -47,6 +47,11 @@ class Module:
         """The backend that holds the parameters, once there is one."""
         return next((module._placement.backend for _, module in self._walk() if module._placement), None)
 
+    @property
+    def unbuilt(self) -> bool:
+        """Whether a declared parameter has not been made yet."""
+        return any(module._pending for _, module in self._walk())
+
     def add_parameter(self, name: str, initial: Initial) -> None:
         """Declare a trainable value. A function as `initial` gets a seeded NumPy generator."""
         self._pending[name] = initial
@@ -131,7 +136,7 @@ class Module:
             self._variables[name] = place.backend.variable(array, trainable, place.device)
 
     def _slots(self) -> list[tuple[str, "Module", str]]:
-        if any(module._pending for _, module in self._walk()):
+        if self.unbuilt:
             self.build()
         return [(prefix + name, module, name) for prefix, module in self._walk() for name in module._variables]
 

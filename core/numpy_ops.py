@@ -1,6 +1,7 @@
 """`karush.ops` for NumPy arrays, so that a formula written for training also serves on the host."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -83,8 +84,13 @@ sum, mean, prod, max, min = map(_reduction, (np.sum, np.mean, np.prod, np.max, n
 any, all, logsumexp = map(_reduction, (np.any, np.all, special.logsumexp))
 
 
+@cache
+def _name(kind: "np.dtype[Any]") -> str:
+    return kind.name
+
+
 def dtype(x: Tensor) -> str:
-    return np.asarray(x).dtype.name
+    return _name(np.asarray(x).dtype)
 
 
 def asarray(value: Any, like: Tensor, name: str | None) -> Array:
@@ -108,7 +114,7 @@ def silu(x: Array) -> Tensor:
 
 
 def softplus(x: Array) -> Tensor:
-    return np.logaddexp(x, 0)
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
 def argsort(x: Array, axis: int) -> Array:

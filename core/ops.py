@@ -53,7 +53,8 @@ def _width(x: Tensor) -> int:
 def asarray(value: Any, like: Tensor, dtype: str | None = None) -> Tensor:
     """`value` in the framework, on the device and (unless given) in the dtype of `like`. Differentiable."""
     if _of(value) is not _of(like) and is_tensor(value):
-        get_backend(value, like)  # Refuses two frameworks.
+        if is_tensor(like):
+            get_backend(value, like)  # Refuses two frameworks.
         value = to_numpy(value)
     return _of(like).asarray(value, like, dtype)
 

@@ -21,6 +21,19 @@ class Provider:
     specs: tuple[Spec, ...] = ()
     failure: BaseException | None = None
 
+    @property
+    def version(self) -> str:
+        return next((each.version for each in metadata.distributions(name=self.name)), "")
+
+    def obstacle(self, spec: Spec) -> str | None:
+        """Why a component is unavailable. One from outside is imported to find out; built-ins are known to load."""
+        try:
+            if self is not _built_in():
+                spec.load()
+        except PluginError as error:
+            return str(error)
+        return spec.obstacle()
+
 
 class _BuiltIns:
     @hookimpl
@@ -120,7 +133,9 @@ def name_of(factory: type) -> tuple[str, str]:
 
 
 def _not_found(kind: str, name: str, wanted: str) -> InputError:
-    error = unknown(kind, name, components(kind))
+    error = InputError(f"{unknown(kind, name, components(kind))} If it is a plugin's, install that plugin.")
+    if wanted and wanted not in (provider.name for provider in providers()):
+        return InputError(f"Unknown {kind} {name!r}: no plugin named {wanted!r} is installed.")
     for provider in providers():
         if provider.failure and wanted in ("", provider.name):
             error = InputError(f"{error} The plugin {provider.name!r} failed to load: {provider.failure!r}.")

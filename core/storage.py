@@ -52,7 +52,7 @@ class Saveable(ABC):
         arrays: dict[str, Array] = {}
         libraries = [name for name in ("karush", "numpy", "torch", "tensorflow", "keras") if name in sys.modules]
         versions = {name: str(sys.modules[name].__version__) for name in libraries}
-        text = json.dumps({"libraries": versions, "model": _encode(self, arrays)}, allow_nan=False)
+        text = json.dumps({"libraries": versions, "model": encode(self, arrays)}, allow_nan=False)
         if len(text) > MOST_JSON_BYTES:
             raise InputError(f"The model's description is above the limit of {MOST_JSON_BYTES >> 20} MiB.")
         metadata = {"format_version": str(FORMAT_VERSION), "karush": text, "sha256": _digest(text, arrays)}
@@ -65,7 +65,7 @@ def load(path: FilePath, *, backend: str | Backend | None = None, architecture: 
     try:
         model, arrays = _read(path)
         with use_backend(get_backend(architecture, backend=backend)):
-            return _decode(model, arrays, architecture)
+            return decode(model, arrays, architecture)
     except KarushError as error:
         raise type(error)(f"Cannot load {path}: {error}") from error
     except OSError as error:
@@ -118,7 +118,7 @@ def _check_depth(depth: int) -> None:
         raise InputError(f"A model's description may not be nested more than {MOST_NESTING} deep.")
 
 
-def _encode(value: Any, arrays: dict[str, Array], depth: int = 0) -> Any:
+def encode(value: Any, arrays: dict[str, Array], depth: int = 0) -> Any:
     """Every JSON object in the result has one key, which says what it stands for."""
     _check_depth(depth)
     match value:
@@ -126,46 +126,46 @@ def _encode(value: Any, arrays: dict[str, Array], depth: int = 0) -> Any:
             arrays[name := str(len(arrays))] = np.array(value, order="C")
             return {"array": name}
         case np.ndarray() | np.generic():
-            return _encode(value.tolist(), arrays, depth)
+            return encode(value.tolist(), arrays, depth)
         case float() if not math.isfinite(value):
             return {"float": str(value)}
         case None | int() | float() | str():
             return value
         case list():
-            return [_encode(item, arrays, depth + 1) for item in value]
+            return [encode(item, arrays, depth + 1) for item in value]
         case tuple():
-            return {"tuple": _encode(list(value), arrays, depth)}
+            return {"tuple": encode(list(value), arrays, depth)}
         case Mapping():
-            return {"dict": _encode([list(pair) for pair in value.items()], arrays, depth)}
+            return {"dict": encode([list(pair) for pair in value.items()], arrays, depth)}
     kind, name = registry.name_of(type(value))
     if isinstance(value, Saveable):
-        return {"saveable": [kind, name, _encode(value.to_record(), arrays, depth + 1)]}
+        return {"saveable": [kind, name, encode(value.to_record(), arrays, depth + 1)]}
     options = list(inspect.signature(type(value)).parameters) if type(value).__init__ is not object.__init__ else []
     if missing := [option for option in options if not hasattr(value, option)]:
         raise InputError(f"To be saved, the {kind} {name!r} must keep its argument {missing[0]!r} in an attribute.")
     return {
-        "component": [kind, name, _encode({option: getattr(value, option) for option in options}, arrays, depth + 1)]
+        "component": [kind, name, encode({option: getattr(value, option) for option in options}, arrays, depth + 1)]
     }
 
 
-def _decode(model: Any, arrays: Mapping[str, Array], architecture: Any) -> Any:
-    def decode(value: Any, depth: int) -> Any:
+def decode(model: Any, arrays: Mapping[str, Array], architecture: Any = None) -> Any:
+    def visit(value: Any, depth: int) -> Any:
         _check_depth(depth)
         match value:
             case list():
-                return [decode(item, depth + 1) for item in value]
+                return [visit(item, depth + 1) for item in value]
             case {"array": name}:
                 return arrays[name]
             case {"float": text}:
                 return float(text)
             case {"tuple": items}:
-                return tuple(decode(items, depth))
+                return tuple(visit(items, depth))
             case {"dict": pairs}:
-                return dict(decode(pairs, depth))
+                return dict(visit(pairs, depth))
             case {"saveable": [kind, name, record]}:
-                return registry.find(kind, name).load().from_record(decode(record, depth + 1), architecture)
+                return registry.find(kind, name).load().from_record(visit(record, depth + 1), architecture)
             case {"component": [kind, name, options]}:
-                return registry.create(kind, name, **decode(options, depth + 1))
+                return registry.create(kind, name, **visit(options, depth + 1))
         return value
 
-    return decode(model, 0)
+    return visit(model, 0)

@@ -1,9 +1,14 @@
 import os
+import signal
+import sys
+import warnings
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import karush as ks
+from karush.cli import main
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -20,3 +25,18 @@ settings.load_profile("seeded")
 def backend(request):
     with ks.use_backend(request.param) as chosen:
         yield chosen
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `karush` in this process, and gives its exit code and what it printed."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["karush", *map(str, arguments)])
+        capsys.readouterr()
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as exited:
+            main()
+        return SimpleNamespace(code=exited.value.code, **capsys.readouterr()._asdict())
+
+    return run

@@ -111,6 +111,8 @@ def from_host(value: Any) -> Any:
 
 def asarray(value: Any, like: Tensor, name: str | None) -> Tensor:
     wanted = getattr(torch, name) if name else like.dtype
+    if type(value) is np.ndarray and value.dtype.kind == "f" and like.is_cpu:
+        value = torch.from_numpy(from_host(value))
     if isinstance(value, Tensor):
         return value if value.dtype is wanted and value.device == like.device else value.to(like.device, wanted)
     return torch.as_tensor(from_host(value), dtype=wanted, device=like.device)

@@ -1,5 +1,6 @@
 """A multilayer perceptron."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
@@ -46,9 +47,13 @@ class MLP(Module):
     def _add_layers(self, inputs: int) -> None:
         self.inputs = inputs
         for layer, (fan_in, fan_out) in enumerate(pairwise((inputs, *self.hidden, self.outputs))):
-            self.add_parameter(f"weight{layer}", partial(_uniform, (fan_in, fan_out), fan_in))
-            self.add_parameter(f"bias{layer}", partial(_uniform, (fan_out,), fan_in))
+            # Hidden units start active at the origin, and a small readout finds its sign before it can push one
+            # out of the data. Otherwise a narrow network may lose all the units on one side.
+            is_last = layer == len(self.hidden)
+            high = (0.1 if is_last else 1.0) / math.sqrt(max(fan_in, 1))
+            self.add_parameter(f"weight{layer}", partial(_uniform, -high, high, (fan_in, fan_out)))
+            self.add_parameter(f"bias{layer}", partial(_uniform, -high if is_last else 0.0, high, (fan_out,)))
 
 
-def _uniform(shape: tuple[int, ...], fan_in: int, random: np.random.Generator) -> Array:
-    return random.uniform(-1, 1, shape) / np.sqrt(max(fan_in, 1))
+def _uniform(low: float, high: float, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    return random.uniform(low, high, shape)

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from karush import ops, schedules
+from karush.core.arrays import Tensor
 from karush.core.backend import Backend
 from karush.core.dispatch import get_backend, use_backend
 from karush.core.errors import InfeasibleError, InputError, KarushError, PluginError, SolveError
@@ -53,6 +54,7 @@ __all__ = [
     "SolveError",
     "Solver",
     "Spec",
+    "Tensor",
     "Training",
     "as_layer",
     "available",

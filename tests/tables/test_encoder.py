@@ -17,7 +17,7 @@ COLUMNS = {
     "paid": [True, False, None, True],
     "day": [datetime.date(1970, 1, 2), None, datetime.date(1970, 1, 4), datetime.date(1970, 1, 9)],
 }
-MATRIX = [[1, 0, 1, 0, 2, 2, 1, 0], [3, 1, 2, 0, 1, 1, 3, 1], [3, 0, 2, 1, 0, 0, 3, 0], [8, 0, 2, 0, 2, 2, 8, 0]]
+MATRIX = [[1, 0, 1, 0, 2, 2, 1, 0], [0, 1, 2, 0, 1, 1, 0, 1], [3, 0, 0, 1, 0, 0, 3, 0], [8, 0, 2, 0, 2, 2, 8, 0]]
 FRAMES = {
     "pandas": pd.DataFrame,
     "nullable pandas": lambda columns: pd.DataFrame(columns).convert_dtypes(),

@@ -12,7 +12,11 @@ from karush.tables import reading
 from karush.tables.encoder import TableEncoder
 from karush.tables.table import Notation
 
-CLEAN = "age,sex,score,day,zip\n39,Male,1.5,2024-01-05,01234\n50,Female,1200.25,2024-02-17,99999\n38,Male,-0.3,2024-03-09,00501\n"
+CLEAN = """age,sex,score,day,zip
+39,Male,1.5,2024-01-05,01234
+50,Female,1200.25,2024-02-17,99999
+38,Male,-0.3,2024-03-09,00501
+"""
 MATRIX = [[39, 1, 1.5, 19727, 1], [50, 0, 1200.25, 19770, 2], [38, 1, -0.3, 19791, 0]]
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 

@@ -29,16 +29,18 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def printable(text: str) -> str:
-    """Text with its control characters spelt out, so that a terminal does not obey them."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
-
-
 def spelling(value: Any) -> str:
     """Any cell as text, so that 12, 12.0 and "12.0" are one category. A missing one is empty."""
     if value is None or (isinstance(value, Real | date) and value != value):
         return ""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
+
+
+def plain_value(text: str) -> Any:
+    """The boolean or plain number that a `spelling` stands for, None if it is empty, or else the text itself."""
+    if re.fullmatch(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?", text):
+        return float(text) if "." in text else int(text)
+    return {"": None, "true": True, "false": False}.get(text.lower(), text)
 
 
 def is_code(text: str) -> bool:

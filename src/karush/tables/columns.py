@@ -1,8 +1,9 @@
 """What the encoder learns of one column, and how that column becomes numbers and returns from them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import Any
 
 import attrs
 import numpy as np
@@ -36,6 +37,7 @@ class Quantity:
     scale: float
     edges: Array
     has_missing: bool
+    has_zero: bool
 
     @classmethod
     def fit(cls, table: Table, name: str, kind: str, weights: Array, bins: int) -> "Quantity":
@@ -45,7 +47,16 @@ class Quantity:
         scaler = StandardScaler().fit(values[:, None], sample_weight=weights)
         median = np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
         edges = _bin_edges(values, weights, bins)
-        return cls(name, kind, float(median), scaler.mean_[0], scaler.scale_[0], edges, not known.all())
+        return cls(
+            name,
+            kind,
+            float(median),
+            scaler.mean_[0],
+            scaler.scale_[0],
+            edges,
+            not known.all(),
+            bool((values == 0).any()),
+        )
 
     def read(self, table: Table) -> tuple[Array, Array]:
         """The values with gaps filled, and where the gaps were."""
@@ -67,7 +78,20 @@ class Quantity:
             for count, period in ((month, 12), (day, 7), (hour, 24)):
                 yield Indicators(np.where(missing, period, count % period), period)
 
-    def write(self, values: Array, missing: Array) -> Array:
+    def layout(self) -> dict[str, str | None]:
+        """A flow's columns, with any declared kind. Gaps are zeros there, so that they make no spike in a density."""
+        if self.has_missing:
+            return {self.name: "zero_inflated", f"{self.name} is missing": "binary"}
+        return {self.name: None if self.kind in ("number", "date") else self.kind}
+
+    def encode(self, table: Table) -> list[Array]:
+        values, missing = self.read(table)
+        return [np.where(missing, 0, values), missing] if self.has_missing else [values]
+
+    def decode(self, values: Array, flags: Array | None = None) -> Array:
+        missing = (
+            np.zeros(len(values), bool) if flags is None else (flags > 0) | ((values == 0) & ~np.bool(self.has_zero))
+        )
         if self.kind == "date":
             unit, per_day = ("D", 1) if (values == values.round()).all() else ("s", 86400)
             moments = (values * per_day).round().astype(np.int64).astype(f"datetime64[{unit}]")
@@ -101,14 +125,14 @@ class Category:
     """Whether some training values were too rare to be levels."""
 
     @classmethod
-    def fit(cls, table: Table, name: str, weights: Array, most: int | None = MOST_CATEGORIES) -> "Category":
+    def fit(cls, table: Table, name: str, weights: Array) -> "Category":
         spellings, positions = table.categories(name)
         usual: dict[str, str] = {}
         counts: Counter[str] = Counter()
         for count, text in sorted(zip(-np.bincount(positions, weights), spellings, strict=True)):
             counts[usual.setdefault(cells.fold(text), text)] -= count
-        identifies_rows = most is not None and len(counts) > max(table.rows / 2, 10)
-        levels = [text for text, count in counts.most_common(most) if count > 1 or not identifies_rows]
+        identifies_rows = len(counts) > max(table.rows / 2, 10)
+        levels = [text for text, count in counts.most_common(MOST_CATEGORIES) if count > 1 or not identifies_rows]
         return cls(name, sorted(levels, key=cells.fold), len(levels) < len(counts))
 
     @cached_property
@@ -122,14 +146,29 @@ class Category:
         spellings, positions = table.categories(self.name)
         return np.array([self._codes.get(cells.fold(text), len(self.levels)) for text in spellings], int)[positions]
 
-    def labels(self, table: Table) -> Array:
-        """Each row's text, with known levels spelt as they were in training."""
-        spellings, positions = table.categories(self.name)
-        usual = {key: self.levels[code] for key, code in self._codes.items()}
-        return np.array([usual.setdefault(cells.fold(text), text) for text in spellings], object)[positions]
-
     def features(self, table: Table) -> Iterator[Array | Indicators]:
         yield Indicators(self.codes(table), len(self.levels))
 
-    def write(self, codes: Array) -> Array:
+    def layout(self) -> dict[str, str | None]:
+        return {self.name: "categorical"}
+
+    def encode(self, table: Table) -> list[Array]:
+        return [self.codes(table)]
+
+    def decode(self, codes: Array) -> Array:
         return np.array([*(level or None for level in self.levels), OTHER], object)[codes.astype(int)]
+
+
+def plain_values(table: Table, name: str, known: Iterable[Any] = ()) -> Array:
+    """Labels or groups as Python values. A cell that spells one of `known` becomes that value."""
+    spellings, positions = table.categories(name)
+    usual: dict[str, Any] = {}
+    for value in known:
+        usual.setdefault(cells.fold(cells.spelling(value)), value)
+    # Labels such as 1, 2 and 3+ are all text, so that they can be sorted together.
+    is_text = any(isinstance(value, str) for value in (*usual.values(), *map(cells.plain_value, spellings)))
+    for _, text in sorted(zip(-np.bincount(positions), spellings, strict=True)):
+        usual.setdefault(cells.fold(text), text if is_text and text else cells.plain_value(text))
+    values = [usual[cells.fold(text)] for text in spellings]
+    is_numeric = set(map(type, values)) in ({int}, {bool}, {float})
+    return np.take(np.array(values, None if is_numeric else object), positions)

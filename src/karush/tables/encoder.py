@@ -1,6 +1,7 @@
 """The one table encoder, which is saved with the model."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, Self
 
 import attrs
@@ -67,33 +68,17 @@ class TableEncoder:
         return features
 
     def matrix(self, table: Table) -> Array:
-        """Inputs for a flow: numbers in their own units, each followed by its gaps if it had any, and codes."""
-        parts = []
-        for column in self.columns:
-            parts += (
-                [column.codes(table)] if isinstance(column, Category) else column.read(table)[: 1 + column.has_missing]
-            )
-        return np.column_stack(parts).astype(float)
+        """Inputs for a flow: numbers in their own units, and the codes of categories."""
+        return np.column_stack([part for column in self.columns for part in column.encode(table)]).astype(float)
 
-    def layout(self) -> list[tuple[str, str]]:
-        """The name and kind of each column of `matrix`."""
-        layout = []
-        for column in self.columns:
-            layout.append((column.name, "categorical" if isinstance(column, Category) else column.kind))
-            if isinstance(column, Quantity) and column.has_missing:
-                layout.append((f"{column.name} is missing", "categorical"))
-        return layout
+    def layout(self) -> list[tuple[str, str | None]]:
+        """The name of each column of `matrix`, with its kind where the flow is not to infer it."""
+        return [entry for column in self.columns for entry in column.layout().items()]
 
     def decode(self, matrix: Array) -> dict[str, Array]:
         """The columns that rows of `matrix` stand for."""
-        parts, decoded = iter(matrix.T), {}
-        for column in self.columns:
-            values = next(parts)
-            if isinstance(column, Category):
-                decoded[column.name] = column.write(values)
-            else:
-                decoded[column.name] = column.write(values, next(parts) > 0 if column.has_missing else values != values)
-        return decoded
+        parts = iter(matrix.T)
+        return {column.name: column.decode(*islice(parts, len(column.layout()))) for column in self.columns}
 
     def unseen(self, table: Table) -> dict[str, Array]:
         """For each categorical column that kept all its training values, the rows that hold another."""

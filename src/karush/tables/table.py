@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.utils import check_array
 
 from karush.core.arrays import Array
-from karush.core.errors import InputError, unknown
+from karush.core.errors import InputError, check_choice, unknown
 from karush.tables import cells
 
 _SAMPLE = 2000
@@ -29,6 +29,10 @@ class Notation:
     """Which of "day" and "month" comes first."""
     usual_decimal: str | None = "."
     """What "1.234" means when no cell shows it. None makes that an error."""
+
+    def __attrs_post_init__(self) -> None:
+        check_choice("decimal mark", self.decimal or ".", (".", ","))
+        check_choice("date order", self.date_order or "day", ("day", "month"))
 
 
 @attrs.frozen(eq=False)
@@ -196,7 +200,7 @@ def as_column(data: Any) -> Array:
     return _values(series) if isinstance(series, nw.Series) else np.asarray(data)
 
 
-def _values(series: "nw.Series[Any]") -> Array:
+def _values(series: Any) -> Array:
     values = series.to_numpy()
     if values.dtype.kind == "O":
         values = np.where(series.is_null().to_numpy(), np.array(None), values)
@@ -215,3 +219,11 @@ def _plain(values: Array) -> Array:
     if kinds == {date}:
         return values.astype("datetime64[D]")
     return values
+
+
+def without_columns(data: Any, positions: Collection[int]) -> Any:
+    """A frame or array of the same type, less some columns."""
+    frame = nw.from_native(data, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        return frame.drop([frame.columns[position] for position in positions]).to_native()
+    return np.delete(data, list(positions), axis=1)

@@ -14,8 +14,9 @@ from pyarrow import parquet
 
 from karush.core.arrays import Array
 from karush.core.storage import replacing
-from karush.tables.cells import fold, printable, read_number
+from karush.tables.cells import fold, read_number
 from karush.tables.reading import Chunk, is_parquet
+from karush.terminal import printable
 
 Extended: TypeAlias = tuple[Chunk, Mapping[str, Array]]
 """Rows to copy as they are, and the columns to add."""

@@ -1,0 +1,3 @@
+from karush.cli import main
+
+main()

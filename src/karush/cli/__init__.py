@@ -1,0 +1,22 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import signal
+import sys
+import warnings
+
+from karush.cli.commands import app
+from karush.core.errors import InputError, KarushError, PluginError
+from karush.terminal import Exit, tell
+
+
+def main() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # As an exception, a request to stop lets half-written files be removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+    try:
+        app()
+    except (KarushError, OSError, MemoryError, UnicodeEncodeError) as error:
+        tell(f"error: {error or 'out of memory'}")
+        sys.exit(Exit.BAD_INPUT if isinstance(error, InputError | PluginError) else Exit.FAILED)

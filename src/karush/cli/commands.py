@@ -1,0 +1,146 @@
+"""The commands and their options."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from karush.core import registry
+from karush.core.dispatch import get_backend, use_backend
+from karush.core.errors import check_choice
+from karush.core.hooks import KINDS
+from karush.terminal import show_json, show_table
+
+app = typer.Typer(
+    help="Learning with hard requirements, on torch or TensorFlow.",
+    epilog="Exit codes: 0 done, 1 could not finish, 2 bad input, 3 infeasible fit, 4 a requirement fails in evaluate, "
+    "130 interrupted.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Backend = Annotated[str | None, Option(metavar="NAME", help="torch or tensorflow.")]
+Model = Annotated[Path, Argument(help="A model that `karush fit` or an estimator saved.")]
+Data = Annotated[Path, Argument(help="A CSV or Parquet file. Columns are matched by name.")]
+Output = Annotated[Path | None, Option(help="A .csv or .parquet file. The default is CSV on standard output.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Decimal = Annotated[str | None, Option(metavar="MARK", help="The decimal mark, if the file does not show it: . or ,")]
+DateOrder = Annotated[str | None, Option(metavar="PART", help="What comes first in 01/02/2024: day or month.")]
+
+
+@app.command()
+def fit(job: Annotated[Path, Argument(help="A TOML job file.")], backend: Backend = None, json: Json = False) -> None:
+    """Train the model in a job file, save it, and write a report.
+
+    An infeasible fit writes its report, saves no model, and exits with 3.
+    """
+    from karush.cli.fitting import run_job
+
+    raise typer.Exit(run_job(job, backend, json))
+
+
+@app.command()
+def predict(
+    model: Model,
+    data: Data,
+    output: Output = None,
+    column: Annotated[str, Option(metavar="NAME", help="The name of the new column.")] = "prediction",
+    details: Annotated[bool, Option("--details", help="Add probabilities or an interval, and outlier flags.")] = False,
+    backend: Backend = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    json: Json = False,
+) -> None:
+    """Copy a table with a column of predictions added, a chunk of rows at a time."""
+    from karush.cli import using
+
+    using.predict(using.Source.open(model, backend, data, decimal, date_order), output, column, details, json)
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    data: Data,
+    report: Annotated[Path | None, Option(help="An HTML page to write.")] = None,
+    target: Annotated[str | None, Option(metavar="NAME", help="The label column, if not the one in the fit.")] = None,
+    backend: Backend = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    json: Json = False,
+) -> None:
+    """Count a model's requirements on labelled rows. Exits with 4 if one fails, so it can gate a release."""
+    from karush.cli import using
+
+    raise typer.Exit(using.evaluate(using.Source.open(model, backend, data, decimal, date_order), target, report, json))
+
+
+@app.command()
+def sample(
+    model: Model,
+    rows: Annotated[int, Option(min=1, help="How many rows to draw.")],
+    output: Output = None,
+    seed: Annotated[int | None, Option(min=0, help="Makes the rows the same each time.")] = None,
+    offset: Annotated[float | None, Option(help="The offset of every row, for a model fitted with one.")] = None,
+    backend: Backend = None,
+    json: Json = False,
+) -> None:
+    """Draw new rows, with their labels, from a DIGLM."""
+    from karush.cli import using
+
+    using.sample(model, backend, rows, output, seed, offset, json)
+
+
+@app.command()
+def demo(
+    part: Annotated[str | None, Argument(help="rates, nodes or diglm. The default is all three.")] = None,
+    backend: Backend = None,
+    output: Annotated[Path, Option(help="The folder for the pictures.")] = Path("demo-output"),
+) -> None:
+    """Run the reference problems, print each figure beside the published one, and draw them."""
+    from karush.demo import PARTS, run
+
+    if part is not None:
+        check_choice("demo", part, PARTS)
+    with use_backend(get_backend(backend=backend)):
+        for name in [part] if part else PARTS:
+            show_table([(f"{name} on {get_backend().name}", "Karush", "Reference"), *run(name, output)])
+            print()
+    print(f"The pictures are in {output}.")
+
+
+@app.command()
+def plugins(json: Json = False) -> None:
+    """List every component with its provider, and say why any is unavailable."""
+    rows = []
+    for provider in registry.providers():
+        source = {"provider": provider.name, "version": provider.version}
+        for spec in provider.specs:
+            rows.append({"kind": spec.kind, "name": spec.name, **source, "summary": spec.summary})
+            rows[-1]["unavailable"] = provider.obstacle(spec) or ""
+        if provider.failure:
+            cause = f"The plugin failed to load: {provider.failure!r}"
+            rows.append({"kind": "", "name": "", **source, "summary": "", "unavailable": cause})
+    rows.sort(key=lambda row: (*KINDS, "").index(row["kind"]))
+    if json:
+        show_json(rows)
+    else:
+        table = [[*list(row.values())[:4], _remark(row["summary"], row["unavailable"])] for row in rows]
+        show_table([["kind", "name", "provider", "version", "summary"], *table])
+
+
+def _remark(summary: str, obstacle: str) -> str:
+    return f"UNAVAILABLE. {obstacle}" if obstacle else summary
+
+
+@app.command()
+def new_plugin(
+    folder: Annotated[Path, Argument(help="A new folder. The package and its component are named after it.")],
+    kind: Annotated[str, Option(help="solver, selector, node, node_solver, flow or glm.")],
+) -> None:
+    """Write an installable plugin package, with a small working component and its tests."""
+    from karush.cli.scaffold import write_plugin
+
+    write_plugin(folder, kind)

@@ -1,0 +1,260 @@
+"""A classifier for raw tables that meets stated requirements."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing
+
+from karush import rates
+from karush.core.arrays import Array
+from karush.core.errors import InputError
+from karush.core.storage import Record
+from karush.estimators.base import TableEstimator, classes_of, weights_of
+from karush.plugins.models.mlp import MLP
+from karush.report import ClassifierAssessment, group_rates
+from karush.tables import cells
+from karush.tables.columns import plain_values
+from karush.tables.encoder import TableEncoder
+from karush.tables.table import Table, without_columns
+
+_SAME_FOR_EITHER_LABEL = {"error", "accuracy", "churn", "wins", "losses"}
+
+
+class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[misc]
+    """Fits a classifier whose decisions meet `subject_to` on the training rows, or raises `InfeasibleError`.
+
+    It has `decision_probability` and no `predict_proba`, because it estimates no class probability.
+
+    Args:
+        minimize: The objective, as text or as an expression of `karush.rates`. The default is "error()".
+        subject_to: Constraints that name columns of X, as a list or as a dict with a name for each.
+        maximize: An objective in place of `minimize`.
+        positive: The positive label, unless the labels are 0 and 1, -1 and 1, or booleans.
+        estimator: A scikit-learn classifier to put thresholds on, in place of Karush's own network.
+        hidden: The widths of the network's hidden layers. The default is linear in the encoded columns.
+        bins: How many quantile bins each numeric column adds to the network's inputs.
+        columns: Kinds by name, where the values mislead: "number", "date" or "categorical".
+        use_groups: Whether the columns that the constraints name are features too.
+        compare: Whether to fit `unconstrained_` too, from which a report gives the cost of the constraints.
+
+    The other arguments are those of `rates.fit`.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = TableEstimator._parameter_constraints | {
+        "use_groups": ["boolean"],
+        "compare": ["boolean"],
+    }
+    _saved = (*TableEstimator._saved, "unconstrained_", "groups_")
+
+    def __init__(
+        self,
+        minimize: Any = None,
+        subject_to: Sequence[Any] | Mapping[str, Any] = (),
+        *,
+        maximize: Any = None,
+        positive: Any = None,
+        estimator: Any = None,
+        hidden: Sequence[int] = (),
+        bins: int = 16,
+        columns: Mapping[str, str] | None = None,
+        use_groups: bool = False,
+        compare: bool = False,
+        solver: Any = None,
+        selector: Any = "shrink",
+        surrogate: Any = "logistic",
+        steps: int | None = None,
+        batch_size: int | None = None,
+        optimizer: Any = None,
+        validation: float | None = None,
+        confidence: float | None = None,
+        on_infeasible: str = "raise",
+        backend: str | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.minimize, self.subject_to, self.maximize, self.positive = minimize, subject_to, maximize, positive
+        self.estimator, self.hidden, self.bins, self.columns = estimator, hidden, bins, columns
+        self.use_groups, self.compare = use_groups, compare
+        self.solver, self.selector, self.surrogate = solver, selector, surrogate
+        self.steps, self.batch_size, self.optimizer = steps, batch_size, optimizer
+        self.validation, self.confidence, self.on_infeasible = validation, confidence, on_infeasible
+        self.backend, self.random_state = backend, random_state
+
+    @property
+    def verdict_(self) -> rates.Verdict:
+        verdict: rates.Verdict = self.model_.verdict
+        return verdict
+
+    @property
+    def problem(self) -> rates.RateProblem:
+        minimize = "error()" if self.minimize is None and self.maximize is None else self.minimize
+        return rates.RateProblem(minimize, self.subject_to, maximize=self.maximize)
+
+    @property
+    def needed_columns(self) -> list[str]:
+        return [*super().needed_columns, *self.model_.columns]
+
+    @property
+    def constraint_names(self) -> tuple[str, ...]:
+        return tuple(self.model_.candidates.constraints)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        table, y, weights = self._begin(X, y, sample_weight)
+        problem, seed = self.problem, self._seed()
+        self.classes_ = classes_of(y if weights is None else y[weights > 0])
+        self.groups_ = self._find_groups(problem, table)
+        self.encoder_ = self._fit_encoder(table, weights)
+        data = rates.Dataset(self._features(table, X), y, self._groups(table, problem.columns), weights)
+        validation: Any = self.validation
+        if self.estimator is not None:
+            data, validation = self._fit_estimator(data, seed)
+        self.unconstrained_ = None
+        if self.compare and problem.subject_to:
+            self.unconstrained_ = self._fit(rates.RateProblem(problem.minimize, maximize=problem.maximize), data, seed)
+        self.model_ = self._fit(problem, data, seed, validation=validation, confidence=self.confidence)
+        return self
+
+    def predict(self, X: Any) -> Array:
+        """A label for each row, the same in any order or batch."""
+        return self._apply("predict", X).astype(self.classes_.dtype)
+
+    def decision_probability(self, X: Any) -> Array:
+        """The chance of a positive decision, or with more than two classes, a column for each of `classes_`."""
+        return self._apply("decision_probability", X)
+
+    def details(self, X: Any) -> dict[str, Array]:
+        chances = self.decision_probability(X)
+        if chances.ndim == 1:
+            return {"decision_probability": chances}
+        return {f"decision_probability {label}": column for label, column in zip(self.classes_, chances.T, strict=True)}
+
+    def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> rates.Verdict:
+        """Count the objective and the constraints on these rows."""
+        verdict: rates.Verdict = self.model_.evaluate(**self._labelled(X, y, sample_weight))
+        return verdict
+
+    def certify(self, X: Any, y: Any, sample_weight: Any = None, *, confidence: float = 0.95) -> rates.Certificate:
+        """Bound the constraints on the population, from rows that played no part in the fit."""
+        found: rates.Certificate = self.model_.certify(**self._labelled(X, y, sample_weight), confidence=confidence)
+        return found
+
+    def assess(
+        self, X: Any, y: Any, sample_weight: Any = None, *, title: str = "the rows given"
+    ) -> ClassifierAssessment:
+        rows = self._labelled(X, y, sample_weight)
+        verdict, decisions = self.model_.evaluate(**rows), self.model_.predict(rows["x"], groups=rows["groups"])
+        groups = {name: rows["groups"][name] for name in self.model_.problem.sliced_by}
+        by_group = group_rates(rows["y"], decisions, self.model_.classes, groups, rows["weights"])
+        unconstrained = self.unconstrained_.evaluate(**rows).decisions.objective if self.unconstrained_ else None
+        try:
+            certificate, remark = self.model_.certify(**rows, confidence=self.confidence or 0.95), ""
+        except InputError as error:
+            certificate, remark = None, str(error)
+        return ClassifierAssessment(title, verdict, certificate, remark, by_group, unconstrained)
+
+    def to_record(self) -> Record:
+        record = super().to_record()
+        return {**record, "options": {**record["options"], **self.model_.problem.to_record()}}
+
+    def _find_groups(self, problem: rates.RateProblem, table: Table) -> dict[str, list[Any]]:
+        """For each group column, the values that its cells may spell: first as the problem or the labels do."""
+        named: dict[str, list[Any]] = {name: [] for name in problem.columns}
+        for rate in problem.rates:
+            for name, values in (*rate.where, *([(rate.baseline, self.classes_.tolist())] if rate.baseline else [])):
+                named[name] += values
+        if problem.attached or any(rate.on for rate in problem.rates):
+            raise InputError(
+                "An estimator's constraints name columns of X. For arrays or other data sets, use rates.fit."
+            )
+        return {
+            name: list(dict.fromkeys([*known, *plain_values(table, name, known).tolist()]))
+            for name, known in named.items()
+        }
+
+    def _groups(self, table: Table, names: Sequence[str]) -> dict[str, Array]:
+        return {name: plain_values(table, name, self.groups_[name]) for name in names}
+
+    def _fit_encoder(self, table: Table, weights: Array | None) -> TableEncoder | None:
+        if isinstance(self.estimator, Pipeline | FrozenEstimator):
+            return None
+        kinds = {table.name(name): kind for name, kind in (self.columns or {}).items()}
+        table = table.without(() if self.use_groups else self.groups_)
+        kinds = {name: kind for name, kind in kinds.items() if name in table.columns}
+        return TableEncoder.fit(table, kinds, weights, self.bins if self.estimator is None else 0)
+
+    def _features(self, table: Table, X: Any) -> Any:
+        """A pipeline or a frozen estimator has its own encoding, so it gets the columns as they came."""
+        if self.encoder_:
+            return self.encoder_.features(table)
+        hidden = () if self.use_groups or isinstance(self.estimator, FrozenEstimator) else self.groups_
+        return without_columns(X, [list(table.columns).index(table.name(name)) for name in hidden])
+
+    def _fit_estimator(self, data: rates.Dataset, seed: int) -> tuple[rates.Dataset, Any]:
+        """Scores on an estimator's own training rows flatter it, so the thresholds get rows that it has not seen."""
+        self.estimator_ = self.estimator
+        if isinstance(self.estimator, FrozenEstimator):
+            return data, self.validation
+        share = self.validation or (0.5 if self.confidence else 0.25)
+        held = np.random.default_rng(seed).permutation(len(data.y)) < share * len(data.y)
+        training, unseen = _part(data, ~held), _part(data, held)
+        weights = {} if data.weights is None else {"sample_weight": training.weights}
+        self.estimator_ = clone(self.estimator).fit(training.x, training.y, **weights)
+        return (unseen, None) if self.confidence else (data, unseen)
+
+    def _fit(self, problem: rates.RateProblem, data: rates.Dataset, seed: int, **options: Any) -> rates.Classifier:
+        for name in ("selector", "surrogate", "steps", "batch_size", "optimizer", "on_infeasible", "backend"):
+            options[name] = getattr(self, name)
+        outputs = len(self.classes_) if len(self.classes_) > 2 else 1
+        model = MLP(self.hidden, outputs=outputs) if self.estimator is None else self.estimator_
+        solver = self.solver or ("proxy_lagrangian" if self.estimator is None else "thresholds")
+        positive = self._positive(problem)
+        return rates.fit(
+            model,
+            problem,
+            data.x,
+            data.y,
+            groups=data.groups,
+            weights=data.weights,
+            positive=positive,
+            solver=solver,
+            seed=seed,
+            **options,
+        )
+
+    def _positive(self, problem: rates.RateProblem) -> Any:
+        labels = self.classes_.tolist()
+        if self.positive is None:
+            either = len(labels) == 2 and {rate.kind for rate in self.problem.rates} <= _SAME_FOR_EITHER_LABEL
+            return labels[1] if either and problem.rates else None
+        spelt = {cells.fold(cells.spelling(label)): label for label in labels}
+        return (
+            self.positive
+            if self.positive in labels
+            else spelt.get(cells.fold(cells.spelling(self.positive)), self.positive)
+        )
+
+    def _apply(self, method: str, X: Any) -> Array:
+        def apply(table: Table) -> Array:
+            groups = self._groups(table, self.model_.columns)
+            return np.asarray(getattr(self.model_, method)(self._features(table, X), groups=groups))
+
+        table = self._table(X)
+        return self._by_blocks(apply, table) if self.encoder_ else apply(table)
+
+    def _labelled(self, X: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
+        table = self._table(X)
+        return {
+            "x": self._features(table, X),
+            "y": self._known_labels(y, table.rows),
+            "groups": self._groups(table, list(self.groups_)),
+            "weights": weights_of(sample_weight, table.rows),
+        }
+
+
+def _part(data: rates.Dataset, rows: Array) -> rates.Dataset:
+    groups = {name: values[rows] for name, values in data.groups.items()}
+    weights = None if data.weights is None else data.weights[rows]
+    return rates.Dataset(_safe_indexing(data.x, rows), data.y[rows], groups, weights)

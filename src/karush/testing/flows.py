@@ -1,0 +1,43 @@
+"""The promises of a `Flow`."""
+
+from typing import Any
+
+import numpy as np
+
+from karush.core import ops
+from karush.core.backend import Backend
+from karush.core.flow import Flow
+from karush.testing.promises import fresh, on_every_backend, require, require_close, require_tensors
+
+
+def check_flow(flow: Any, /, **options: Any) -> None:
+    """Check the inverse, the log-determinant and the derivatives, away from the initial parameters.
+
+    `options` go to the constructor. They default to `features=3`.
+    """
+    on_every_backend(lambda backend: _check(fresh("flow", flow, Flow, **(options or {"features": 3})), backend))
+
+
+def _check(flow: Flow, backend: Backend) -> None:
+    random = np.random.default_rng(0)
+    x = random.normal(size=(200, flow.features))
+    context = random.normal(size=(200, width)) if (width := getattr(flow, "context", 0)) else None
+    flow.build(dtype="float64", seed=0).prepare(x * 1.5 + 0.5, context)
+    for parameter in flow.parameters():
+        backend.assign(parameter, ops.to_numpy(parameter) + random.normal(0, 0.1, tuple(parameter.shape)))
+    x, context = x[:7], None if context is None else context[:7]
+
+    z, log_det = flow.to_latent(x, context)
+    shapes = np.shape(z), np.shape(log_det)
+    require(shapes == (x.shape, (len(x),)), "to_latent gives the shapes (n, features) and (n,)", f"it gave {shapes}")
+    restored, inverse_log_det = flow.from_latent(z, context)
+    require_close(restored, x, 1e-7, "from_latent undoes to_latent")
+    steps = 1e-6 * np.eye(flow.features)
+    slopes = [(flow.to_latent(x + step, context)[0] - flow.to_latent(x - step, context)[0]) / 2e-6 for step in steps]
+    exact = np.linalg.slogdet(np.stack(slopes, axis=-1))[1]
+    require_close(log_det, exact, 1e-5, "the log-determinant is that of the Jacobian")
+    require_close(inverse_log_det, -exact, 1e-5, "the log-determinant of from_latent is that of its own Jacobian")
+    first = flow.to_latent(x[:1], None if context is None else context[:1])[0]
+    require_close(first, z[:1], 1e-9, "a row's result depends on no other row")
+    require_tensors(backend, lambda rows: flow.to_latent(rows, context), [x])
+    require_tensors(backend, lambda rows: flow.from_latent(rows, context), [z])

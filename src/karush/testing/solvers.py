@@ -1,0 +1,90 @@
+"""The promises of a `Solver` and of a `CandidateSelector`."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from karush import rates
+from karush.core import ops
+from karush.core.arrays import Array
+from karush.core.backend import Backend
+from karush.core.optimizer import Optimizer
+from karush.core.selector import Candidates, CandidateSelector
+from karush.core.solver import Solver, Training
+from karush.plugins.training.functions import FunctionProblem
+from karush.plugins.training.schedules import Cosine
+from karush.testing.promises import fresh, on_every_backend, require, require_close
+
+_TARGET = np.array([1.0, 0.5])
+_ANSWERS = {"no constraint": _TARGET, "an inequality": _TARGET - 0.25, "an equality": _TARGET + 0.25}
+
+
+def check_selector(selector: Any, /, **options: Any) -> None:
+    """Check the weights for random candidates: one or many, feasible or not, tied, and with no constraints."""
+    made, random = fresh("selector", selector, CandidateSelector, **options), np.random.default_rng(0)
+    for count, constraints, shift in [(1, 0, 0), (1, 2, 0), (9, 0, 0), (9, 1, -1), (30, 3, 0), (9, 2, 9)]:
+        violations = random.normal(shift, 1, (count, constraints)).round(1)
+        candidates = Candidates(random.random(count).round(1), violations, tuple("abc"[:constraints]))
+        before = copy.deepcopy(candidates)
+        weights = np.asarray(made.select(candidates))
+        require(weights.shape == (count,), "there is a weight for each candidate", f"{count} got {weights.shape}")
+        require((weights >= 0).all(), "no weight is negative or NaN", f"they are {weights}")
+        require_close(weights.sum(), 1.0, 1e-9, "the weights sum to 1")
+        for name in ("objectives", "violations"):
+            require_close(getattr(candidates, name), getattr(before, name), 0, "select leaves the candidates unchanged")
+        require_close(made.select(candidates), weights, 0, "the same candidates get the same weights")
+
+
+def check_solver(solver: Any, /, **options: Any) -> None:
+    """Check that on the small problems that it supports, it reports its candidates truly and reaches the answer."""
+    made = fresh("solver", solver, Solver, **options)
+    if made.trains:
+        on_every_backend(lambda backend: _check_training(made, backend))
+    else:
+        _check_on_scores(made)
+
+
+def _check_training(solver: Solver, backend: Backend) -> None:
+    problems = {name: _problem(name, backend) for name in _ANSWERS}
+    supported = {name: problem for name, problem in problems.items() if solver.supports(problem)}
+    require(supported, "a solver supports a smooth problem with an inequality, an equality or neither")
+    for name, problem in supported.items():
+        run = solver.solve(problem, Training(steps=1000, optimizer=Optimizer("adam", 0.03, Cosine())))
+        require(len(run.snapshots) == len(run.candidates), "there is a snapshot for each candidate")
+        points = np.array([snapshot[0] for snapshot in run.snapshots])
+        require_close(problem.variables[0], points[-1], 1e-12, "the variables are left at the last candidate")
+        objectives, violations = _truth(name, points)
+        truly = f"with {name}, each candidate is reported truly, so that no success is false"
+        require_close(run.candidates.objectives, objectives, 1e-7, truly)
+        require_close(run.candidates.violations, violations, 1e-7, truly)
+        nearest = points[np.abs(points - _ANSWERS[name]).sum(axis=1).argmin()]
+        require_close(nearest, _ANSWERS[name], 0.03, f"with {name}, some candidate comes near the minimum")
+
+
+def _problem(name: str, backend: Backend) -> FunctionProblem:
+    """Minimise |u - target|² with sum(u) <= 1, or with sum(u) = 2."""
+    u = backend.variable(np.zeros(2))
+    return FunctionProblem(
+        [u],
+        lambda _: ops.sum(ops.square(ops.subtract(u, _TARGET))),
+        inequalities={"sum": lambda _: ops.sum(u) - 1} if name == "an inequality" else None,
+        equalities={"sum": lambda _: ops.sum(u) - 2} if name == "an equality" else None,
+    )
+
+
+def _truth(name: str, points: Array) -> tuple[Array, Array]:
+    sums = points.sum(axis=1, keepdims=True)
+    violations = {"no constraint": sums[:, :0], "an inequality": sums - 1, "an equality": abs(sums - 2)}
+    return np.square(points - _TARGET).sum(axis=1), violations[name]
+
+
+def _check_on_scores(solver: Solver) -> None:
+    random = np.random.default_rng(0)
+    y = random.random(500) < 0.3
+    scores = random.normal(2.0 * y - 1)[:, None]
+    problem = rates.RateProblem(rates.fpr(), [rates.recall() >= 0.9])
+    decisions = rates.fit(None, problem, scores, y, solver=solver, on_infeasible="keep").predict(scores)
+    require(decisions[y].mean() >= 0.9, "a constraint that a threshold can meet is met")
+    least = np.mean(scores[~y] >= np.quantile(scores[y], 0.1, method="lower"))
+    require(decisions[~y].mean() <= least + 0.03, "the objective comes near the best threshold's")
