@@ -1,5 +1,8 @@
 """The TensorFlow backend, with Keras 3."""
 
+from types import ModuleType
+from typing import ClassVar
+
 from karush.backends.tensorflow import ops
 from karush.backends.tensorflow.derivatives import TensorFlowDerivatives
 from karush.backends.tensorflow.execution import TensorFlowExecution
@@ -20,4 +23,4 @@ class TensorFlowBackend(
     Backend,
 ):
     name = "tensorflow"
-    ops = ops
+    ops: ClassVar[ModuleType] = ops

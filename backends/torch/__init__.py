@@ -1,5 +1,8 @@
 """The torch backend."""
 
+from types import ModuleType
+from typing import ClassVar
+
 from karush.backends.torch import ops
 from karush.backends.torch.derivatives import TorchDerivatives
 from karush.backends.torch.execution import TorchExecution
@@ -14,4 +17,4 @@ class TorchBackend(
     TorchParameters, TorchExecution, TorchDerivatives, TorchNetworks, TorchLayers, TorchKernels, Backend
 ):
     name = "torch"
-    ops = ops
+    ops: ClassVar[ModuleType] = ops

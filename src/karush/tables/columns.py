@@ -156,7 +156,7 @@ class Category:
         return [self.codes(table)]
 
     def decode(self, codes: Array) -> Array:
-        return np.array([*(level or None for level in self.levels), OTHER], object)[codes.astype(int)]
+        return np.take(np.array([*(level or None for level in self.levels), OTHER], object), codes.astype(int))
 
 
 def plain_values(table: Table, name: str, known: Iterable[Any] = ()) -> Array:
