@@ -67,7 +67,10 @@ class TensorFlowDerivatives(Derivatives):
         outputs: Sequence[tuple[Sequence[int | None], str]],
     ) -> list[Tensor]:
         def typed(*arrays: Array) -> list[Array]:
-            return [np.asarray(each, dtype) for each, (_, dtype) in zip(function(*arrays), outputs, strict=True)]
+            # This may hold the last thread of TensorFlow's pool, so any graph that it runs must not wait for one.
+            with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+                results = function(*arrays)
+            return [np.asarray(each, dtype) for each, (_, dtype) in zip(results, outputs, strict=True)]
 
         if tf.executing_eagerly():
             return [tf.convert_to_tensor(each) for each in typed(*map(np.asarray, inputs))]

@@ -27,11 +27,16 @@ class _Step:
 
 def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
     shapes = tuple(tuple(x.shape) for x in inputs)
-    try:
-        graph = _graph(function, shapes, tf.float64)
-    except (TypeError, ValueError):
+    graph, failure = _graph(function, shapes, tf.float64)
+    if failure:
         # TensorFlow does not mix dtypes, so a function with float32 constants or layers is traced in float32.
-        graph = _graph(function, shapes, tf.float32)
+        graph, failure = _graph(function, shapes, tf.float32)
+    if isinstance(failure, tf.errors.OperatorNotAllowedInGraphError | NotImplementedError) or "SymbolicTensor" in str(
+        failure
+    ):
+        raise InputError(NEEDS_VALUES) from failure
+    if failure:
+        raise failure
     recorder = _Recorder()
     outputs = tuple(map(recorder.source, recorder.follow(graph, [("value", index) for index in range(len(inputs))])))
     key = (tuple(recorder.steps), outputs, tuple(tuple(x.shape) for x in recorder.captured))
@@ -39,12 +44,18 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
     return Program(partial(_replay, *key), vector, (*key, shapes))
 
 
-def _graph(function: Callable[..., Sequence[Tensor]], shapes: Sequence[tuple[int, ...]], dtype: Any) -> Any:
+def _graph(function: Callable[..., Any], shapes: Sequence[Any], dtype: Any) -> tuple[Any, Exception | None]:
+    """The trace and the error that ended it. Were that raised, variables made on the way would stay uninitialised."""
+    failures = []
+
+    def guarded(*inputs: Tensor) -> Any:
+        try:
+            return function(*inputs)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            failures.append(error)
+
     signature = [tf.TensorSpec(shape, dtype) for shape in shapes]
-    try:
-        return tf.function(lambda *x: function(*x), signature, autograph=False).get_concrete_function().graph
-    except (tf.errors.OperatorNotAllowedInGraphError, NotImplementedError) as error:
-        raise InputError(NEEDS_VALUES) from error
+    return tf.function(guarded, signature, autograph=False).get_concrete_function().graph, next(iter(failures), None)
 
 
 class _Recorder:

@@ -12,6 +12,7 @@ from karush.core.arrays import Array
 from karush.plugins.node_solvers.compiled import (
     add_multiple,
     back_substitute,
+    clear,
     dot,
     forward_substitute,
     inner,
@@ -92,6 +93,15 @@ def solve_qp(
             multipliers[working[leaving]], roles[working[leaving]] = 0.0, _FREE
             count -= 1
             _drop(leaving, count, working, basis, triangle)
+    # The path began at the unconstrained minimum. If that is far, its rounding still shows in the working rows.
+    for k in range(count):
+        trade[k] = values[working[k]] + dot(jacobian[working[k]], step, size)
+    forward_substitute(triangle, trade, count)
+    clear(normal)
+    for k in range(count):
+        add_multiple(normal, trade[k], basis[k], size)
+    back_substitute(lower, normal, size)
+    add_multiple(step, -1.0, normal, size)
 
 
 @inner

@@ -22,7 +22,7 @@ from karush.plugins.node_solvers.compiled import (
     on_all_cores,
     set_multiple,
 )
-from karush.plugins.node_solvers.residual import TOLERANCE, measure
+from karush.plugins.node_solvers.residual import TOLERANCE, measure, pull
 
 DONE, ESTIMATE, START, FULL_STEP, WATCHDOG, SHORT_STEP = range(6)
 _PROGRESS = np.dtype(
@@ -75,6 +75,9 @@ def _advance_range(first: int, last: int, batch: Any, vectors: Any, matrices: Ar
             continue
         if accepted and state["phase"] != ESTIMATE and _accept(state, point, search, residual, goal, fewest_steps, u):
             continue
+        for j in range(equalities, rows if state["phase"] == START else 0):
+            # An interior-point solver leaves small multipliers on slack constraints.
+            multipliers[j] *= multipliers[j] > 0 and -c[b, j] <= scales[j] * pull(multipliers[j], jacobian[j], forces)
         _convexify(state, u, multipliers, g[b], jacobian, hessian, equalities, spare, matrices)
         _newton_step(multipliers, g[b], c[b], jacobian, scales, equalities, spare, matrices[0], step, work)
         if state["phase"] == ESTIMATE:

@@ -9,7 +9,6 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.node import Status
 from karush.plugins.node_solvers.base import Expansion, NodeProblem
-from karush.plugins.node_solvers.residual import TOLERANCE
 from karush.plugins.nodes.regular import FIRM, LOOSE, WEAK
 
 _RANK_TOLERANCE = 1e-10
@@ -38,17 +37,20 @@ class Face:
 
 
 class Point:
-    """A KKT point of a problem of one sample, in units that balance its variables and constraints."""
+    """A KKT point of a problem of one sample, in units that balance its variables and constraints.
 
-    def __init__(self, problem: NodeProblem, u: Array, multipliers: Array, local: Expansion, roles: Array) -> None:
+    Entries of the Hessian within `noise` count as zero.
+    """
+
+    def __init__(
+        self, problem: NodeProblem, u: Array, multipliers: Array, local: Expansion, roles: Array, noise: Array
+    ) -> None:
         self._problem, self._u, self._multipliers, self._local, self._roles = problem, u, multipliers, local, roles
         self._reach = max(np.abs(u).max(), 1e-2)
         self._tight = roles != LOOSE
         hessian, jacobian = local.hessian[0], local.jacobian[0][self._tight]
         self._forces = np.abs(local.gradient[0]) + np.abs(multipliers[self._tight]) @ np.abs(jacobian)
-        if not problem.quadratic:
-            # The objective's and the constraints' curvatures may cancel, and what is left of them is rounding.
-            hessian = hessian * (np.abs(hessian) * self._reach > 1e-13 * np.sqrt(np.outer(self._forces, self._forces)))
+        hessian = hessian * (np.abs(hessian) > noise)
         self._units, self._row_units, self._scale = _balance(hessian, jacobian)
         self._hessian = hessian * np.outer(self._units, self._units) / self._scale
         self._jacobian = jacobian * np.outer(self._row_units, self._units)
@@ -56,16 +58,17 @@ class Point:
 
     def status(self, settled: bool) -> Status:
         """`settled` says that the curvature held still while the point was polished."""
-        if self._multipliers_diverge():
+        quadratic, weak = self._problem.quadratic, self._roles[self._tight] == WEAK
+        if not quadratic and lacks_multipliers(self._local.gradient[0] * self._units, self._jacobian):
             return Status.NO_MULTIPLIERS
-        weak = self._roles[self._tight] == WEAK
         widest = self._face_of(~weak) if weak.any() else self._face
-        if (widest.curvatures < 0).any() and self._curves_down(weak):
+        independent = len(weak) + len(self._face.curvatures) == len(self._u)
+        # Dependent constraints leave a choice of multipliers, and so of Hessians. Then only probing can tell.
+        if (quadratic or independent) and (widest.curvatures < 0).any() and self._curves_down(weak):
             return Status.NOT_A_MINIMUM
         doubtful = widest.directions[:, (widest.curvatures <= 0) | (not settled)]
-        if doubtful.size and not self._problem.quadratic and self._finds_lower(doubtful, widest, ~weak):
+        if doubtful.size and not quadratic and self._finds_lower(doubtful, widest, ~weak):
             return Status.NOT_A_MINIMUM
-        independent = len(weak) + len(self._face.curvatures) == len(self._u)
         return Status.OPTIMAL if independent and not weak.any() and not doubtful.size else Status.DEGENERATE
 
     def inverse(self) -> Array:
@@ -82,14 +85,6 @@ class Point:
 
     def _face_of(self, rows: Array) -> Face:
         return Face.of(self._hessian, self._jacobian[rows], _RANK_TOLERANCE)
-
-    def _multipliers_diverge(self) -> bool:
-        """Whether the constraints balance the gradient only by cancelling each other, as they do at a cusp."""
-        gradient = self._local.gradient[0] * self._units
-        pulls = np.abs(self._multipliers[self._tight] / self._row_units)
-        left = np.linalg.norm(gradient - self._face.directions @ (self._face.directions.T @ gradient))
-        stiffness = np.abs(self._local.hessian[0]).max() * self._reach * self._units.max()
-        return bool(pulls.sum() * TOLERANCE > max(left, np.linalg.norm(gradient), TOLERANCE * stiffness))
 
     def _curves_down(self, weak: Array) -> bool:
         """Kaplan's test: a feasible direction of negative curvature is an eigenvector on some face of the cone."""
@@ -120,6 +115,13 @@ class Point:
         # A lower point that is only found far away belongs to another valley.
         higher = (feasible & (near.objective > objective + noise)).reshape(lower.shape)
         return bool((lower.any(axis=1) & ~higher.any(axis=1)).any())
+
+
+def lacks_multipliers(gradient: Array, rows: Array) -> bool:
+    """Whether unit rows balance the gradient only by all but cancelling each other, as they do near a cusp."""
+    _, singular, directions = np.linalg.svd(rows, full_matrices=False)
+    needed = np.abs(directions @ gradient)[(singular > 1e-15) & (singular < 1e-7)]
+    return bool((needed > 1e-3 * np.linalg.norm(gradient)).any())
 
 
 def _faces(weak: Array) -> Iterator[Array]:

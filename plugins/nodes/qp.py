@@ -2,19 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import attrs
-import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
-from karush.plugins.node_solvers.base import Expansion, NodeProblem
-from karush.plugins.node_solvers.compiled import kernel
 from karush.plugins.nodes.batching import Batch, Inputs
 from karush.plugins.nodes.host import Attached, Plan
 from karush.plugins.nodes.implicit import Equation, solve_tight_rows, times
+from karush.plugins.nodes.quadratic import QuadraticProblem
 from karush.plugins.nodes.search import search
 from karush.plugins.nodes.smooth import SolverNode, kkt_findings, report
 
@@ -46,7 +44,10 @@ class QP(SolverNode):
         equation = Equation(batch.backend, conditions.residual, solve_tight_rows, conditions.sensitivities)
 
         def find(*arrays: Array) -> list[Array]:
-            return report(search(QuadraticProblem.of(dict(zip(names, arrays, strict=True))), self.solver))
+            problem = QuadraticProblem.of(dict(zip(names, arrays, strict=True)))
+            found = search(problem, self.solver)
+            problem.restore_units(found.point, found.inverse)
+            return report(found)
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             z = equation.root(found[0], found[1:], [ops.astype(x, "float64") for x in inputs])
@@ -102,59 +103,3 @@ class _Conditions:
 
 def _merge_samples(shared: bool, pairs: Tensor) -> Tensor:
     return ops.reshape(pairs, (1, 2 * ops.shape(pairs)[0], pairs.shape[-1])) if shared else pairs
-
-
-@attrs.frozen(eq=False)
-class QuadraticProblem(NodeProblem):
-    at_zero: Expansion
-
-    @classmethod
-    def of(cls, data: Mapping[str, Array]) -> Self:
-        samples, size = max(map(len, data.values())), data["q"].shape[1]
-        hessian = data.get("Q", np.zeros((1, size, size)))
-        hessian = hessian if _symmetric(_writable(hessian)) else (hessian + hessian.mT) / 2
-        jacobian = _stack_rows([data[name] for name in "AG" if name in data] or [np.zeros((1, 0, size))])
-        limits = _stack_rows([np.zeros((samples, 0)), *(data[name] for name in "bh" if name in data)])
-        equalities = data["b"].shape[1] if "b" in data else 0
-        if (off := np.isposinf(limits) & (np.arange(limits.shape[1]) >= equalities)).any():
-            jacobian, limits = np.where(off[..., None], 0, jacobian), np.where(off, 1, limits)
-        linear = data["q"] + np.zeros((samples, 1))
-        at_zero = Expansion(np.zeros(samples), linear, -limits, _writable(jacobian), _writable(hessian))
-        free = np.full((1, 1), np.inf)
-        return cls(np.zeros((samples, size)), -free, free, limits.shape[1], equalities, at_zero)
-
-    @property
-    def quadratic(self) -> bool:
-        return True
-
-    def take(self, samples: Array) -> Self:
-        return self._narrowed(samples, at_zero=self.at_zero.take(samples))
-
-    def _expand(self, u: Array, multipliers: Array) -> Expansion:
-        _, linear, constant, jacobian, hessian = self.at_zero.arrays
-        if len(u) == len(linear) and not u.any():
-            return self.at_zero
-        gradient = linear + times(u, hessian)
-        objective = np.vecdot(u, gradient + linear) / 2
-        return Expansion(objective, gradient, constant + times(u, jacobian.mT), jacobian, hessian)
-
-
-def _stack_rows(blocks: Sequence[Array]) -> Array:
-    samples = max(map(len, blocks))
-    full = [np.broadcast_to(x, (samples, *x.shape[1:])) for x in blocks]
-    return blocks[0] if len(blocks) == 1 else np.concatenate(full, axis=1)
-
-
-def _writable(array: Array) -> Array:
-    """Numba compiles anew for arrays that are read-only."""
-    return np.require(array, requirements="CW")
-
-
-@kernel
-def _symmetric(matrices: Array) -> bool:
-    for matrix in matrices:
-        for i in range(len(matrix)):
-            for j in range(i):
-                if not abs(matrix[i, j] - matrix[j, i]) <= 1e-15 * np.sqrt(abs(matrix[i, i] * matrix[j, j])):
-                    return False
-    return True

@@ -106,7 +106,7 @@ class RecordedProblem(NodeProblem):
         if self.padded:
             # Subsets come in every size, and each size would need a trace of its own.
             rows = np.arange(4 ** math.ceil(math.log2(count) / 2)) % count
-            batch = [take_rows(x, rows) for x in batch]
+            batch = [x if flag and len(x) == 1 else x[rows % len(x)] for x, flag in zip(batch, shared, strict=True)]
         values, slopes = (x[:count] for x in self.terms.evaluate(_derivatives, self.like, shared, *batch))
         parts = values[:, size], slopes[:, size], values[:, size + 1 :], slopes[:, size + 1 :], slopes[:, :size]
         return Expansion(*(part.copy() for part in parts))

@@ -12,6 +12,7 @@ from karush.core.errors import InputError
 from karush.core.node import Status
 from karush.plugins.node_solvers.base import Attempt, NodeProblem, NodeSolver
 from karush.plugins.node_solvers.scipy import Sample
+from karush.plugins.nodes.irregular import lacks_multipliers
 from karush.plugins.nodes.verification import Verified, verify
 
 _FAR = 1e9
@@ -119,7 +120,17 @@ def _cause(sample: Sample, u: Array) -> Status:
         return Status.INFEASIBLE
     ran_off = np.abs(u).max() > _FAR * max(np.abs(start).max(), 1)
     plunged = sample.at(u).objective[0] < -(_FAR**2) * max(abs(sample.at(start).objective[0]), 1)
-    return Status.UNBOUNDED if ran_off or plunged else Status.NOT_CONVERGED
+    if ran_off or plunged:
+        return Status.UNBOUNDED
+    return Status.NO_MULTIPLIERS if _at_cusp(sample, u) else Status.NOT_CONVERGED
+
+
+def _at_cusp(sample: Sample, u: Array) -> bool:
+    local, scales = sample.at(u), sample.constraint_scales(u)
+    rows = (local.jacobian[0] / scales[:, None])[
+        np.abs(local.constraints[0]) < 1e-6 * scales * (np.abs(u).max() + 1e-3)
+    ]
+    return not sample.problem.quadratic and bool(np.isfinite(rows).all()) and lacks_multipliers(local.gradient[0], rows)
 
 
 def _stays_infeasible(sample: Sample, start: Array) -> bool:

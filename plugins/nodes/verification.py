@@ -63,9 +63,10 @@ def verify(problem: NodeProblem, attempt: Attempt) -> Verified:
     on_all_cores(invert_batch, len(u), width**3, local.jacobian, local.hessian, roles, regular, inverse)
     settled = converged if problem.quadratic else _settled(first, local, inverse, forces, u)
     code = np.where(converged, Status.OPTIMAL.value, Status.NOT_CONVERGED.value)
-    for sample in np.flatnonzero(converged & ~(regular & settled)):
+    doubtful = np.flatnonzero(converged & ~(regular & settled))
+    for sample, noise in zip(doubtful, _curvature_noise(problem, u, forces, doubtful), strict=True):
         one = np.array([sample])
-        point = Point(problem.take(one), u[sample], multipliers[sample], local.take(one), roles[sample])
+        point = Point(problem.take(one), u[sample], multipliers[sample], local.take(one), roles[sample], noise)
         code[sample], exact = point.status(bool(settled[sample])), point.inverse()
         inverse[sample] = np.pad(exact, (0, width - len(exact)))
     return Verified(code, residual, local.objective.copy(), np.concatenate([u, multipliers * tight], 1), tight, inverse)
@@ -77,6 +78,16 @@ def _classify(problem: NodeProblem, u: Array, multipliers: Array) -> tuple[Expan
     arguments = u, multipliers, *local.arrays[1:], problem.equalities, *results
     on_all_cores(classify_batch, len(u), u.shape[1] * (u.shape[1] + problem.constraints), *arguments)
     return local, *results
+
+
+def _curvature_noise(problem: NodeProblem, u: Array, forces: Array, samples: Array) -> Array:
+    """The curvatures of the objective and of the constraints may cancel, and what is left of them is rounding."""
+    if problem.quadratic or not len(samples):
+        return np.zeros(len(samples))
+    own = np.abs(problem.expand(u, problem.no_multipliers()).hessian[samples])
+    forces = np.sqrt(forces[samples] / np.maximum(np.abs(u[samples]).max(axis=1, keepdims=True), 1e-2))
+    noise: Array = 10 * TOLERANCE * own + 1e-13 * forces[:, None] * forces[..., None]
+    return noise
 
 
 def _multipliers(attempt: Attempt) -> Array:

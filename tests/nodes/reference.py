@@ -51,7 +51,7 @@ def differences(function, x, step=1e-6):
     """The Jacobian by central differences, with the axes of the value first."""
     steps = step * np.eye(x.size).reshape(-1, *x.shape)
     columns = np.stack([(function(x + each) - function(x - each)) / (2 * step) for each in steps], axis=-1)
-    return columns.reshape(*columns.shape[:-1], *x.shape)
+    return columns.reshape((*columns.shape[:-1], *x.shape))
 
 
 def pull(backend, function, inputs, weights):

@@ -1,0 +1,34 @@
+"""`nodes.check` passes a right node and explains a wrong one."""
+
+import numpy as np
+from nodes.reference import MinKL
+
+from karush import nodes, ops
+
+X = np.array([[1.0, 2, 3], [4, 1, 1]])
+
+
+class Detached(MinKL):
+    def objective(self, x, u):
+        return super().objective(ops.stop_gradient(x), u)
+
+
+def test_a_right_node_passes(backend):
+    report = nodes.check(MinKL(), backend.tensor(X, "float32"))
+    assert (report.ok, report.findings) == (True, ())
+    assert report.error < 1e-7
+    assert nodes.check(nodes.QP(), np.eye(3), -X, G=np.eye(3), h=np.full(3, 1.5))
+
+
+def test_a_cut_derivative_is_found_and_explained(backend):
+    report = nodes.check(Detached(), X)
+    assert not report
+    assert "input 0 is off by" in str(report)
+    assert "stop_gradient" in str(report)
+
+
+def test_failed_and_degenerate_samples_are_named(backend):
+    report = nodes.check(nodes.Sparsemax(), np.array([[1.0, 0], [np.nan, 0], [0.5, 0.1]]))
+    assert not report.ok
+    assert [finding[:12] for finding in report.findings] == ["For sample 1", "Sample 0 is "]
+    assert report.error < 1e-8

@@ -1,0 +1,132 @@
+"""cvxpy problems as nodes, against closed forms and finite differences."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+from nodes.reference import differences, pull
+from scipy import special
+
+import karush as ks
+from karush import nodes, ops
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(5, 3)) * np.array([0.2, 0.5, 1, 2, 4])[:, None]
+
+
+def projection(constraints, shape=3, **options):
+    x, u = cp.Parameter(shape), cp.Variable(shape)
+    return nodes.Convex(cp.Problem(cp.Minimize(cp.sum_squares(u - x)), constraints(u)), [x], [u], **options)
+
+
+def softmax(**options):
+    x, u = cp.Parameter(3), cp.Variable(3)
+    return nodes.Convex(cp.Problem(cp.Maximize(x @ u + cp.sum(cp.entr(u))), [cp.sum(u) == 1]), [x], [u], **options)
+
+
+def nearest_psd(**options):
+    x, u = cp.Parameter((3, 3), symmetric=True), cp.Variable((3, 3), PSD=True)
+    return nodes.Convex(cp.Problem(cp.Minimize(cp.sum_squares(u - x))), [x], [u], **options)
+
+
+def clip_spectrum(x):
+    values, vectors = np.linalg.eigh((x + x.mT) / 2)
+    return vectors * np.maximum(values, 0)[:, None] @ vectors.mT
+
+
+CASES = {
+    "linear": (lambda **o: projection(lambda u: [u >= 0, cp.sum(u) == 1], **o), nodes.Sparsemax(), X),
+    "l1": (lambda **o: projection(lambda u: [cp.norm1(u) <= 1], **o), nodes.L1Ball(), X),
+    "second_order": (lambda **o: projection(lambda u: [cp.norm(u) <= 1], **o), nodes.L2Ball(), X),
+    "exponential": (softmax, lambda x: special.softmax(x, -1), X * 3),
+    "semidefinite": (
+        nearest_psd,
+        clip_spectrum,
+        RANDOM.normal(size=(5, 3, 3)) + np.multiply.outer([9, -9, 0, 0, 0], np.eye(3)),
+    ),
+}
+EVERY_CONE = pytest.mark.parametrize(("make", "exact", "x"), CASES.values(), ids=CASES)
+
+
+@EVERY_CONE
+def test_values_and_two_derivatives_are_exact(backend, make, exact, x):
+    node, (weights, direction) = make(), np.random.default_rng(1).normal(size=(2, *x.shape))
+    solution = node.solve(x)
+    np.testing.assert_allclose(solution.value, exact(x), atol=1e-11)
+    assert solution.ok.all()
+
+    def gradient(x):
+        return backend.vjp(node, [x], backend.tensor(weights))[0]
+
+    expected = differences(lambda x: np.sum(weights * exact(x)), x)
+    np.testing.assert_allclose(ops.to_numpy(gradient(backend.tensor(x))), expected, atol=1e-7)
+    expected = differences(lambda t: ops.to_numpy(gradient(backend.tensor(x + t * direction))), np.array(0.0), 1e-5)
+    np.testing.assert_allclose(pull(backend, gradient, [x], direction)[0], expected, atol=1e-6)
+
+
+@EVERY_CONE
+@pytest.mark.parametrize("method", ["clarabel", "scs"])
+def test_either_solver_is_polished(backend, make, exact, x, method):
+    np.testing.assert_allclose(make(solver=ks.create("node_solver", "cvxpy", method=method))(x), exact(x), atol=1e-11)
+
+
+def test_several_parameters_and_variables_agree_with_cvxpy(backend):
+    matrix, target, weight = cp.Parameter((6, 3)), cp.Parameter(6), cp.Parameter(nonneg=True)
+    slope, intercept = cp.Variable(3, nonneg=True), cp.Variable()
+    problem = cp.Problem(cp.Minimize(cp.norm(matrix @ slope + intercept - target) + weight * cp.norm1(slope)))
+    node, random = nodes.Convex(problem, [matrix, target, weight], [slope, intercept]), np.random.default_rng(2)
+    inputs = random.normal(size=(6, 3)), random.normal(size=(4, 6)), 0.1
+    for row, ours, our_intercept in zip(inputs[1], *node(*inputs), strict=True):
+        matrix.value, target.value, weight.value = inputs[0], row, inputs[2]
+        problem.solve(cp.CLARABEL)
+        np.testing.assert_allclose([*ours, our_intercept], [*slope.value, intercept.value], atol=1e-3)
+    assert nodes.check(node, *inputs).error < 1e-6
+    with pytest.raises(ks.InputError, match="against its declared sign"):
+        node(*inputs[:2], -0.1)
+
+
+def test_a_matrix_keeps_its_layout(backend):
+    x = RANDOM.normal(size=(2, 3))
+    np.testing.assert_allclose(projection(lambda u: [u >= 0], (2, 3))(x), np.maximum(x, 0), atol=1e-12)
+
+
+def test_failures_are_named_and_masked(backend):
+    slope, limit, u = cp.Parameter(), cp.Parameter(), cp.Variable(2)
+    problem = cp.Problem(cp.Minimize(u[0] + slope * u[1]), [cp.abs(u[0]) <= limit, u[1] >= 0])
+    inputs = np.array([1.0, 1, -1, np.nan]), np.array([2.0, -1, 2, 2])
+    with pytest.raises(ks.SolveError, match="sample 1, it is infeasible"):
+        nodes.Convex(problem, [slope, limit], [u])(*inputs)
+    node = nodes.Convex(problem, [slope, limit], [u], on_failure="mask")
+    assert node.solve(*inputs).status.tolist() == ["optimal", "infeasible", "unbounded", "not_finite"]
+    np.testing.assert_allclose(pull(backend, node, inputs, np.ones(2)), [[0] * 4, [-1, 0, 0, 0]], atol=1e-12)
+
+
+def test_degenerate_points_are_flagged_and_slack_norms_are_not(backend):
+    ball = projection(lambda u: [cp.norm(u) <= 1])
+    solution = ball.solve(x := np.array([[0.6, 0.8, 0], [0.1, 0.2, 0], [3, 4, 0]]))
+    assert solution.status.tolist() == ["degenerate", "optimal", "optimal"]
+    np.testing.assert_allclose(solution.value[0], x[0], atol=1e-9)
+    assert np.abs(ball.jacobian(x)).max() < 1 + 1e-6
+    doubled = projection(lambda u: [cp.sum(u) == 1, 2 * cp.sum(u) == 2])
+    np.testing.assert_allclose(doubled.jacobian(X[0]), np.eye(3) - 1 / 3, atol=1e-12)
+
+
+def test_it_is_saved_without_its_cvxpy_problem(backend, tmp_path):
+    softmax().save(tmp_path / "node.karush")
+    np.testing.assert_allclose(ks.load(tmp_path / "node.karush")(X), special.softmax(X, -1), atol=1e-11)
+
+
+P, Q, U = cp.Parameter(name="p"), cp.Parameter(name="q"), cp.Variable()
+
+
+@pytest.mark.parametrize(
+    ("objective", "parameters", "message"),
+    [
+        (cp.square(U - P * Q), [P, Q], "not DPP"),
+        (-cp.square(U - P), [P], "not DCP"),
+        (cp.square(U - P - Q), [P], "must list each of"),
+        (cp.square(U - P + cp.Variable(integer=True)), [P], "integer"),
+    ],
+)
+def test_a_problem_that_cannot_be_a_node_says_why(objective, parameters, message):
+    with pytest.raises(ks.InputError, match=message):
+        nodes.Convex(cp.Problem(cp.Minimize(objective)), parameters, [U])
