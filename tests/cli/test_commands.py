@@ -106,10 +106,10 @@ def test_parquet_keeps_its_types_and_csv_its_codes(command, estimator):
 
 
 def test_an_unseen_category_is_pointed_out(command):
-    FRAME[:3].assign(job=["clerk", "clerk.", "smith"]).to_csv("in.csv", index=False)
+    FRAME[:3].assign(job=["clerk", "clerck", "smith"]).to_csv("in.csv", index=False)
     result = command("predict", "model.karush", "in.csv")
     assert (result.code, result.out.count("\n")) == (0, 4)
-    assert "Line 3, column 'job': 'clerk.' was not in the training data" in result.err
+    assert "Line 3, column 'job': 'clerck' was not in the training data" in result.err
 
 
 def test_cells_that_karush_composes_are_never_formulas(fit, command):

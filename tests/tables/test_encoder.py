@@ -86,3 +86,16 @@ def test_weights_count_as_repeated_rows():
     weighted = fitted(frame, weights=weights.astype(float), bins=8)
     repeated = fitted(frame.loc[frame.index.repeat(weights)], bins=8)
     np.testing.assert_allclose(weighted.features(as_table(frame)), repeated.features(as_table(frame)), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        (["0", "1", "2", "3+"] * 20, "categorical"),
+        ([f"A/{row}" if row % 4 == 0 else str(row) for row in range(200)], "categorical"),
+        ([f"{row}.5 kg" if row % 4 == 0 else f"{row}.5" for row in range(200)], "number"),
+        (["0", "1", "2"] * 20 + ["l"], "number"),
+    ],
+)
+def test_codes_among_numbers_are_told_from_slips(cells, kind):
+    assert as_table(pd.DataFrame({"a": cells})).kind("a") == kind

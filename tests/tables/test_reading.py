@@ -35,6 +35,8 @@ SAME = {
     "thousands spaces": EUROPEAN.replace("1200", "1\N{NO-BREAK SPACE}200"),
     "thousands commas": CLEAN.replace("1200.25", '"$1,200.25"'),
     "accounting minus": CLEAN.replace("-0.3", "(0.3)"),
+    "trailing minus": CLEAN.replace("-0.3", "0.3-"),
+    "full stop": CLEAN.replace("Male", "Male.", 1),
     "percent": CLEAN.replace("1.5", "150%"),
     "tabs": CLEAN.replace(",", "\t"),
     "byte-order mark": "\ufeff" + CLEAN,

@@ -39,6 +39,8 @@ def run_job(path: Path, backend: str | None, as_json: bool) -> int:
     with use_backend(backend):
         estimator.fit(features, y, weights).roles_ = roles
 
+    if estimator.encoder_ and not as_json:
+        show(estimator.encoder_.describe(features.columns) + "\n")
     failure = _infeasibility(estimator)
     if not failure:
         estimator.save(output)

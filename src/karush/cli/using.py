@@ -1,5 +1,6 @@
 """`karush predict`, `evaluate` and `sample`: the commands that use a saved model."""
 
+import gc
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,8 +14,8 @@ from karush.cli.job import check_outputs
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.storage import load
-from karush.estimators import DIGLMClassifier, DIGLMRegressor
-from karush.estimators.base import TableEstimator
+from karush.estimators import ConstrainedClassifier, DIGLMClassifier, DIGLMRegressor
+from karush.estimators.base import TableEstimator, is_missing
 from karush.report import Assessment, Report
 from karush.tables.columns import plain_values
 from karush.tables.reading import Chunk, read_chunks, read_table
@@ -42,6 +43,7 @@ class Source:
 def predict(source: Source, output: Path | None, column: str, details: bool, as_json: bool) -> None:
     _check_output(output, as_json, source.model, source.data)
     estimator, unseen = source.estimator, _Unseen()
+    gc.freeze()  # Or every chunk's lists would make the collector walk the whole framework again.
 
     def extend(chunk: Chunk) -> Extended:
         added = {column: estimator.predict(chunk.table), **(estimator.details(chunk.table) if details else {})}
@@ -53,7 +55,7 @@ def predict(source: Source, output: Path | None, column: str, details: bool, as_
     rows = _write(map(extend, read_chunks(source.data, estimator.needed_columns, source.notation)), output)
     unseen.tell()
     if as_json:
-        show_json({"rows": rows, "output": str(output), "unseen_categories": dict(unseen.counts)})
+        show_json({"rows": rows, "output": str(output), "unseen_values": dict(unseen.counts)})
 
 
 def evaluate(source: Source, target: str | None, page: Path | None, as_json: bool) -> int:
@@ -107,6 +109,8 @@ def labelled(estimator: TableEstimator, table: Table, roles: Mapping[str, str]) 
     """The features, labels and weights in a table."""
     target = roles["target"]
     y = table.numbers(target) if is_regressor(estimator) else plain_values(table, target)
+    if isinstance(estimator, ConstrainedClassifier) and (missing := is_missing(y)).any():
+        raise table.error(target, int(missing.argmax()), "is no label. Remove the row if it holds units or totals.")
     return table.without(roles.values()), y, table.numbers(roles["weights"]) if "weights" in roles else None
 
 
@@ -119,7 +123,7 @@ def assess(estimator: TableEstimator, table: Table, title: str) -> Assessment:
 
 @attrs.frozen
 class _Unseen:
-    """Counts categories that the fit never saw, which are often a sign of a changed spelling."""
+    """Counts categories and gaps that the fit never saw, which are often a sign of a changed export."""
 
     counts: Counter[str] = attrs.Factory(Counter)
     examples: dict[str, str] = attrs.Factory(dict)
@@ -134,7 +138,7 @@ class _Unseen:
 
     def tell(self) -> None:
         for name, count in self.counts.items():
-            tell(f"note: {self.examples[name]}, so it counts as no known category ({count:,} such in that column).")
+            tell(f"note: {self.examples[name]} ({count:,} such in that column).")
 
 
 def _load(path: Path, backend: str | None) -> TableEstimator:

@@ -2,13 +2,15 @@
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Callable
 from datetime import UTC, date, datetime
 from numbers import Real
 from typing import Any
 
 from dateutil import parser
 
-NO_VALUE = frozenset(["", "?", "-", ".", "na", "n/a", "nan", "none", "null", "#n/a"])
+NO_VALUE = frozenset(["", "?", "-", "na", "n/a", "nan", "none", "null", "#n/a"])
 """A missing number or date. A category is missing only if it is empty, since "NA" may be Namibia."""
 
 _NUMBER = re.compile(r"(?P<sign>[-+]?)[$€£¥]? ?(?P<digits>[\d.,' ]*\d\.?)(?P<power>e[-+]?\d+)? ?(?P<unit>[$€£¥%]?)")
@@ -25,8 +27,8 @@ _LONGEST = 64
 
 
 def fold(text: str) -> str:
-    """Text without the differences that a reader ignores: letter case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    """Text without the differences that a reader ignores: letter case, spacing, Unicode form, a last full stop."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("\0", " ").split()).removesuffix(".")
 
 
 def spelling(value: Any) -> str:
@@ -48,11 +50,19 @@ def is_code(text: str) -> bool:
     return text.isdigit() and (len(text) > 15 or (len(text) > 1 and text[0] == "0"))
 
 
+def mostly_readable(texts: list[str], read: Callable[[str], dict[str, float]]) -> bool:
+    """Whether the cells that `read` cannot read look like slips. Otherwise the column holds codes."""
+    odd = Counter(text for text in texts if not read(text))
+    is_scale = len(set(texts)) <= 12 and min(odd.values(), default=0) >= 5  # 0, 1, 2, 3+
+    is_register = len(odd) > 20 and all(text.isdigit() or text in odd for text in texts)  # 113803, A/5 21171
+    return odd.total() < 0.4 * len(texts) and not is_scale and not is_register
+
+
 def read_number(text: str) -> dict[str, float]:
     """The value of folded text under each decimal mark that it fits."""
     text = text.replace("\N{MINUS SIGN}", "-")
-    if text.startswith("(") and text.endswith(")"):
-        text = f"-{text[1:-1]}"
+    if accountants := re.fullmatch(r"\((.+)\)|(.+)-", text):
+        text = f"-{accountants[1] or accountants[2]}"
     if len(text) > _LONGEST or not (parts := _NUMBER.fullmatch(text)):
         return {}
     readings = {}

@@ -78,6 +78,9 @@ class Quantity:
             for count, period in ((month, 12), (day, 7), (hour, 24)):
                 yield Indicators(np.where(missing, period, count % period), period)
 
+    def unseen(self, table: Table) -> Array:
+        return np.zeros(table.rows, bool) if self.has_missing else self.read(table)[1]
+
     def layout(self) -> dict[str, str | None]:
         """A flow's columns, with any declared kind. Gaps are zeros there, so that they make no spike in a density."""
         if self.has_missing:
@@ -148,6 +151,9 @@ class Category:
 
     def features(self, table: Table) -> Iterator[Array | Indicators]:
         yield Indicators(self.codes(table), len(self.levels))
+
+    def unseen(self, table: Table) -> Array:
+        return np.zeros(table.rows, bool) if self.has_other else np.equal(self.codes(table), len(self.levels))
 
     def layout(self) -> dict[str, str | None]:
         return {self.name: "categorical"}

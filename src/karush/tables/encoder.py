@@ -1,6 +1,8 @@
 """The one table encoder, which is saved with the model."""
 
-from collections.abc import Mapping
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, Self
 
@@ -81,9 +83,16 @@ class TableEncoder:
         return {column.name: column.decode(*islice(parts, len(column.layout()))) for column in self.columns}
 
     def unseen(self, table: Table) -> dict[str, Array]:
-        """For each categorical column that kept all its training values, the rows that hold another."""
-        complete = [column for column in self.columns if isinstance(column, Category) and not column.has_other]
-        return {column.name: column.codes(table) == len(column.levels) for column in complete}
+        """For each column, the rows that hold what training never showed: another category, or a gap."""
+        return {column.name: column.unseen(table) for column in self.columns}
+
+    def describe(self, offered: Iterable[str]) -> str:
+        """How each of the `offered` columns is used."""
+        kinds = {column.name: "categorical" if isinstance(column, Category) else column.kind for column in self.columns}
+        groups = defaultdict(list)
+        for name in offered:
+            groups[kinds.get(name, "no feature")].append(name)
+        return "\n".join(f"{kind}: {textwrap.shorten(', '.join(names), 400)}" for kind, names in groups.items())
 
     def to_record(self) -> list[Record]:
         return [attrs.asdict(column, recurse=False) for column in self.columns]

@@ -17,7 +17,7 @@ from karush.core.errors import InputError
 from karush.tables.cells import fold
 from karush.tables.table import Notation, Table, as_table
 
-CHUNK_CELLS = 500_000
+CHUNK_CELLS = 100_000
 MOST_TITLE_LINES = 50
 _SEPARATORS = ",;\t|"
 

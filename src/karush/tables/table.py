@@ -84,7 +84,7 @@ class Table:
         texts = [text for text in texts if text not in cells.NO_VALUE]
         if not any(map(cells.is_code, texts)):
             for kind, read in (("number", cells.read_number), ("date", cells.read_date)):
-                if sum(bool(read(text)) for text in texts) > 0.6 * len(texts):
+                if cells.mostly_readable(texts, read):
                     return kind
         return "categorical"
 
