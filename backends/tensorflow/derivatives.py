@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from karush.backends.tensorflow import recording
+from karush.backends.tensorflow import recording, tracing
 from karush.core.arrays import Array, Tensor
 from karush.core.derivatives import Derivatives, Program, Pullback
 
@@ -53,8 +53,7 @@ class TensorFlowDerivatives(Derivatives):
         return recording.record(function, inputs)
 
     def trace(self, function: Callable[..., Any], after: int) -> Callable[..., Any]:
-        traced: Callable[..., Any] = tf.function(function, autograph=False, reduce_retracing=True)
-        return traced
+        return tracing.Trace(function)
 
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         untouched: Callable[..., Any] = tf.autograph.experimental.do_not_convert(function)
@@ -67,14 +66,13 @@ class TensorFlowDerivatives(Derivatives):
         outputs: Sequence[tuple[Sequence[int | None], str]],
     ) -> list[Tensor]:
         def typed(*arrays: Array) -> list[Array]:
-            # This may hold the last thread of TensorFlow's pool, so any graph that it runs must not wait for one.
-            with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
-                results = function(*arrays)
-            return [np.asarray(each, dtype) for each, (_, dtype) in zip(results, outputs, strict=True)]
+            return [np.asarray(each, dtype) for each, (_, dtype) in zip(function(*arrays), outputs, strict=True)]
 
         if tf.executing_eagerly():
             return [tf.convert_to_tensor(each) for each in typed(*map(np.asarray, inputs))]
-        results = tf.numpy_function(typed, list(map(tf.stop_gradient, inputs)), [dtype for _, dtype in outputs])
+        results = tf.numpy_function(
+            tracing.callback()(typed), list(map(tf.stop_gradient, inputs)), [dtype for _, dtype in outputs]
+        )
         results = zip(tf.nest.flatten(results), outputs, strict=True)
         return [tf.ensure_shape(tf.stop_gradient(result), shape) for result, (shape, _) in results]
 

@@ -24,9 +24,11 @@ class TensorFlowLayers(Layers):
         return KarushLayer(module)
 
 
-@keras.saving.register_keras_serializable("karush")  # type: ignore[untyped-decorator]
+@keras.saving.register_keras_serializable("karush")
 class KarushLayer(keras.layers.Layer):  # type: ignore[misc]
     """Calls `module` in the dtype of its inputs. Several inputs may come as one list."""
+
+    built: bool
 
     def __init__(self, module: Module, **options: Any) -> None:
         super().__init__(**options | {"autocast": False})
@@ -142,7 +144,7 @@ def _find_class(name: str) -> Any:
     return found
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: type[Module]) -> Iterator[type[Module]]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -42,7 +42,7 @@ class TorchDerivatives(Derivatives):
     ) -> Tensor:
         if not _differentiating():
             return value
-        kind = _TransformableWithPullback if _transforming() else _WithPullback
+        kind: Any = _TransformableWithPullback if _transforming() else _WithPullback
         return kind.apply(self.uncompiled(pullback), value.detach(), *inputs, *constants)
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
@@ -76,7 +76,7 @@ class TorchDerivatives(Derivatives):
             return tuple(ops.asarray(np.asarray(result), tensors[0], dtype) for result, (_, dtype) in results)
 
         if _transforming():
-            return list(_HostCall.apply(call, *(x.detach() for x in inputs)))
+            return list(_call_host(call, *(x.detach() for x in inputs)))
         return list(call(*inputs))
 
 
@@ -130,12 +130,23 @@ class _WithPullback(torch.autograd.Function):
 class _TransformableWithPullback(_WithPullback):
     """The form that `torch.func` requires. It costs more at each call."""
 
-    generate_vmap_rule = True
     setup_context = staticmethod(_save)
 
     @staticmethod
     def forward(*inputs: Any) -> Tensor:
         return inputs[1].clone()
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], pullback: Pullback, value: Tensor, *inputs: Tensor) -> Any:
+        """The generated rule would hand `jvp` mapped tensors, from which no tangent can be taken off."""
+
+        def mapped(output: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+            each = torch.func.vmap(lambda y, weights, *x: pullback(y, weights, x, wanted), (0, 0, *axes[2:]))
+            pulled = zip(each(output, cotangent, *saved), (axes[2 + index] for index in wanted), strict=True)
+            return [x.sum(0) if axis is None else x.movedim(0, axis) for x, axis in pulled]
+
+        value = value.expand(info.batch_size, *value.shape) if axes[1] is None else value.movedim(axes[1], 0)
+        return _TransformableWithPullback.apply(mapped, value, *inputs), 0  # type: ignore[no-untyped-call]
 
 
 class _HostCall(torch.autograd.Function):
@@ -155,5 +166,8 @@ class _HostCall(torch.autograd.Function):
         grids = [x[None] if axis is None else x.movedim(axis, 0) for x, axis in zip(inputs, axes[1:], strict=True)]
         shape = torch.broadcast_shapes(*(x.shape[:2] for x in grids))
         rows = (x[0] if x.shape[:2] == (1, 1) else x.expand(*shape, *x.shape[2:]).flatten(0, 1) for x in grids)
-        results = _HostCall.apply(call, *rows)
+        results = _call_host(call, *rows)
         return tuple(result.unflatten(0, shape) for result in results), (0,) * len(results)
+
+
+_call_host: Callable[..., tuple[Tensor, ...]] = _HostCall.apply

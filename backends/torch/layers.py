@@ -62,7 +62,7 @@ class KarushLayer(torch.nn.Module):
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
         # `to` replaces buffers with new tensors, whose memory the module's own variables must go on sharing.
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for path, variable in self.module.variables().items():
             for name in (name for name in self._buffers if self._paths.get(name) == path):
                 variable.data = getattr(self, name)

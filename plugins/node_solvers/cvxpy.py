@@ -43,7 +43,7 @@ class CVXPY(NodeSolver):
         def solve_range(first: int, last: int) -> None:
             hessians, matrices = _SharedPattern(scaled[0]), _SharedPattern(scaled[2])
             method = self._clarabel(conic.cones) if self.method == "clarabel" else partial(self._scs, conic.cones)
-            for s in np.flatnonzero(finite[first:last]) + first:
+            for s in filter(finite.__getitem__, range(first, last)):
                 x[s], y[s], verdict = method((hessians[s], scaled[1][s], matrices[s], scaled[3][s]))
                 causes[s] = verdict
 

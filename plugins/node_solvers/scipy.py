@@ -29,7 +29,8 @@ class SciPy(NodeSolver):
 
     def _minimize(self, sample: "Sample") -> Array:
         """SciPy's tolerances are absolute, so the functions are rescaled, and again wherever it stops."""
-        u, budget = sample.problem.start[0], self.max_iterations
+        u: Array = sample.problem.start[0]
+        budget = self.max_iterations
         for _ in range(_RESTARTS):
             result = self._run(sample, u, budget)
             u, budget = result.x, budget - result.nit

@@ -48,8 +48,18 @@ class ConeForm:
             dimensions.zero, dimensions.nonneg, tuple(dimensions.soc), tuple(dimensions.psd), dimensions.exp
         )
         described = [(p.name(), p.shape, _attribute(p, _SIGNS), _attribute(p, _DEFINITENESS)) for p in parameters]
-        places = *np.divmod(terms.row.astype(np.int64), unknowns + 1), terms.col.astype(np.int64)
-        return cls(*places, terms.data, size, unknowns, sizes, _outputs(program, chain, variables), described)
+        rows, columns = np.divmod(terms.row.astype(np.int64), unknowns + 1)
+        return cls(
+            rows,
+            columns,
+            terms.col.astype(np.int64),
+            terms.data,
+            size,
+            unknowns,
+            sizes,
+            _outputs(program, chain, variables),
+            described,
+        )
 
     def apply(self, z: Tensor, parameters: Tensor) -> Tensor:
         """(P x + c + Aᵀy, b - A x), for rows of z and of (parameters, 1)."""
@@ -133,7 +143,7 @@ def _lowering(program: Any, chain: Any, parameters: Sequence[Any]) -> Any:
         offset + np.arange(p.size, dtype=float).reshape(p.shape) for p, offset in zip(parameters, offsets, strict=False)
     ]
     mirrored = [x.mT if p.ndim > 1 and p.is_symmetric() else x for p, x in zip(parameters, numbered, strict=True)]
-    rows, columns = [[program.total_param_size]] * 2, [[offsets[-1]]] * 2
+    rows, columns = [np.full(2, program.total_param_size)], [np.full(2, offsets[-1])]
     for numbers in (numbered, mirrored):
         lowered = {parameter.id: x for parameter, x in zip(parameters, numbers, strict=True)}
         for reduction in chain.reductions:

@@ -100,7 +100,7 @@ def _newton_round(problem: ConeProblem, found: Polished, samples: Array, outputs
     if moving.any():
         found.point[samples[moving]] = _chord_steps(here, point, inverse)[moving]
         found.code[samples[moving]] = Status.NOT_CONVERGED
-    return samples[moving]
+    return np.compress(moving, samples)
 
 
 def _chord_steps(conditions: _Conditions, point: Array, inverse: Array) -> Array:

@@ -185,7 +185,8 @@ def _depth(s: Array) -> Array:
     inside = np.minimum(gaps.min(axis=0), np.minimum(b, c))
     to_face = np.minimum(np.minimum(-np.abs(b), c), -a)
     outside = np.maximum(np.minimum(gaps.max(axis=0), np.minimum(b, c)), to_face)
-    return np.where(inside > 0, inside, np.minimum(outside, 0))
+    depth: Array = np.where(inside > 0, inside, np.minimum(outside, 0))
+    return depth
 
 
 def _by_case(cases: Tensor, no_slack: Tensor, no_multiplier: Tensor, otherwise: Tensor) -> Tensor:

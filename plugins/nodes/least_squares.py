@@ -29,7 +29,7 @@ class LeastSquares(HostNode):
         check_positive("ridge", ridge, or_zero=True)
         self.ridge = ridge
 
-    def arguments(self, A: Any, b: Any, weights: Any = None) -> tuple[Inputs, dict[str, Any]]:  # type: ignore[override]
+    def arguments(self, A: Any, b: Any, weights: Any = None) -> tuple[Inputs, dict[str, Any]]:
         return {"A": (A, 2), "b": (b, 1)} | ({} if weights is None else {"weights": (weights, 1)}), {}
 
     def plan(self, batch: Batch) -> Plan:
@@ -63,7 +63,7 @@ def _find(ridge: float, matrix: Array, target: Array, weights: Array | None = No
     table[:, rows:, :size] = np.sqrt(ridge) * np.eye(size)
     finite = np.isfinite(table).all(axis=(1, 2))
     table[~finite] = 0
-    triangle = np.linalg.qr(table, mode="r")[:, :size]
+    triangle = np.asarray(np.linalg.qr(table, mode="r"))[:, :size]
     root, unique = _pseudo_inverse(triangle[..., :size])
     u = times(triangle[..., size], root.mT)
     terms = times(weights * (times(np.abs(u), np.abs(matrix).mT) + np.abs(target)), np.abs(matrix)) + ridge * np.abs(u)
@@ -82,4 +82,4 @@ def _pseudo_inverse(matrices: Array) -> tuple[Array, Array]:
     for sample in np.flatnonzero(~kept.all(axis=1)):
         flat = np.linalg.qr(directions[sample][:, ~kept[sample]])[0]
         inverse[sample] -= flat @ (flat.T @ inverse[sample])
-    return inverse, kept.all(axis=1)
+    return inverse, np.asarray(kept.all(axis=1))

@@ -29,7 +29,7 @@ class Projection(HostNode):
         check_positive("radius", self.radius)
         if not batch.sample_shapes[0][0]:
             raise InputError(f"{type(self).__name__} needs at least one entry on the last axis.")
-        return batch.sample_shapes[0][0]
+        return int(batch.sample_shapes[0][0])
 
 
 class Simplex(Projection):

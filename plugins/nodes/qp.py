@@ -27,7 +27,7 @@ class QP(SolverNode):
     An infinite entry of h turns its row off. The multipliers are those of A, and then those of G.
     """
 
-    def arguments(  # type: ignore[override]
+    def arguments(
         self, Q: Any, q: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None
     ) -> tuple[Inputs, dict[str, Any]]:
         inputs = {"Q": (Q, 2), "q": (q, 1), "G": (G, 2), "h": (h, 1), "A": (A, 2), "b": (b, 1)}

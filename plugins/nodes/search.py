@@ -1,6 +1,7 @@
 """Runs solvers in turn, each on the samples that the earlier ones failed, and says why a sample has no answer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -138,11 +139,11 @@ def _stays_infeasible(sample: Sample, start: Array) -> bool:
     is_equality = np.arange(sample.problem.constraints) < sample.problem.equalities
     scales = sample.constraint_scales(start)
 
-    def violations(u: Array) -> Array:
+    def violations(u: Array) -> Any:
         values = sample.at(u).constraints[0] / scales
         return np.where(is_equality, values, np.maximum(values, 0))
 
-    def jacobian(u: Array) -> Array:
+    def jacobian(u: Array) -> Any:
         rows = sample.at(u).jacobian[0] * ((is_equality | (violations(u) > 0)) / scales)[:, None]
         return np.nan_to_num(rows)
 

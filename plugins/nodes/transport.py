@@ -27,7 +27,7 @@ class OptimalTransport(HostNode):
         check_positive("regularization", regularization)
         self.regularization = regularization
 
-    def arguments(self, cost: Any, a: Any = None, b: Any = None) -> tuple[Inputs, dict[str, Any]]:  # type: ignore[override]
+    def arguments(self, cost: Any, a: Any = None, b: Any = None) -> tuple[Inputs, dict[str, Any]]:
         return {"cost": (cost, 2)} | {name: (x, 1) for name, x in (("a", a), ("b", b)) if x is not None}, {}
 
     def plan(self, batch: Batch) -> Plan:

@@ -49,7 +49,7 @@ def verify(problem: NodeProblem, attempt: Attempt) -> Verified:
     attempt = iterate(problem, attempt, 2, goal=np.inf) if attempt.multipliers is None else attempt
     u, multipliers = attempt.value, _multipliers(attempt)
     first, residual, forces, roles = _classify(problem, u, multipliers)
-    local, near = first, np.True_
+    local, near = first, np.ones(len(u), bool)
     if not (problem.quadratic and residual.max() <= _GOAL):
         # Unless the curvature is constant, one step is taken even at the answer, to see whether it holds still.
         polished = iterate(problem, attempt, _POLISHING_STEPS, _GOAL, fewest_steps=int(not problem.quadratic))

@@ -1,0 +1,52 @@
+"""Runs a function as a graph, and under XLA where that pays or where a graph could not run."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import tensorflow as tf
+
+from karush.backends.tensorflow import recording
+from karush.core.arrays import Tensor
+
+_CALLS_TO_REPAY_XLA = 500
+_in_callback = ContextVar("karush_in_callback", default=False)
+
+
+@contextmanager
+def callback() -> Iterator[None]:
+    """Marks Python code that a graph has called, which may hold the last thread of the pool that graphs need."""
+    token = _in_callback.set(True)
+    try:
+        yield
+    finally:
+        _in_callback.reset(token)
+
+
+class Trace:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._graph = tf.function(function, autograph=False, reduce_retracing=True)
+        self._fused = tf.function(self._graph.__call__, autograph=False, jit_compile=True)
+        self._compiles, self._stepwise = True, dict[Any, Any]()
+        self._calls: Counter[Any] = Counter()
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        if not tf.executing_eagerly():
+            return self._graph(*inputs)
+        shapes = tuple(tuple(x.shape) for x in inputs)
+        self._calls[shapes] += 1
+        # XLA runs on the calling thread, and so do single operations.
+        if self._compiles and (_in_callback.get() or self._calls[shapes] > _CALLS_TO_REPAY_XLA):
+            try:
+                return self._fused(*inputs)
+            except tf.errors.InvalidArgumentError as error:
+                if "unsupported operations" not in error.message:
+                    raise
+                self._compiles = False
+        if not _in_callback.get():
+            return self._graph(*inputs)
+        if shapes not in self._stepwise:
+            self._stepwise[shapes] = recording.record(self._graph, inputs)
+        return self._stepwise[shapes].run(self._stepwise[shapes].captured, *inputs)
