@@ -106,7 +106,8 @@ def arange(count: int, like: Tensor) -> Array:
 
 
 def relu(x: Array) -> Tensor:
-    return np.maximum(x, 0)
+    # Against a scalar, NumPy does not vectorise.
+    return np.maximum(x, np.zeros(np.shape(x)[-1:], np.result_type(x)))
 
 
 def silu(x: Array) -> Tensor:
@@ -144,7 +145,9 @@ def diag_embed(x: Array) -> Array:
 
 
 def linear(x: Array, weight: Array, bias: Array) -> Tensor:
-    return x @ weight + bias
+    product = np.dot(x, weight)
+    product += bias
+    return product
 
 
 def solve_triangular(matrix: Array, right: Array, upper: bool) -> Array:

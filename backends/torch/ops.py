@@ -18,13 +18,10 @@ from torch import (
     atan2,
     broadcast_to,
     ceil,
-    clip,
-    concat,
     cos,
     cosh,
     diag_embed,
     digamma,
-    divide,
     einsum,
     erf,
     erfc,
@@ -44,8 +41,6 @@ from torch import (
     matmul,
     maximum,
     minimum,
-    multiply,
-    not_equal,
     ones_like,
     pow,
     relu,
@@ -61,7 +56,6 @@ from torch import (
     square,
     squeeze,
     stack,
-    subtract,
     tan,
     tanh,
     tril,
@@ -77,7 +71,9 @@ from torch.special import ndtri
 from karush.core.arrays import Array
 
 equal, cumulative_sum, stop_gradient, shape = torch.eq, torch.cumsum, torch.detach, Tensor.size
-expand_dims, permute_dims, unstack = torch.unsqueeze, torch.permute, torch.unbind
+# Aliases such as `torch.multiply` lack some batching rules.
+multiply, divide, subtract, not_equal, clip = torch.mul, torch.div, torch.sub, torch.ne, torch.clamp
+expand_dims, permute_dims, unstack, concat = torch.unsqueeze, torch.permute, torch.unbind, torch.cat
 
 
 def _reduction(function: Any) -> Any:

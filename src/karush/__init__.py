@@ -24,7 +24,7 @@ from karush.plugins.training.functions import FunctionProblem, Proxied
 from karush.plugins.training.loop import IterativeSolver
 
 if TYPE_CHECKING:
-    from karush.plugins.models.diglm import DIGLM
+    from karush.plugins.models.diglm import DIGLM, DIGLMMixture
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "Backend",
     "CandidateSelector",
     "Candidates",
+    "DIGLMMixture",
     "Evaluation",
     "Flow",
     "FunctionProblem",
@@ -74,6 +75,6 @@ def __getattr__(name: str) -> Any:
     # These pull in SciPy, so they load on first use.
     if name in ("rates", "nodes", "flows", "glm"):
         return importlib.import_module(f"karush.{name}")
-    if name == "DIGLM":
-        return importlib.import_module("karush.plugins.models.diglm").DIGLM
+    if name in ("DIGLM", "DIGLMMixture"):
+        return getattr(importlib.import_module("karush.plugins.models.diglm"), name)
     raise AttributeError(f"module 'karush' has no attribute {name!r}")

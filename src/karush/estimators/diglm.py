@@ -25,8 +25,8 @@ class _DIGLMEstimator(TableEstimator):
     Args:
         family: A registered GLM family, or an instance of one.
         offset: The column of X that is added to the linear predictor. It is no feature.
-        columns: Kinds by name, where the values mislead: "continuous", "integer", "zero_inflated", "date" or
-            "categorical".
+        columns: Kinds by name, where the values mislead: "continuous", "integer", "rounded", "zero_inflated",
+            "date" or "categorical".
 
     The others are those of `SplineFlow`, `DIGLM` and its `fit`. A missing label marks an unlabelled row.
     """
@@ -39,6 +39,7 @@ class _DIGLMEstimator(TableEstimator):
         *,
         link: Any = None,
         density_weight: Any = None,
+        penalty: float = 1.0,
         layers: int = 4,
         layer: str = "spline_coupling",
         bins: int = 8,
@@ -54,7 +55,7 @@ class _DIGLMEstimator(TableEstimator):
     ) -> None:
         self.family, self.link, self.density_weight = family, link, density_weight
         self.layers, self.layer, self.bins, self.hidden = layers, layer, bins, hidden
-        self.columns, self.offset = columns, offset
+        self.penalty, self.columns, self.offset = penalty, columns, offset
         self.steps, self.batch_size, self.optimizer, self.validation = steps, batch_size, optimizer, validation
         self.backend, self.random_state = backend, random_state
 
@@ -75,7 +76,8 @@ class _DIGLMEstimator(TableEstimator):
         )
         model = DIGLM(flow, copy.deepcopy(self.family) or usual_family, link=self.link)
         options = {
-            name: getattr(self, name) for name in ("density_weight", "steps", "batch_size", "optimizer", "validation")
+            name: getattr(self, name)
+            for name in ("density_weight", "penalty", "steps", "batch_size", "optimizer", "validation")
         }
         self.model_ = model.fit(
             y=self._encode_labels(y),
