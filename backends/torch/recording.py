@@ -18,10 +18,12 @@ _Step: TypeAlias = tuple[Callable[..., Any], _Template]
 
 _READS_VALUES = {"__array__", "__bool__", "__float__", "__index__", "__int__", "allclose", "equal", "is_nonzero"}
 _READS_VALUES |= {"item", "numpy", "tensor", "tolist"}
+_OPERATORS: dict[str, Any] = {"add": torch.add, "subtract": torch.sub, "multiply": torch.mul, "divide": torch.div}
+_OPERATORS |= {"matmul": torch.matmul, "power": torch.pow}
 
 
 def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
-    samples = [x.detach().to(torch.float64, copy=True) for x in inputs]
+    samples = [_marked(x.detach().to(torch.float64, copy=True)) for x in inputs]
     with _Recorder(samples) as recorder:
         results = function(*samples)
     outputs = recorder.describe(list(results))
@@ -29,6 +31,20 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
     key = (tuple(recorder.steps), outputs, tuple(x.shape for x in recorder.captured))
     vector = torch.cat(captured) if captured else torch.zeros(0, dtype=torch.float64, device=samples[0].device)
     return Program(partial(_replay, *key), vector, (*key, *(x.shape for x in samples)))
+
+
+class _Recorded(Tensor):
+    """A tensor that an input reaches. Unlike a plain one, it may stand to the right of a NumPy array."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if ufunc.__name__ not in _OPERATORS or method != "__call__" or options:
+            raise InputError(f"{NEEDS_VALUES} This one calls numpy.{ufunc.__name__} on a tensor.")
+        tensors = (
+            x if isinstance(x, Tensor) else torch.tensor(np.array(x, float), device=self.device) for x in operands
+        )
+        return _OPERATORS[ufunc.__name__](*tensors)
 
 
 class _Recorder(TorchFunctionMode):
@@ -55,7 +71,7 @@ class _Recorder(TorchFunctionMode):
         self.steps.append((func, template))
         for tensor in _tensors(result):
             self._places[id(tensor)] = len(self._values)
-            self._values.append(tensor)
+            self._values.append(_marked(tensor))
         return result
 
     def describe(self, value: Any) -> _Template:
@@ -83,6 +99,11 @@ class _Recorder(TorchFunctionMode):
 
     def _depends(self, value: Any) -> bool:
         return any(map(self._depends, value)) if isinstance(value, tuple | list) else id(value) in self._places
+
+
+def _marked(tensor: Tensor) -> Tensor:
+    tensor.__class__ = _Recorded
+    return tensor
 
 
 def _tensors(result: Any) -> list[Tensor]:

@@ -53,7 +53,7 @@ def solve_qp(
         multipliers[j], roles[j], lengths[j] = 0.0, _FREE, np.sqrt(dot(jacobian[j], jacobian[j], size))
     set_multiple(y, -1.0, step, size)
     forward_substitute(lower, y, size)
-    count, reach = np.int64(0), 0.0
+    count, reach = len(y[:0]), 0.0  # A literal 0 would make Numba compile every callee twice.
     for turn in range(10 * (size + rows) + 1):
         set_multiple(step, 1.0, y, size)
         back_substitute(lower, step, size)

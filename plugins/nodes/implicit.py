@@ -9,11 +9,13 @@ from functools import cache
 from typing import Any
 
 import attrs
-import numpy as np
 
 from karush.core import ops
-from karush.core.arrays import Array, Tensor
+from karush.core.arrays import Tensor
 from karush.core.backend import Backend
+
+_SHORT_ROW = 24
+"""Up to this length, the frameworks multiply and sum faster than they do batches of matrix products."""
 
 Solve = Callable[[Sequence[Tensor], Tensor, bool], Tensor]
 """From the factors of K, a right side and whether to transpose K, to the solution."""
@@ -67,6 +69,8 @@ def times(rows: Tensor, matrices: Tensor) -> Tensor:
     """Each row times its matrix, or times the one that they share."""
     if matrices.shape[0] == 1:
         return ops.matmul(rows, matrices[0])
+    if matrices.shape[1] and matrices.shape[1] <= _SHORT_ROW and ops.is_tensor(rows):
+        return ops.sum(ops.expand_dims(rows) * matrices, 1)
     return ops.squeeze(ops.matmul(ops.expand_dims(rows, 1), matrices), 1)
 
 
@@ -80,9 +84,3 @@ def solve_tight_rows(factors: Sequence[Tensor], right: Tensor, transpose: bool) 
     inverse, rows, places = factors
     solution = times(ops.take_along_axis(right, rows), inverse)
     return ops.take_along_axis(ops.concat([ops.zeros_like(right[:, :1]), solution], -1), places)
-
-
-def index_tight_rows(size: int, tight: Array, width: int) -> tuple[Array, Array]:
-    """For `solve_tight_rows`: where each row of the inverse stands in z, and one more than the converse."""
-    kept = np.concatenate([np.ones((len(tight), size), bool), tight], axis=1)
-    return np.argsort(~kept, axis=1, stable=True)[:, :width], np.cumsum(kept, axis=1) * kept

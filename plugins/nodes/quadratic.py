@@ -26,9 +26,12 @@ class QuadraticProblem(NodeProblem):
         hessian = data.get("Q", np.zeros((1, size, size)))
         hessian = hessian if _symmetric(_writable(hessian)) else (hessian + hessian.mT) / 2
         jacobian = _stack_rows([data[name] for name in "AG" if name in data] or [np.zeros((1, 0, size))])
-        limits = _stack_rows([np.zeros((samples, 0)), *(data[name] for name in "bh" if name in data)])
+        limits = _stack_rows([data[name] for name in "bh" if name in data] or [np.zeros((1, 0))]) + np.zeros(
+            (samples, 1)
+        )
         equalities = data["b"].shape[1] if "b" in data else 0
-        if (off := np.isposinf(limits) & (np.arange(limits.shape[1]) >= equalities)).any():
+        if (off := limits == np.inf).any():
+            off[:, :equalities] = False
             jacobian, limits = np.where(off[..., None], 0, jacobian), np.where(off, 1, limits)
         linear = data["q"] + np.zeros((samples, 1))
         if (units := _even_units(hessian, jacobian)) is not None:
@@ -87,14 +90,14 @@ def _column_sizes(jacobian: Array) -> Array:
 
 
 def _stack_rows(blocks: Sequence[Array]) -> Array:
-    samples = max(map(len, blocks))
-    full = [np.broadcast_to(x, (samples, *x.shape[1:])) for x in blocks]
-    return blocks[0] if len(blocks) == 1 else np.concatenate(full, axis=1)
+    if len(blocks) == 1:
+        return blocks[0]
+    return np.concatenate([np.broadcast_to(x, (max(map(len, blocks)), *x.shape[1:])) for x in blocks], axis=1)
 
 
 def _writable(array: Array) -> Array:
     """Numba compiles anew for arrays that are read-only."""
-    return np.require(array, requirements="CW")
+    return np.require(array, requirements=["C", "W"])
 
 
 @kernel

@@ -133,4 +133,4 @@ def _complete(hessian: Array, jacobian: Array, penalties: Array, inverse: Array,
     error = 0.0
     for i in range(size + count):
         error += abs(wanted[i]) / terms[i]
-    return error <= 1e-10 * (size + count)
+    return bool(error <= 1e-10 * (size + count))

@@ -12,6 +12,7 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.node import Status
 from karush.plugins.node_solvers.base import Attempt, NodeProblem, NodeSolver
+from karush.plugins.node_solvers.newton import Newton
 from karush.plugins.node_solvers.scipy import Sample
 from karush.plugins.nodes.irregular import lacks_multipliers
 from karush.plugins.nodes.verification import Verified, verify
@@ -31,15 +32,17 @@ def choose_solvers(
 
 def search(problem: NodeProblem, solver: str | NodeSolver | None, starts: int = 1, seed: int = 0) -> Verified:
     """The lowest verified minimum that any of the starts leads to."""
-    solvers = choose_solvers(solver, problem, ["newton"])
-    best = _descend(problem, solvers[0])
+    first = Newton() if solver is None else choose_solvers(solver, problem, [])[0]
+    best = _descend(problem, first)
     samples = np.arange(len(problem.start))
     for start in _scatter(problem, starts - 1, seed):
-        other = _descend(attrs.evolve(problem, start=start), solvers[0])
+        other = _descend(attrs.evolve(problem, start=start), first)
         # A tie, as between mirror images, goes to the earlier start.
         lower = other.objective < best.objective - 1e-10 * np.abs(best.objective) - 1e-300
         best.replace(samples, other, other.ok & (lower | ~best.ok))
-    if solver is None and not best.ok.all():
+    if best.ok.all():
+        return best
+    if solver is None:
         _fall_back(problem, best, seed)
     return diagnose(problem, best)
 

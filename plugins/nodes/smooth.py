@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from karush.core import registry
 from karush.core.arrays import Array
 from karush.plugins.node_solvers.base import NodeSolver
+from karush.plugins.node_solvers.compiled import kernel
 from karush.plugins.nodes.host import HostNode
-from karush.plugins.nodes.implicit import index_tight_rows
 from karush.plugins.nodes.verification import Verified
 
 
@@ -29,6 +31,18 @@ def kkt_findings(size: int, constraints: int) -> list[tuple[Sequence[int | None]
 
 
 def report(found: Verified) -> list[Array]:
-    size = found.point.shape[1] - found.tight.shape[1]
-    rows, places = index_tight_rows(size, found.tight, found.inverse.shape[1])
+    rows, places = np.zeros(found.inverse.shape[:2], np.int64), np.zeros(found.point.shape, np.int64)
+    _index_tight_rows(found.tight, rows, places)
     return [found.code, found.residual, found.point, found.inverse, rows, places]
+
+
+@kernel
+def _index_tight_rows(tight: Array, rows: Array, places: Array) -> None:
+    """Where each row of the inverse stands in z, and one more than the converse."""
+    size = places.shape[1] - tight.shape[1]
+    for b in range(len(tight)):
+        count = 0
+        for i in range(places.shape[1]):
+            if i < size or tight[b, i - size]:
+                rows[b, count], places[b, i] = i, count + 1
+                count += 1

@@ -110,7 +110,7 @@ class _Reader:
 
     def example(self, like: Tensor) -> Tensor:
         """A u for the methods to run on while they are recorded."""
-        return self._start if type(self._start) is type(like) else ops.zeros((self.layout.size,), like)
+        return self._start if isinstance(self._start, type(like)) else ops.zeros((self.layout.size,), like)
 
     def terms(self, *arguments: Tensor) -> list[Tensor]:
         *inputs, vector = arguments

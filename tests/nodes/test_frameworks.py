@@ -133,7 +133,7 @@ def test_a_tape_outside_tf_function_and_a_captured_symbolic_tensor():
     def solve(x):
         class Captures(MinKL):
             def objective(self, _, u):
-                return super().objective(2 * x, u)
+                return MinKL.objective(self, 2 * x, u)
 
         return Captures().solve(tf.ones(3, tf.float64))
 
