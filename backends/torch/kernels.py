@@ -19,7 +19,9 @@ class TorchKernels(Kernels):
             return kernel.formula(*inputs)
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
             return _run(kernel.forward, inputs)
-        outputs: Sequence[Tensor] = _Fused.apply(kernel, *inputs) if kernel.backward else kernel.formula(*inputs)
+        if kernel.backward is None:
+            return kernel.formula(*inputs)
+        outputs: Sequence[Tensor] = _Fused.apply(kernel, *inputs)  # type: ignore[no-untyped-call]
         return outputs
 
 
@@ -47,7 +49,7 @@ def _are_plain(tensors: Sequence[Tensor]) -> bool:
     """torch has no public way to ask about its transforms, so the tests try each one."""
     transformed = (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
         or forward_ad._current_level >= 0

@@ -1,13 +1,15 @@
 """A threshold on the density that has a known false-alarm rate."""
 
+from collections.abc import Callable
 from numbers import Real
 from typing import Self
 
 import attrs
 import numpy as np
 
-from karush.core.arrays import Array
+from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
+from karush.plugins.models.inputs import host
 
 
 @attrs.frozen(eq=False)
@@ -24,18 +26,29 @@ class Calibration:
     @classmethod
     def of(cls, scores: Array, weights: Array) -> Self:
         order = np.argsort(scores)
-        return cls(scores[order], weights[order] / weights.mean())
+        order = order[weights[order] > 0]
+        return cls(scores[order], weights[order] / weights[order].mean())
 
     def p_values(self, scores: Array) -> Array:
         below = np.r_[0, np.cumsum(self.weights)][np.searchsorted(self.scores, scores, side="right")]
         p_values: Array = (1 + below) / (1 + len(self.scores))
         return p_values
 
-    def check(self, false_alarm_rate: float) -> None:
-        if not isinstance(false_alarm_rate, Real) or not 0 < false_alarm_rate < 1:
-            raise InputError(f"false_alarm_rate must lie between 0 and 1, but got {false_alarm_rate!r}.")
-        if false_alarm_rate < 1 / (1 + len(self.scores)):
-            raise InputError(
-                f"A false-alarm rate of {false_alarm_rate} needs {int(np.ceil(1 / false_alarm_rate)) - 1} held-out "
-                f"rows, and there are {len(self.scores)}. Give more as validation=, or to calibrate."
-            )
+
+def outliers(calibration: Calibration | None, log_prob: Callable[[Array], Array], x: Tensor, rate: float) -> Array:
+    """Which rows have a p-value of at most `rate`, or a cell that is not finite."""
+    if calibration is None:
+        raise InputError("is_outlier needs held-out rows. Fit with some as validation=, or pass some to calibrate.")
+    if not isinstance(rate, Real) or not 0 < rate < 1:
+        raise InputError(f"false_alarm_rate must lie between 0 and 1, but got {rate!r}.")
+    if rate < 1 / (1 + len(calibration.scores)):
+        raise InputError(
+            f"A false-alarm rate of {rate} needs {int(np.ceil(1 / rate)) - 1} held-out rows, and there are "
+            f"{len(calibration.scores)}. Give more as validation=, or to calibrate."
+        )
+    values = host(x)
+    broken: Array = ~np.isfinite(values).all(1)
+    with np.errstate(all="ignore"):
+        scores = log_prob(np.where(broken[:, None], 0, values))
+    flagged: Array = broken | ~np.isfinite(scores) | (calibration.p_values(scores) <= rate)
+    return flagged

@@ -12,21 +12,29 @@ from karush.core.errors import InputError, check_choice, unknown
 from karush.plugins.models.inputs import Names, column_label
 
 DISCRETE = ("binary", "categorical", "constant")
-KINDS = ("continuous", "integer", "zero_inflated", *DISCRETE)
+KINDS = ("continuous", "rounded", "integer", "zero_inflated", *DISCRETE)
 MOST_LEVELS = 4096
 _MOST_INFERRED_LEVELS = 32
 _FEWEST_REPEATS = 10
+_FEW_LEVELS = 8
 
 
 @attrs.frozen
 class Column:
-    """A discrete column has `levels`. Samples of any other lie from `low` to `high`, and may have to be `whole`."""
+    """A discrete or rounded column has `levels`. A value stands for a cell of the width `step` around it.
+
+    Samples lie from `low` to `high`, and may have to be `whole`.
+    """
 
     kind: str = "continuous"
     levels: tuple[float, ...] = attrs.field(default=(), converter=tuple[float, ...])
     whole: bool = False
     low: float = -np.inf
     high: float = np.inf
+
+    @property
+    def step(self) -> float:
+        return float(np.median(np.diff(self.levels))) if self.kind == "rounded" else float(self.whole)
 
     @classmethod
     def describe(cls, values: Array, kind: str | None, label: str) -> Self:
@@ -35,10 +43,12 @@ class Column:
         # Large floats are all whole, whatever they measure.
         whole = bool((levels == np.round(levels)).all() and np.spacing(np.abs(levels).max()) < 1)
         kind = kind or _infer(levels, counts, whole)
-        if len(levels) > (most := {"constant": 1, "binary": 2, "categorical": MOST_LEVELS}.get(kind, np.inf)):
+        if len(levels) > (
+            most := {"constant": 1, "binary": 2, "categorical": MOST_LEVELS, "rounded": MOST_LEVELS}.get(kind, np.inf)
+        ):
             raise InputError(f"A {kind} column may hold {most} distinct values, but {label} holds {len(levels)}.")
-        if kind in DISCRETE:
-            return cls(kind, levels.tolist())
+        if kind in DISCRETE or kind == "rounded":
+            return cls(kind if len(levels) > 1 or kind in DISCRETE else "constant", levels.tolist())
         if kind == "integer":
             if len(fractions := levels[levels != np.round(levels)]):
                 raise InputError(f"An integer column holds whole numbers, but {label} holds {fractions[0]}.")
@@ -51,13 +61,14 @@ class Column:
 def _infer(levels: Array, counts: Array, whole: bool) -> str:
     if len(levels) <= 2:
         return "constant" if len(levels) == 1 else "binary"
-    if len(levels) <= _MOST_INFERRED_LEVELS and counts.min() >= _FEWEST_REPEATS:
+    repeated = counts.mean() >= 2 * _FEWEST_REPEATS and (counts == 1).sum() < 0.01 * counts.sum()
+    if len(levels) <= (_MOST_INFERRED_LEVELS if counts.min() >= _FEWEST_REPEATS else _FEW_LEVELS * repeated):
         return "categorical"
     # Rounding makes ties too, so zero must stand out from the values beside it.
     zeros, beside = counts[levels == 0].sum(), counts[np.argsort(np.abs(levels))[1:3]].max()
     if zeros >= max(_FEWEST_REPEATS, 0.01 * counts.sum(), 5 * beside):
         return "zero_inflated"
-    return "integer" if whole else "continuous"
+    return "integer" if whole else "rounded" if repeated and len(levels) <= MOST_LEVELS else "continuous"
 
 
 def declared_kinds(
@@ -87,6 +98,7 @@ class Layout:
         self.numeric = np.flatnonzero([column.kind not in DISCRETE for column in columns])
         numeric = [columns[place] for place in self.numeric]
         self.whole = np.array([column.whole for column in numeric], bool)[:, None]
+        self.steps = np.array([column.step for column in numeric])[:, None]
         self.inflated = np.array([column.kind == "zero_inflated" for column in numeric], bool)[:, None]
         self._limits = np.array([(column.low, column.high) for column in numeric]).reshape(-1, 2).T[:, :, None]
         self._flagged = self.numeric[self.inflated[:, 0]]
@@ -104,6 +116,10 @@ class Layout:
 
     @property
     def needs_noise(self) -> bool:
+        return bool(self.steps.any() or self.inflated.any())
+
+    @property
+    def is_bound(self) -> bool:
         return bool(self.whole.any() or self.inflated.any())
 
     def numeric_part(self, columns: Tensor) -> Tensor:
@@ -126,12 +142,16 @@ class Layout:
     def valid_rows(self, numeric: Array, one_hot: Array) -> Array:
         """The table that a draw of both parts stands for."""
         values = np.broadcast_to(self._levels.T, one_hot.shape)[one_hot > 0].reshape(len(one_hot), len(self.sizes))
-        if self.needs_noise:
+        if self.is_bound:
             rounded = np.where(self.whole, np.round(numeric), numeric)
             numeric = np.clip(np.where(self.inflated & (rounded == 0), np.sign(numeric), rounded), *self._limits) + 0.0
         rows = np.empty((len(one_hot), len(self.columns)))
         rows[:, self.numeric], rows[:, self.discrete] = numeric.T, values[:, : len(self.discrete)]
         rows[:, self._flagged] = np.where(values[:, len(self.discrete) :], 0, rows[:, self._flagged])
+        for place, column in enumerate(self.columns):
+            if column.kind == "rounded":
+                levels = np.array(column.levels)
+                rows[:, place] = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, rows[:, place])]
         return rows
 
 

@@ -1,6 +1,8 @@
 """Maximum likelihood as a `Problem`, and the fit that flows and DIGLMs share."""
 
+import math
 from collections.abc import Mapping
+from functools import cached_property
 from numbers import Real
 from typing import Any, Self, TypeAlias
 
@@ -11,7 +13,7 @@ from karush.core import ops, registry
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.dispatch import get_backend
-from karush.core.errors import InputError, check_count
+from karush.core.errors import InputError, check_count, check_positive
 from karush.core.module import Module
 from karush.core.optimizer import Optimizer
 from karush.core.problem import Batch, Evaluation, Measurement, Problem
@@ -25,8 +27,9 @@ from karush.plugins.training.snapshots import restore
 Rows: TypeAlias = Mapping[str, Array]
 """Checked columns in float64: "x" and "weights", and any of "context", "y" and "offset"."""
 
-OPTIMIZER = Optimizer("adam", 0.01, Cosine(warmup=0.1), clip_norm=5.0)
+OPTIMIZER = Optimizer("adam", 0.01, Cosine(warmup=0.1), clip_norm=0.5)
 _SNAPSHOTS = 30
+_USUAL_FAN_IN = 64
 _PATIENCE = 12
 _FEWEST_TO_SPLIT = 20
 _MOST_CANONICAL = 50_000
@@ -55,10 +58,16 @@ class Placement:
 
 
 class Likelihood(Problem):
-    """The mean of -log p(x) over weighted rows. The variables are those of `owner`, which holds `model`."""
+    """The mean of -log p(x) over weighted rows. The variables are those of `owner`, which holds `model`.
 
-    def __init__(self, owner: Module, model: TableModel, rows: Rows) -> None:
+    They descend that plus `penalty` times the negative log of a prior, divided by the number of rows.
+    """
+
+    def __init__(self, owner: Module, model: TableModel, rows: Rows, penalty: float) -> None:
+        check_positive("penalty", penalty, or_zero=True)
         self.variables, self.model = owner.parameters(), model
+        self._penalty = penalty / len(rows["x"])
+        self._weights = network_weights(model.body)
         self.dtype = ops.dtype(self.variables[0])
         self.data = self.tensors(rows)
 
@@ -71,10 +80,28 @@ class Likelihood(Problem):
         noise = self.model.noise(batch["x"], batch["seed"])
         return {"objective": -self.model.encode(batch["x"], batch.get("context"), noise, self.dtype).log_prob}
 
+    def prior(self) -> Tensor:
+        """The squares of the networks' weights, each scaled by the number of inputs that its unit adds up."""
+        if not self._weights:
+            return 0.0
+        flat = ops.concat([ops.reshape(weight, (-1,)) for weight in self._weights])
+        return ops.sum(ops.square(flat) * ops.asarray(self._fan_ins, flat))
+
+    @cached_property
+    def _fan_ins(self) -> Array:
+        shapes = [tuple(weight.shape) for weight in self._weights]
+        return np.repeat([shape[-1] / _USUAL_FAN_IN for shape in shapes], list(map(math.prod, shapes))).astype(
+            self.dtype
+        )
+
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
         losses = self.terms(batch, training=True)["objective"]
         loss = ops.asarray(ops.mean(losses * ops.asarray(batch["weights"], losses)), self.variables[0])
-        return Evaluation(ops.stop_gradient(loss), ops.zeros((0,), loss), lambda weights: weights[0] * loss)
+        return Evaluation(
+            ops.stop_gradient(loss),
+            ops.zeros((0,), loss),
+            lambda weights: weights[0] * (loss + self._penalty * self.prior()),
+        )
 
     def measure(self, data: Batch) -> Measurement:
         """In blocks on the host, which bounds the memory and spares a second compilation."""
@@ -84,6 +111,11 @@ class Likelihood(Problem):
         terms = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
         objective = float(np.average(terms.pop("objective"), weights=rows["weights"]))
         return Measurement(objective, metrics={name: _mean(term, rows["weights"]) for name, term in terms.items()})
+
+
+def network_weights(module: Module | None) -> list[Tensor]:
+    variables = module.variables() if module else {}
+    return [each for name, each in variables.items() if "weight" in name.rpartition(".")[2] and len(each.shape) == 2]
 
 
 def _mean(values: Array, weights: Array) -> float:
@@ -112,7 +144,7 @@ def canonical(rows: Rows) -> Rows:
     return {**select(rows, np.repeat(order, weights[order].astype(int))), "weights": np.ones(int(weights.sum()))}
 
 
-def hold_out(rows: Rows, share: float | None, eligible: Array | None = None) -> tuple[Rows, Rows | None]:
+def hold_out(rows: Rows, share: object, eligible: Array | None = None) -> tuple[Rows, Rows | None]:
     """The training rows, and a `share` of the `eligible` rows to hold out.
 
     The choice does not depend on the seed, so a fit that goes on from an earlier one holds out the same rows.
@@ -121,8 +153,8 @@ def hold_out(rows: Rows, share: float | None, eligible: Array | None = None) -> 
     total = len(candidates)
     if share is None:
         count = min(max(total // 10, min(total // 5, 500)), 10_000) if total >= _FEWEST_TO_SPLIT else 0
-    elif isinstance(share, Real) and 0 <= share < 1:
-        count = min(round(share * total), total - 1)
+    elif isinstance(share, Real) and 0 <= float(share) < 1:
+        count = min(round(float(share) * total), total - 1)
     else:
         raise InputError(f"validation must be held-out rows, or a share from 0 to below 1, but got {share!r}.")
     held = np.zeros(len(rows["x"]), bool)
@@ -152,7 +184,7 @@ def train(
         callback=[*callbacks, _Patience() if steps is None and held is not None else None],
         **settings,
     )
-    run = registry.create("solver", "gradient").solve(problem, training)
+    run: Run = registry.create("solver", "gradient").solve(problem, training)
     _restore_best(problem, run, Feed(problem, training).judged())
     return run.history
 
@@ -189,4 +221,4 @@ class _Patience:
         self._objectives.append(progress.measurement.objective)
         best = int(np.argmin(self._objectives))
         since = self._objectives[best:]
-        return len(since) > _PATIENCE and min(since[-3:]) > np.median(since[:-3])
+        return len(since) > _PATIENCE and min(since[-3:]) > float(np.median(since[:-3]))

@@ -16,7 +16,7 @@ from karush.core.flow import Flow
 from karush.core.solver import Callback, History
 from karush.core.storage import FilePath, Record, Saveable
 from karush.plugins.flows.architecture import Architecture
-from karush.plugins.flows.calibration import Calibration
+from karush.plugins.flows.calibration import Calibration, outliers
 from karush.plugins.flows.chain import Chain
 from karush.plugins.flows.columns import Column, Layout, declared_kinds
 from karush.plugins.flows.conditioner import Factory
@@ -33,10 +33,10 @@ class SplineFlow(Flow, Saveable):
     Args:
         features: The number of columns.
         layers: How many layers to make, or the flow or list of flows to use.
-        bins: The bins of each spline.
+        bins: The bins of each spline. The default is 8, or 16 if a fit makes the parameters from 5,000 rows a column.
         hidden: The widths of each conditioner's hidden layers.
-        columns: Kinds by position or name: "continuous", "integer", "zero_inflated", "binary", "categorical" or
-            "constant". A column that is not listed is continuous, unless its training values show otherwise.
+        columns: Kinds by position or name: "continuous", "rounded", "integer", "zero_inflated", "binary",
+            "categorical" or "constant". Any other column is continuous, unless its training values show otherwise.
         names: The columns' names, for `columns` and for messages. A data frame brings its own.
         context: The width of the context that the density is conditional on. Give it on a scale of about 1.
         layer: The registered name of the bijector to repeat.
@@ -50,7 +50,7 @@ class SplineFlow(Flow, Saveable):
         self,
         features: int,
         layers: int | Flow | Sequence[Flow] = 4,
-        bins: int = 8,
+        bins: int | None = None,
         hidden: Sequence[int] = (64, 64),
         *,
         columns: Mapping[Any, str] | None = None,
@@ -69,6 +69,7 @@ class SplineFlow(Flow, Saveable):
             raise InputError(f"hidden must be a tuple of widths, such as (64, 64), but got {hidden!r}.")
         self.features, self.columns, self.context = features, columns, context
         self.names = self._declared_names = None if names is None else tuple(names)
+        self._default_bins, bins = bins is None, 8 if bins is None else bins
         given = Chain(layers) if isinstance(layers, Sequence) else layers
         masks = None if masks is None else [list(mask) for mask in masks]
         self._architecture = Architecture(given, bins, tuple(hidden), layer, linear, context, masks, split, conditioner)
@@ -86,7 +87,7 @@ class SplineFlow(Flow, Saveable):
     @property
     def log_prob_is_bound(self) -> bool:
         """Whether `log_prob` is an estimate from below, as it is with integer or zero-inflated columns."""
-        return self.ready().layout.needs_noise
+        return self.ready().layout.is_bound
 
     def to_latent(self, x: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
         """z and log |det dz/dx|. Discrete columns pass through as they are, and condition the rest."""
@@ -108,24 +109,13 @@ class SplineFlow(Flow, Saveable):
         model, random = self.ready(), np.random.default_rng(seed)
         like = np.zeros((rows, 0), ops.dtype(self.parameters()[0]))
         given = self._context(None if context is None else host(context), like)
-
-        def draw(block: Array) -> list[Array]:
-            latent = model.draw(block, random)
-            return [model.decode(latent.z, latent.given)]
-
-        samples: Array = in_blocks(draw, like if given is None else given)[0]
+        samples: Array = in_blocks(lambda block: [model.sample(block, random)], like if given is None else given)[0]
         return samples
 
     def is_outlier(self, x: Tensor, false_alarm_rate: float = 0.05, *, context: Tensor = None) -> Array:
         """Which rows have a density that only this share of held-out rows fell to. A NaN or infinite cell counts."""
-        if self.calibration is None:
-            raise InputError("is_outlier needs held-out rows. Fit with some as validation=, or pass some to calibrate.")
-        self.calibration.check(false_alarm_rate)
-        values = host(table(x, self.features, self.names, finite=False))
-        broken = ~np.isfinite(values).all(1)
-        scores = self.log_prob(np.where(broken[:, None], 0, values), None if context is None else host(context))
-        outliers: Array = broken | ~np.isfinite(scores) | (self.calibration.p_values(scores) <= false_alarm_rate)
-        return outliers
+        log_prob = partial(self.log_prob, context=None if context is None else host(context))
+        return outliers(self.calibration, log_prob, table(x, self.features, self.names, finite=False), false_alarm_rate)
 
     def calibrate(self, x: Tensor, *, context: Tensor = None, weights: Tensor = None) -> Self:
         """Set the thresholds of `is_outlier` from rows that the flow was not trained on. `fit` does this itself."""
@@ -143,6 +133,8 @@ class SplineFlow(Flow, Saveable):
             self.adopt_names(x)
         rows = self._rows(x, context, None)
         kinds = declared_kinds(self.columns, self.features, self.names)
+        if self._default_bins and not self.backend and len(rows["x"]) >= 5000 * self.features:
+            self._architecture, self.model = attrs.evolve(self._architecture, bins=16), None
         model = self._use(Layout.describe(rows["x"], kinds, self.names))
         place.build(self)
         model.prepare(rows["x"], rows.get("context"))
@@ -155,6 +147,7 @@ class SplineFlow(Flow, Saveable):
         *,
         context: Tensor = None,
         weights: Tensor = None,
+        penalty: float = 1.0,
         seed: int = 0,
         steps: int | None = None,
         batch_size: int | None = None,
@@ -168,6 +161,7 @@ class SplineFlow(Flow, Saveable):
         """Maximise the likelihood, and keep the snapshot that is best on held-out rows.
 
         `validation` is the share of rows to hold out, or the rows themselves: x, or (x, context).
+        `penalty` is the strength of a prior that keeps a fit on few rows smooth.
         A second fit goes on from the parameters that the first one left.
         """
         self.adopt_names(x)
@@ -177,7 +171,7 @@ class SplineFlow(Flow, Saveable):
         else:
             held = self._rows(*(validation if isinstance(validation, tuple) else (validation,)))
         self.prepare(rows["x"], rows.get("context"), place=Placement.of(self, x, backend, dtype, seed))
-        problem = Likelihood(self, self.ready(), rows)
+        problem = Likelihood(self, self.ready(), rows, penalty)
         self.history = train(
             problem,
             held,

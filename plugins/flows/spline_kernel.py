@@ -25,7 +25,7 @@ def _compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(function, **options)
 
 
-_positive, _rise, _run = map(_compiled, (spline.positive, spline.rise, spline.run))
+_positive, _rise, _run = _compiled(spline.positive), _compiled(spline.rise), _compiled(spline.run)
 
 
 def forward(columns: Array, parameters: Array) -> tuple[Array, Array]:

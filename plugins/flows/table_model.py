@@ -23,19 +23,22 @@ _POINTS = 8
 
 @attrs.frozen(eq=False)
 class Encoding:
-    """Rows in the latent space. `given` has the one-hot levels and then the context, or is None without either."""
+    """Rows in the latent space.
+
+    A table with a discrete part has `beside`: the one-hot levels, then the standardised numbers with zeros as 0.
+    """
 
     z: Tensor
-    given: Tensor
-    log_prob: Tensor = None
+    beside: Tensor
+    log_prob: Tensor
 
 
 class TableModel(Module):
     """Takes rows that have been checked already.
 
-    An integer stands for the unit cell around it. A zero of a zero-inflated column leaves its place in the flow
-    to a standard normal draw. `noise`, uniform and of the shape (numeric columns, n), picks the point in both,
-    and the mean of `log_prob` over the noise is a lower bound (Theis, van den Oord and Bethge, 2016).
+    An integer or a rounded value stands for the cell around it. A zero of a zero-inflated column leaves its place
+    in the flow to a standard normal draw. `noise`, uniform and of the shape (numeric columns, n), picks the point
+    in both, and the mean of `log_prob` over the noise is a lower bound (Theis, van den Oord and Bethge, 2016).
     """
 
     def __init__(self, layout: Layout, body: Flow | None, discrete: Discrete | None) -> None:
@@ -67,7 +70,7 @@ class TableModel(Module):
     def encode(self, x: Tensor, context: Tensor = None, noise: Tensor = None, dtype: str | None = None) -> Encoding:
         """The rows are standardised in their own dtype, and then cast to `dtype`."""
         columns, dtype = ops.matrix_transpose(x), dtype or ops.dtype(x)
-        given = self._given(columns, context)
+        given: Tensor = self._given(columns, context)
         given = None if given is None else ops.astype(given, dtype)
         log_prob = self.discrete.log_prob(given) if self.discrete else 0.0
         if self.body is None:
@@ -75,11 +78,13 @@ class TableModel(Module):
         standard, log_slope = (ops.astype(each, dtype) for each in self._standard(columns, noise))
         z, log_det = map_columns(self.body, standard, given, inverse=False)
         log_base = -0.5 * ops.sum(ops.square(z), 0) - self.body.features * _LOG_ROOT_2_PI
-        return Encoding(ops.matrix_transpose(z), given, log_base + log_det + log_slope + log_prob)
+        return Encoding(
+            ops.matrix_transpose(z), self._beside(given, standard), log_base + log_det + log_slope + log_prob
+        )
 
     def log_prob(self, x: Tensor, context: Tensor = None, dtype: str | None = None) -> Tensor:
         """Every row is scored at the same points of its cell, so its score depends on no other row."""
-        if not self.layout.needs_noise:
+        if not self.layout.is_bound:
             return self.encode(x, context, None, dtype).log_prob
         points = ops.asarray(_latin_hypercube(len(self.layout.numeric)), x)
         scores = [self.encode(x, context, point, dtype).log_prob for point in ops.unstack(points)]
@@ -97,18 +102,25 @@ class TableModel(Module):
             total = log_det + total
         return ops.matrix_transpose(self.layout.join(numeric, columns)), total
 
-    def draw(self, context: Array, random: np.random.Generator) -> Encoding:
-        """A latent draw for each row of `context`, which may have no columns, in its dtype."""
-        given = np.hstack([self.discrete.sample(context, random), context]) if self.discrete else context
-        return Encoding(random.standard_normal((len(self.layout.numeric), len(context)), context.dtype).T, given)
-
-    def decode(self, z: Array, given: Array) -> Array:
-        """The rows, in float64, that latent draws stand for."""
-        numeric = z.T
+    def sample(self, context: Array, random: np.random.Generator) -> Array:
+        """A row in float64 for each row of `context`, which may have no columns. The layers run in its dtype."""
+        one_hot = self.discrete.sample(context, random) if self.discrete else context[:, :0]
+        numeric = random.standard_normal((len(self.layout.numeric), len(context)), context.dtype)
         if self.standardise and self.body:
-            standard = self.body.from_latent(z, given if given.shape[1] else None)[0]
-            numeric = self.standardise.restore(standard.T.astype(float))
-        return self.layout.valid_rows(numeric, given[:, : sum(self.layout.sizes)])
+            given = np.hstack([one_hot, context])
+            standard = map_columns(self.body, numeric, given if given.shape[1] else None, inverse=True)[0]
+            numeric = self.standardise.restore(standard.astype(float))
+        return self.layout.valid_rows(numeric, one_hot)
+
+    def _beside(self, given: Tensor, standard: Tensor) -> Tensor:
+        if not self.discrete:
+            return None
+        inflated, levels = self.layout.inflated[:, 0], sum(self.layout.sizes)
+        values = ops.matrix_transpose(standard)
+        if inflated.any():
+            zero_flags = given[:, levels - 2 * int(inflated.sum()) + 1 : levels : 2]
+            values = values * (1 - zero_flags @ ops.asarray(np.eye(len(inflated))[inflated], given))
+        return ops.concat([given, values], 1)
 
     def _given(self, columns: Tensor, context: Tensor, flag_zeros: bool = True) -> Tensor:
         if not self.discrete:
@@ -119,7 +131,7 @@ class TableModel(Module):
     def _standard(self, columns: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         assert self.standardise
         numeric = self.layout.numeric_part(columns)
-        spread = numeric if noise is None else numeric + ops.asarray(self.layout.whole, numeric) * (noise - 0.5)
+        spread = numeric if noise is None else numeric + ops.asarray(self.layout.steps, numeric) * (noise - 0.5)
         standard, log_slopes = self.standardise.standardise(spread)
         if self.layout.inflated.any():
             zero = ops.logical_and(ops.equal(numeric, 0.0), self.layout.inflated)

@@ -32,7 +32,7 @@ class Binomial(Family):
         self.support = f"whole numbers from 0 to trials={trials}, or pairs of successes and failures"
 
     def valid(self, y: Array) -> Array:
-        return np.logical_and(*map(is_count, self._outcomes(y)))  # type: ignore[no-any-return]
+        return np.logical_and(*map(is_count, self._outcomes(y)))
 
     def unit_mean(self, eta: Tensor) -> Tensor:
         return self.trials * ops.clip(self.link.to_mean(eta), 0.0, 1.0)

@@ -112,7 +112,7 @@ class Design:
         information = np.empty((outputs, self.width) * 2)
         for one, other in combinations_with_replacement(range(outputs), 2):
             information[one, :, other] = information[other, :, one] = _gram(x, curvatures[one, other])[first:, first:]
-        deviance = weights @ generic.deviance(family, eta, y)
+        deviance = float(weights @ generic.deviance(family, eta, y))
         return Sums(deviance, score, information.reshape(len(score), -1), np.abs(curvatures[0, 0]).sum())
 
 

@@ -140,7 +140,7 @@ def _total(term: Any, design: Design, solution: Solution) -> float:
 
 def _uncentred(design: Design, solution: Solution, outputs: int) -> tuple[Array, Array]:
     """The coefficients of the user's own columns, with a column for each output, and their covariance."""
-    shift = np.eye(design.width)
+    shift: Array = np.eye(design.width)
     if design.intercept:
         shift[0, 1:] = -design.centre
     shift = np.kron(np.eye(outputs), shift)

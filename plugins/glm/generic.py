@@ -44,7 +44,7 @@ def working(family: GLM, eta: Array, y: Array, unit: float) -> tuple[Array, Arra
 
     def slope(function: Callable[[Array], Array], at: Array) -> Array:
         shifts = 1e-4 * unit * np.eye(family.outputs or 1)
-        slopes = np.stack([function(at + shift) - function(at - shift) for shift in shifts], -1) / (2e-4 * unit)
+        slopes: Array = np.stack([function(at + shift) - function(at - shift) for shift in shifts], -1) / (2e-4 * unit)
         return slopes if family.outputs else slopes[..., 0]
 
     def score(at: Array) -> Array:
@@ -92,7 +92,7 @@ def interval(family: GLM, eta: Array, level: float) -> tuple[Array, Array]:
 
 
 def ranks(family: GLM, eta: Array, y: Array) -> Array:
-    """Each label's place among draws from its own distribution, with ties broken at random. Uniform if that is right."""
+    """Each label's place among draws for its row, ties broken at random: uniform if the model is right."""
     random = np.random.default_rng(0)
     below, tied = np.zeros((2, len(y)))
     for _ in range(_RANK_DRAWS):

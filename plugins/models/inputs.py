@@ -11,7 +11,7 @@ from karush.core.dispatch import backend_of
 from karush.core.errors import InputError
 from karush.core.glm import GLM
 
-BLOCK_ROWS = 2048
+BLOCK_ROWS = 4000
 Names = Sequence[str] | None
 
 
@@ -135,6 +135,8 @@ def in_blocks(function: Callable[..., Sequence[Tensor]], *columns: Tensor) -> li
     first = columns[0]
     if not on_host(first) or first.shape[0] <= BLOCK_ROWS:
         return list(function(*columns))
+    # Once glibc has freed a chunk this large it keeps its heap, and stops paging in each block's arrays anew.
+    np.empty(2**24, np.uint8)
     sizes = np.diff([*range(0, first.shape[0], BLOCK_ROWS), first.shape[0]]).tolist()
     pieces = [[None] * len(sizes) if column is None else ops.split(column, sizes) for column in columns]
     results = [function(*block) for block in zip(*pieces, strict=True)]

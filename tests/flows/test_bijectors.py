@@ -63,8 +63,9 @@ def test_the_inverse_undoes_the_map_and_the_log_determinant_is_the_jacobians(
         np.finfo(dtype).eps * (4 + np.abs(ops.to_numpy(z)).max(1)) * (1 + np.abs(np.linalg.inv(jacobian)).sum(2).max(1))
     )
     assert (np.abs(ops.to_numpy(back) - x).max(1) < 100 * rounding).all()
-    tolerance = 5e-3 if dtype == "float32" else 1e-9
-    np.testing.assert_allclose(ops.to_numpy(log_det), np.linalg.slogdet(jacobian)[1], atol=tolerance)
+    # The determinant of a rounded Jacobian is itself only as good as its condition allows.
+    tolerance = 100 * np.finfo(dtype).eps * (100 + np.linalg.cond(jacobian))
+    assert (np.abs(ops.to_numpy(log_det) - np.linalg.slogdet(jacobian)[1]) < tolerance).all()
     assert (np.abs(ops.to_numpy(log_det + inverse_log_det)) < tolerance + 1e4 * rounding).all()
 
 

@@ -92,6 +92,14 @@ def test_marginals_give_the_kolmogorov_smirnov_statistic(mixed):
     assert [each.distance for each in flows.diagnostics.marginals(mixed, x, samples=900)] == pytest.approx(expected)
 
 
+def test_rounded_values_get_a_smooth_density_and_samples_on_their_grid(backend):
+    x = np.random.default_rng(0).normal(0, 1, 3000).round(1)
+    flow = flows.SplineFlow(1, 2, bins=32).fit(x, steps=200)
+    assert flow.kinds == ("rounded",)
+    assert flow.log_prob(x).mean() == pytest.approx(stats.norm.logpdf(x).mean(), abs=0.02)
+    assert set(flow.sample(2000, seed=0)[:, 0]) <= set(x)
+
+
 def test_discrete_columns_sum_to_one(backend):
     random = np.random.default_rng(0)
     flow = flows.SplineFlow(3, columns=dict.fromkeys(range(3), "categorical")).prepare(random.integers(3, size=(50, 3)))

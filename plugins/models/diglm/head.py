@@ -13,26 +13,29 @@ from karush.plugins.glm import generic
 from karush.plugins.models.inputs import is_unlabelled
 
 _RATE = 20.0
-"""The coefficients are stored divided by this, so that one learning rate moves them faster than the flow."""
 _EMBEDDING = (64,)
 
 
 class Head(Module):
-    """eta = origin + unit (z b + c + e(discrete columns)), where `origin` and `unit` come from the labels.
+    """eta = origin + unit (z b + c + e), where `origin` and `unit` come from the labels.
 
-    e is a small network, which lets discrete columns interact without bending the density.
+    Discrete columns have no latent code. In a table that has some, e is a small network of the row, through
+    which they interact with each other and with the numeric columns. Otherwise it is absent.
     """
 
-    def __init__(self, numeric: int, levels: int, outputs: int | None) -> None:
-        self.shape = numeric, levels, outputs
+    def __init__(self, features: int, numeric: int, beside: int, outputs: int | None) -> None:
+        self.shape = features, numeric, beside, outputs
         width = outputs or 1
+        # b is stored divided by this, so that one learning rate moves it faster than the flow. Where the density
+        # has little weight, jittery coefficients would make the flow squash z, so wide tables get less.
+        self._rate = _RATE * min(1, 2 / features) / (4 if beside else 1)
         # From zero, the flow would get no signal from the labels, and a pattern such as XOR would never be found.
         self.add_parameter("coefficients", lambda random: _unit_columns(random.normal(size=(numeric, width))) / _RATE)
         self.add_parameter("intercept", np.zeros(width))
         self.add_buffer("origin", np.zeros(width))
         self.add_buffer("unit", np.ones(width))
         self.add_buffer("some_label", np.ones(()))
-        self.embedding = Conditioner(levels, width, _EMBEDDING) if levels else None
+        self.embedding = Conditioner(beside, width, _EMBEDDING) if beside else None
 
     def prepare(self, family: GLM, y: Array, offset: Array | None, weights: Array) -> None:
         """Scale the predictor to the labelled rows, and start the family at its best for a constant one."""
@@ -47,11 +50,18 @@ class Head(Module):
     def __call__(self, latent: Encoding, offset: Tensor, like: Tensor) -> Tensor:
         """The linear predictor, in the dtype of `like`."""
         z = latent.z
-        steps = ops.linear(z, self.read("coefficients", z), self.read("intercept", z)) * _RATE
-        steps = steps + self.embedding(latent.given) if self.embedding else steps
+        steps = ops.linear(z, self.read("coefficients", z), self.read("intercept", z)) * self._rate
+        steps = steps + self.embedding(latent.beside) if self.embedding else steps
         eta = ops.asarray(steps, like) * self.read("unit", like) + self.read("origin", like)
         eta = eta if self.shape[-1] else eta[:, 0]
         return eta if offset is None else eta + ops.asarray(offset, eta)
+
+    def prior(self, like: Tensor) -> Tensor:
+        """A heavy-tailed penalty on the coefficients: a ridge while they are small, but clean data can be sharp."""
+        count = max(self.shape[1], 1)
+        return (
+            count / 2 * ops.sum(ops.log1p(ops.sum(ops.square(self.read("coefficients", like) * self._rate), 0) / count))
+        )
 
     def log_likelihood(self, family: GLM, eta: Tensor, y: Tensor) -> Tensor:
         """0 for an unlabelled row. Its NaN is replaced first, or it would reach the gradient."""

@@ -25,7 +25,7 @@ from karush.plugins.glm.links import Link
 from karush.plugins.models import inputs
 from karush.plugins.models.diglm.head import Head
 from karush.plugins.models.diglm.problem import JointLikelihood, as_schedule
-from karush.plugins.models.diglm.sampling import Sampler
+from karush.plugins.models.diglm.sampling import given, joint
 
 _FEWEST_LABELS_TO_SPLIT = 50
 
@@ -54,7 +54,7 @@ class DIGLM(Module, Saveable):
 
     def __call__(self, x: Tensor, *, offset: Tensor = None) -> Tensor:
         """The linear predictor."""
-        model, head = self._ready(x)
+        model, head = self.ready(x)
         x = self.flow.checked(x)[0]
         offset = inputs.row_offset(offset, x, self.family, self.has_offset)
         return inputs.in_blocks(lambda rows, known: [head(model.encode(rows), known, rows)], x, offset)[0]
@@ -72,19 +72,19 @@ class DIGLM(Module, Saveable):
 
     def latent(self, x: Tensor) -> Tensor:
         """The latent codes, with a column for each numeric column of x."""
-        model = self._ready(x)[0]
+        model = self.ready(x)[0]
         return inputs.in_blocks(lambda rows: [model.encode(rows).z], self.flow.checked(x)[0])[0]
 
     def log_prob(self, x: Tensor) -> Tensor:
         """log p(x). It is a lower bound where `flow.log_prob_is_bound` says so."""
-        self._ready(x)
+        self.ready(x)
         return self.flow.log_prob(x)
 
     def label_log_prob(self, x: Tensor, y: Tensor, *, offset: Tensor = None) -> Tensor:
         """log p(y | x), which is 0 for an unlabelled row."""
         eta = self(x, offset=offset)
         y = inputs.labels(y, eta.shape[0], self.family, unlabelled=True)
-        return self._ready(x)[1].log_likelihood(self.family, eta, y)
+        return self.ready(x)[1].log_likelihood(self.family, eta, y)
 
     def loss(
         self,
@@ -97,7 +97,7 @@ class DIGLM(Module, Saveable):
         seed: Tensor = None,
     ) -> Tensor:
         """The loss on a batch, for a training loop of your own. `seed` varies the noise that integer columns need."""
-        model, head = self._ready(x)
+        model, head = self.ready(x)
         x = self.flow.checked(x)[0]
         density_weight = self.density_weight if density_weight is None else density_weight
         if not ops.is_tensor(density_weight):
@@ -116,10 +116,8 @@ class DIGLM(Module, Saveable):
     ) -> tuple[Array, Array]:
         """Draws of (x, y). With a `label`, draws from p(x | y = label)."""
         check_count("rows", rows, least=0)
-        sampler = Sampler(*self._ready(None), self.family, ops.dtype(self.parameters()[0]), np.random.default_rng(seed))
-        offset = inputs.row_offset(offset, np.zeros(rows), self.family, self.has_offset)
-        offset = None if offset is None else inputs.host(offset)
-        return sampler.joint(rows, offset) if label is None else sampler.given(label, rows, offset)
+        random = np.random.default_rng(seed)
+        return joint(self, rows, offset, random) if label is None else given(self, label, rows, offset, random)
 
     def is_outlier(self, x: Tensor, false_alarm_rate: float = 0.05) -> Array:
         """Which rows to abstain on. Of rows like the training data, the share `false_alarm_rate` is flagged."""
@@ -144,6 +142,7 @@ class DIGLM(Module, Saveable):
         density_weight: float | Schedule | None = None,
         offset: Tensor = None,
         weights: Tensor = None,
+        penalty: float = 1.0,
         seed: int = 0,
         steps: int | None = None,
         batch_size: int | None = None,
@@ -158,15 +157,15 @@ class DIGLM(Module, Saveable):
 
         `density_weight` is a number, by default 1 / features, or a function of the share of steps done.
         `validation` is the share of rows to hold out, or the rows themselves: (x, y), or a dict that may also
-        have "offset" and "weights". A second fit goes on from the parameters that the first one left.
+        have "offset" and "weights". `penalty` is the strength of a prior that keeps a fit on few rows smooth.
+        A second fit goes on from the parameters that the first one left.
         """
         schedule = as_schedule(1 / self.flow.features if density_weight is None else density_weight)
         place = Placement.of(self, x, backend, dtype, seed)
         rows, held = self._split(canonical(self._training_rows(x, y, offset, weights)), validation)
         self._prepare(rows, place)
         self.density_weight = float(schedule(1.0))
-        model, head = self._ready(None)
-        problem = JointLikelihood(self, model, rows, head, self.family, schedule)
+        problem = JointLikelihood(self, rows, schedule, penalty)
         self.history = train(
             problem,
             held,
@@ -181,7 +180,7 @@ class DIGLM(Module, Saveable):
         return self.calibrate(held["x"], weights=held["weights"]) if held else self
 
     def to_record(self) -> Record:
-        self._ready(None)
+        self.ready()
         own = {name: value for name, value in self.state().items() if not name.startswith("flow.")}
         fitted = {name: getattr(self, name) for name in ("density_weight", "has_offset", "history")}
         return {"flow": self.flow, "family": self.family, "state": own, **fitted}
@@ -193,7 +192,8 @@ class DIGLM(Module, Saveable):
         model.history = record["history"]
         return model.build(model.flow.parameters()[0]).load_state(record["state"])
 
-    def _ready(self, like: Tensor) -> tuple[TableModel, Head]:
+    def ready(self, like: Tensor = None) -> tuple[TableModel, Head]:
+        """The two parts behind the public methods, with their parameters made."""
         if self._match_head() or not (self.head and self.head.backend):
             Placement.of(self, like).build(self)
         if self.head is None:
@@ -205,7 +205,12 @@ class DIGLM(Module, Saveable):
         if self.flow.model is None or getattr(self.family, "classes", ()) is None:
             return False
         layout = self.flow.model.layout
-        shape = len(layout.numeric), sum(layout.sizes), self.family.outputs
+        shape = (
+            self.flow.features,
+            len(layout.numeric),
+            sum(layout.sizes) + len(layout.numeric) * bool(layout.sizes),
+            self.family.outputs,
+        )
         stale = self.head is None or self.head.shape != shape
         self.head = Head(*shape) if stale else self.head
         return stale
@@ -249,7 +254,7 @@ class DIGLM(Module, Saveable):
         self._match_head()
         place.build(self)
         known = _labelled(rows)
-        self._ready(None)[1].prepare(self.family, known["y"], known.get("offset"), known["weights"])
+        self.ready()[1].prepare(self.family, known["y"], known.get("offset"), known["weights"])
 
     def _refit_family(self, rows: Rows, held: Rows | None) -> None:
         """Residuals on the training rows are too small, so held-out ones set the dispersion where there are enough."""

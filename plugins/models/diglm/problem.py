@@ -1,32 +1,35 @@
 """The loss of a DIGLM, as a `Problem`."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import check_positive
-from karush.core.glm import GLM
-from karush.core.module import Module
 from karush.core.optimizer import Schedule
 from karush.core.problem import Batch
-from karush.plugins.flows.fitting import Likelihood, Rows
-from karush.plugins.flows.table_model import TableModel
-from karush.plugins.models.diglm.head import Head
+from karush.plugins.flows.fitting import Likelihood, Rows, network_weights
 from karush.plugins.models.inputs import is_unlabelled
 from karush.plugins.training.schedules import Linear
+
+if TYPE_CHECKING:
+    from karush.plugins.models.diglm.model import DIGLM
 
 
 class JointLikelihood(Likelihood):
     """The mean of -(log p(y | x) + density_weight log p(x))."""
 
-    def __init__(
-        self, owner: Module, model: TableModel, rows: Rows, head: Head, family: GLM, density_weight: Schedule
-    ) -> None:
-        super().__init__(owner, model, rows)
+    def __init__(self, owner: "DIGLM", rows: Rows, density_weight: Schedule, penalty: float) -> None:
+        model, self._head = owner.ready()
+        super().__init__(owner, model, rows, penalty)
+        self._family = owner.family
+        self._weights += network_weights(self._head)
         self.schedules = {"density_weight": density_weight}
-        self._head, self._family = head, family
+
+    def prior(self) -> Tensor:
+        return super().prior() + self._head.prior(self.variables[0])
 
     def terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         x, y = batch["x"], batch["y"]
@@ -43,10 +46,10 @@ class JointLikelihood(Likelihood):
 
 
 def as_schedule(density_weight: float | Schedule) -> Schedule:
-    """A number is eased in over the first fifth of the steps, so that the labels shape the flow before it sets."""
+    """A number above 0.1 is reached over the first fifth of the steps, so that the labels shape the flow first."""
     if callable(density_weight):
         for done in np.linspace(0, 1, 101).tolist():
             check_positive("density_weight", density_weight(done), or_zero=True)
         return density_weight
     check_positive("density_weight", density_weight, or_zero=True)
-    return Linear(density_weight / 10, density_weight, until=0.2)
+    return Linear(min(density_weight, 0.1), density_weight, until=0.2)
