@@ -19,7 +19,7 @@ class Network(ABC):
 
     @abstractmethod
     def copy(self) -> Any:
-        """A model of the same kind with the current values, which shares none of them."""
+        """A model of the same kind with the current values, which shares none of them, ready to predict."""
 
     @abstractmethod
     def inputs(self, x: Array) -> Tensor:

@@ -60,7 +60,8 @@ class Candidates:
 
     def mix(self, weights: Array) -> tuple[float, Array]:
         """The objective and violations of a mixture."""
-        return float(weights @ self.objectives), weights @ self.violations
+        used = weights > 0
+        return float(weights[used] @ self.objectives[used]), weights[used] @ self.violations[used]
 
     def linearize(self, weights: Array) -> Linearization:
         """A model of `mix` near `weights`. It is exact unless some ratio's denominator varies."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import attrs
 
@@ -34,7 +34,8 @@ Callback: TypeAlias = Callable[[Progress], object]
 
 
 def _callbacks(given: Callback | Sequence[Callback | None] | None) -> tuple[Callback, ...]:
-    callbacks = tuple(each for each in (given if isinstance(given, list | tuple) else [given]) if each is not None)
+    listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    callbacks = tuple(each for each in listed if each is not None)
     if not all(map(callable, callbacks)):
         raise InputError(f"callback must be a function or a list of them, but got {given!r}.")
     return callbacks

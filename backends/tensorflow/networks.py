@@ -4,7 +4,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from karush.backends.tensorflow import ops
 from karush.core.arrays import Array, Tensor
@@ -43,10 +42,7 @@ class KerasNetwork(Network):
         self.buffers = [variable.value for variable in model.non_trainable_variables]
 
     def __call__(self, x: Tensor, training: bool = False) -> Tensor:
-        if tf.executing_eagerly():
-            return self.model(x, training=training)
-        # A trace of its own turns AutoGraph on, so that the owner's code may branch on tensors as in `Model.fit`.
-        return tf.function(self.model.__call__)(x, training=training)
+        return self.model(x, training=training)
 
     def copy(self) -> Any:
         own = {type(layer).__name__: type(layer) for layer in self.model._flatten_layers()}

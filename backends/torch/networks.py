@@ -46,7 +46,7 @@ class TorchNetwork(Network):
                 module.training = mode
 
     def copy(self) -> Any:
-        return copy.deepcopy(self.model)
+        return copy.deepcopy(self.model).eval()
 
     def inputs(self, x: Array) -> Tensor:
         return ops.asarray(x, self._like, "int64" if self._embeds and x.dtype.kind in "iu" else None)

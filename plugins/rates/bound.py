@@ -15,7 +15,7 @@ from karush.plugins.rates.costs import Counter, Memory, Outputs
 from karush.plugins.rates.criteria import AUCS, area_and_proxy, mean_loss
 from karush.plugins.rates.expressions import Criterion
 from karush.plugins.rates.program import Program
-from karush.plugins.rates.scoring import as_scores, find_bias, label_tensor, model_loss, require_logits
+from karush.plugins.rates.scoring import as_scores, find_bias, label_tensor, model_loss, require_logits, score
 from karush.plugins.rates.surrogates import Surrogate, indicators, surrogate_gradient, surrogate_loss
 from karush.plugins.rates.variants import RateMeasurement, gather_variants, measure_with_variants
 from karush.plugins.training.feed import Minibatches
@@ -46,7 +46,7 @@ class BoundProblem(Problem):
         backend, memory = get_backend(like), Memory(like)
         self._scratch, self._tensor = backend.scratch, backend.tensor
         small = self._scratch(like)
-        self.bias = _inspect(network, program.rows.x[:_EXAMPLE_ROWS], self._classes)
+        self.bias = _inspect(network, program)
         self._gradient_only = gradient_only
         self._factors = _criterion_factors(program)
         self._programs = [program, *([held_out] if held_out else [])]
@@ -57,7 +57,9 @@ class BoundProblem(Problem):
         self.inequalities = _output_names(program)
         self.description = repr((program.objective, list(program.comparisons.values()), surrogate, margins.tolist()))
         self.data = self._columns(program)
-        self.validation = held_out and {**self._columns(held_out), "held_out": ops.zeros((len(held_out.rows),), like)}
+        self.validation: Batch | None = None
+        if held_out is not None:
+            self.validation = {**self._columns(held_out), "held_out": ops.zeros((len(held_out.rows),), like)}
 
     def batches(self, size: int, seed: int = 0) -> Iterator[Batch]:
         """Endless shuffled minibatches, for a training loop of your own."""
@@ -93,7 +95,7 @@ class BoundProblem(Problem):
         program = self._programs["held_out" in data]
         if data["cells"].shape[0] != len(program.rows):
             raise InputError("A rate problem is measured on all of its rows. Use evaluate for a batch.")
-        return measure_with_variants(self.network, program, data["x"], self.bias is not None)
+        return measure_with_variants(self.network, program, data["x"])
 
     def candidates(self, measurements: Sequence[Measurement]) -> RateCandidates:
         counted = [each for each in measurements if isinstance(each, RateMeasurement)]
@@ -136,13 +138,13 @@ def _scaled(values: Tensor, factor: Tensor) -> Tensor:
     return values if factor is None or (isinstance(factor, float) and factor == 1) else values * factor
 
 
-def _inspect(network: Network, example: Array, classes: int) -> int | None:
-    """Check the model's outputs, and return the position of the bias that moves its threshold."""
-    as_scores(network(network.inputs(example)), classes)
-    bias = find_bias(network, example)
-    if bias is None:
+def _inspect(network: Network, program: Program) -> int | None:
+    """Check the model's outputs, and return the position of a bias that may move its threshold."""
+    score(network, program.rows.x, len(program.tally.classes))
+    example = program.rows.x[:_EXAMPLE_ROWS]
+    if (bias := find_bias(network, example)) is None:
         require_logits(network, example)
-    return bias
+    return None if Criterion("model_loss") in program.criteria else bias
 
 
 def _criterion_factors(program: Program) -> dict[Criterion, float]:

@@ -65,10 +65,17 @@ class Classifier(Saveable):
         return list(zip(mixture.weights.tolist(), map(mixture.scorer.model, mixture.members), strict=True))
 
     @property
+    def shifts(self) -> list[float]:
+        """What each of the `members` adds to its model's scores. It is 0 wherever the model's bias could take it."""
+        return [self._mixture.scorer.shift(member) for member in self._mixture.members]
+
+    @property
     def model(self) -> Any:
         """The one snapshot that makes every decision, as a copy of the model that was passed in."""
         if (count := len(self._mixture.weights)) > 1:
             raise InputError(f"This classifier mixes {count} snapshots. Use reselect('best').model, or members.")
+        if self.shifts[0]:
+            raise InputError("This classifier shifts its model's scores. Use reselect('best').model.")
         return self.members[0][1]
 
     def predict(self, x: Any, *, groups: Any = None, key: Any = None) -> Tensor:

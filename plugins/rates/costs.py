@@ -17,9 +17,9 @@ Pullback: TypeAlias = Callable[[Tensor], Tensor]
 _MOST_DENSE_ENTRIES = 2**16
 _MEMORY = 0.9
 _LEAST_DENOMINATOR = 0.002
-_SHARE_RATE, _SHARE_MEMORY = 0.05, 0.99
-_CALM = 2.25
-"""Leads whose root mean square is below about 0.15 are not scaled up, so the shares come to rest."""
+_SHARE_MEMORY = 0.99
+_OBJECTIVE_PACE, _CONSTRAINT_PACE = (0.006, 0.08), (0.01, 0.005)
+"""A share's usual step in log scale, and the lead below which its steps shrink. A constraint has to be met exactly."""
 _LEAST_SHARE = 1e-3
 
 
@@ -123,6 +123,8 @@ class Maxima:
         self._blocks, self._outputs = (ops.asarray(each, like, "int64") for each in (blocks, outputs))
         self._block_count, self._output_count = int(blocks[-1]) + 1, int(outputs[-1]) + 1
         self._floor = ops.asarray(even * _LEAST_SHARE, like)
+        rate, calm = np.where(outputs[:, None] == 0, _OBJECTIVE_PACE, _CONSTRAINT_PACE).T / (1 - _SHARE_MEMORY) ** 0.5
+        self._rate, self._calm = ops.asarray(rate, like), ops.asarray(calm**2, like)
         ends = np.cumsum(np.bincount(blocks[outputs == 0])).tolist()
         self._objective_blocks = list(zip([0, *ends], ends, strict=False))
         self._shares, self._squares = memory.add(even), memory.add(np.ones_like(even))
@@ -133,7 +135,7 @@ class Maxima:
         if learns:
             leads = pieces - self._block_sums(weighted)
             self._memory.assign(squares, squares * _SHARE_MEMORY + leads * leads)
-            grown = ops.maximum(shares * ops.exp(leads * (squares + _CALM) ** -0.5 * _SHARE_RATE), self._floor)
+            grown = ops.maximum(shares * ops.exp(leads * (squares + self._calm) ** -0.5 * self._rate), self._floor)
             self._memory.assign(shares, grown / self._block_sums(grown))
         first, *others = (ops.max(pieces[start:stop]) for start, stop in self._objective_blocks)
         violations = ops.segment_sum(weighted, self._outputs, self._output_count)[1:]

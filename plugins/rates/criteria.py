@@ -1,5 +1,7 @@
 """Objectives that read the scores themselves: AUCs and differentiable losses."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from karush.core import ops
@@ -14,6 +16,10 @@ _BINS = 32
 _CALIBRATION = 0.01
 """An AUC ignores the threshold, so this much cross-entropy is added to place it."""
 _TINY = 1e-12
+
+
+def ignores_threshold(criteria: Sequence[Criterion]) -> bool:
+    return any(each.kind in (*AUCS, "model_loss") for each in criteria)
 
 
 def area(kind: str, scores: Array, labels: Array, weights: Array) -> float:
@@ -41,12 +47,13 @@ def area_and_proxy(
     hits, misses, mass, moment = (
         ops.segment_sum(x, bins, _BINS) for x in (positives, negatives, balanced, balanced * fixed)
     )
-    worth = _pair_worth(kind, hits, misses)
     leads = ops.expand_dims(centred) - moment / (mass + _TINY)
-    signs = ops.expand_dims(1 - 2 * labels)
+    penalties = surrogate(ops.expand_dims(1 - 2 * labels) * leads)
+    above = ops.stop_gradient(ops.matmul(negatives, penalties)) / surrogate(ops.zeros((), scores))
+    worth = _pair_worth(kind, hits, misses, above)
     pairs = ops.expand_dims(negatives) * (worth * hits) + ops.expand_dims(positives * ops.take(worth, bins)) * misses
     calibration = ops.matmul(positives + negatives, _cross_entropy(scores, labels))
-    return _area(kind, hits, misses), ops.sum(pairs * surrogate(signs * leads)) / 2 + _CALIBRATION * calibration
+    return _area(kind, hits, misses), ops.sum(pairs * penalties) / 2 + _CALIBRATION * calibration
 
 
 def mean_loss(criterion: Criterion, scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
@@ -73,8 +80,9 @@ def _area(kind: str, hits: Tensor, misses: Tensor) -> Tensor:
     return ops.sum(hits * found / ops.clip(found + ops.cumulative_sum(misses), _TINY)) / total
 
 
-def _pair_worth(kind: str, hits: Tensor, misses: Tensor) -> Tensor:
+def _pair_worth(kind: str, hits: Tensor, misses: Tensor, above: Tensor) -> Tensor:
+    """`above` is the surrogate's count of the negative rows above each bin."""
     if kind == "roc_auc":
         return ops.ones_like(hits) / (ops.sum(hits) * ops.sum(misses) + _TINY)
     found = ops.cumulative_sum(hits)
-    return found / (ops.square(found + ops.cumulative_sum(misses)) * ops.sum(hits) + _TINY)
+    return found / (ops.square(found + above) * ops.sum(hits) + _TINY)

@@ -81,7 +81,7 @@ class Expression:
 Operand: TypeAlias = Expression | float
 
 
-@attrs.frozen(repr=False, cache_hash=True)
+@attrs.frozen(repr=False, cache_hash=True, order=False)
 class Rate(Expression):
     """A ratio of two counts over a slice of the rows. `attached` holds arrays given in place of names."""
 
@@ -107,7 +107,7 @@ class Rate(Expression):
         return f"{self.kind}({', '.join(options)})"
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, order=False)
 class Criterion(Expression):
     """An objective term that depends on the scores themselves, such as an AUC or a loss."""
 
@@ -119,7 +119,7 @@ class Criterion(Expression):
         return f"{self.kind}({self.name!r})" if self.name else f"{self.kind}()"
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, order=False)
 class Sum(Expression):
     terms: tuple[tuple[float, Expression], ...] = ()
     constant: float = 0.0
@@ -137,7 +137,7 @@ class Sum(Expression):
         return "-" * parts[0][0] + text[3:]
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, order=False)
 class Quotient(Expression):
     top: Expression
     bottom: Expression
@@ -150,7 +150,7 @@ class Quotient(Expression):
         return f"{_bracketed(self.top)} / {_bracketed(self.bottom)}"
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, order=False)
 class Extreme(Expression):
     """A "maximum" or "minimum" over its terms and all of their groups, or the "abs" of one term for each group."""
 
@@ -165,7 +165,7 @@ class Extreme(Expression):
         return f"{self.kind}({', '.join(map(repr, self.terms))})"
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, order=False)
 class Comparison:
     left: Expression
     sense: str
@@ -179,7 +179,7 @@ class Comparison:
         return f"{self.left} {self.sense} {self.right}"
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, order=False)
 class Constraint:
     """Comparisons that must all hold. Where there are several, each has a tag that joins its name."""
 

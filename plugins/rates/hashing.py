@@ -8,7 +8,6 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.plugins.rates.columns import read_column
 
-BUCKETS = 256
 TURNS = 8
 """A salt gives each bucket of rows one of this many turns of the unit circle."""
 
@@ -38,14 +37,14 @@ def key_hashes(key: Any, rows: int) -> Array:
     return _scramble(np.array([_key_bits(value) for value in column.values], np.uint64))[column.codes]
 
 
-def buckets(hashes: Array) -> Array:
-    return (hashes % np.uint64(BUCKETS)).astype(np.int64)
+def buckets(hashes: Array, count: int) -> Array:
+    return (hashes % np.uint64(count)).astype(np.int64)
 
 
 def draw(hashes: Array, turns: Array | int, weights: Array) -> Array:
     """An index for each hash, distributed as `weights` whatever the turns are."""
     uniform = ((hashes >> np.uint64(11)) * 2.0**-53 + np.asarray(turns) / TURNS) % 1
-    return np.searchsorted(np.cumsum(weights)[:-1], uniform, side="right")
+    return np.asarray(np.searchsorted(np.cumsum(weights)[:-1], uniform, side="right"))
 
 
 def _key_bits(value: object) -> int:

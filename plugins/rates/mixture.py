@@ -7,7 +7,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.solver import Snapshot
-from karush.plugins.rates.hashing import BUCKETS, buckets, draw
+from karush.plugins.rates.hashing import buckets, draw
 from karush.plugins.rates.program import Program
 from karush.plugins.rates.rows import Rows
 from karush.plugins.rates.scorers import Scorer
@@ -18,13 +18,13 @@ class Mixture:
     scorer: Scorer
     members: Sequence[Snapshot]
     weights: Array
-    salt: Array = attrs.field(factory=lambda: np.zeros(BUCKETS, np.uint8))
+    salt: Array = attrs.field(factory=lambda: np.zeros(1, np.uint8))
 
     def decide(self, rows: Rows) -> Array:
         """Each row is scored once, by its own member."""
-        drawn = draw(rows.hashes, self.salt[buckets(rows.hashes)], self.weights)
+        drawn = self._draw(rows)
         decisions = np.zeros(len(rows), np.uint8)
-        for member in np.flatnonzero(np.bincount(drawn)):
+        for member in np.flatnonzero(np.bincount(drawn)).tolist():
             chosen = np.flatnonzero(drawn == member)
             decisions[chosen] = self.scorer.decide(
                 self.members[member], rows, chosen if len(chosen) < len(rows) else None
@@ -41,7 +41,7 @@ class Mixture:
     def tables(self, program: Program) -> Array:
         """The expected table of counts, and the table of the decisions that are drawn."""
         rows, tally = program.rows, program.tally
-        drawn = draw(rows.hashes, self.salt[buckets(rows.hashes)], self.weights)
+        drawn = self._draw(rows)
         expected, decisions = np.zeros(tally.size), np.zeros(len(rows), np.uint8)
         for member, (values, weight) in enumerate(zip(self.members, self.weights, strict=True)):
             own = self.scorer.decide(values, rows)
@@ -55,3 +55,6 @@ class Mixture:
             return np.zeros(0)
         values = [self.scorer.criteria(member, program.rows, program.criteria) for member in self.members]
         return np.asarray(self.weights @ np.array(values))
+
+    def _draw(self, rows: Rows) -> Array:
+        return draw(rows.hashes, self.salt[buckets(rows.hashes, len(self.salt))], self.weights)

@@ -89,7 +89,7 @@ class ThresholdScorer(Scorer):
         scores = host_array(x if self.source is None else self._call(x))
         if scores.dtype.kind not in "biuf":
             raise InputError(f"Scores must be numbers, but got the dtype {scores.dtype}.")
-        scores = as_scores(scores if scores.dtype == np.float32 else scores.astype(float), 2)
+        scores = np.asarray(as_scores(scores if scores.dtype == np.float32 else scores.astype(float), 2))
         if not np.isfinite(scores).all():
             raise InputError(f"The score for row {(row := np.isfinite(scores).argmin())} is {scores[row]}.")
         return -scores if self._is_reversed() else scores

@@ -33,6 +33,8 @@ from karush.plugins.rates.vocabulary import loss
 
 
 def _objective(given: Any) -> Expression | None:
+    if getattr(given, "__module__", None) == loss.__module__:
+        raise InputError(f"Write {given.__name__}() with its brackets.")
     found = parse(given) if isinstance(given, str) else loss(given) if callable(given) else given
     if found is None:
         return None
@@ -132,10 +134,10 @@ class RateProblem:
         """The rows of `data`, then those of each data set that a rate is `on`. All of them must have `columns`."""
         attached = self.attached
         sets: dict[str | None, Dataset] = {None: data}
-        for name in dict.fromkeys(rate.on for rate in self.rates if rate.on is not None):
-            if not isinstance(found := (datasets or {}).get(name, attached.get(name)), Dataset):
-                raise InputError(f"{unknown('data set', name, datasets or ())} Pass datasets={{{name!r}: Dataset(x)}}.")
-            sets[name] = found
+        for on in dict.fromkeys(rate.on for rate in self.rates if rate.on is not None):
+            if not isinstance(found := (datasets or {}).get(on, attached.get(on)), Dataset):
+                raise InputError(f"{unknown('data set', on, datasets or ())} Pass datasets={{{on!r}: Dataset(x)}}.")
+            sets[on] = found
         parts = []
         for name, each in sets.items():
             needed = [*columns, *(column for rate in self.rates if rate.on == name for column in rate.columns)]

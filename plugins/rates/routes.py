@@ -51,8 +51,7 @@ class Train(Route):
         network, parts = self.scorer.network, self.parts
         bound = BoundProblem(network, parts.training, self.surrogate, parts.validation, margins, gradient_only=True)
         run = self.solver.solve(bound, self.settings.training(bound, self.common))
-        size = len(network.variables) + len(network.buffers)
-        return Selection(self.problem, self.scorer, parts, run, margins, self.common.seed, bound.bias, size)
+        return Selection(self.problem, self.scorer, parts, run, margins, self.common.seed, bound.bias, self.scorer.size)
 
     def pilot(self) -> Self:
         folder = self.common.checkpoint and Path(self.common.checkpoint, "pilot")
@@ -62,7 +61,7 @@ class Train(Route):
         return attrs.evolve(self, settings=settings, common=attrs.evolve(self.common, callback=None, checkpoint=folder))
 
     def finish(self, classifier: Classifier) -> None:
-        assign_values(self.scorer.network, classifier.heaviest)
+        assign_values(self.scorer.network, classifier.heaviest[: self.scorer.size])
 
 
 @attrs.frozen(eq=False)

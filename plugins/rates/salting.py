@@ -12,10 +12,11 @@ from scipy import sparse
 
 from karush.core.arrays import Array
 from karush.core.selector import TOLERANCE
-from karush.plugins.rates.hashing import BUCKETS, TURNS, buckets, draw
+from karush.plugins.rates.hashing import TURNS, buckets, draw
 from karush.plugins.rates.mixture import Mixture
 from karush.plugins.rates.program import Program, ratio
 
+_LEAST_BUCKETS, _MOST_BUCKETS = 256, 4096
 _RESTARTS, _SWEEPS = 4, 6
 _MOST_ENTRIES = 2**16
 _OBJECTIVE_WEIGHT = 1e-4
@@ -25,10 +26,11 @@ _OBJECTIVE_WEIGHT = 1e-4
 def salted(mixture: Mixture, programs: Sequence[Program], random: np.random.Generator) -> Mixture:
     if len(mixture.weights) == 1:
         return mixture
-    draws = [_Draws(mixture, program) for program in programs]
+    count = min(max(4 * len(programs[0].rates), _LEAST_BUCKETS), _MOST_BUCKETS)
+    draws = [_Draws(mixture, program, count) for program in programs]
     tried = []
-    for _ in range(_RESTARTS):
-        salt = random.integers(TURNS, size=BUCKETS)
+    for _ in range(_RESTARTS if count == _LEAST_BUCKETS else 1):
+        salt = random.integers(TURNS, size=count)
         tried.append((_descend(salt, draws), salt))
         if all(each.holds(salt) for each in draws) or not all(each.can_hold for each in draws):
             return attrs.evolve(mixture, salt=salt.astype(np.uint8))
@@ -38,7 +40,7 @@ def salted(mixture: Mixture, programs: Sequence[Program], random: np.random.Gene
 class _Draws:
     """What each bucket adds to the numerators and denominators under each turn."""
 
-    def __init__(self, mixture: Mixture, program: Program) -> None:
+    def __init__(self, mixture: Mixture, program: Program, count: int) -> None:
         self._program, rows, tally = program, program.rows, program.tally
         drawn = np.array([draw(rows.hashes, turn, mixture.weights).astype(np.uint16) for turn in range(TURNS)])
         decisions, expected = np.zeros(drawn.shape, np.uint8), np.zeros(tally.size)
@@ -50,15 +52,15 @@ class _Draws:
         self.can_hold = bool(excess.max(initial=0) <= TOLERANCE)
         is_open = (decisions != decisions[0]).any(0)
         places = tally.cells[is_open] * len(tally.classes) + decisions[:, is_open]
-        options = buckets(rows.hashes[is_open]) * TURNS + np.arange(TURNS)[:, None]
+        options = buckets(rows.hashes[is_open], count) * TURNS + np.arange(TURNS)[:, None]
         weights = np.tile(rows.weights[is_open], TURNS)
-        tables = sparse.csr_array((weights, (options.ravel(), places.ravel())), (BUCKETS * TURNS, tally.size))
+        tables = sparse.csr_array((weights, (options.ravel(), places.ravel())), (count * TURNS, tally.size))
         settled = np.bincount(tally.cells * len(tally.classes) + decisions[0], rows.weights * ~is_open, tally.size)
         both = sparse.vstack([program.numerators, program.denominators], "csr")
         self._settled, self.options = both @ settled, sparse.csr_array(tables @ both.T)
 
     def counts(self, salt: Array) -> Array:
-        return np.asarray(self._settled + self.options[np.arange(BUCKETS) * TURNS + salt].sum(0))
+        return np.asarray(self._settled + self.options[np.arange(len(salt)) * TURNS + salt].sum(0))
 
     def holds(self, salt: Array) -> bool:
         return bool(self._excess(self.counts(salt))[1].max(initial=0) <= TOLERANCE)
@@ -78,14 +80,14 @@ def _descend(salt: Array, draws: Sequence[_Draws]) -> float:
     """Change one bucket's turn at a time, in place, while that lowers the penalty. Returns the penalty."""
     counts = [each.counts(salt) for each in draws]
     penalty = float(sum(each.penalty(own) for each, own in zip(draws, counts, strict=True)))
-    width = int(np.clip(_MOST_ENTRIES // (TURNS * len(counts[0])), 1, BUCKETS))
+    width = int(np.clip(_MOST_ENTRIES // (TURNS * len(counts[0])), 1, len(salt)))
     for _ in range(_SWEEPS):
         before = penalty
-        for start in range(0, BUCKETS, width):
+        for start in range(0, len(salt), width):
             if penalty == 0:
                 return penalty
             penalty = _improve(salt[start : start + width], start, draws, counts, penalty)
-        if penalty == before:
+        if penalty > 0.9 * before or all(each.holds(salt) for each in draws):
             break
     return penalty
 

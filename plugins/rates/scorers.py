@@ -43,6 +43,10 @@ class Scorer(ABC):
     @abstractmethod
     def model(self, values: Snapshot) -> Any: ...
 
+    def shift(self, values: Snapshot) -> float:
+        """What a candidate adds to the scores of its `model`."""
+        return 0.0
+
     @abstractmethod
     def to_record(self) -> Record:
         """Its "model" is the object itself, which the caller drops if it cannot be stored."""
@@ -50,6 +54,8 @@ class Scorer(ABC):
 
 @attrs.frozen(eq=False)
 class NetworkScorer(Scorer):
+    """A candidate holds the network's values. One more entry, if there is one, is added to the scores."""
+
     network: Network
     classes: Array
     example: Array
@@ -62,7 +68,7 @@ class NetworkScorer(Scorer):
         chosen = get_backend(model, x, backend=backend)
         if isinstance(model, Module) and hasattr(model, "prepare"):
             labelled = rows.labels >= 0
-            model.build(x, backend=chosen, seed=seed).prepare(rows.x[labelled], rows.labels[labelled])  # type: ignore[attr-defined]
+            model.build(x, backend=chosen, seed=seed).prepare(rows.x[labelled], rows.labels[labelled])
         return cls(as_network(model, rows.x[:1], chosen, seed, x), classes, np.zeros_like(rows.x[:1]))
 
     @classmethod
@@ -70,9 +76,9 @@ class NetworkScorer(Scorer):
         backend = get_backend(model)
         network = as_network(model, example, backend, like=backend.tensor(values[0]))
         saved, own = ([np.shape(each) for each in side] for side in (values, current_values(network)))
-        if saved != own:
+        if saved not in (own, [*own, ()]):
             raise InputError(f"its parameters have the shapes {saved!r:.200}, but the architecture has {own!r:.200}.")
-        assign_values(network, values)
+        assign_values(network, values[: len(own)])
         return cls(network, classes, example)
 
     def read(self, data: Dataset, columns: Collection[str]) -> Rows:
@@ -82,35 +88,44 @@ class NetworkScorer(Scorer):
             raise InputError(f"The classifier takes rows of the shape {shape}, but x has the shape {np.shape(data.x)}.")
         return rows
 
+    @property
+    def size(self) -> int:
+        return len(self.network.variables) + len(self.network.buffers)
+
+    def shift(self, values: Snapshot) -> float:
+        return float(values[-1]) if len(values) > self.size else 0.0
+
     def decide(self, values: Snapshot, rows: Rows, chosen: Array | None = None) -> Array:
-        with holding(self.network, values):
-            scores = score(self.network, rows.x, len(self.classes), chosen)
+        def scores_of(places: Array | None) -> Array:
+            return score(self.network, rows.x, len(self.classes), places) + self.shift(values)
+
+        with holding(self.network, values[: self.size]):
+            scores = scores_of(chosen)
             # Rounding depends on a row's batch. A row that it could tip is decided by itself.
-            ties = _near_ties(scores)
-            places = ties if chosen is None else chosen[ties]
-            _, firsts, copies = np.unique(rows.hashes[places], return_index=True, return_inverse=True)
+            ties = _near_ties(scores, self.shift(values))
             if len(ties) and len(scores) > 1:
-                alone = [score(self.network, rows.x, len(self.classes), places[[first]]) for first in firsts]
-                scores[ties] = np.concatenate(alone)[copies]
+                places = ties if chosen is None else chosen[ties]
+                _, firsts, copies = np.unique(rows.hashes[places], return_index=True, return_inverse=True)
+                scores[ties] = np.concatenate([scores_of(places[[first]]) for first in firsts])[copies]
         return decide(scores)
 
     def criteria(self, values: Snapshot, rows: Rows, criteria: Sequence[Criterion]) -> list[float]:
-        with holding(self.network, values):
-            scores = score(self.network, rows.x, len(self.classes))
+        with holding(self.network, values[: self.size]):
+            scores = score(self.network, rows.x, len(self.classes)).astype(float) + self.shift(values)
             return [criterion_value(criterion, self.network, rows, scores) for criterion in criteria]
 
     def model(self, values: Snapshot) -> Any:
-        with holding(self.network, values):
+        with holding(self.network, values[: self.size]):
             return self.network.copy()
 
     def to_record(self) -> Record:
         return {"kind": "network", "model": self.network.model, "needs_model": True, "example": self.example}
 
 
-def _near_ties(scores: Array) -> Array:
+def _near_ties(scores: Array, shift: float) -> Array:
     top = None if scores.ndim == 1 else np.partition(scores, -2, 1)
     gaps = np.abs(scores) if top is None else top[:, -1] - top[:, -2]
-    scale = 1 if top is None else 1 + np.abs(top[:, -1])
+    scale = 1 + abs(shift) if top is None else 1 + np.abs(top[:, -1])
     # Many exact ties come from the model's structure, and not from rounding.
     is_structural = (gaps == 0) & (np.count_nonzero(gaps == 0) > _MOST_EXACT_TIES)
     return np.flatnonzero((gaps < _NEAR_TIE * np.finfo(scores.dtype).eps * scale) & ~is_structural)

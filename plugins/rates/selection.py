@@ -12,6 +12,7 @@ from karush.core.selector import TOLERANCE, CandidateSelector
 from karush.core.solver import Run, Snapshot
 from karush.plugins.rates.candidates import RateCandidates
 from karush.plugins.rates.classifier import Classifier, verdict_on
+from karush.plugins.rates.criteria import ignores_threshold
 from karush.plugins.rates.mixture import Mixture
 from karush.plugins.rates.parts import Parts
 from karush.plugins.rates.problem import RateProblem
@@ -51,21 +52,21 @@ class Selection:
 
     def choose(self, given: str | CandidateSelector) -> tuple[RateCandidates, Attempt]:
         selector = registry.resolve("selector", given, CandidateSelector)
-        candidates, snapshots = self._offered(selector)
-        attempts: list[Attempt] = []
-        for attempt in self._attempts(selector, candidates, snapshots):
-            attempts.append(attempt)
-            if attempt.worst <= TOLERANCE:
-                break
-        return candidates, min(attempts, key=lambda attempt: attempt.worst)
+        tried = []
+        for candidates, snapshots in self._offers(selector):
+            for attempt in self._attempts(selector, candidates, snapshots):
+                if attempt.worst <= TOLERANCE:
+                    return candidates, attempt
+                tried.append((candidates, attempt))
+        return min(tried, key=lambda pair: pair[1].worst)
 
     def classifier(self, selector: str | CandidateSelector) -> Classifier:
         candidates, chosen = self.choose(selector)
+        held_out = self.parts.validation
         return Classifier(
             problem=self.problem,
             verdict=verdict_on(self.problem, chosen.mixture, self.parts.given),
-            validation_verdict=self.parts.validation
-            and verdict_on(self.problem, chosen.mixture, self.parts.validation),
+            validation_verdict=verdict_on(self.problem, chosen.mixture, held_out) if held_out else None,
             history=self.run.history,
             candidates=candidates,
             weights=chosen.weights,
@@ -74,15 +75,20 @@ class Selection:
             reselect=self.classifier,
         )
 
-    def _offered(self, selector: CandidateSelector) -> tuple[RateCandidates, list[Snapshot]]:
+    def _offers(self, selector: CandidateSelector) -> Iterator[tuple[RateCandidates, list[Snapshot]]]:
         candidates = self.run.candidates
         if not isinstance(candidates, RateCandidates):
             raise InputError("The solver must build its candidates with the problem's own `candidates` method.")
         snapshots: list[Snapshot] = [snapshot[: self.size] for snapshot in self.run.snapshots]
-        if not selector.takes_variants or candidates.variants is None or self.bias is None:
-            return candidates, snapshots
-        pairs = zip(candidates.variants.origins, candidates.variants.shifts, strict=True)
-        return candidates.with_variants(), snapshots + [_shifted(snapshots[at], self.bias, by) for at, by in pairs]
+        # The best single candidate is used as a model by itself, so its shift has to fit into the model.
+        is_wanted = selector.takes_variants and not (isinstance(selector, Best) and self.bias is None)
+        variants = candidates.variants if is_wanted else None
+        # If the objective cannot tell a useless threshold from a good one, shifting is a last resort.
+        if variants is None or ignores_threshold(candidates.program.criteria):
+            yield candidates, snapshots
+        if variants is not None:
+            pairs = zip(variants.origins, variants.shifts, strict=True)
+            yield candidates.with_variants(), snapshots + [_shifted(snapshots[at], self.bias, by) for at, by in pairs]
 
     def _attempts(
         self, selector: CandidateSelector, candidates: RateCandidates, snapshots: Sequence[Snapshot]
@@ -116,7 +122,9 @@ class Selection:
 
     def _try(self, weights: Array, snapshots: Sequence[Snapshot]) -> Attempt:
         programs = [self.parts.checked, *([self.parts.validation] if self.parts.validation else [])]
-        mixture = Mixture(self.scorer, [snapshots[index] for index in np.flatnonzero(weights)], weights[weights > 0])
+        mixture = Mixture(
+            self.scorer, [snapshots[index] for index in np.flatnonzero(weights).tolist()], weights[weights > 0]
+        )
         mixture = salted(mixture, programs, np.random.default_rng(self.seed))
         excess = [program.excess(ratio(*program.counts(mixture.tables(program))))[1] for program in programs]
         return Attempt(weights, mixture, np.max(excess, (0, 1)))
@@ -132,8 +140,10 @@ def _select(selector: CandidateSelector, candidates: RateCandidates) -> Array:
     return np.asarray(weights / weights.sum())
 
 
-def _shifted(snapshot: Snapshot, bias: int, shift: float) -> Snapshot:
+def _shifted(snapshot: Snapshot, bias: int | None, shift: float) -> Snapshot:
     """With two outputs, the score is the second minus the first."""
+    if bias is None:
+        return [*snapshot, np.array(shift)]
     moved = np.array(snapshot[bias])
     moved.reshape(-1)[-1] += shift
     return [*snapshot[:bias], moved, *snapshot[bias + 1 :]]

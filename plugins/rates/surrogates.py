@@ -6,6 +6,7 @@ import attrs
 
 from karush.core import ops
 from karush.core.arrays import Tensor
+from karush.core.errors import check_positive
 
 _LOWEST = -1e30
 
@@ -25,13 +26,21 @@ class Surrogate(ABC):
 
 @attrs.frozen
 class Logistic(Surrogate):
-    """log(1 + exp(lead))."""
+    """log(1 + exp(lead + margin)).
+
+    With no margin this is the cross-entropy. A margin makes it a smooth hinge, which spends less of the model on rows
+    that are far from the threshold.
+    """
+
+    margin: float = attrs.field(
+        default=1.5, validator=lambda _, __, value: check_positive("margin", value, or_zero=True)
+    )
 
     def __call__(self, lead: Tensor) -> Tensor:
-        return ops.softplus(lead)
+        return ops.softplus(lead + self.margin)
 
     def slope(self, lead: Tensor) -> Tensor:
-        return ops.tanh(lead * 0.5) * 0.5 + 0.5
+        return ops.tanh((lead + self.margin) * 0.5) * 0.5 + 0.5
 
 
 @attrs.frozen

@@ -14,7 +14,7 @@ from karush.core.network import Network
 from karush.core.problem import Measurement
 from karush.core.selector import TOLERANCE
 from karush.plugins.rates.candidates import Variants
-from karush.plugins.rates.criteria import AUCS
+from karush.plugins.rates.criteria import ignores_threshold
 from karush.plugins.rates.cuts import cut_points, tables_at
 from karush.plugins.rates.program import Program, leaves_of, ratio
 from karush.plugins.rates.scoring import criterion_value, decide, score
@@ -36,19 +36,16 @@ class RateMeasurement(Measurement):
     shifts: Array
 
 
-def measure_with_variants(network: Network, program: Program, x: Tensor, can_shift: bool) -> RateMeasurement:
+def measure_with_variants(network: Network, program: Program, x: Tensor) -> RateMeasurement:
     rows, classes = program.rows, len(program.tally.classes)
     scores = score(network, x, classes)
     criteria = np.array([criterion_value(each, network, rows, scores) for each in program.criteria])
     tables, shifts = program.tally.table(decide(scores))[None], np.zeros(0)
-    if can_shift and classes == 2 and all(each.kind != "model_loss" for each in program.criteria):
+    if classes == 2:
         shifts, shifted = _promising(program, scores)
         tables = np.concatenate([tables, shifted])
         if program.criteria:
-            others = [
-                [criterion_value(each, network, rows, scores + shift) for each in program.criteria] for shift in shifts
-            ]
-            criteria = np.vstack([criteria, *others])
+            criteria = np.vstack([criteria, *(_moved(network, program, scores + shift, criteria) for shift in shifts)])
     numerators, denominators = program.counts(tables, criteria)
     values = ratio(numerators[0], denominators[0])
     objective, violations = program.read(values)
@@ -68,6 +65,13 @@ def gather_variants(measurements: Sequence[RateMeasurement]) -> Variants:
     )
 
 
+def _moved(network: Network, program: Program, scores: Array, before: Array) -> list[float]:
+    return [
+        value if ignores_threshold([each]) else criterion_value(each, network, program.rows, scores)
+        for each, value in zip(program.criteria, before, strict=True)
+    ]
+
+
 def _promising(program: Program, scores: Array) -> tuple[Array, Array]:
     """The best cut and its neighbours, some near the snapshot's own, and the two constant classifiers."""
     rows, tally = program.rows, program.tally
@@ -80,8 +84,7 @@ def _promising(program: Program, scores: Array) -> tuple[Array, Array]:
     best = np.lexsort((distances, objectives, worst))[0]
     # Often only a constant is feasible by itself, while a mixture wants cuts that are good and nearly so.
     compromise = np.lexsort((distances, objectives + worst * _PRICE))[0]
-    if any(each.kind in AUCS for each in program.criteria):
-        # Every cut has the same AUC, so a selector could not tell a useless one from a good one.
+    if ignores_threshold(program.criteria):
         picks = np.array([best])
     else:
         curve = np.array([tally.labels == 1, tally.labels != 1]) @ by_cell[..., 0].T

@@ -192,8 +192,10 @@ def _names(by: Any) -> tuple[str, ...]:
 
 
 def _conditions(where: Any, attached: dict[str, Any]) -> tuple[tuple[str, tuple[Value, ...]], ...]:
-    if where is None or isinstance(where, Mapping):
-        return tuple((column, _allowed(column, where[column])) for column in _names(list(where or ())))
+    if where is None:
+        return ()
+    if isinstance(where, Mapping):
+        return tuple((column, _allowed(column, where[column])) for column in _names(list(where)))
     if isinstance(where, str):
         return ((where, (True,)),)
     if (mask := vector("where", where, None)).dtype != bool:

@@ -18,4 +18,4 @@ class Best(CandidateSelector):
 
     def select(self, candidates: Candidates) -> Array:
         worst = candidates.violations.max(axis=1, initial=TOLERANCE)
-        return np.eye(1, len(candidates), np.lexsort((candidates.objectives, worst))[0])[0]
+        return np.eye(1, len(candidates), np.lexsort((candidates.objectives, worst))[0]).ravel()

@@ -12,4 +12,4 @@ class Last(CandidateSelector):
     """Where training ended. The game may oscillate, so this is often not feasible."""
 
     def select(self, candidates: Candidates) -> Array:
-        return np.eye(1, len(candidates), len(candidates) - 1)[0]
+        return np.eye(1, len(candidates), len(candidates) - 1).ravel()

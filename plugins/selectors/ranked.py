@@ -17,7 +17,7 @@ class Ranked(CandidateSelector):
     def select(self, candidates: Candidates) -> Array:
         worst = candidates.violations.max(axis=1, initial=TOLERANCE)
         rank = np.maximum(_ranks(candidates.objectives), _ranks(worst))
-        return np.eye(1, len(candidates), np.lexsort((worst, candidates.objectives, rank))[0])[0]
+        return np.eye(1, len(candidates), np.lexsort((worst, candidates.objectives, rank))[0]).ravel()
 
 
 def _ranks(values: Array) -> Array:

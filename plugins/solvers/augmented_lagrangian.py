@@ -1,7 +1,5 @@
 """The Lagrangian with a quadratic penalty."""
 
-from functools import partial
-
 import attrs
 
 from karush.core import ops
@@ -23,7 +21,9 @@ class AugmentedLagrangian(Lagrangian):
     which damps the oscillation of plain descent and ascent, so the last iterate converges.
     """
 
-    optimizer: Optimizer = attrs.field(default=_OPTIMIZER, converter=partial(multiplier_optimizer, default=_OPTIMIZER))
+    optimizer: Optimizer = attrs.field(
+        default=_OPTIMIZER, converter=lambda given: multiplier_optimizer(given, _OPTIMIZER)
+    )
     penalty: float = attrs.field(default=2.0, validator=lambda _, __, value: check_positive("penalty", value))
 
     def _weigh(self, state: State, violations: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,5 @@
 """Descent on the variables and projected ascent on the multipliers."""
 
-from functools import partial
-
 import attrs
 import numpy as np
 
@@ -19,7 +17,9 @@ _OPTIMIZER = Optimizer("rmsprop", 0.003)
 class Lagrangian(IterativeSolver):
     """Descends f + λ·g, while λ ascends the true violations g. An inequality's λ stays at or above 0."""
 
-    optimizer: Optimizer = attrs.field(default=_OPTIMIZER, converter=partial(multiplier_optimizer, default=_OPTIMIZER))
+    optimizer: Optimizer = attrs.field(
+        default=_OPTIMIZER, converter=lambda given: multiplier_optimizer(given, _OPTIMIZER)
+    )
 
     def init(self, problem: Problem) -> State:
         lowest = np.repeat([0, -np.inf], [len(problem.inequalities), len(problem.equalities)])

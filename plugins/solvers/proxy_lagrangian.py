@@ -1,7 +1,5 @@
 """The proxy-Lagrangian game of Cotter, Jiang and Sridharan (2019)."""
 
-from functools import partial
-
 import attrs
 import numpy as np
 
@@ -15,7 +13,7 @@ from karush.plugins.training.loop import IterativeSolver, State
 
 MOST_SWAP_CONSTRAINTS = 128
 
-_OPTIMIZER = Optimizer("rmsprop", 0.01)
+_OPTIMIZER = Optimizer("rmsprop", 0.02)
 _FIRST_SHARE = 0.1
 """The weight that the constraints share at the start."""
 _LEAST_SHARE = 1e-5
@@ -35,7 +33,9 @@ class ProxyLagrangian(IterativeSolver):
 
     regret: str = "auto"
     update: str = "multiplicative"
-    optimizer: Optimizer = attrs.field(default=_OPTIMIZER, converter=partial(multiplier_optimizer, default=_OPTIMIZER))
+    optimizer: Optimizer = attrs.field(
+        default=_OPTIMIZER, converter=lambda given: multiplier_optimizer(given, _OPTIMIZER)
+    )
 
     def __attrs_post_init__(self) -> None:
         check_choice("regret", self.regret, ("auto", "swap", "external"))

@@ -17,6 +17,8 @@ from karush.plugins.rates.program import ratio
 from karush.plugins.selectors.mixing import best_mixture
 
 _MOST_CUTS, _LEAST_CUTS = 8000, 16
+_MOST_VECTORS = 65
+"""Past this many, each group's chances are rounded to even steps."""
 _SPARE_MARGINS = (0.0, 0.002, 0.02)
 """Tighter solutions give the selector room, in case the drawn decisions miss the exact one."""
 
@@ -86,6 +88,7 @@ class _Choices:
         # One uniform draw picks every group's cut, so the vector changes only where some group's cut does.
         levels = [np.cumsum(shares) for shares in np.split(weights, np.cumsum(counts)[:-1])]
         edges = np.unique(np.concatenate([[0, 1], *levels]).round(12))
+        edges = edges if len(edges) <= _MOST_VECTORS else np.linspace(0, 1, _MOST_VECTORS)
         draws = (edges[1:] + edges[:-1]) / 2
         picked = [cuts[np.searchsorted(level[:-1], draws)] for cuts, level in zip(self._cuts, levels, strict=True)]
         return iter(np.transpose(picked))
