@@ -1,10 +1,8 @@
 """Maximum likelihood as a `Problem`, and the fit that flows and DIGLMs share."""
 
 import math
-from collections.abc import Mapping
 from functools import cached_property
-from numbers import Real
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -13,26 +11,22 @@ from karush.core import ops, registry
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.dispatch import get_backend
-from karush.core.errors import InputError, check_count, check_positive
+from karush.core.errors import check_count, check_positive
 from karush.core.module import Module
 from karush.core.optimizer import Optimizer
 from karush.core.problem import Batch, Evaluation, Measurement, Problem
 from karush.core.solver import History, Progress, Run, Training
+from karush.plugins.flows.rows import Rows, select
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.models.inputs import BLOCK_ROWS, host
 from karush.plugins.training.feed import Feed
 from karush.plugins.training.schedules import Cosine
 from karush.plugins.training.snapshots import restore
 
-Rows: TypeAlias = Mapping[str, Array]
-"""Checked columns in float64: "x" and "weights", and any of "context", "y" and "offset"."""
-
 OPTIMIZER = Optimizer("adam", 0.01, Cosine(warmup=0.1), clip_norm=0.5)
 _SNAPSHOTS = 30
 _USUAL_FAN_IN = 64
 _PATIENCE = 12
-_FEWEST_TO_SPLIT = 20
-_MOST_CANONICAL = 50_000
 
 
 @attrs.frozen(eq=False)
@@ -66,8 +60,8 @@ class Likelihood(Problem):
     def __init__(self, owner: Module, model: TableModel, rows: Rows, penalty: float) -> None:
         check_positive("penalty", penalty, or_zero=True)
         self.variables, self.model = owner.parameters(), model
-        self._penalty = penalty / len(rows["x"])
-        self._weights = network_weights(model.body)
+        self.penalty = penalty / len(rows["x"])
+        self.penalised = network_weights(model.body)
         self.dtype = ops.dtype(self.variables[0])
         self.data = self.tensors(rows)
 
@@ -82,17 +76,15 @@ class Likelihood(Problem):
 
     def prior(self) -> Tensor:
         """The squares of the networks' weights, each scaled by the number of inputs that its unit adds up."""
-        if not self._weights:
+        if not self.penalised:
             return 0.0
-        flat = ops.concat([ops.reshape(weight, (-1,)) for weight in self._weights])
+        flat = ops.concat([ops.reshape(weight, (-1,)) for weight in self.penalised])
         return ops.sum(ops.square(flat) * ops.asarray(self._fan_ins, flat))
 
     @cached_property
     def _fan_ins(self) -> Array:
-        shapes = [tuple(weight.shape) for weight in self._weights]
-        return np.repeat([shape[-1] / _USUAL_FAN_IN for shape in shapes], list(map(math.prod, shapes))).astype(
-            self.dtype
-        )
+        shapes = [tuple(weight.shape) for weight in self.penalised]
+        return np.repeat([shape[-1] / _USUAL_FAN_IN for shape in shapes], list(map(math.prod, shapes)))
 
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
         losses = self.terms(batch, training=True)["objective"]
@@ -100,7 +92,7 @@ class Likelihood(Problem):
         return Evaluation(
             ops.stop_gradient(loss),
             ops.zeros((0,), loss),
-            lambda weights: weights[0] * (loss + self._penalty * self.prior()),
+            lambda weights: weights[0] * (loss + self.penalty * self.prior()),
         )
 
     def measure(self, data: Batch) -> Measurement:
@@ -121,45 +113,6 @@ def network_weights(module: Module | None) -> list[Tensor]:
 def _mean(values: Array, weights: Array) -> float:
     known = ~np.isnan(values)
     return float(np.average(values[known], weights=weights[known])) if known.any() else np.nan
-
-
-def select(rows: Rows, which: Array | slice) -> Rows:
-    return {name: column[which] for name, column in rows.items()}
-
-
-def counted(rows: Mapping[str, Tensor]) -> Rows:
-    """The columns that were given, on the host, without the rows of weight zero."""
-    if not rows["x"].shape[0]:
-        raise InputError("x has no rows.")
-    columns = {name: host(column) for name, column in rows.items() if column is not None}
-    return columns if columns["weights"].all() else select(columns, columns["weights"] > 0)
-
-
-def canonical(rows: Rows) -> Rows:
-    """Whole weights written out as repeats, and the rows sorted, so that neither form nor order changes a fit."""
-    weights = rows["weights"]
-    if weights.sum() > _MOST_CANONICAL or (weights % 1).any():
-        return rows
-    order = np.lexsort(np.column_stack([column for name, column in rows.items() if name != "weights"]).T)
-    return {**select(rows, np.repeat(order, weights[order].astype(int))), "weights": np.ones(int(weights.sum()))}
-
-
-def hold_out(rows: Rows, share: object, eligible: Array | None = None) -> tuple[Rows, Rows | None]:
-    """The training rows, and a `share` of the `eligible` rows to hold out.
-
-    The choice does not depend on the seed, so a fit that goes on from an earlier one holds out the same rows.
-    """
-    candidates = np.arange(len(rows["x"])) if eligible is None else np.flatnonzero(eligible)
-    total = len(candidates)
-    if share is None:
-        count = min(max(total // 10, min(total // 5, 500)), 10_000) if total >= _FEWEST_TO_SPLIT else 0
-    elif isinstance(share, Real) and 0 <= float(share) < 1:
-        count = min(round(float(share) * total), total - 1)
-    else:
-        raise InputError(f"validation must be held-out rows, or a share from 0 to below 1, but got {share!r}.")
-    held = np.zeros(len(rows["x"]), bool)
-    held[np.random.default_rng(0).permutation(candidates)[: max(count, 0)]] = True
-    return (select(rows, ~held), select(rows, held)) if held.any() else (rows, None)
 
 
 def train(

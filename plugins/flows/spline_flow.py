@@ -20,7 +20,8 @@ from karush.plugins.flows.calibration import Calibration, outliers
 from karush.plugins.flows.chain import Chain
 from karush.plugins.flows.columns import Column, Layout, declared_kinds
 from karush.plugins.flows.conditioner import Factory
-from karush.plugins.flows.fitting import Likelihood, Placement, Rows, canonical, counted, hold_out, train
+from karush.plugins.flows.fitting import Likelihood, Placement, train
+from karush.plugins.flows.rows import Rows, canonical, counted, hold_out
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.models.inputs import Names, host, in_blocks, names_of, row_weights, table
 
@@ -217,10 +218,8 @@ class SplineFlow(Flow, Saveable):
     def from_record(cls, record: Record, architecture: Any = None) -> Self:
         flow = cls(**record["options"])
         flow._use(Layout([Column(**column) for column in record["layout"]]))
-        flow.history, flow.calibration = (
-            record["history"],
-            record["calibration"] and Calibration(**record["calibration"]),
-        )
+        flow.history = record["history"]
+        flow.calibration = record["calibration"] and Calibration(**record["calibration"])
         return flow.build(dtype=record["dtype"]).load_state(record["state"])
 
     def _use(self, layout: Layout) -> TableModel:

@@ -60,7 +60,8 @@ def test_knots_bounds_and_far_tails_are_finite_in_float32(backend, spread, inver
     same = np.abs(columns) >= (4 if spread else 0)
     np.testing.assert_allclose(moved[same], columns[same], atol=1e-6)
     assert all(
-        np.isfinite(each).all() for each in (moved, log_det, *gradients(backend, (columns, parameters), inverse))
+        np.isfinite(ops.to_numpy(each)).all()
+        for each in (moved, log_det, *gradients(backend, (columns, parameters), inverse))
     )
 
 

@@ -68,8 +68,9 @@ def test_extreme_predictors_give_finite_likelihoods(backend, family, dtype):
     eta, y = backend.tensor([-1000.0, 1000.0], dtype), np.ones(2)
     values = family.log_likelihood(eta, y)
     assert ops.dtype(values) == dtype
-    assert np.isfinite(values).all()
-    assert np.isfinite(backend.vjp(lambda eta: family.log_likelihood(eta, y), [eta], ops.ones_like(eta))[0]).all()
+    assert np.isfinite(ops.to_numpy(values)).all()
+    slopes = backend.vjp(lambda eta: family.log_likelihood(eta, y), [eta], ops.ones_like(eta))[0]
+    assert np.isfinite(ops.to_numpy(slopes)).all()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from karush.core.module import Module
 from karush.core.optimizer import Schedule
 from karush.core.solver import Callback, History
 from karush.core.storage import FilePath, Record, Saveable
-from karush.plugins.flows.fitting import Placement, Rows, canonical, counted, hold_out, select, train
+from karush.plugins.flows.fitting import Placement, train
+from karush.plugins.flows.rows import Rows, canonical, counted, hold_out, select
 from karush.plugins.flows.spline_flow import SplineFlow
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.glm import generic

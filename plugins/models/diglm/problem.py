@@ -10,7 +10,8 @@ from karush.core.arrays import Tensor
 from karush.core.errors import check_positive
 from karush.core.optimizer import Schedule
 from karush.core.problem import Batch
-from karush.plugins.flows.fitting import Likelihood, Rows, network_weights
+from karush.plugins.flows.fitting import Likelihood, network_weights
+from karush.plugins.flows.rows import Rows
 from karush.plugins.models.inputs import is_unlabelled
 from karush.plugins.training.schedules import Linear
 
@@ -24,8 +25,10 @@ class JointLikelihood(Likelihood):
     def __init__(self, owner: "DIGLM", rows: Rows, density_weight: Schedule, penalty: float) -> None:
         model, self._head = owner.ready()
         super().__init__(owner, model, rows, penalty)
+        # The prior is mostly a guard against memorised labels. Where few rows have one, the density needs freedom.
+        self.penalty *= float(np.mean(~is_unlabelled(rows["y"]))) ** 0.5
         self._family = owner.family
-        self._weights += network_weights(self._head)
+        self.penalised += network_weights(self._head)
         self.schedules = {"density_weight": density_weight}
 
     def prior(self) -> Tensor:
