@@ -1,14 +1,17 @@
 """Derivatives, batching and host calls on TensorFlow."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import forwardprop_util
 
 from karush.backends.tensorflow import recording, tracing
 from karush.core.arrays import Array, Tensor
 from karush.core.derivatives import Derivatives, Program, Pullback
+from karush.core.errors import InputError
 
 
 class TensorFlowDerivatives(Derivatives):
@@ -35,19 +38,63 @@ class TensorFlowDerivatives(Derivatives):
         return value, tape.jacobian(value, watched, unconnected_gradients="zero", experimental_use_pfor=not eager)
 
     def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arguments: tf.vectorized_map(lambda sample: function(*sample), arguments, warn=False)
+        def mapped(*arguments: Tensor) -> Any:
+            if not tf.executing_eagerly():
+                return tf.vectorized_map(lambda sample: function(*sample), arguments, warn=False)
+            # Vectorising would trace anew at every call and for every order of derivative.
+            samples = [function(*sample) for sample in zip(*map(tf.unstack, arguments), strict=True)]
+            return tf.nest.map_structure(lambda *parts: tf.stack(parts), *samples)
+
+        return mapped
 
     def with_pullback(
         self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback, constants: Sequence[Tensor]
     ) -> Tensor:
-        def attach(*_: Tensor) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
-            def gradient(cotangent: Tensor) -> Sequence[Tensor]:
+        def gradient(cotangent: Tensor) -> Any:
+            # Only forward mode asks for the gradient before the result exists.
+            if not attached:
+                return self._transposable(value, inputs, pullback, constants)(cotangent)
+            # A graph's gradient may be built for an outer forward mode, during which no tape would record.
+            with nullcontext() if tf.executing_eagerly() else forwardprop_util.push_forwardprop_state():
                 output = self.with_pullback(value, inputs, pullback, constants)
                 return pullback(output, tf.convert_to_tensor(cotangent), [*inputs, *constants], range(len(inputs)))
 
-            return tf.stop_gradient(value), gradient
+        attached = False
+        result = tf.custom_gradient(lambda *_: (tf.stop_gradient(value), gradient))(*inputs)
+        attached = True
+        return result
 
-        return tf.custom_gradient(attach)(*inputs)
+    def _transposable(
+        self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback, constants: Sequence[Tensor]
+    ) -> Any:
+        """A stand-in for the pullback, whose gradient is the forward derivative.
+
+        Forward mode would transpose the pullback itself, but no tape records meanwhile, so that would give zeros.
+        """
+        if not tf.executing_eagerly() or forwardprop_util.pack_tangents(list(inputs)).tangents:
+            raise InputError(
+                "On TensorFlow, forward mode reaches through a node only from outside tf.function and outside other "
+                "forward modes. Use a GradientTape for the inner derivative."
+            )
+
+        def push(
+            tangents: Sequence[Tensor], value: Tensor, inputs: Sequence[Tensor], fixed: Sequence[Tensor]
+        ) -> Tensor:
+            output = self.with_pullback(value, inputs, pullback, fixed)
+
+            def paired(cotangent: Tensor) -> Tensor:
+                pulled = pullback(output, cotangent, [*inputs, *fixed], range(len(inputs)))
+                return tf.add_n([tf.reduce_sum(x * tangent) for x, tangent in zip(pulled, tangents, strict=True)])
+
+            return self.vjp(paired, [tf.zeros_like(value)], tf.ones((), value.dtype))[0]
+
+        def transposed(*tangents: Tensor) -> Tensor:
+            arguments = list(tangents), value, list(inputs), list(constants)
+            with forwardprop_util.push_forwardprop_state():
+                traced = tf.function(push, autograph=False).get_concrete_function(*arguments)
+            return traced(*arguments)
+
+        return tf.custom_gradient(lambda _: ([tf.zeros_like(x) for x in inputs], transposed))
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
         return recording.record(function, inputs)

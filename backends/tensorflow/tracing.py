@@ -1,7 +1,7 @@
 """Runs a function as a graph, and under XLA where that pays or where a graph could not run."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -27,20 +27,21 @@ def callback() -> Iterator[None]:
 
 class Trace:
     def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
         self._graph = tf.function(function, autograph=False, reduce_retracing=True)
         self._fused = tf.function(self._graph.__call__, autograph=False, jit_compile=True)
-        self._compiles, self._stepwise = True, dict[Any, Any]()
+        self._compiles, self._concrete, self._stepwise = True, dict[Any, Any](), dict[Any, Any]()
         self._calls: Counter[Any] = Counter()
 
     def __call__(self, *inputs: Tensor) -> Any:
         if not tf.executing_eagerly():
-            return self._graph(*inputs)
-        shapes = tuple(tuple(x.shape) for x in inputs)
+            return self._function(*inputs)
+        shapes = tuple(x._shape_tuple() for x in inputs)
         self._calls[shapes] += 1
         # XLA runs on the calling thread, and so do single operations.
         if self._compiles and (_in_callback.get() or self._calls[shapes] > _CALLS_TO_REPAY_XLA):
             try:
-                return self._fused(*inputs)
+                return self._run_fused(shapes, inputs)
             except tf.errors.InvalidArgumentError as error:
                 if "unsupported operations" not in error.message:
                     raise
@@ -50,3 +51,10 @@ class Trace:
         if shapes not in self._stepwise:
             self._stepwise[shapes] = recording.record(self._graph, inputs)
         return self._stepwise[shapes].run(self._stepwise[shapes].captured, *inputs)
+
+    def _run_fused(self, shapes: Any, inputs: Sequence[Tensor]) -> Any:
+        if shapes not in self._concrete:
+            self._concrete[shapes] = self._fused.get_concrete_function(*inputs)
+        # Matching the arguments to a signature would take longer than running a small function.
+        concrete = self._concrete[shapes]
+        return concrete._call_flat(list(inputs), concrete.captured_inputs)

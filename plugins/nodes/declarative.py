@@ -88,7 +88,7 @@ class DeclarativeNode(SolverNode):
             inputs = tuple(
                 x[np.where(spoilt, spoilt.argmin(), np.arange(samples))] if len(x) > 1 else x for x in inputs
             )
-        start, lower, upper = statement.start.evaluate(results, like, [True, *shared], captured_by_start, *inputs)
+        start, lower, upper = statement.start.on_host(results, like, [True, *shared], [captured_by_start, *inputs])()
         start = np.broadcast_to(np.clip(guesses[0] if guesses else start, lower, upper), (samples, start.shape[1]))
         sizes = statement.constraints, statement.equalities
         problem = RecordedProblem(

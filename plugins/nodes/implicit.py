@@ -14,9 +14,6 @@ from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.backend import Backend
 
-_SHORT_ROW = 24
-"""Up to this length, the frameworks multiply and sum faster than they do batches of matrix products."""
-
 Solve = Callable[[Sequence[Tensor], Tensor, bool], Tensor]
 """From the factors of K, a right side and whether to transpose K, to the solution."""
 
@@ -69,8 +66,6 @@ def times(rows: Tensor, matrices: Tensor) -> Tensor:
     """Each row times its matrix, or times the one that they share."""
     if matrices.shape[0] == 1:
         return ops.matmul(rows, matrices[0])
-    if matrices.shape[1] and matrices.shape[1] <= _SHORT_ROW and ops.is_tensor(rows):
-        return ops.sum(ops.expand_dims(rows) * matrices, 1)
     return ops.squeeze(ops.matmul(ops.expand_dims(rows, 1), matrices), 1)
 
 

@@ -42,8 +42,8 @@ class Simplex(Projection):
         size, radius = self._size(batch), float(self.radius)
 
         def find(x: Array) -> list[Array]:
-            code, residual, value, level = _threshold(x, radius, ball=False)
-            return [code, residual, value, (value > 0), level]
+            code, residual, value, level, count = _threshold(x, radius, ball=False)
+            return [code, residual, value, (value > 0), level, count]
 
         return Plan(batch.inputs, find, _face_findings(batch, size), _onto_face(batch))
 
@@ -62,8 +62,8 @@ class L1Ball(Projection):
         size, radius = self._size(batch), float(self.radius)
 
         def find(x: Array) -> list[Array]:
-            code, residual, value, level = _threshold(np.abs(x), radius, ball=True)
-            return [code, residual, np.copysign(value, x), np.sign(x) * ((value > 0) & (level > 0)), level]
+            code, residual, value, level, count = _threshold(np.abs(x), radius, ball=True)
+            return [code, residual, np.copysign(value, x), np.sign(x) * ((value > 0) & (level > 0)), level, count]
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             value, level = _onto_face(batch)(inputs, found)
@@ -113,40 +113,38 @@ def _closed_form(values: Array, on_kink: Array) -> list[Array]:
 
 
 def _face_findings(batch: Batch, size: int) -> list[tuple[Sequence[int], str]]:
-    return [((size,), batch.dtype), ((size,), batch.dtype), ((1,), batch.dtype)]
+    return [((size,), batch.dtype), ((size,), batch.dtype), ((1,), batch.dtype), ((1,), batch.dtype)]
 
 
 def _onto_face(batch: Batch) -> Any:
     """On a face with the normal s, of entries 0 or ±1, du = |s| (dx - s (s · dx) / (s · s))."""
 
-    def level_change(signs: Tensor, change: Tensor) -> Tensor:
-        return change / ops.clip(ops.sum(signs * signs, -1, keepdims=True), 1.0)
-
     def of_value(_: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
-        signed = saved[1] * cotangent
-        return [saved[1] * (signed - level_change(saved[1], ops.sum(signed, -1, keepdims=True)))]
+        _, signs, count = saved
+        signed = signs * cotangent
+        return [signs * (signed - ops.sum(signed, -1, keepdims=True) / count)]
 
     def of_level(_: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
-        return [saved[1] * level_change(saved[1], cotangent)]
+        return [saved[1] * cotangent / saved[2]]
 
     def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
-        (value, signs, level), x = found, ops.astype(inputs[0], batch.dtype)
-        attached = partial(batch.backend.with_pullback, inputs=[x], constants=[signs])
+        (value, signs, level, count), x = found, ops.astype(inputs[0], batch.dtype)
+        attached = partial(batch.backend.with_pullback, inputs=[x], constants=[signs, count])
         return attached(value, pullback=of_value), lambda: attached(level, pullback=of_level)
 
     return attach
 
 
-def _threshold(x: Array, radius: float, ball: bool) -> tuple[Array, Array, Array, Array]:
-    code, residual, value, level = np.empty(len(x), int), np.empty(len(x)), np.empty_like(x), np.empty((len(x), 1))
-    on_all_cores(_threshold_batch, len(x), 8 * x.shape[1], x, radius, ball, code, residual, value, level)
-    return code, residual, value, level
+def _threshold(x: Array, radius: float, ball: bool) -> tuple[Array, ...]:
+    results = np.empty(len(x), int), np.empty(len(x)), np.empty_like(x), np.empty((len(x), 1)), np.empty((len(x), 1))
+    on_all_cores(_threshold_batch, len(x), 8 * x.shape[1], x, radius, ball, *results)
+    return results
 
 
 @kernel
 def _threshold_batch(first: int, last: int, *batch: Any) -> None:
     """Solve sum(max(x - t, 0)) = radius for t. For a ball, t is at least zero."""
-    x, radius, ball, codes, residuals, values, levels = batch
+    x, radius, ball, codes, residuals, values, levels, counts = batch
     candidates = np.empty(x.shape[1])
     for b in range(first, last):
         top, valid = -np.inf, True
@@ -156,12 +154,14 @@ def _threshold_batch(first: int, last: int, *batch: Any) -> None:
         level = _michelot(x[b], top, radius, candidates) if valid and top > -np.inf else np.nan
         inside = ball and level + top < 0
         level, top = (0.0, 0.0) if inside else (level, top)
-        total, kinks = 0.0, 0
+        total, kinks, count = 0.0, 0, 0
         for i in range(x.shape[1]):
             gap = (x[b, i] - top) - level
             values[b, i] = gap if gap > 0 else 0.0
+            count += gap > 0
             total, kinks = total + values[b, i], kinks + (abs(gap) <= _KINK * radius)
         levels[b, 0], on_kink = level + top, (kinks > 0 and not inside) or (ball and abs(level + top) <= _KINK * radius)
+        counts[b, 0] = max(count, 1)
         codes[b] = Status.NOT_FINITE.value if np.isnan(level) else int(on_kink and total >= radius * (1 - _KINK))
         residuals[b] = np.inf if np.isnan(level) else 0.0 if inside else abs(total / radius - 1)
 

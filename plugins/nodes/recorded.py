@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Self
 
 import attrs
@@ -36,15 +36,26 @@ class Recording:
         mapped = [x for index, x in enumerate(batch) if index not in fixed]
         return self.backend.vmap(sample)(*mapped) if mapped else [ops.expand_dims(x, 0) for x in sample()]
 
-    def evaluate(
-        self, function: Callable[..., Any], like: Tensor, shared: Sequence[bool], *batch: Array
-    ) -> list[Array]:
-        """`function(self, *sample)` for a batch on the host."""
+    def on_host(
+        self,
+        function: Callable[..., Any],
+        like: Tensor,
+        shared: Sequence[bool],
+        inputs: Sequence[Array],
+        varying: int = 0,
+    ) -> Callable[..., list[Array]]:
+        """`function(self, *sample)` for a batch in NumPy. Each call gives `varying` arrays, which precede `inputs`."""
         # A transform may have given rows to an input that the call saw as shared.
-        shared = tuple(flag and len(array) == 1 for flag, array in zip(shared, batch, strict=True))
-        with self.backend.no_gradients():
-            results = _batched(self, function, shared)(*(ops.asarray(array, like, "float64") for array in batch))
-        return [ops.to_numpy(result) for result in results]
+        flags = (flag and len(array) == 1 for flag, array in zip(shared, inputs, strict=True))
+        batched = _batched(self, function, (*[False] * varying, *flags))
+        convert = partial(ops.asarray, like=like, dtype="float64")
+        fixed = list(map(convert, inputs))
+
+        def run(*arrays: Array) -> list[Array]:
+            with self.backend.no_gradients():
+                return list(map(ops.to_numpy, batched(*map(convert, arrays), *fixed)))
+
+        return run
 
     def equation(self, size: int, shared: Sequence[bool]) -> Equation:
         return _kkt_equation(self, size, tuple(shared))
@@ -99,14 +110,23 @@ class RecordedProblem(NodeProblem):
     def take(self, samples: Array) -> Self:
         return self._narrowed(samples, inputs=[take_rows(x, samples) for x in self.inputs], padded=True)
 
+    @cached_property
+    def _rows(self) -> Array:
+        """Subsets come in every size, and each size would need a trace of its own, so they are padded."""
+        count = len(self.start)
+        return np.arange(4 ** math.ceil(math.log2(count) / 2) if self.padded else count) % count
+
+    @cached_property
+    def _evaluate(self) -> Callable[..., list[Array]]:
+        pairs = zip(self.inputs, self.shared, strict=True)
+        inputs = [x if shared and len(x) == 1 else x[self._rows % len(x)] for x, shared in pairs]
+        return self.terms.on_host(_derivatives, self.like, self.shared, inputs, varying=2)
+
     def _expand(self, u: Array, multipliers: Array) -> Expansion:
         count, size = u.shape
-        weights = np.concatenate([np.ones((count, 1)), multipliers], axis=1)
-        batch, shared = [u, weights, *self.inputs], [False, False, *self.shared]
-        if self.padded:
-            # Subsets come in every size, and each size would need a trace of its own.
-            rows = np.arange(4 ** math.ceil(math.log2(count) / 2)) % count
-            batch = [x if flag and len(x) == 1 else x[rows % len(x)] for x, flag in zip(batch, shared, strict=True)]
-        values, slopes = (x[:count] for x in self.terms.evaluate(_derivatives, self.like, shared, *batch))
+        weights = np.ones((count, 1 + self.constraints))
+        weights[:, 1:] = multipliers
+        point = (u[self._rows], weights[self._rows]) if self.padded else (u, weights)
+        values, slopes = (x[:count] for x in self._evaluate(*point))
         parts = values[:, size], slopes[:, size], values[:, size + 1 :], slopes[:, size + 1 :], slopes[:, :size]
         return Expansion(*(part.copy() for part in parts))

@@ -53,6 +53,19 @@ def test_derivatives_of_every_order_are_exact(backend):
         assert float(function(backend.tensor(1.0))) == pytest.approx(right, rel=1e-10)
 
 
+def test_nested_forward_mode_is_exact_or_refused(backend):
+    def slope(t):
+        return backend.jvp(lambda t: MinKL()(ops.stack([t, t * 0 + 2, t * 0 + 3]))[0], t, ops.ones_like(t))[1]
+
+    one = backend.tensor(1.0)
+    assert float(backend.vjp(slope, [one], one)[0]) == pytest.approx(-10 / 6**3, rel=1e-10)
+    if backend.name == "tensorflow":
+        with pytest.raises(ks.InputError, match="outside other forward modes"):
+            backend.jvp(slope, one, one)
+    else:
+        assert float(backend.jvp(slope, one, one)[1]) == pytest.approx(-10 / 6**3, rel=1e-10)
+
+
 def test_forward_mode_matches_the_jacobian(backend):
     _, tangent = backend.jvp(MinKL(), backend.tensor(X), backend.tensor(X[::-1]))
     np.testing.assert_allclose(ops.to_numpy(tangent), np.matvec(kl_answer(X)[1], X[::-1]), atol=1e-14)

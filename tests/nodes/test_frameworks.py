@@ -44,8 +44,8 @@ def test_torch_transforms_agree_with_autograd(make):
     for outer in (torch.func.jacfwd, torch.func.jacrev):
         torch.testing.assert_close(outer(node)(x), jacobian)
         torch.testing.assert_close(torch.func.vmap(outer(node))(x), jacobian.sum(2))
-        for inner in (torch.func.jacfwd, torch.func.jacrev):
-            torch.testing.assert_close(outer(inner(loss))(x[0]), hessian)
+        torch.testing.assert_close(outer(torch.func.jacrev(loss))(x[0]), hessian)
+    torch.testing.assert_close(torch.func.jacrev(torch.func.jacfwd(loss))(x[0]), hessian)
     torch.testing.assert_close(torch.func.vmap(node, 1)(torch.stack([x, 2 * x], 1))[1], node(2 * x))
     assert torch.autograd.gradcheck(node, x[0].requires_grad_(), check_forward_ad=True, check_batched_grad=True)
     with torch.inference_mode():
@@ -157,3 +157,26 @@ def test_keras_fit_trains_through_a_node_with_its_defaults():
     assert losses[-1] < losses[0] / 20
     assert not model.layers[1].supports_jit
     np.testing.assert_allclose(model.predict(FEATURES, verbose=0).sum(1), 1, rtol=1e-6)
+
+
+def test_tensorflow_forward_mode_over_a_gradient():
+    def product(x):
+        with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as accumulator:
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                value = MinKL()(x) ** 3
+            gradient = tape.gradient(value, x)
+        return accumulator.jvp(gradient)
+
+    x = torch.tensor(X)
+    expected = torch.autograd.functional.vhp(lambda x: (MinKL()(x) ** 3).sum(), x, torch.ones_like(x))[1]
+    np.testing.assert_allclose(product(tf.constant(X)), expected, atol=1e-12)
+    with pytest.raises(ks.InputError, match="only from outside"):
+        tf.function(product, autograph=False)(tf.constant(X))
+
+
+def test_tensorflow_forward_mode_reaches_into_tf_function():
+    x = tf.constant(X)
+    with tf.autodiff.ForwardAccumulator(x, x[::-1]) as accumulator:
+        value = tf.function(MinKL())(x)
+    np.testing.assert_allclose(accumulator.jvp(value), np.matvec(kl_answer(X)[1], X[::-1]), atol=1e-14)

@@ -1,0 +1,24 @@
+"""The examples learn what they say they do."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+
+
+def main_of(name):
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))["main"]
+
+
+def test_the_bilevel_problem_reaches_its_answer(backend):
+    np.testing.assert_allclose(main_of("bilevel")(), 10 / 5**0.5, rtol=1e-6)
+
+
+def test_training_through_the_decision_beats_predicting_first(backend):
+    *baselines, focused = main_of("newsvendor")(steps=150).values()
+    assert focused < 0.97 * min(baselines)
+
+
+def test_sudoku_is_learnt(backend):
+    before, after = main_of("sudoku")(steps=100)
+    assert before < 0.05 < 0.6 < after
