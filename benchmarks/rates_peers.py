@@ -17,8 +17,10 @@ def tfco_sandwich(x, y, steps, snapshots):
         worst = tfco.upper_bound([tfco.false_positive_rate(context), tfco.false_negative_rate(context)])
         problem = tfco.RateMinimizationProblem(worst)
         adam = tf.compat.v1.train.AdamOptimizer
-        optimizer = tfco.ProxyLagrangianOptimizerV1(adam(0.005), constraint_optimizer=adam(0.01))
-        train = optimizer.minimize(problem, var_list=[*w, *problem.trainable_variables])
+        optimizer = tfco.ProxyLagrangianOptimizerV1(adam(0.005), problem.num_constraints, adam(0.01))
+        train = optimizer.minimize(
+            problem, var_list=[*w, *problem.trainable_variables, *optimizer.trainable_variables()]
+        )
         watched = [problem.objective(), problem.constraints(), scores]
         with tf.compat.v1.Session() as session:
             session.run(tf.compat.v1.global_variables_initializer())

@@ -19,7 +19,7 @@ class Network(ABC):
 
     @abstractmethod
     def copy(self) -> Any:
-        """A model of the same kind with the current values, which shares none of them, ready to predict."""
+        """A separate model with the current values, ready to predict, or None if the framework cannot make one."""
 
     @abstractmethod
     def inputs(self, x: Array) -> Tensor:

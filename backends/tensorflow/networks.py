@@ -46,8 +46,11 @@ class KerasNetwork(Network):
 
     def copy(self) -> Any:
         own = {type(layer).__name__: type(layer) for layer in self.model._flatten_layers()}
-        with keras.saving.custom_object_scope(own):
-            clone = keras.models.clone_model(self.model)
+        try:
+            with keras.saving.custom_object_scope(own):
+                clone = keras.models.clone_model(self.model)
+        except (NotImplementedError, TypeError, ValueError):
+            return None
         clone(self.inputs(self._example))
         clone.set_weights(self.model.get_weights())
         return clone

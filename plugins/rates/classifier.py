@@ -62,7 +62,8 @@ class Classifier(Saveable):
     def members(self) -> list[tuple[float, Any]]:
         """The weight and a copy of the model for each snapshot in the mixture. For thresholds, a dict by group."""
         mixture = self._mixture
-        return list(zip(mixture.weights.tolist(), map(mixture.scorer.model, mixture.members), strict=True))
+        models = [mixture.scorer.model(member, alone=len(mixture.members) == 1) for member in mixture.members]
+        return list(zip(mixture.weights.tolist(), models, strict=True))
 
     @property
     def shifts(self) -> list[float]:

@@ -67,7 +67,7 @@ class ThresholdScorer(Scorer):
     def criteria(self, values: Snapshot, rows: Rows, criteria: Sequence[Criterion]) -> list[float]:
         raise InputError(f"Thresholds cannot change {criteria[0]}. Use an objective made of rates.")
 
-    def model(self, values: Snapshot) -> Any:
+    def model(self, values: Snapshot, alone: bool) -> Any:
         """The threshold for each group."""
         return dict(zip(map(_shown, self.groups), values[0].tolist(), strict=True))
 

@@ -41,7 +41,8 @@ class Scorer(ABC):
     def criteria(self, values: Snapshot, rows: Rows, criteria: Sequence[Criterion]) -> list[float]: ...
 
     @abstractmethod
-    def model(self, values: Snapshot) -> Any: ...
+    def model(self, values: Snapshot, alone: bool) -> Any:
+        """What a candidate stands for. If it is `alone`, this may be the model that was passed in."""
 
     def shift(self, values: Snapshot) -> float:
         """What a candidate adds to the scores of its `model`."""
@@ -114,9 +115,14 @@ class NetworkScorer(Scorer):
             scores = score(self.network, rows.x, len(self.classes)).astype(float) + self.shift(values)
             return [criterion_value(criterion, self.network, rows, scores) for criterion in criteria]
 
-    def model(self, values: Snapshot) -> Any:
+    def model(self, values: Snapshot, alone: bool) -> Any:
         with holding(self.network, values[: self.size]):
-            return self.network.copy()
+            if (separate := self.network.copy()) is not None:
+                return separate
+        if not alone:
+            raise InputError(f"{type(self.network.model).__name__} cannot be copied. Give it a working get_config.")
+        assign_values(self.network, values[: self.size])
+        return self.network.model
 
     def to_record(self) -> Record:
         return {"kind": "network", "model": self.network.model, "needs_model": True, "example": self.example}

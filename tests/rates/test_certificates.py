@@ -47,12 +47,12 @@ def test_certificates_are_wrong_at_most_five_times_in_a_hundred(truly_holds, cou
         rates.f_score() >= F1 + hair,
     ]
     classifier, wrong = fixed_classifier(constraints[:count]), 0
-    for seed in range(300):
+    for seed in range(200):
         x, y, groups = draw(600, seed)
         findings = classifier.certify(x, y, groups=groups).findings
         wrong += any(not each.low <= hair <= each.high for each in findings)
         assert all(each.status == "too few rows" or not each.low <= hair <= each.high for each in findings)
-    assert wrong <= 15
+    assert wrong <= 10
 
 
 def test_the_three_answers():

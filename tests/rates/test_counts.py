@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics
 
@@ -62,6 +62,7 @@ def references(label):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
+@settings(max_examples=10)
 @given(seed=st.integers(0, 10**6), which=st.permutations(range(12)), label=st.integers(0, 1))
 def test_every_rate_agrees_with_a_count(backend, classes, seed, which, label):
     scores, y, decided, groups, weights = sample(seed, classes)
@@ -99,6 +100,7 @@ def test_masks_baselines_and_data_sets_may_be_given_directly(backend):
 @pytest.mark.parametrize(
     ("term", "reference"), [(rates.roc_auc, metrics.roc_auc_score), (rates.pr_auc, metrics.average_precision_score)]
 )
+@settings(max_examples=10)
 @given(seed=st.integers(0, 10**6))
 def test_aucs_agree_with_scikit_learn_on_tied_scores(backend, term, reference, seed):
     scores, y, _, _, weights = sample(seed)

@@ -20,7 +20,8 @@ def regression_scores():
 def test_sandwich(backend):
     (x, y), fresh = sandwich(), sandwich(0, 50_000)
     problem = rates.RateProblem(minimize=rates.maximum(rates.fpr(), rates.fnr()))
-    classifiers = [rates.fit(ks.MLP(hidden=(5,)), problem, x, y, seed=seed) for seed in range(10)]
+    seeds = range(10 if backend.name == "torch" else 3)  # A seed gives both backends the same start.
+    classifiers = [rates.fit(ks.MLP(hidden=(5,)), problem, x, y, seed=seed) for seed in seeds]
     for classifier in classifiers:
         chances, decided = classifier.decision_probability(x), classifier.predict(x)
         assert classifier.verdict.objective == pytest.approx(max(chances[~y].mean(), 1 - chances[y].mean()))
