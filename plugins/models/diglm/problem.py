@@ -49,10 +49,10 @@ class JointLikelihood(Likelihood):
 
 
 def as_schedule(density_weight: float | Schedule) -> Schedule:
-    """A number above 0.1 is reached over the first fifth of the steps, so that the labels shape the flow first."""
+    """A number above 0.3 is reached over the first tenth of the steps, so that the labels shape the flow first."""
     if callable(density_weight):
         for done in np.linspace(0, 1, 101).tolist():
             check_positive("density_weight", density_weight(done), or_zero=True)
         return density_weight
     check_positive("density_weight", density_weight, or_zero=True)
-    return Linear(min(density_weight, 0.1), density_weight, until=0.2)
+    return Linear(min(density_weight, 0.3), density_weight, until=0.1)
