@@ -22,7 +22,7 @@ class Newton(NodeSolver):
 
     def solve(self, problem: NodeProblem) -> Attempt:
         # Polishing takes the last step.
-        return iterate(problem, Attempt(problem.start, problem.no_multipliers()), self.max_iterations, goal=1e-8)
+        return iterate(problem, Attempt(problem.start, problem.no_multipliers()), self.max_iterations, goal=1e-7)
 
 
 def iterate(problem: NodeProblem, begin: Attempt, limit: int, goal: float, fewest_steps: int = 0) -> Attempt:

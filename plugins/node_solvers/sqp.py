@@ -26,8 +26,10 @@ from karush.plugins.node_solvers.residual import TOLERANCE, measure, pull
 
 DONE, ESTIMATE, START, FULL_STEP, WATCHDOG, SHORT_STEP = range(6)
 _PROGRESS = np.dtype(
-    [("phase", "i8"), ("steps", "i8"), *((name, "f8") for name in ("residual", "merit", "slope", "length", "radius"))]
+    [(name, "i8") for name in ("phase", "steps", "wary")]
+    + [(name, "f8") for name in ("residual", "merit", "slope", "length", "radius")]
 )
+_SHORT_OF_ZERO = 0.75
 _DIVERGED = 1e20
 
 
@@ -109,18 +111,26 @@ def _improves(state: Any, merit: float, residual: float) -> bool:
 @inner
 def _backtrack(state: Any, point: Array, search: Array, undefined: int) -> None:
     """`undefined` is the number of variables if the functions were not finite at the point, and otherwise 0."""
-    crossing = np.inf
-    for i in range(undefined):
-        if point[i] * search[0, i] <= 0 and search[0, i] != 0 and search[1, i] != 0:
-            crossing = min(crossing, abs(search[0, i] / search[1, i]))
-    # The edge of a domain is most often at zero, as for a logarithm or a root.
+    crossing = _to_zero(search[0], search[1], undefined)
     shorter = state["length"] * (0.5 if state["length"] > 0.1 else 0.2)
-    state["length"] = max(0.85 * crossing, 1e-3 * shorter) if crossing <= state["length"] else shorter
+    # The edge of a domain is most often at zero, as for a logarithm or a root. The next few steps stop short of it too.
+    state["wary"] = 3 if crossing <= state["length"] else 0
+    state["length"] = max(_SHORT_OF_ZERO * crossing, 1e-3 * shorter) if state["wary"] else shorter
     stuck = state["phase"] <= START or state["residual"] <= TOLERANCE or state["length"] < 1e-14
     state["phase"] = DONE if stuck else SHORT_STEP
     set_multiple(point, 1.0, search[0], len(point))
     if not stuck:
         add_multiple(point, state["length"], search[1], len(point))
+
+
+@inner
+def _to_zero(u: Array, step: Array, size: int) -> float:
+    """How much of the step takes the first variable to zero."""
+    crossing = np.inf
+    for i in range(size):
+        if u[i] * step[i] < 0:
+            crossing = min(crossing, -u[i] / step[i])
+    return crossing
 
 
 @inner
@@ -201,6 +211,9 @@ def _aim(state: Any, point: Array, search: Array, step: Array, *local: Any) -> N
     state["merit"] = objective + penalty + 1e-14 * noise
     state["slope"] = min(dot(gradient, step, size) + _penalty(predicted, weights, equalities) - penalty, 0.0)
     state["length"] = min(1.0, 1e6 * state["radius"] / largest(step[:size]))
+    if state["wary"]:
+        state["wary"] -= 1
+        state["length"] = min(state["length"], max(_SHORT_OF_ZERO * _to_zero(point, step, size), 1e-3))
     state["phase"], state["steps"] = FULL_STEP, state["steps"] + 1
     set_multiple(search[1], 1.0, step, size + rows)
     add_multiple(point, state["length"], step, size + rows)

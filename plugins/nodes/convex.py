@@ -27,7 +27,7 @@ from karush.plugins.nodes.search import choose_solvers
 from karush.plugins.nodes.smooth import SolverNode
 
 # Polishing needs only a rough answer. The samples for which that is not enough go on to the next solver.
-_DEFAULT_SOLVERS: list[dict[str, Any]] = [{"tolerance": 1e-4}, {}, {"method": "scs"}]
+_DEFAULT_SOLVERS: list[dict[str, Any]] = [{"tolerance": 1e-6}, {}, {"method": "scs"}]
 
 
 class Convex(SolverNode, Saveable):
