@@ -1,0 +1,55 @@
+site_name: Karush
+theme:
+  name: material
+  font: false
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_options: {warnings: false}
+            heading_level: 3
+            merge_init_into_class: true
+            show_root_toc_entry: false
+            show_source: false
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - Getting started: index.md
+  - Tables:
+      - tables/command-line.md
+      - tables/estimators.md
+      - tables/reading.md
+  - Rates:
+      - rates/tutorial.md
+      - rates/language.md
+      - rates/choosing.md
+      - rates/certificates.md
+      - rates/own-models.md
+  - Nodes:
+      - nodes/tutorial.md
+      - nodes/gallery.md
+      - nodes/solvers.md
+  - DIGLM:
+      - diglm/tutorial.md
+      - diglm/flows.md
+      - diglm/families.md
+      - diglm/density.md
+  - Extending:
+      - plugins/writing.md
+      - plugins/composing.md
+      - architecture.md
+  - Reference:
+      - reference/api.md
+      - reference/performance.md
+      - reference/limits.md
+      - reference/file-format.md
+      - reference/coming-from.md
+  - contributing.md
+  - changelog.md
