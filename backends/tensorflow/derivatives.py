@@ -73,8 +73,8 @@ class TensorFlowDerivatives(Derivatives):
         """
         if not tf.executing_eagerly() or forwardprop_util.pack_tangents(list(inputs)).tangents:
             raise InputError(
-                "On TensorFlow, forward mode reaches through a node only from outside tf.function and outside other "
-                "forward modes. Use a GradientTape for the inner derivative."
+                "On TensorFlow, forward mode reaches through a node only in eager calls, and cannot be nested. "
+                "Use a GradientTape for the inner derivative."
             )
 
         def push(

@@ -60,7 +60,7 @@ def test_nested_forward_mode_is_exact_or_refused(backend):
     one = backend.tensor(1.0)
     assert float(backend.vjp(slope, [one], one)[0]) == pytest.approx(-10 / 6**3, rel=1e-10)
     if backend.name == "tensorflow":
-        with pytest.raises(ks.InputError, match="outside other forward modes"):
+        with pytest.raises(ks.InputError, match="cannot be nested"):
             backend.jvp(slope, one, one)
     else:
         assert float(backend.jvp(slope, one, one)[1]) == pytest.approx(-10 / 6**3, rel=1e-10)

@@ -20,5 +20,5 @@ def test_training_through_the_decision_beats_predicting_first(backend):
 
 
 def test_sudoku_is_learnt(backend):
-    before, after = main_of("sudoku")(steps=100)
-    assert before < 0.05 < 0.6 < after
+    before, after = main_of("sudoku")()
+    assert before < 0.05 < 0.9 < after

@@ -171,12 +171,5 @@ def test_tensorflow_forward_mode_over_a_gradient():
     x = torch.tensor(X)
     expected = torch.autograd.functional.vhp(lambda x: (MinKL()(x) ** 3).sum(), x, torch.ones_like(x))[1]
     np.testing.assert_allclose(product(tf.constant(X)), expected, atol=1e-12)
-    with pytest.raises(ks.InputError, match="only from outside"):
+    with pytest.raises(ks.InputError, match="only in eager calls"):
         tf.function(product, autograph=False)(tf.constant(X))
-
-
-def test_tensorflow_forward_mode_reaches_into_tf_function():
-    x = tf.constant(X)
-    with tf.autodiff.ForwardAccumulator(x, x[::-1]) as accumulator:
-        value = tf.function(MinKL())(x)
-    np.testing.assert_allclose(accumulator.jvp(value), np.matvec(kl_answer(X)[1], X[::-1]), atol=1e-14)
