@@ -13,6 +13,10 @@ from karush.plugins.training.loop import State
 _OPTIMIZER = Optimizer("sgd", 0.1)
 
 
+def _optimizer(given: str | Optimizer) -> Optimizer:
+    return multiplier_optimizer(given, _OPTIMIZER)
+
+
 @attrs.frozen
 class AugmentedLagrangian(Lagrangian):
     """Weighs each constraint by max(λ + penalty · g, 0), or by λ + penalty · g for an equality.
@@ -21,9 +25,7 @@ class AugmentedLagrangian(Lagrangian):
     which damps the oscillation of plain descent and ascent, so the last iterate converges.
     """
 
-    optimizer: Optimizer = attrs.field(
-        default=_OPTIMIZER, converter=lambda given: multiplier_optimizer(given, _OPTIMIZER)
-    )
+    optimizer: Optimizer = attrs.field(default=_OPTIMIZER, converter=_optimizer)
     penalty: float = attrs.field(default=2.0, validator=lambda _, __, value: check_positive("penalty", value))
 
     def _weigh(self, state: State, violations: Tensor) -> tuple[Tensor, Tensor]:

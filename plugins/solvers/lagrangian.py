@@ -13,13 +13,15 @@ from karush.plugins.training.loop import IterativeSolver, State
 _OPTIMIZER = Optimizer("rmsprop", 0.003)
 
 
+def _optimizer(given: str | Optimizer) -> Optimizer:
+    return multiplier_optimizer(given, _OPTIMIZER)
+
+
 @attrs.frozen
 class Lagrangian(IterativeSolver):
     """Descends f + λ·g, while λ ascends the true violations g. An inequality's λ stays at or above 0."""
 
-    optimizer: Optimizer = attrs.field(
-        default=_OPTIMIZER, converter=lambda given: multiplier_optimizer(given, _OPTIMIZER)
-    )
+    optimizer: Optimizer = attrs.field(default=_OPTIMIZER, converter=_optimizer)
 
     def init(self, problem: Problem) -> State:
         lowest = np.repeat([0, -np.inf], [len(problem.inequalities), len(problem.equalities)])

@@ -22,6 +22,10 @@ _ADDITIVE_SCALE = 0.05
 """An additive step is this much of a multiplicative one, so that the two match at a typical weight."""
 
 
+def _optimizer(given: str | Optimizer) -> Optimizer:
+    return multiplier_optimizer(given, _OPTIMIZER)
+
+
 @attrs.frozen
 class ProxyLagrangian(IterativeSolver):
     """The variables descend λ·(objective, proxies), for a λ on the simplex that follows the true violations g.
@@ -33,9 +37,7 @@ class ProxyLagrangian(IterativeSolver):
 
     regret: str = "auto"
     update: str = "multiplicative"
-    optimizer: Optimizer = attrs.field(
-        default=_OPTIMIZER, converter=lambda given: multiplier_optimizer(given, _OPTIMIZER)
-    )
+    optimizer: Optimizer = attrs.field(default=_OPTIMIZER, converter=_optimizer)
 
     def __attrs_post_init__(self) -> None:
         check_choice("regret", self.regret, ("auto", "swap", "external"))
