@@ -62,6 +62,8 @@ class TorchDerivatives(Derivatives):
         return run
 
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)
         # Nothing can be compiling before the compiler is imported, and importing it takes a second.
         return partial(_uncompiled_call(), function) if "torch._dynamo" in sys.modules else function
 
