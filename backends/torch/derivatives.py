@@ -63,7 +63,7 @@ class TorchDerivatives(Derivatives):
 
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(function)
+            return torch.compiler.disable(function)  # type: ignore[no-any-return]
         # Nothing can be compiling before the compiler is imported, and importing it takes a second.
         return partial(_uncompiled_call(), function) if "torch._dynamo" in sys.modules else function
 
