@@ -101,13 +101,14 @@ class SplineFlow(Flow, Saveable):
 
     def log_prob(self, x: Tensor, context: Tensor = None) -> Tensor:
         """log p(x) for each row. See `log_prob_is_bound`."""
-        model = self.ready(x)
-        return in_blocks(lambda *block: [model.log_prob(*block)], *self.checked(x, context))[0]
+        x, context = self.checked(x, context)
+        model = self.ready(x).suited_to(x)
+        return in_blocks(lambda *block: [model.log_prob(*block)], x, context)[0]
 
     def sample(self, rows: int, *, context: Array | None = None, seed: int | None = None) -> Array:
         """New rows, in float64. `context` has one row for each, or one for all."""
         check_count("rows", rows, least=0)
-        model, random = self.ready(), np.random.default_rng(seed)
+        model, random = self.ready().suited_to(np.empty((rows, 0))), np.random.default_rng(seed)
         like = np.zeros((rows, 0), ops.dtype(self.parameters()[0]))
         given = self._context(None if context is None else host(context), like)
         samples: Array = in_blocks(lambda block: [model.sample(block, random)], like if given is None else given)[0]

@@ -1,6 +1,8 @@
 """The density of a table: p(discrete part) p(numeric part | discrete part), with a flow for the second."""
 
+import copy
 import math
+from typing import Self
 
 import attrs
 import numpy as np
@@ -14,7 +16,7 @@ from karush.plugins.flows.columns import Layout
 from karush.plugins.flows.discrete import Discrete
 from karush.plugins.flows.layers import map_columns
 from karush.plugins.flows.standardise import Standardise
-from karush.plugins.models.inputs import in_blocks
+from karush.plugins.models.inputs import BLOCK_ROWS, in_blocks
 
 _LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
 _POINTS = 8
@@ -56,6 +58,13 @@ class TableModel(Module):
             rows = slice(None, None, len(x) // 10_000 + 1)
             given = self._given(x[rows].T, None if context is None else context[rows])
             self.body.prepare(self._standard(x[rows].T, None)[0].T, given)
+
+    def suited_to(self, x: Tensor) -> Self:
+        """For many NumPy rows, a copy that holds arrays, so that each variable leaves its framework only once."""
+        if ops.is_tensor(x) or len(x) <= 2 * BLOCK_ROWS:
+            return self
+        arrays = {id(variable): ops.to_numpy(variable) for variable in self.variables().values()}
+        return copy.deepcopy(self, {**arrays, id(self.backend): self.backend, id(self.layout): self.layout})
 
     def noise(self, x: Tensor, seed: Tensor = None) -> Tensor:
         """Noise for the rows `x`, if they need any. Without a seed it is evenly spread, and the same each time."""
