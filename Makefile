@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: venv demo test lint docs
+.PHONY: venv demo test lint docs bench
 
 venv: .venv/installed
 
@@ -24,3 +24,10 @@ docs: venv
 
 test: lint docs
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --quiet
+
+bench: venv
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python benchmarks/rates_speed.py
+	$(BIN)/python benchmarks/nodes_speed.py
+	$(BIN)/python benchmarks/flows_speed.py F1 F2 F3
+	$(BIN)/python benchmarks/glm_speed.py G1 --threads 2

@@ -58,9 +58,11 @@ def check_options(function: Callable[..., object], options: Collection[str]) -> 
             check_choice("option", option, parameters)
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
+def check_count(name: str, value: object, least: int = 1, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, but got {value!r}.")
+    if int(value) > most:
+        raise InputError(f"{name} may be at most {most:,}, but got {value!r}.")
 
 
 def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:

@@ -1,7 +1,9 @@
 """Parameters that belong to no framework until they are first needed."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Self, TypeAlias
 
 import attrs
@@ -14,6 +16,15 @@ from karush.core.dispatch import get_backend
 from karush.core.errors import InputError, check_choice
 
 Initial: TypeAlias = Array | float | Callable[[np.random.Generator], Array]
+
+MOST_LAYER_WEIGHTS = 2**26
+allowance: ContextVar[float] = ContextVar("karush_allowance", default=math.inf)
+"""How many more parameter values may be made. Loading sets it, so that a small file cannot ask for a huge model."""
+
+
+def check_layer(inputs: int, outputs: int) -> None:
+    if inputs * outputs > MOST_LAYER_WEIGHTS or outputs > MOST_LAYER_WEIGHTS:
+        raise InputError(f"A layer of {inputs:,} by {outputs:,} is above the limit of {MOST_LAYER_WEIGHTS:,} weights.")
 
 
 @attrs.frozen
@@ -133,6 +144,9 @@ class Module:
             initial, trainable = self._pending.pop(name), name not in self._buffers
             value = initial(place.random) if callable(initial) else initial
             array = np.asarray(value, place.dtype if trainable else None)
+            allowance.set(allowance.get() - array.size)
+            if allowance.get() < 0:
+                raise InputError("it describes a model with more parameters than it holds.")
             self._variables[name] = place.backend.variable(array, trainable, place.device)
 
     def _slots(self) -> list[tuple[str, "Module", str]]:

@@ -9,7 +9,8 @@ import sys
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -20,8 +21,9 @@ from safetensors.numpy import save
 from karush.core import registry
 from karush.core.arrays import Array
 from karush.core.backend import Backend
-from karush.core.dispatch import get_backend, use_backend
+from karush.core.dispatch import backend_of, get_backend, use_backend
 from karush.core.errors import InputError, KarushError
+from karush.core.module import allowance
 
 FORMAT_VERSION = 1
 MOST_JSON_BYTES = 32 * 2**20
@@ -64,8 +66,9 @@ def load(path: FilePath, *, backend: str | Backend | None = None, architecture: 
     """Open a saved model. One that holds a network of your own needs that network as `architecture`."""
     try:
         model, arrays = _read(path)
-        with use_backend(get_backend(architecture, backend=backend)):
-            return decode(model, arrays, architecture)
+        context = copy_context()
+        context.run(allowance.set, 4 * sum(array.size for array in arrays.values()) + 2**20)
+        return context.run(_rebuild, model, arrays, backend, architecture)
     except KarushError as error:
         raise type(error)(f"Cannot load {path}: {error}") from error
     except OSError as error:
@@ -104,6 +107,16 @@ def _read(path: FilePath) -> tuple[Any, dict[str, Array]]:
     if _digest(metadata["karush"], arrays) != metadata["sha256"]:
         raise InputError("it is damaged: its checksum does not match.")
     return json.loads(metadata["karush"])["model"], arrays
+
+
+def _rebuild(model: Any, arrays: Mapping[str, Array], backend: str | Backend | None, architecture: Any) -> Any:
+    # A GLM result or a set of thresholds needs no framework, so none is loaded unless one is named.
+    with (
+        use_backend(get_backend(architecture, backend=backend))
+        if backend or backend_of(architecture)
+        else nullcontext()
+    ):
+        return decode(model, arrays, architecture)
 
 
 def _digest(text: str, arrays: Mapping[str, Array]) -> str:

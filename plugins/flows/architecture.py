@@ -17,6 +17,8 @@ from karush.plugins.flows.discrete import Discrete
 from karush.plugins.flows.linear import LULinear, Permutation
 from karush.plugins.flows.table_model import TableModel
 
+MOST_LAYERS = 256
+
 
 @attrs.frozen
 class Architecture:
@@ -35,7 +37,7 @@ class Architecture:
     def __attrs_post_init__(self) -> None:
         check_count("context", self.context, least=0)
         if not isinstance(self.layers, Flow):
-            check_count("layers", self.layers)
+            check_count("layers", self.layers, most=MOST_LAYERS)
         if self.masks is not None and np.ndim(self.masks) != 2:
             raise InputError(f"masks must be a list of masks of one length, but got {self.masks!r}.")
 

@@ -10,7 +10,7 @@ import numpy as np
 from karush.core import ops, registry
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_count
-from karush.core.module import Module
+from karush.core.module import Module, check_layer
 
 Factory: TypeAlias = str | Callable[..., Module] | None
 """A registered model's name, or a function, that makes a `Module` from `inputs=`, `outputs=` and `hidden=`."""
@@ -29,6 +29,8 @@ class Conditioner(Module):
         for width in hidden:
             check_count("A hidden layer's width", width)
         shapes = list(pairwise((inputs, *hidden, outputs) if inputs else (0, outputs)))
+        for shape in shapes:
+            check_layer(*shape)
         self._depth, self._masks = len(shapes), _masks(*ranks, hidden) if ranks and inputs else None
         for layer, (fan_in, fan_out) in enumerate(shapes):
             scale = fan_in**-0.5 if layer < len(shapes) - 1 else 0.0

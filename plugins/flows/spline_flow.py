@@ -25,6 +25,8 @@ from karush.plugins.flows.rows import Rows, canonical, counted, hold_out
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.models.inputs import Names, host, in_blocks, names_of, row_weights, table
 
+MOST_FEATURES = 4096
+
 
 class SplineFlow(Flow, Saveable):
     """Standardises a table of shape (n, features), and maps it to a standard normal through `layers` bijectors.
@@ -63,7 +65,7 @@ class SplineFlow(Flow, Saveable):
         split: float | None = None,
         conditioner: Factory = None,
     ) -> None:
-        check_count("features", features)
+        check_count("features", features, most=MOST_FEATURES)
         if names is not None and len(names) != features:
             raise InputError(f"names must have {features} entries, but has {len(names)}.")
         if not isinstance(hidden, list | tuple):

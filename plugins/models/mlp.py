@@ -10,7 +10,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_choice, check_count
-from karush.core.module import Module
+from karush.core.module import Module, check_layer
 
 _ACTIVATIONS = {"relu": ops.relu, "tanh": ops.tanh, "silu": ops.silu}
 
@@ -47,6 +47,7 @@ class MLP(Module):
     def _add_layers(self, inputs: int) -> None:
         self.inputs = inputs
         for layer, (fan_in, fan_out) in enumerate(pairwise((inputs, *self.hidden, self.outputs))):
+            check_layer(fan_in, fan_out)
             # Hidden units start active at the origin, and a small readout finds its sign before it can push one
             # out of the data. Otherwise a narrow network may lose all the units on one side.
             is_last = layer == len(self.hidden)

@@ -119,3 +119,20 @@ def test_a_private_file_stays_private(path):
     path.touch(0o600)
     Box(1).save(path)
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"hidden": (10**9,)}, "above the limit"),
+        ({"layers": 10**9}, "at most 256"),
+        ({"hidden": (2000, 2000)}, "more parameters"),
+    ],
+)
+def test_a_small_file_cannot_ask_for_a_huge_model(path, monkeypatch, change, cause):
+    flow = ks.flows.SplineFlow(2, layers=1, hidden=(4,))
+    record = flow.to_record()
+    monkeypatch.setattr(type(flow), "to_record", lambda _: {**record, "options": record["options"] | change})
+    flow.save(path)
+    with pytest.raises(ks.InputError, match=cause):
+        ks.load(path)
