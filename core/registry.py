@@ -86,6 +86,8 @@ def register(*specs: Spec) -> None:
     for spec in specs:
         if not isinstance(spec, Spec):
             raise InputError(f"register takes Spec(kind, name, factory) records, but got {spec!r}.")
+        if any((spec.kind, spec.name) == (own.kind, own.name) for own in _built_in().specs):
+            raise InputError(f"The {spec.kind} {spec.name!r} is built in, and keeps its name. Choose another.")
         _in_process[spec.kind, spec.name] = spec
 
 
@@ -133,7 +135,9 @@ def name_of(factory: type) -> tuple[str, str]:
 
 
 def _not_found(kind: str, name: str, wanted: str) -> InputError:
-    error = InputError(f"{unknown(kind, name, components(kind))} If it is a plugin's, install that plugin.")
+    error = InputError(
+        f"{unknown(kind, name, components(kind))} If it is a plugin's, install that plugin or register it."
+    )
     if wanted and wanted not in (provider.name for provider in providers()):
         return InputError(f"Unknown {kind} {name!r}: no plugin named {wanted!r} is installed.")
     for provider in providers():

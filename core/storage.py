@@ -153,12 +153,16 @@ def encode(value: Any, arrays: dict[str, Array], depth: int = 0) -> Any:
     kind, name = registry.name_of(type(value))
     if isinstance(value, Saveable):
         return {"saveable": [kind, name, encode(value.to_record(), arrays, depth + 1)]}
-    options = list(inspect.signature(type(value)).parameters) if type(value).__init__ is not object.__init__ else []
-    if missing := [option for option in options if not hasattr(value, option)]:
-        raise InputError(f"To be saved, the {kind} {name!r} must keep its argument {missing[0]!r} in an attribute.")
-    return {
-        "component": [kind, name, encode({option: getattr(value, option) for option in options}, arrays, depth + 1)]
-    }
+    return {"component": [kind, name, encode(arguments_of(value), arrays, depth + 1)]}
+
+
+def arguments_of(component: object) -> dict[str, Any]:
+    """What its constructor was given, from the attributes of the same names."""
+    kind = type(component)
+    options = list(inspect.signature(kind).parameters) if kind.__init__ is not object.__init__ else []
+    if missing := [option for option in options if not hasattr(component, option)]:
+        raise InputError(f"To be saved, {kind.__name__} must keep its argument {missing[0]!r} in an attribute.")
+    return {option: getattr(component, option) for option in options}
 
 
 def decode(model: Any, arrays: Mapping[str, Array], architecture: Any = None) -> Any:

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import karush as ks
 from karush.estimators import ConstrainedClassifier
 from karush.tables import reading
 
-FRAME = people()
+FRAME = people().drop(columns="id")
 DATA = '[data]\ntrain = "people.csv"\ntarget = "hired"\n'
 MODEL = f'[model]\nkind = "constrained"\npositive = "yes"\nsteps = 300\nsubject_to = ["{FAIR}"]\n'
 DIGLM = '[model]\nkind = "diglm"\nsteps = 100\nlayers = 1\n'
@@ -152,7 +153,7 @@ def test_markup_and_escape_codes_stay_text_in_the_terminal(fit):
 def test_a_mistake_in_a_job_gets_one_line_and_changes_nothing(fit, text, message):
     before, result = contents(), fit(text)
     assert (result.code, result.err.count("\n"), contents()) == (2, 1, before)
-    assert pd.Series([result.err]).str.contains(message).all(), result.err
+    assert re.search(message, result.err), result.err
 
 
 @pytest.mark.parametrize(
@@ -164,6 +165,8 @@ def test_a_mistake_in_a_job_gets_one_line_and_changes_nothing(fit, text, message
         ("predict model.karush people.csv --column hired --output out.csv", "already has a column 'hired'"),
         ("predict people.csv model.karush", "not a Karush model"),
         ("predict absent.karush people.csv", "absent.karush"),
+        ("predict model.karush people.csv --output other.karush", "must be a .csv"),
+        ("evaluate model.karush people.csv --report other.csv", "must end in .html"),
         ("sample model.karush --rows 5", "Only a DIGLM"),
     ],
 )
@@ -188,3 +191,32 @@ def test_a_failure_halfway_leaves_the_old_output(command, monkeypatch, failure, 
     before = contents()
     assert command("predict", "model.karush", "people.csv", "--output", name).code == code
     assert contents() == before
+
+
+def test_a_group_with_no_rows_does_not_pass_the_gate(command):
+    FRAME[FRAME["sex"] == "Male"].to_csv("men.csv", index=False)
+    result = command("evaluate", "model.karush", "men.csv", "--json", "--report", "men.html")
+    assert (result.code, json.loads(result.out)["unchecked"]) == (4, [f"{FAIR} [sex=Female]"])
+    assert "<h1>Some requirements could not be checked" in Path("men.html").read_text()
+
+
+@pytest.mark.parametrize("index", [pd.RangeIndex(100, 1600, name="row"), pd.Index([7, 3, 5] * 500)])
+def test_a_pandas_index_is_no_feature_and_survives(fit, command, index):
+    FRAME.set_axis(index).to_parquet("in.parquet")
+    assert "index" not in fit(DATA.replace("people.csv", "in.parquet") + 'drop = ["sex"]\n' + MODEL).out
+    assert command("predict", "job.karush", "in.parquet", "--output", "out.parquet").code == 0
+    pd.testing.assert_index_equal(pd.read_parquet("out.parquet").index, index)
+
+
+def test_missing_marks_among_two_numbers_leave_a_classifier(fit):
+    labels = (FRAME["hired"] == "yes").astype(int).astype(str).where(FRAME.index % 9 > 0, "?")
+    FRAME.assign(hired=labels).to_csv("people.csv", index=False)
+    assert fit(DATA + DIGLM + 'optimizer = { name = "adam", learning_rate = 0.02 }').code == 0
+    assert ks.load("job.karush").classes_.tolist() == [0, 1]
+
+
+def test_a_bad_test_file_is_named_and_the_fit_is_kept(fit):
+    FRAME.replace({"no": "nope"}).to_csv("test.csv", index=False)
+    result = fit(DATA + 'test = "test.csv"\n' + MODEL + 'solver = { name = "proxy_lagrangian", regret = "external" }')
+    assert (result.code, Path("job.karush").exists(), Path("job.html").exists()) == (2, True, True), result.err
+    assert re.search(r"test\.csv: Line \d+, column 'hired': 'nope' is not among the labels", result.err)

@@ -136,3 +136,16 @@ def test_an_infeasible_fit_raises_and_leaves_nothing_to_predict_with():
         model.fit(X, Y)
     with pytest.raises(ValueError, match="not fitted"):
         model.predict(X)
+
+
+def test_thresholds_do_not_load_onto_another_estimator(tmp_path):
+    fair(estimator=LogisticRegression()).fit(X, Y).save(tmp_path / "model.karush")
+    retrained = fair(estimator=LogisticRegression(C=0.01)).fit(X, Y).estimator_
+    for other, cause in ((retrained, "for another estimator"), (LogisticRegression(), "must be the fitted")):
+        with pytest.raises(ks.InputError, match=cause):
+            ks.load(tmp_path / "model.karush", architecture=other)
+
+
+def test_a_frozen_estimator_gets_only_the_columns_that_it_knows():
+    frozen = FrozenEstimator(LogisticRegression().fit(X[["test"]], Y))
+    assert recall_gaps(FRAME, fair(estimator=frozen).fit(X, Y).predict(X)).max() <= 0.02

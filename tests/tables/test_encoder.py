@@ -99,3 +99,21 @@ def test_weights_count_as_repeated_rows():
 )
 def test_codes_among_numbers_are_told_from_slips(cells, kind):
     assert as_table(pd.DataFrame({"a": cells})).kind("a") == kind
+
+
+def test_flags_match_as_numbers_and_come_back_as_flags():
+    encoder = fitted({"paid": [True, False]})
+    assert encoder.matrix(as_table(pd.DataFrame({"paid": [0, 1]}))).tolist() == [[0], [1]]
+    np.testing.assert_array_equal(encoder.decode(np.array([[0], [1]]))["paid"], [False, True], strict=True)
+
+
+def test_times_of_day_and_large_integers_are_numbers():
+    columns = {"at": [datetime.time(6, 30), datetime.time(18, 0, 36)], "big": pd.Series([10**16, 0], dtype=object)}
+    np.testing.assert_allclose(fitted(columns).matrix(as_table(pd.DataFrame(columns))), [[6.5, 1e16], [18.01, 0]])
+
+
+def test_merged_spellings_and_left_out_columns_are_told():
+    with pytest.warns(UserWarning, match="'A' and 'a' count as the same"):
+        fitted({"grade": ["A", "a", "b"]})
+    with pytest.warns(UserWarning, match="'mass' is left out"):
+        assert fitted({"mass": [f"{row % 90} kg" for row in range(100)], "a": range(100)}).names == ["a"]

@@ -16,6 +16,7 @@ app = typer.Typer(
     help="Learning with hard requirements, on torch or TensorFlow.",
     epilog="Exit codes: 0 done, 1 could not finish, 2 bad input, 3 infeasible fit, 4 a requirement fails in evaluate, "
     "130 interrupted.",
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

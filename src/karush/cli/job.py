@@ -67,6 +67,11 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
         taken.append(path)
 
 
+def check_page(path: Path | None) -> None:
+    if path and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"A report is an HTML page, so its name must end in .html, but got {path}.")
+
+
 def _section(record: type[Section], name: str, table: Any) -> Section:
     if not isinstance(table, dict):
         raise InputError(f"{name} must be a table, but got {table!r}.")

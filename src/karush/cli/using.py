@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +11,7 @@ import attrs
 import numpy as np
 from sklearn.base import is_regressor
 
-from karush.cli.job import check_outputs
+from karush.cli.job import check_outputs, check_page
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.storage import load
@@ -20,7 +21,7 @@ from karush.report import Assessment, Report
 from karush.tables.columns import plain_values
 from karush.tables.reading import Chunk, read_chunks, read_table
 from karush.tables.table import Notation, Table
-from karush.tables.writing import Extended, write_chunks
+from karush.tables.writing import Extended, is_table, write_chunks
 from karush.terminal import Exit, counting, show, show_json, tell
 
 _SAMPLE_CHUNK = 100_000
@@ -60,6 +61,7 @@ def predict(source: Source, output: Path | None, column: str, details: bool, as_
 
 def evaluate(source: Source, target: str | None, page: Path | None, as_json: bool) -> int:
     check_outputs([page], [source.model, source.data])
+    check_page(page)
     estimator = source.estimator
     estimator.roles_ |= {"target": target} if target else {}
     if "target" not in estimator.roles_:
@@ -108,17 +110,32 @@ def sample(
 def labelled(estimator: TableEstimator, table: Table, roles: Mapping[str, str]) -> tuple[Table, Array, Array | None]:
     """The features, labels and weights in a table."""
     target = roles["target"]
-    y = table.numbers(target) if is_regressor(estimator) else plain_values(table, target)
+    y = table.numbers(target) if is_regressor(estimator) else class_labels(table, target)
     if isinstance(estimator, ConstrainedClassifier) and (missing := is_missing(y)).any():
         raise table.error(target, int(missing.argmax()), "is no label. Remove the row if it holds units or totals.")
     return table.without(roles.values()), y, table.numbers(roles["weights"]) if "weights" in roles else None
+
+
+def class_labels(table: Table, target: str) -> Array:
+    """Among numbers, a cell such as "?" or "NA" is a missing label and not a class."""
+    labels = plain_values(table, target)
+    if labels.dtype == object and table.kind(target) == "number":
+        with suppress(InputError):
+            return plain_values(Table({target: table.numbers(target)}, table.places), target)
+    return labels
 
 
 def assess(estimator: TableEstimator, table: Table, title: str) -> Assessment:
     unseen = _Unseen()
     unseen.note(estimator, table)
     unseen.tell()
-    return estimator.assess(*labelled(estimator, table, estimator.roles_), title=title)
+    features, y, weights = labelled(estimator, table, estimator.roles_)
+    if (classes := getattr(estimator, "classes_", None)) is not None:
+        known = {None, *classes.tolist()}
+        for row, label in enumerate(plain_values(Table({"y": y}, table.places), "y", classes.tolist()).tolist()):
+            if label not in known:
+                raise table.error(estimator.roles_["target"], row, f"is not among the labels {classes.tolist()}.")
+    return estimator.assess(features, y, weights, title=title)
 
 
 @attrs.frozen
@@ -152,6 +169,8 @@ def _load(path: Path, backend: str | None) -> TableEstimator:
 
 def _check_output(output: Path | None, as_json: bool, *inputs: Path) -> None:
     check_outputs([output], inputs)
+    if output and (not is_table(output) or output.name == "-"):
+        raise InputError(f"--output must be a .csv, .tsv or .parquet file, but got {output}. Leave it out to print.")
     if as_json and not output:
         raise InputError("--json prints a summary in place of the rows, so it needs --output.")
 

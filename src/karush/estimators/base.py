@@ -1,7 +1,8 @@
 """What the estimators share: checks in scikit-learn's manner, the encoder, reports and the file."""
 
+import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -12,11 +13,10 @@ from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from karush.core import registry
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.solver import History
-from karush.core.storage import Record, Saveable
+from karush.core.storage import Record, Saveable, encode
 from karush.plugins.models.inputs import row_weights
 from karush.report import Assessment, Report
 from karush.tables.columns import plain_values
@@ -24,6 +24,7 @@ from karush.tables.encoder import TableEncoder
 from karush.tables.table import Table, as_column, as_table
 
 _BLOCK_ROWS = 50_000
+_CHECKED_ROWS = 200
 
 
 class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
@@ -142,8 +143,16 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
 
     def _by_blocks(self, function: Callable[[Table], Array], X: Any) -> Array:
         table = self._table(X)
+        self._warn_if_unlike(table.take(slice(_CHECKED_ROWS)))
         starts = range(0, max(table.rows, 1), _BLOCK_ROWS)
         return np.concatenate([function(table.take(slice(start, start + _BLOCK_ROWS))) for start in starts])
+
+    def _warn_if_unlike(self, table: Table) -> None:
+        for name, unseen in self.encoder_.unseen(table).items() if self.encoder_ and table.rows >= 20 else ():
+            if unseen.mean() > 0.5:
+                warnings.warn(
+                    f"Most rows of the column {name!r} hold values or gaps that the fit never saw.", stacklevel=2
+                )
 
     def _known_labels(self, y: Any, rows: int) -> Array:
         """Labels as the fit spelt them."""
@@ -177,9 +186,8 @@ def is_missing(y: Array) -> Array:
 
 def _is_storable(value: Any) -> bool:
     """A file holds plain values and registered components. Other arguments only matter to a new fit."""
-    if isinstance(value, Mapping | list | tuple):
-        return all(map(_is_storable, value.items() if isinstance(value, Mapping) else value))
     try:
-        return isinstance(value, str | int | float | np.generic | None) or bool(registry.name_of(type(value)))
+        encode(value, {})
     except InputError:
         return False
+    return True

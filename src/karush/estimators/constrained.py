@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin, clone
+from sklearn.base import ClassifierMixin
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.utils import _safe_indexing
 
 from karush import rates
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.storage import Record
+from karush.estimators import wrapping
 from karush.estimators.base import TableEstimator, classes_of, weights_of
 from karush.plugins.models.mlp import MLP
 from karush.report import ClassifierAssessment, group_rates
@@ -110,7 +110,7 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
         data = rates.Dataset(self._features(table, X), y, self._groups(table, problem.columns), weights)
         validation: Any = self.validation
         if self.estimator is not None:
-            data, validation = self._fit_estimator(data, seed)
+            self.estimator_, data, validation = wrapping.fit(self.estimator, data, validation, self.confidence, seed)
         self.unconstrained_ = None
         if self.compare and problem.subject_to:
             self.unconstrained_ = self._fit(rates.RateProblem(problem.minimize, maximize=problem.maximize), data, seed)
@@ -153,11 +153,21 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
             certificate, remark = self.model_.certify(**rows, confidence=self.confidence or 0.95), ""
         except InputError as error:
             certificate, remark = None, str(error)
-        return ClassifierAssessment(title, verdict, certificate, remark, by_group, unconstrained)
+        unchecked = [name for name in self.verdict_.violations if name not in verdict.violations]
+        return ClassifierAssessment(title, verdict, certificate, remark, by_group, unconstrained, unchecked)
 
     def to_record(self) -> Record:
         record = super().to_record()
-        return {**record, "options": {**record["options"], **self.model_.problem.to_record()}}
+        probe = None if self.estimator is None else wrapping.probe(self.estimator_, self.encoder_)
+        return {**record, "options": {**record["options"], **self.model_.problem.to_record()}, "probe": probe}
+
+    @classmethod
+    def from_record(cls, record: Record, architecture: Any = None) -> Self:
+        loaded = super().from_record(record, architecture)
+        if record["probe"] is not None:
+            wrapping.check_same(architecture, loaded.encoder_, record["probe"])
+            loaded.estimator = loaded.estimator_ = architecture
+        return loaded
 
     def _find_groups(self, problem: rates.RateProblem, table: Table) -> dict[str, list[Any]]:
         """For each group column, the values that its cells may spell: first as the problem or the labels do."""
@@ -189,20 +199,7 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
         """A pipeline or a frozen estimator has its own encoding, so it gets the columns as they came."""
         if self.encoder_:
             return self.encoder_.features(table)
-        hidden = () if self.use_groups or isinstance(self.estimator, FrozenEstimator) else self.groups_
-        return without_columns(X, [list(table.columns).index(table.name(name)) for name in hidden])
-
-    def _fit_estimator(self, data: rates.Dataset, seed: int) -> tuple[rates.Dataset, Any]:
-        """Scores on an estimator's own training rows flatter it, so the thresholds get rows that it has not seen."""
-        self.estimator_ = self.estimator
-        if isinstance(self.estimator, FrozenEstimator):
-            return data, self.validation
-        share = self.validation or (0.5 if self.confidence else 0.25)
-        held = np.random.default_rng(seed).permutation(len(data.y)) < share * len(data.y)
-        training, unseen = _part(data, ~held), _part(data, held)
-        weights = {} if data.weights is None else {"sample_weight": training.weights}
-        self.estimator_ = clone(self.estimator).fit(training.x, training.y, **weights)
-        return (unseen, None) if self.confidence else (data, unseen)
+        return without_columns(X, wrapping.unwanted(self.estimator, table, () if self.use_groups else self.groups_))
 
     def _fit(self, problem: rates.RateProblem, data: rates.Dataset, seed: int, **options: Any) -> rates.Classifier:
         for name in ("selector", "surrogate", "steps", "batch_size", "optimizer", "on_infeasible", "backend"):
@@ -252,9 +249,3 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
             "groups": self._groups(table, list(self.groups_)),
             "weights": weights_of(sample_weight, table.rows),
         }
-
-
-def _part(data: rates.Dataset, rows: Array) -> rates.Dataset:
-    groups = {name: values[rows] for name, values in data.groups.items()}
-    weights = None if data.weights is None else data.weights[rows]
-    return rates.Dataset(_safe_indexing(data.x, rows), data.y[rows], groups, weights)

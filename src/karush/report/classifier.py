@@ -45,16 +45,19 @@ class ClassifierAssessment(Assessment):
     groups: list[GroupRates]
     unconstrained: float | None
     """The objective that a model fitted without the constraints has on these rows."""
+    unchecked: list[str]
+    """The fit's requirements on groups that have no row here."""
 
     @property
     def passed(self) -> bool:
-        return self.verdict.feasible
+        return self.verdict.feasible and not self.unchecked
 
     def summary(self) -> dict[str, Any]:
         verdict, certificate = self.verdict, self.certificate
         return {
-            "feasible": verdict.feasible,
             **attrs.asdict(verdict),
+            "feasible": self.passed,
+            "unchecked": self.unchecked,
             "certificate": certificate and {"status": certificate.status, **attrs.asdict(certificate)},
             "unconstrained_objective": self.unconstrained,
             "groups": [attrs.asdict(group) for group in self.groups],
@@ -62,7 +65,8 @@ class ClassifierAssessment(Assessment):
 
     def __repr__(self) -> str:
         certificate = [str(self.certificate)] if self.certificate and self.certificate.findings else []
-        return "\n".join([f"On {self.title}:", str(self.verdict), *certificate])
+        unchecked = [f"NOT CHECKED, because its group has no row here: {name}" for name in self.unchecked]
+        return "\n".join([f"On {self.title}:", *unchecked, str(self.verdict), *certificate])
 
 
 def group_rates(

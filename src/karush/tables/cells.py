@@ -45,6 +45,12 @@ def plain_value(text: str) -> Any:
     return {"": None, "true": True, "false": False}.get(text.lower(), text)
 
 
+def aliases(key: str) -> list[str]:
+    """Other spellings of a folded category: a flag as a number, or a code that lost its leading zeros."""
+    flags = {"true": "1", "false": "0", "1": "true", "0": "false"}
+    return [flags[key]] if key in flags else [key.lstrip("0")] if key.isdigit() and key.strip("0") else []
+
+
 def is_code(text: str) -> bool:
     """Whether these digits would lose something as a number: leading zeros, or precision."""
     return text.isdigit() and (len(text) > 15 or (len(text) > 1 and text[0] == "0"))
@@ -59,7 +65,9 @@ def mostly_readable(texts: list[str], read: Callable[[str], dict[str, float]]) -
 
 
 def read_number(text: str) -> dict[str, float]:
-    """The value of folded text under each decimal mark that it fits."""
+    """The value of folded text under each decimal mark that it fits. A time of day is in hours."""
+    if clock := re.fullmatch(r"(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?", text):
+        return dict.fromkeys(_DIGITS, int(clock[1]) + int(clock[2]) / 60 + float(clock[3] or 0) / 3600)
     text = text.replace("\N{MINUS SIGN}", "-")
     if accountants := re.fullmatch(r"\((.+)\)|(.+)-", text):
         text = f"-{accountants[1] or accountants[2]}"

@@ -1,5 +1,6 @@
 """What the encoder learns of one column, and how that column becomes numbers and returns from them."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -134,15 +135,18 @@ class Category:
         counts: Counter[str] = Counter()
         for count, text in sorted(zip(-np.bincount(positions, weights), spellings, strict=True)):
             counts[usual.setdefault(cells.fold(text), text)] -= count
+        _tell_merged(name, spellings)
         identifies_rows = len(counts) > max(table.rows / 2, 10)
         levels = [text for text, count in counts.most_common(MOST_CATEGORIES) if count > 1 or not identifies_rows]
+        if identifies_rows and sum(counts[level] for level in levels) < counts.total() / 4:
+            warnings.warn(f"The column {name!r} is left out, because its text differs in most rows.", stacklevel=2)
+            levels = []
         return cls(name, sorted(levels, key=cells.fold), len(levels) < len(counts))
 
     @cached_property
     def _codes(self) -> dict[str, int]:
         codes = {cells.fold(level): code for code, level in enumerate(self.levels)}
-        # A code that went through a number has lost its leading zeros.
-        return {key.lstrip("0"): code for key, code in codes.items() if key.isdigit() and key.strip("0")} | codes
+        return {alias: code for key, code in codes.items() for alias in cells.aliases(key)} | codes
 
     def codes(self, table: Table) -> Array:
         """Each row's position among the levels. Any other value gets `len(levels)`."""
@@ -162,19 +166,42 @@ class Category:
         return [self.codes(table)]
 
     def decode(self, codes: Array) -> Array:
-        return np.take(np.array([*(level or None for level in self.levels), OTHER], object), codes.astype(int))
+        return np.take(_alike([*self.levels, *[OTHER] * self.has_other]), codes.astype(int))
 
 
 def plain_values(table: Table, name: str, known: Iterable[Any] = ()) -> Array:
     """Labels or groups as Python values. A cell that spells one of `known` becomes that value."""
     spellings, positions = table.categories(name)
-    usual: dict[str, Any] = {}
-    for value in known:
-        usual.setdefault(cells.fold(cells.spelling(value)), value)
-    # Labels such as 1, 2 and 3+ are all text, so that they can be sorted together.
-    is_text = any(isinstance(value, str) for value in (*usual.values(), *map(cells.plain_value, spellings)))
-    for _, text in sorted(zip(-np.bincount(positions), spellings, strict=True)):
-        usual.setdefault(cells.fold(text), text if is_text and text else cells.plain_value(text))
-    values = [usual[cells.fold(text)] for text in spellings]
-    is_numeric = set(map(type, values)) in ({int}, {bool}, {float})
-    return np.take(np.array(values, None if is_numeric else object), positions)
+    _tell_merged(name, spellings)
+    usual = {cells.fold(cells.spelling(value)): value for value in reversed(list(known))}
+    present = set(map(cells.fold, spellings))
+    usual |= {
+        alias: value
+        for key, value in usual.items()
+        if key not in present
+        for alias in cells.aliases(key)
+        if alias not in usual
+    }
+    is_text = any(isinstance(value, str) for value in usual.values())
+    ordered = [spellings[position] for position in np.argsort(-np.bincount(positions), kind="stable")]
+    for text, value in zip(ordered, _alike(ordered).tolist(), strict=True):
+        usual.setdefault(cells.fold(text), text if is_text and text else value)
+    return np.take(_array([usual[cells.fold(text)] for text in spellings]), positions)
+
+
+def _alike(texts: list[str]) -> Array:
+    """Plain values of one type: labels such as 1, 2 and 3+ are all text, so that they can be sorted together."""
+    values = list(map(cells.plain_value, texts))
+    return _array([text or None for text in texts] if str in map(type, values) else values)
+
+
+def _array(values: list[Any]) -> Array:
+    return np.array(values, None if set(map(type, values)) in ({int}, {bool}, {float}) else object)
+
+
+def _tell_merged(name: str, spellings: list[str]) -> None:
+    first: dict[str, str] = {}
+    for text in spellings:
+        if (other := first.setdefault(cells.fold(text), text)) != text:
+            warnings.warn(f"In the column {name!r}, {other!r} and {text!r} count as the same value.", stacklevel=3)
+            return

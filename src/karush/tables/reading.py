@@ -33,6 +33,8 @@ class Chunk:
     cells: list[tuple[str, Any]]
     table: Table
     separator: str = ","
+    metadata: Any = None
+    """A Parquet file's, which may describe a pandas index."""
 
 
 def read_table(path: Path, expected: Collection[str], notation: Notation) -> Table:
@@ -52,7 +54,7 @@ def read_chunks(path: Path, expected: Collection[str], notation: Notation) -> It
         else:
             # Arrow decompresses by the file's extension.
             with io.TextIOWrapper(pa.input_stream(path.resolve()), "utf-8-sig", newline="") as file:
-                yield from _csv_chunks(file, expected, notation)
+                yield from _csv_chunks(file, path.name, expected, notation)
     except UnicodeDecodeError as error:
         raise InputError(f"Cannot read {path}: it is not UTF-8 text. Save it as CSV UTF-8, or as Parquet.") from error
     except FileNotFoundError as error:
@@ -68,12 +70,12 @@ def _parquet_chunks(path: Path, notation: Notation) -> Iterator[Chunk]:
         batches = file.iter_batches(1 + CHUNK_CELLS // len(names), use_threads=False)
         for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
             rows = done + np.arange(len(batch))
-            table = attrs.evolve(as_table(pa.table(batch)), places=rows, notation=notation)
-            yield Chunk(list(zip(names, batch.columns, strict=True)), table)
+            table = attrs.evolve(as_table(pa.table(batch)), places=rows, source=path.name, notation=notation)
+            yield Chunk(list(zip(names, batch.columns, strict=True)), table, metadata=file.schema_arrow.metadata)
             done += len(batch)
 
 
-def _csv_chunks(file: TextIO, expected: Collection[str], notation: Notation) -> Iterator[Chunk]:
+def _csv_chunks(file: TextIO, source: str, expected: Collection[str], notation: Notation) -> Iterator[Chunk]:
     top = list(islice(file, MOST_TITLE_LINES))
     skipped, separator = _find_header(top, expected)
     rows = _rows(chain(top[skipped:], file), separator, skipped, any(f'{separator} "' in line for line in top))
@@ -85,7 +87,7 @@ def _csv_chunks(file: TextIO, expected: Collection[str], notation: Notation) -> 
     while True:
         columns = np.array([row for _, row in batch], object).reshape(len(batch), len(header)).T
         named = {name.strip(): column for name, column in zip(header, columns, strict=True) if name.strip()}
-        table = Table(named, np.array([line for line, _ in batch], int), unit="Line", notation=notation)
+        table = Table(named, np.array([line for line, _ in batch], int), unit="Line", source=source, notation=notation)
         yield Chunk(list(zip(header, columns, strict=True)), table, separator)
         if not (batch := list(islice(rows, size))):
             return

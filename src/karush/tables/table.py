@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals.exceptions import DuplicateError
 from sklearn.utils import check_array
 
 from karush.core.arrays import Array
@@ -41,6 +42,7 @@ class Table:
     places: Array
     """Where each row is in its source, counted in `unit`."""
     unit: str = "Row"
+    source: str = "The table"
     named: bool = True
     categorical: frozenset[str] = frozenset()
     """The columns that the frame itself declares to be categories."""
@@ -56,7 +58,7 @@ class Table:
             return wanted
         matches = [name for name in self.columns if cells.fold(name) == cells.fold(wanted)]
         if len(matches) != 1:
-            raise unknown("column", wanted, self.columns)
+            raise InputError(f"{self.source} lacks a column that is needed. {unknown('column', wanted, self.columns)}")
         return matches[0]
 
     def __getitem__(self, name: str) -> Array:
@@ -182,13 +184,18 @@ def as_table(data: Any) -> Table:
     """A pandas, Polars or Arrow frame keeps its column names. An array's columns are x0, x1 and so on."""
     if isinstance(data, Table):
         return data
-    frame = nw.from_native(data, eager_only=True, pass_through=True)
+    try:
+        frame = nw.from_native(data, eager_only=True, pass_through=True)
+    except DuplicateError as error:
+        raise InputError(" ".join(str(error).split())) from error
     if not isinstance(frame, nw.DataFrame):
         array = check_array(data, dtype=None, ensure_all_finite=False)
         columns = {f"x{index}": _plain(column) for index, column in enumerate(array.T)}
         return Table(columns, np.arange(len(array)), named=False)
     named = any(isinstance(name, str) for name in frame.columns)
     series = {str(each.name) if named else f"x{index}": each for index, each in enumerate(frame.iter_columns())}
+    # Arrow stores a pandas index as a column, which would leak the order of the rows into the features.
+    series = {name: each for name, each in series.items() if not re.fullmatch(r"__index_level_\d+__", name)}
     categorical = frozenset(name for name, each in series.items() if each.dtype in (nw.Categorical, nw.Enum))
     columns = {name: _values(each) for name, each in series.items()}
     return Table(columns, np.arange(len(frame)), named=named, categorical=categorical)
@@ -216,6 +223,8 @@ def _plain(values: Array) -> Array:
     kinds = set(map(type, values.tolist())) - {type(None)}
     if kinds and all(issubclass(kind, float | np.floating) for kind in kinds):
         return values.astype(float)
+    if kinds == {int}:
+        return values.astype(float) if np.equal(values, np.array(None)).any() else np.array(values.tolist())
     if kinds == {date}:
         return values.astype("datetime64[D]")
     return values

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -22,6 +23,10 @@ Extended: TypeAlias = tuple[Chunk, Mapping[str, Array]]
 """Rows to copy as they are, and the columns to add."""
 
 
+def is_table(path: Path) -> bool:
+    return is_parquet(path) or bool(re.search(r"(\.(csv|tsv|txt)(\.(gz|bz2|zst))?|^[^.]*)$", path.name.lower()))
+
+
 def write_chunks(chunks: Iterable[Extended], path: Path | None) -> None:
     """The file appears only when it is whole. With no `path`, CSV goes to standard output."""
     if path is None:
@@ -32,7 +37,7 @@ def write_chunks(chunks: Iterable[Extended], path: Path | None) -> None:
             _write_parquet(chunks, temporary)
         else:
             with io.TextIOWrapper(pa.output_stream(temporary), "utf-8", newline="") as file:
-                _write_csv(chunks, file)
+                _write_csv(chunks, file, "\t" if ".tsv" in path.name.lower() else None)
 
 
 def _write_parquet(chunks: Iterable[Extended], path: Path) -> None:
@@ -52,15 +57,17 @@ def _as_arrow(extended: Extended) -> Any:
         else values
         for _, values in columns
     ]
-    return pa.table(arrays, names=[name for name, _ in columns])
+    return pa.table(
+        arrays, [name or f"column {place + 1}" for place, (name, _) in enumerate(columns)], metadata=chunk.metadata
+    )
 
 
-def _write_csv(chunks: Iterable[Extended], file: TextIO) -> None:
+def _write_csv(chunks: Iterable[Extended], file: TextIO, separator: str | None = None) -> None:
     writer, mark = None, "."
     for chunk, added in chunks:
         rows: list[Iterable[Iterable[Any]]] = []
         if writer is None:
-            writer = csv.writer(file, delimiter=chunk.separator, lineterminator="\n")
+            writer = csv.writer(file, delimiter=separator or chunk.separator, lineterminator="\n")
             mark = chunk.table.notation.decimal or "."
             rows.append([[*(name for name, _ in chunk.cells), *map(_as_text, added)]])
         copied = [each.tolist() if isinstance(each, np.ndarray) else each.to_pylist() for _, each in chunk.cells]

@@ -7,7 +7,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.backend import Backend
 from karush.core.flow import Flow
-from karush.testing.promises import fresh, on_every_backend, require, require_close, require_tensors
+from karush.testing.promises import fresh, on_every_backend, require, require_close, require_storable, require_tensors
 
 
 def check_flow(flow: Any, /, **options: Any) -> None:
@@ -19,6 +19,7 @@ def check_flow(flow: Any, /, **options: Any) -> None:
 
 
 def _check(flow: Flow, backend: Backend) -> None:
+    require_storable(flow)
     random = np.random.default_rng(0)
     x = random.normal(size=(200, flow.features))
     context = random.normal(size=(200, width)) if (width := getattr(flow, "context", 0)) else None

@@ -11,7 +11,7 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.glm import GLM
-from karush.testing.promises import fresh, on_every_backend, require, require_close, require_tensors
+from karush.testing.promises import fresh, on_every_backend, require, require_close, require_storable, require_tensors
 
 _DRAWS = 20_000
 
@@ -25,6 +25,7 @@ def check_glm(family: Any, /, predictors: Sequence[float] = (0.4, 1.3), **option
 
 
 def _check(family: GLM, predictors: Sequence[float], backend: Backend) -> None:
+    require_storable(family)
     family.build(dtype="float64", seed=0)
     for predictor in predictors:
         eta = np.full((_DRAWS, family.outputs) if family.outputs else _DRAWS, predictor)

@@ -10,6 +10,8 @@ from karush.core import ops, registry
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.dispatch import get_backend, use_backend
+from karush.core.errors import InputError
+from karush.core.storage import Saveable, arguments_of
 
 
 def on_every_backend(check: Callable[[Backend], None]) -> None:
@@ -44,6 +46,14 @@ def require_close(actual: Tensor, expected: Tensor, tolerance: float, promise: s
     for worst in np.argsort(errors, axis=None)[-1:]:
         found = f"it gave {actual.flat[worst]:.8g} in place of {expected.flat[worst]:.8g}"
         require(errors.flat[worst] <= tolerance, promise, found)
+
+
+def require_storable(component: object) -> None:
+    try:
+        if not isinstance(component, Saveable):
+            arguments_of(component)
+    except InputError as error:
+        require(False, "a model that holds it can be saved", f"it cannot: {str(error).rstrip('.')}")
 
 
 def require_tensors(backend: Backend, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Array]) -> None:

@@ -28,7 +28,7 @@ def check_selector(selector: Any, /, **options: Any) -> None:
         candidates = Candidates(random.random(count).round(1), violations, tuple("abc"[:constraints]))
         before = copy.deepcopy(candidates)
         weights = np.asarray(made.select(candidates))
-        require(weights.shape == (count,), "there is a weight for each candidate", f"{count} got {weights.shape}")
+        require(weights.shape == (count,), "there is a weight for each candidate", f"the shape is {weights.shape}")
         require((weights >= 0).all(), "no weight is negative or NaN", f"they are {weights}")
         require_close(weights.sum(), 1.0, 1e-9, "the weights sum to 1")
         for name in ("objectives", "violations"):
