@@ -22,8 +22,9 @@ lint: venv
 docs: venv
 	$(BIN)/mkdocs build --strict --quiet
 
+# Each worker gets one thread, because thread pools that share a core wait on each other.
 test: lint docs
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --quiet
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --quiet
 
 bench: venv
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
