@@ -43,4 +43,5 @@ def test_it_opens_and_answers_as_it_did(name, backend):
     found = answers(name, ks.load(FOLDER / f"{name}.karush"))
     assert found.keys() == ANSWERS[name].keys()
     for what, expected in ANSWERS[name].items():
-        assert np.asarray(found[what]).tolist() == pytest.approx(expected, rel=1e-5), what
+        is_float = isinstance(expected[0], float)
+        assert np.asarray(found[what]).tolist() == (pytest.approx(expected, rel=1e-5) if is_float else expected), what

@@ -1,6 +1,7 @@
 """Every built-in passes the checks that outside authors get, and each check fails on a broken component."""
 
 import attrs
+import cvxpy
 import numpy as np
 import pytest
 
@@ -21,6 +22,23 @@ OPTIONS = {
 )
 def test_a_built_in_keeps_its_promises(kind, name):
     getattr(testing, f"check_{kind}")(name, **OPTIONS.get(name, {}))
+
+
+VECTOR = [0.9, -0.4, 0.6, 1.7]
+MATRIX = [[1.0, 0.2], [0.3, 2.0], [0.5, 0.7], [1.5, 0.1]]
+
+
+def projection():
+    x, u = cvxpy.Parameter(4), cvxpy.Variable(4)
+    problem = cvxpy.Problem(cvxpy.Minimize(cvxpy.sum_squares(u - x)), [cvxpy.norm(u) <= 1])
+    return {"problem": problem, "parameters": [x], "variables": [u]}
+
+
+@pytest.mark.parametrize("name", ks.available("node"))
+def test_a_built_in_node_keeps_its_promises(name):
+    inputs = {"qp": [np.eye(4), VECTOR], "least_squares": [MATRIX, VECTOR], "optimal_transport": [MATRIX]}
+    options = {"convex": projection(), "soft_top_k": {"k": 2}}
+    testing.check_node(name, *inputs.get(name, [VECTOR]), **options.get(name, {}))
 
 
 class WrongLogDeterminant(flows.AffineCoupling):

@@ -1,139 +1,99 @@
 """`karush fit`: from a job file to a saved model and a report."""
 
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import attrs
-import numpy as np
 
-from karush import glm
 from karush.cli.job import Job, check_outputs, check_page, read_job
+from karush.cli.models import dropped_columns, estimator_for
 from karush.cli.using import assess, labelled
-from karush.core import registry
 from karush.core.dispatch import get_backend, use_backend
-from karush.core.errors import InfeasibleError, InputError, check_choice, check_options
-from karush.core.optimizer import Optimizer
-from karush.estimators import ConstrainedClassifier, DIGLMClassifier, DIGLMRegressor
+from karush.core.errors import InfeasibleError, InputError
+from karush.estimators import ConstrainedClassifier
 from karush.estimators.base import TableEstimator
-from karush.plugins.training.schedules import Cosine
 from karush.report import Assessment, ClassifierAssessment, Report
 from karush.tables.reading import read_table
 from karush.tables.table import Table
 from karush.tables.writing import is_table
 from karush.terminal import Exit, show, show_json, tell
 
-_ELSEWHERE = {
-    "backend": "It goes at the top of the file.",
-    "columns": "It goes in [data].",
-    "offset": "It goes in [data].",
-    "seed": "Its name there is random_state.",
-    "estimator": "Only Python can give one.",
-    "on_infeasible": "An infeasible fit never saves a model.",
-}
-_COMPONENTS = {"solver": "solver", "selector": "selector", "surrogate": "surrogate", "family": "glm", "link": "link"}
-
 
 def run_job(path: Path, backend: str | None, as_json: bool) -> int:
     job = read_job(path)
-    train, test = path.parent / job.data.train, path.parent / job.data.test if job.data.test else None
-    output = path.parent / job.output if job.output else path.with_suffix(".karush")
-    page = path.parent / job.report if job.report else output.with_suffix(".html")
-    check_outputs([output, page], [path, train, test])
-    check_page(page)
-    if output.suffix and is_table(output):
-        raise InputError(f"output names the model's file, such as model.karush, but got the table {output}.")
-    backend = get_backend(backend=backend or job.backend).name
-
-    roles = {role: name for role in ("target", "weights") if (name := getattr(job.data, role))}
-    table = read_table(train, [*roles.values(), *job.data.drop], job.data.notation())
-    held_out = read_table(test, list(table.columns), job.data.notation()) if test else None
-    estimator = _estimator(job, table)
-    features, y, weights = labelled(estimator, table, roles)
-    features = features.without(_dropped(job, estimator, table) & features.columns.keys())
-    if held_out:
-        held_out.without([*features.columns, *roles.values()])  # A missing column shows now, and not after the fit.
-    with use_backend(backend):
-        estimator.fit(features, y, weights).roles_ = roles
-
-    if estimator.encoder_ and not as_json:
-        show(f"{estimator.encoder_.describe(features.columns)}\nmodel: {_kind_of(estimator)}\n")
+    files = _Files.of(job, path)
+    chosen = get_backend(backend=backend or job.backend)
+    table = read_table(files.train, [*job.data.roles.values(), *job.data.drop], job.data.notation())
+    held_out = read_table(files.test, list(table.columns), job.data.notation()) if files.test else None
+    with use_backend(chosen):
+        estimator = _fit(job, table, held_out)
     failure = _infeasibility(estimator)
     if not failure:
-        estimator.save(output)
-    assessments = [_as_training(estimator, assess(estimator, table, f"the training data, {train.name}"))]
-    unusable = None
-    if held_out:
-        try:
-            assessments.append(assess(estimator, held_out, f"the test data, {held_out.source}"))
-        except InputError as error:
-            unusable = f"The report leaves out {held_out.source}: {error}"
+        estimator.save(files.model)
+    assessments, unusable = _assessments(estimator, table, held_out)
     report = Report(f"The job {path.name}", assessments, estimator.history_, estimator.constraint_names)
-    report.save(page)
+    report.save(files.report)
+
     if as_json:
         parts = dict(zip(("train", "test"), (each.summary() for each in assessments), strict=False))
-        show_json({"feasible": not failure, "model": None if failure else str(output), "report": str(page), **parts})
+        written = {"model": None if failure else str(files.model), "report": str(files.report)}
+        show_json({"feasible": not failure, **written, **parts})
     else:
-        show(f"{report}\n\n{'No model was saved' if failure else f'The model is {output}'}. The report is {page}.")
+        saved = "No model was saved" if failure else f"The model is {files.model}"
+        show(f"{_description(estimator)}\n\n{report}\n\n{saved}. The report is {files.report}.")
     for problem in filter(None, (failure, unusable)):
         tell(f"error: {problem}")
     return Exit.INFEASIBLE if failure else Exit.BAD_INPUT if unusable else 0
 
 
-def _dropped(job: Job, estimator: TableEstimator, table: Table) -> set[str]:
-    """A column that a constraint names stays, as it is no feature anyway."""
-    dropped = set(map(table.name, job.data.drop))
-    if isinstance(estimator, ConstrainedClassifier):
-        if table.name(job.data.target) in (groups := set(map(table.name, estimator.problem.columns))):
-            raise InputError(f"A constraint cannot name the target {job.data.target!r}. Use a rate such as recall().")
-        return dropped if estimator.use_groups else dropped - groups
-    return dropped
+@attrs.frozen
+class _Files:
+    train: Path
+    test: Path | None
+    model: Path
+    report: Path
+
+    @classmethod
+    def of(cls, job: Job, path: Path) -> Self:
+        train, test = path.parent / job.data.train, path.parent / job.data.test if job.data.test else None
+        model = path.parent / job.output if job.output else path.with_suffix(".karush")
+        report = path.parent / job.report if job.report else model.with_suffix(".html")
+        check_outputs([model, report], [path, train, test])
+        check_page(report)
+        if model.suffix and is_table(model):
+            raise InputError(f"output names the model's file, such as model.karush, but got the table {model}.")
+        return cls(train, test, model, report)
 
 
-def _kind_of(estimator: TableEstimator) -> str:
-    family = getattr(estimator.model_, "family", None)
-    return type(estimator).__name__ + (f" with the {type(family).__name__} family" if family else "")
+def _fit(job: Job, table: Table, held_out: Table | None) -> TableEstimator:
+    estimator, roles = estimator_for(job, table), job.data.roles
+    features, y, weights = labelled(estimator, table, roles)
+    features = features.without(dropped_columns(job, estimator, table) & features.columns.keys())
+    if held_out:
+        held_out.without([*features.columns, *roles.values()])  # A missing column shows now, and not after the fit.
+    estimator.fit(features, y, weights).roles_ = roles
+    return estimator
 
 
-def _estimator(job: Job, table: Table) -> TableEstimator:
-    options = {key: _argument(key, value) for key, value in job.model.items() if key != "kind"}
-    kind: type[TableEstimator]
-    fixed: dict[str, Any]
-    if job.model["kind"] == "constrained":
-        if job.data.offset:
-            raise InputError("offset is for a model of the kind 'diglm'.")
-        kind, fixed = ConstrainedClassifier, {"on_infeasible": "keep"}
-        options = {"compare": True} | options
-    else:
-        kind = DIGLMClassifier if _has_classes(options.get("family"), table, job.data.target) else DIGLMRegressor
-        fixed = {"offset": job.data.offset}
-    for key in options:
-        check_choice("key in [model]", key, [name for name in kind().get_params() if name not in _ELSEWHERE])
-    return kind(columns=job.data.columns, **options, **fixed)
-
-
-def _argument(key: str, value: Any) -> Any:
-    """A table such as { name = "adam", learning_rate = 0.1 } gives a component with options."""
-    if key in _ELSEWHERE:
-        raise InputError(f"[model] takes no {key!r}. {_ELSEWHERE[key]}")
-    if key == "optimizer" and isinstance(value, dict):
-        check_options(Optimizer, value)
-        return Optimizer(**{"schedule": Cosine(), **value})
-    if key in _COMPONENTS and isinstance(value, dict):
-        options = dict(value)
+def _assessments(
+    estimator: TableEstimator, table: Table, held_out: Table | None
+) -> tuple[list[Assessment], str | None]:
+    """Test rows that cannot be used do not cost the fit its report. The second result says what was wrong."""
+    assessments = [_as_training(estimator, assess(estimator, table, f"the training data, {table.source}"))]
+    if held_out:
         try:
-            return registry.create(_COMPONENTS[key], str(options.pop("name", "")), **options)
-        except TypeError as error:
-            raise InputError(f"The options of {key} do not fit: {error}") from error
-    return value
+            assessments.append(assess(estimator, held_out, f"the test data, {held_out.source}"))
+        except InputError as error:
+            return assessments, f"The report leaves out {held_out.source}: {error}"
+    return assessments, None
 
 
-def _has_classes(family: Any, table: Table, target: str) -> bool:
-    if family is not None:
-        return family in ("bernoulli", "categorical") or isinstance(family, glm.Bernoulli | glm.Categorical)
-    if table.kind(target) != "number":
-        return True
-    numbers = table.numbers(target)
-    return len(np.unique(numbers[~np.isnan(numbers)])) == 2
+def _description(estimator: TableEstimator) -> str:
+    columns = [estimator.encoder_.describe(estimator.feature_names_in_)] if estimator.encoder_ else []
+    family = getattr(estimator.model_, "family", None)
+    return "\n".join(
+        [*columns, f"model: {type(estimator).__name__}{f', {type(family).__name__} family' * bool(family)}"]
+    )
 
 
 def _infeasibility(estimator: TableEstimator) -> str | None:

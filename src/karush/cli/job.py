@@ -34,6 +34,10 @@ class Data:
     decimal: str | None = _typed(str, "text")
     date_order: str | None = _typed(str, "text")
 
+    @property
+    def roles(self) -> dict[str, str]:
+        return {"target": self.target} | ({"weights": self.weights} if self.weights else {})
+
     def notation(self) -> Notation:
         return Notation(self.decimal, self.date_order)
 

@@ -25,6 +25,7 @@ def on_every_backend(check: Callable[[Backend], None]) -> None:
 
 def fresh(kind: str, component: Any, interface: type, /, **options: Any) -> Any:
     """A new instance, since a module stays on the backend of its first use."""
+    options = copy.deepcopy(options)
     if isinstance(component, str):
         made = registry.create(kind, component, **options)
     else:
