@@ -25,6 +25,13 @@ class Network(ABC):
     def inputs(self, x: Array) -> Tensor:
         """`x` in the dtype and on the device that the model takes."""
 
+    def penalty(self) -> Tensor | None:
+        """What the model itself adds to its objective after a call, as regularisers do."""
+        return None
+
+    def refresh(self) -> None:  # noqa: B027
+        """Renew whatever the model derives from frozen values, once those have been loaded."""
+
 
 class Networks(ABC):
     @abstractmethod

@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from karush.backends.tensorflow import ops
 from karush.core.arrays import Array, Tensor
@@ -31,6 +32,13 @@ def _seed(model: Any, random: np.random.Generator) -> None:
                 part.seed = int(random.integers(2**31))
 
 
+def _refresh(model: Any) -> None:
+    """A normalisation layer computes with copies of its weights."""
+    for layer in model._flatten_layers():
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
+
+
 class KerasNetwork(Network):
     def __init__(self, model: Any, example: Array) -> None:
         self.model, self._example = model, np.zeros_like(example)
@@ -39,10 +47,20 @@ class KerasNetwork(Network):
         self._dtype = "float64" if any(layer.dtype == "float64" for layer in layers) else "float32"
         self(self.inputs(example))  # Layers that are not built make their weights here.
         self.variables = [variable.value for variable in model.trainable_variables]
+        for variable in model.trainable_variables:
+            # A Keras optimiser projects onto a variable's constraint, which the bare variable lacks.
+            variable.value._constraint = variable.constraint
         self.buffers = [variable.value for variable in model.non_trainable_variables]
 
     def __call__(self, x: Tensor, training: bool = False) -> Tensor:
         return self.model(x, training=training)
+
+    def penalty(self) -> Tensor | None:
+        losses = [tf.reduce_sum(ops.convert(loss, self._dtype)) for loss in self.model.losses]
+        return tf.add_n(losses) if losses else None
+
+    def refresh(self) -> None:
+        _refresh(self.model)
 
     def copy(self) -> Any:
         own = {type(layer).__name__: type(layer) for layer in self.model._flatten_layers()}
@@ -53,6 +71,7 @@ class KerasNetwork(Network):
             return None
         clone(self.inputs(self._example))
         clone.set_weights(self.model.get_weights())
+        _refresh(clone)
         return clone
 
     def inputs(self, x: Array) -> Tensor:

@@ -16,7 +16,7 @@ from karush.plugins.rates.criteria import AUCS, area_and_proxy, mean_loss
 from karush.plugins.rates.expressions import Criterion
 from karush.plugins.rates.program import Program
 from karush.plugins.rates.scoring import as_scores, find_bias, label_tensor, model_loss, require_logits, score
-from karush.plugins.rates.surrogates import Surrogate, indicators, surrogate_gradient, surrogate_loss
+from karush.plugins.rates.surrogates import Surrogate, centred, indicators, surrogate_gradient, surrogate_loss
 from karush.plugins.rates.variants import RateMeasurement, gather_variants, measure_with_variants
 from karush.plugins.training.feed import Minibatches
 
@@ -78,12 +78,14 @@ class BoundProblem(Problem):
         counts = ops.segment_sum(_scaled(indicators(plain), weights), cells, counter.cells)
         learns = bool(side) or (training and self.validation is None)
         objective, violations, pull = self._outputs(counter(_scaled(counts, scale)), scale == 1, learns)
+        penalty = self.network.penalty() if training else None
         extras = [self._criterion(criterion, factor, batch, scores) for criterion, factor in self._factors.items()]
+        proxies = [proxy for _, proxy in extras] + ([] if penalty is None else [ops.asarray(penalty, scores)])
 
         def loss(multipliers: Tensor) -> Tensor:
-            by_cell = _scaled(counter.pull(pull(ops.asarray(multipliers, plain))), scale)
+            by_cell = _scaled(centred(counter.pull(pull(ops.asarray(multipliers, plain)))), scale)
             total = self._loss(scores, plain, _scaled(ops.take(by_cell, cells), weights))
-            for _, proxy in extras:
+            for proxy in proxies:
                 total = total + ops.asarray(multipliers[0], proxy) * proxy
             return total
 

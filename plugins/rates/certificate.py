@@ -147,5 +147,5 @@ def _rounded(rows: float) -> int:
 
 def _cells(each: Finding) -> tuple[str, ...]:
     numbers = (f"{np.clip(number, -1e6, 1e6):+.4f}" for number in (each.violation, each.low, each.high))
-    advice = f": about {each.rows_needed:,} held-out rows are needed" if each.rows_needed else ""
+    advice = f": about {each.rows_needed:,} held-out rows are needed in all" if each.rows_needed else ""
     return each.name, *numbers, f"{each.rows:,.0f}", each.status + advice

@@ -11,7 +11,7 @@ from karush.core import ops, registry
 from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import backend_of, use_backend
 from karush.core.errors import InfeasibleError, InputError, check_choice
-from karush.core.selector import Candidates, CandidateSelector
+from karush.core.selector import TOLERANCE, Candidates, CandidateSelector
 from karush.core.solver import History, Snapshot
 from karush.core.storage import Record, Saveable
 from karush.plugins.rates.certificate import Certificate, Sketch, certify, check_confidence
@@ -20,7 +20,7 @@ from karush.plugins.rates.outside import ThresholdScorer
 from karush.plugins.rates.parts import Provenance
 from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.program import Program
-from karush.plugins.rates.rows import Dataset, Rows, label_array, require_columns
+from karush.plugins.rates.rows import Dataset, Reader, Rows, by_name, label_array, require_columns
 from karush.plugins.rates.scorers import NetworkScorer, Scorer
 from karush.plugins.rates.verdict import Verdict, judge
 
@@ -100,10 +100,15 @@ class Classifier(Saveable):
         key: Any = None,
         datasets: Mapping[str, Dataset] | None = None,
     ) -> Verdict:
-        """Count the objective and the constraints on these rows."""
+        """Count the objective and the constraints on these rows. A group that they lack is `unchecked`."""
         program = self.problem.program(self._rows(Dataset(x, y, groups, weights, key), datasets), self.classes)
         program.require_rows("rows given")
-        return verdict_on(self.problem, self._mixture, program)
+        absent = (
+            ", ".join(map(str, group))
+            for tree, found in program.groups.items()
+            for group in {*map(tuple, self._provenance.groups.get(tree, ()))} - {*found}
+        )
+        return attrs.evolve(verdict_on(self.problem, self._mixture, program), unchecked=tuple(sorted({*absent})))
 
     def certify(
         self,
@@ -149,7 +154,7 @@ class Classifier(Saveable):
                 )
                 raise InfeasibleError(
                     f"No classifier was found that meets the constraints on the {place} rows. The closest breaks "
-                    f"{listed}{'; ...' * (len(names) > 10)}. Loosen them, or try more steps or a larger model. "
+                    f"{listed}{'; ...' * (len(names) > 10)}. {self._advice(verdict)} "
                     "on_infeasible='keep' returns that classifier.",
                     names,
                     self,
@@ -178,7 +183,12 @@ class Classifier(Saveable):
             candidates=Candidates(**record["candidates"]),
             weights=weights,
             mixture=Mixture(scorer, members, weights[weights > 0], record["salt"]),
-            provenance=Provenance(provenance["groups"], provenance["digest"], Sketch(**provenance["sketch"])),
+            provenance=Provenance(
+                provenance["groups"],
+                provenance["digest"],
+                Sketch(**provenance["sketch"]),
+                provenance.get("features", ()),
+            ),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -192,12 +202,22 @@ class Classifier(Saveable):
         parts = [f"Classifier on {count} snapshot{'s' * (count > 1)}", self.verdict, self.certificate]
         return "\n".join(str(part) for part in parts if part)
 
+    def _advice(self, verdict: Verdict) -> str:
+        if self.certificate and not self.certificate.certified:
+            return (
+                f"That counts the {self.certificate.rows:,.0f} rows that confidence= kept out of the fit. "
+                "Loosen the constraints, add rows, or fit on all rows without confidence=."
+            )
+        if all(violation <= TOLERANCE for violation in verdict.violations.values()):
+            return "They hold in expectation, but identical rows get one decision: pass key= to tell them apart."
+        return "Loosen them, scale the features, or try more steps or a larger model."
+
     def _whole_record(self) -> Record:
         candidates, provenance = self.candidates, self._provenance
         return {
             "problem": self.problem.to_record(),
             "classes": self.classes if self.classes.dtype.kind in "biuf" else self.classes.tolist(),
-            "scorer": self._mixture.scorer.to_record(),
+            "scorer": self._mixture.scorer.to_record(self.heaviest),
             "members": [list(member) for member in self._mixture.members],
             "weights": self.weights,
             "salt": self._mixture.salt,
@@ -209,14 +229,18 @@ class Classifier(Saveable):
             "provenance": {**attrs.asdict(provenance, recurse=False), "sketch": attrs.asdict(provenance.sketch)},
         }
 
+    @property
+    def _reader(self) -> Reader:
+        return by_name(self._mixture.scorer.read, self._provenance.features)
+
     def _features(self, data: Dataset) -> Rows:
         require_columns(self.columns, data)
-        return self._mixture.scorer.read(data, self.columns)
+        return self._reader(data, self.columns)
 
     def _rows(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> Rows:
         # A mask or a baseline that was given as an array describes the training rows, and no others.
         is_training = bool(self.problem.attached) and self._features(data).digest == self._provenance.digest
-        return self.problem.read(self._mixture.scorer.read, data, datasets, self.columns, is_training)
+        return self.problem.read(self._reader, data, datasets, self.columns, is_training)
 
 
 def verdict_on(problem: RateProblem, mixture: Mixture, program: Program) -> Verdict:
@@ -231,7 +255,10 @@ def _scorer(record: Record, labels: Any, values: list[Array], architecture: Any)
     classes = labels if isinstance(labels, np.ndarray) else label_array(labels)
     if record["kind"] == "thresholds":
         return ThresholdScorer(model, classes, record["columns"], record["groups"])
-    return NetworkScorer.restored(model, record["example"], classes, values)
+    scorer = NetworkScorer.restored(model, record["example"], classes, values)
+    if record["model"] is None and "output" in record:
+        scorer.require_output(values, record["output"])
+    return scorer
 
 
 def _rebuild(record: Record, backend: str | None) -> Classifier:

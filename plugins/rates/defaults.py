@@ -44,6 +44,11 @@ class Settings:
         )
 
 
+def multiplier_pace(steps: int | None) -> float:
+    """How much faster the multipliers must move to reach their level within a short fit."""
+    return math.sqrt(_LEAST_STEPS / np.clip(steps, _LEAST_STEPS / 10, _LEAST_STEPS)) if isinstance(steps, int) else 1.0
+
+
 def _batch_size(problem: BoundProblem, parameters: int) -> int:
     """Enough rows to see a few from the smallest group in every step, as far as that is affordable."""
     program = problem.program

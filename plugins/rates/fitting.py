@@ -18,7 +18,7 @@ from karush.core.selector import CandidateSelector
 from karush.core.solver import Callback, Solver, Training
 from karush.plugins.rates.certificate import slack_needed
 from karush.plugins.rates.classifier import Classifier
-from karush.plugins.rates.defaults import Settings
+from karush.plugins.rates.defaults import Settings, multiplier_pace
 from karush.plugins.rates.outside import ThresholdScorer
 from karush.plugins.rates.parts import Parts
 from karush.plugins.rates.problem import RateProblem
@@ -80,7 +80,7 @@ def fit(
         raise InputError(f"fit takes the model and then a rates.RateProblem, but got {problem!r:.200}.")
     check_choice("on_infeasible", on_infeasible, ("raise", "keep"))
     selector = registry.resolve("selector", selector, CandidateSelector)
-    solver, classes = _solver(solver, multiplier_optimizer), find_classes(y, positive)
+    solver, classes = _solver(solver, multiplier_optimizer, steps), find_classes(y, positive)
     common, data = Training(callback=callback, seed=seed, checkpoint=checkpoint), Dataset(x, y, groups, weights, key)
     split = partial(Parts.of, problem, classes, data, datasets, validation, confidence, seed)
     route: Route
@@ -103,10 +103,14 @@ def fit(
     return classifier if on_infeasible == "keep" else classifier.require_feasible()
 
 
-def _solver(given: str | Solver, multiplier_optimizer: str | Optimizer | None) -> Solver:
+def _solver(given: str | Solver, multiplier_optimizer: str | Optimizer | None, steps: int | None) -> Solver:
     solver: Any = registry.resolve("solver", given, Solver)
+    has_multipliers = attrs.has(type(solver)) and "optimizer" in attrs.fields_dict(type(solver))
+    usual = solver.optimizer if has_multipliers and isinstance(given, str) else None
+    if multiplier_optimizer is None and isinstance(usual, Optimizer):
+        multiplier_optimizer = attrs.evolve(usual, learning_rate=usual.learning_rate * multiplier_pace(steps))
     if multiplier_optimizer is not None:
-        if not (attrs.has(type(solver)) and "optimizer" in attrs.fields_dict(type(solver))):
+        if not has_multipliers:
             raise InputError(f"{solver!r} has no multipliers for multiplier_optimizer={multiplier_optimizer!r}.")
         solver = attrs.evolve(solver, optimizer=multiplier_optimizer)
     return cast(Solver, solver)

@@ -71,7 +71,7 @@ class ThresholdScorer(Scorer):
         """The threshold for each group."""
         return dict(zip(map(_shown, self.groups), values[0].tolist(), strict=True))
 
-    def to_record(self) -> Record:
+    def to_record(self, values: Snapshot) -> Record:
         layout = {"columns": self.columns, "groups": self.groups}
         return {"kind": "thresholds", "model": self.source, "needs_model": self.source is not None, **layout}
 

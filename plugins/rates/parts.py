@@ -1,6 +1,6 @@
 """Divides the rows given to a fit between training, validation and a certificate."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from karush.plugins.rates.certificate import Sketch, check_confidence, require_c
 from karush.plugins.rates.grouping import KnownGroups
 from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.program import Program
-from karush.plugins.rates.rows import Dataset, Reader, Rows
+from karush.plugins.rates.rows import Dataset, Reader, Rows, by_name, feature_names
 
 CERTIFYING_SHARE = 0.4
 
@@ -25,6 +25,8 @@ class Provenance:
     groups: KnownGroups
     digest: str
     sketch: Sketch
+    features: Sequence[str]
+    """The names of the columns of x, if it was a data frame."""
 
 
 @attrs.frozen(eq=False)
@@ -51,6 +53,8 @@ class Parts:
         reader: Reader,
         columns: Collection[str] = (),
     ) -> Self:
+        features = feature_names(data.x)
+        reader = by_name(reader, features)
         checked = given = problem.program(problem.read(reader, data, datasets, columns), classes)
         given.require_rows("training rows")
 
@@ -73,7 +77,8 @@ class Parts:
             held_out = program(problem.read(reader, _dataset(validation), datasets, columns, False), "validation rows")
         seen = [given.rows, *([held_out.rows] if held_out and training is checked else [])]
         digest = reader(data, ()).digest if problem.attached else ""
-        return cls(given, checked, training, held_out, certifying, Provenance(given.groups, digest, Sketch.of(seen)))
+        provenance = Provenance(given.groups, digest, Sketch.of(seen), features)
+        return cls(given, checked, training, held_out, certifying, provenance)
 
 
 def _share(given: Real) -> float:

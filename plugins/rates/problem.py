@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import attrs
+import numpy as np
 
 from karush.core import registry
 from karush.core.arrays import Array
@@ -13,8 +14,18 @@ from karush.core.errors import InputError, unknown
 from karush.core.storage import Record
 from karush.plugins.rates.bound import BoundProblem
 from karush.plugins.rates.columns import Column
-from karush.plugins.rates.expressions import Constraint, Criterion, Expression, Extreme, Quotient, Rate
+from karush.plugins.rates.expressions import (
+    Comparison,
+    Constraint,
+    Criterion,
+    Expression,
+    Extreme,
+    Quotient,
+    Rate,
+    as_number,
+)
 from karush.plugins.rates.grouping import KnownGroups
+from karush.plugins.rates.pieces import interval
 from karush.plugins.rates.program import Program, leaves_of
 from karush.plugins.rates.rows import (
     Dataset,
@@ -62,7 +73,18 @@ def _constraint(given: Any) -> Constraint:
         raise InputError(f"{inside[0]} can only be an objective, but it is in the constraint {found}.")
     if not leaves_of(*_sides(found)):
         raise InputError(f"The constraint {found} has no rate in it.")
+    for _, comparison in found.parts:
+        _refuse_percentage(found, comparison)
     return found
+
+
+def _refuse_percentage(constraint: Constraint, comparison: Comparison) -> None:
+    """A floor a little above 1, as at the end of a sweep, is left to come out as infeasible."""
+    share, bound = comparison.left, as_number(comparison.right) or 0
+    if bound <= (1 if comparison.sense == "<=" else 2) or any(isinstance(node, Quotient) for node in share.walk()):
+        return
+    if interval(share, dict.fromkeys(leaves_of(share), (np.zeros(()), np.ones(()))))[1] <= 1:
+        raise InputError(f"In {constraint}, the left side is never above 1. For {bound:g}%, write {bound / 100:g}.")
 
 
 def _sides(constraint: Constraint) -> list[Expression]:

@@ -140,6 +140,8 @@ def stack(parts: Sequence[Rows]) -> Rows:
 
 
 def read_features(data: Any) -> Array:
+    if isinstance(data, Mapping):
+        raise InputError("x must be one array, but got a dict. Join the inputs, and split them inside the model.")
     try:
         x = host_array(data)
         x = x if x.dtype.kind in "biuf" else x.astype(float)
@@ -155,6 +157,26 @@ def read_features(data: Any) -> Array:
             place = f"row {start + row}, column {', '.join(map(str, column))}"
             raise InputError(f"x must be finite, but has {block[row, *column]} at {place}.")
     return x
+
+
+def feature_names(x: Any) -> tuple[str, ...]:
+    """A data frame's column names, if they are distinct text."""
+    names = tuple(getattr(x, "columns", ()))
+    return names if all(isinstance(name, str) for name in names) and len(set(names)) == len(names) else ()
+
+
+def by_name(reader: Reader, features: Sequence[str]) -> Reader:
+    """`reader`, with a data frame's columns put in the order of `features`."""
+
+    def read(data: Dataset, columns: Collection[str]) -> Rows:
+        found = feature_names(data.x)
+        if len(found) != len(features) or found == tuple(features):
+            return reader(data, columns)
+        if missing := [name for name in features if name not in found]:
+            raise InputError(f"x needs the columns of the fit. {unknown('column', missing[0], found)}")
+        return reader(attrs.evolve(data, x=data.x[list(features)]), columns)
+
+    return read
 
 
 def named_columns(groups: Any) -> Mapping[str, Any]:

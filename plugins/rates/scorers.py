@@ -9,7 +9,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.backend import Backend
-from karush.core.dispatch import get_backend
+from karush.core.dispatch import backend_of, get_backend
 from karush.core.errors import InputError
 from karush.core.module import Module
 from karush.core.network import Network
@@ -17,12 +17,14 @@ from karush.core.solver import Snapshot
 from karush.core.storage import Record
 from karush.plugins.rates.expressions import Criterion
 from karush.plugins.rates.rows import Dataset, Rows, read_rows
-from karush.plugins.rates.scoring import criterion_value, decide, score
+from karush.plugins.rates.scoring import criterion_value, decide, output_with, score
 from karush.plugins.training.networks import as_network, assign_values, current_values, holding
 
 _NEAR_TIE = 64
 """In units of rounding error."""
 _MOST_EXACT_TIES = 16
+_ROUNDING = 0.01
+"""How far two devices may differ in a model's output."""
 
 
 class Scorer(ABC):
@@ -49,8 +51,8 @@ class Scorer(ABC):
         return 0.0
 
     @abstractmethod
-    def to_record(self) -> Record:
-        """Its "model" is the object itself, which the caller drops if it cannot be stored."""
+    def to_record(self, values: Snapshot) -> Record:
+        """With one candidate's `values`. Its "model" is the object, which the caller drops if it cannot be stored."""
 
 
 @attrs.frozen(eq=False)
@@ -66,6 +68,11 @@ class NetworkScorer(Scorer):
     @classmethod
     def of(cls, model: Any, rows: Rows, classes: Array, x: Any, backend: str | Backend | None, seed: int) -> Self:
         """Get `model` ready to train on `rows`. `x` is the features as they were given."""
+        if not isinstance(model, Module) and not backend_of(model):
+            raise InputError(
+                f"To train, a model must be a karush.Module, torch.nn.Module or keras.Model, but got {model!r:.200}. "
+                "To constrain a fitted estimator, a function or scores, pass solver='thresholds'."
+            )
         chosen = get_backend(model, x, backend=backend)
         if isinstance(model, Module) and hasattr(model, "prepare"):
             labelled = rows.labels >= 0
@@ -80,6 +87,7 @@ class NetworkScorer(Scorer):
         if saved not in (own, [*own, ()]):
             raise InputError(f"its parameters have the shapes {saved!r:.200}, but the architecture has {own!r:.200}.")
         assign_values(network, values[: len(own)])
+        network.refresh()
         return cls(network, classes, example)
 
     def read(self, data: Dataset, columns: Collection[str]) -> Rows:
@@ -124,8 +132,21 @@ class NetworkScorer(Scorer):
         assign_values(self.network, values[: self.size])
         return self.network.model
 
-    def to_record(self) -> Record:
-        return {"kind": "network", "model": self.network.model, "needs_model": True, "example": self.example}
+    def to_record(self, values: Snapshot) -> Record:
+        model = {"kind": "network", "model": self.network.model, "needs_model": True}
+        return {**model, "example": self.example, "output": self._output(values)}
+
+    def require_output(self, values: Snapshot, saved: Array) -> None:
+        """Parameters of the right shapes may still belong to other activations, or to other fixed constants."""
+        found = self._output(values)
+        if found.shape != saved.shape or not np.allclose(found, saved, _ROUNDING, _ROUNDING, equal_nan=True):
+            raise InputError(
+                f"the architecture is not the one that was fitted. With the saved parameters it gives "
+                f"{found.ravel()[:3]} for a row of zeros, where that one gave {saved.ravel()[:3]}."
+            )
+
+    def _output(self, values: Snapshot) -> Array:
+        return output_with(self.network, values[: self.size], self.example)
 
 
 def _near_ties(scores: Array, shift: float) -> Array:

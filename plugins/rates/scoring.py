@@ -1,6 +1,7 @@
 """Runs a network on many rows, and finds out what kind of scores it gives."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -92,11 +93,11 @@ def find_bias(network: Network, example: Array) -> int | None:
     """The position of a variable that is simply added to the outputs, if there is one."""
     # The weight of a constant feature could pass for a bias, so rows of zeros are tried as well.
     values, example = current_values(network), np.concatenate([example, np.zeros_like(example[:1])])
-    before = _output(network, values, example)
+    before = output_with(network, values, example)
     fitting = [index for index in range(len(network.variables)) if values[index].size == before[0].size]
 
     def adds(index: int, shift: float) -> bool:
-        after = _output(network, [*values[:index], values[index] + shift, *values[index + 1 :]], example)
+        after = output_with(network, [*values[:index], values[index] + shift, *values[index + 1 :]], example)
         scale = np.abs(before).max() + 1
         return bool(np.allclose(after - before, shift, rtol=0, atol=1e-3 + 1e-5 * scale))
 
@@ -112,7 +113,7 @@ def require_logits(network: Network, example: Array) -> None:
             for each in values[:count]
         ]
         for trial in (drawn, [-each for each in drawn]):
-            output = _output(network, [*trial, *values[count:]], example)
+            output = output_with(network, [*trial, *values[count:]], example)
             if ((output < 0) | (output > 1)).any() or np.isnan(output).all():
                 return
     raise InputError(
@@ -121,6 +122,6 @@ def require_logits(network: Network, example: Array) -> None:
     )
 
 
-def _output(network: Network, values: list[Array], example: Array) -> Array:
+def output_with(network: Network, values: Sequence[Array], example: Array) -> Array:
     with holding(network, values), get_backend(network.model).no_gradients():
         return ops.to_numpy(network(network.inputs(example))).astype(float)

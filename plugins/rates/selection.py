@@ -22,7 +22,8 @@ from karush.plugins.rates.scorers import Scorer
 from karush.plugins.selectors.best import Best
 
 _ROUNDS = 6
-_MARGIN_SHARES = (1.0, 0.75, 0.5, 0.25, 0.0)
+_MARGIN_SHARES = (1.0, 0.75, 0.5, 0.25, 0.15, 0.08, 0.0)
+_NOTABLE_LOSS = 1e-3
 
 
 @attrs.frozen(eq=False)
@@ -31,6 +32,8 @@ class Attempt:
     mixture: Mixture
     shortfall: Array
     """Each constraint's largest excess, expected or drawn, on any of the rows that must meet it."""
+    loss_in_drawing: float
+    """How much worse the objective is on the drawn decisions than in expectation."""
 
     @property
     def worst(self) -> float:
@@ -56,7 +59,7 @@ class Selection:
         for candidates, snapshots in self._offers(selector):
             for attempt in self._attempts(selector, candidates, snapshots):
                 if attempt.worst <= TOLERANCE:
-                    return candidates, attempt
+                    return candidates, self._or_single(selector, candidates, snapshots, attempt)
                 tried.append((candidates, attempt))
         return min(tried, key=lambda pair: pair[1].worst)
 
@@ -111,6 +114,20 @@ class Selection:
         # One snapshot leaves nothing to chance.
         yield self._try(Best().select(candidates), snapshots)
 
+    def _or_single(
+        self, selector: CandidateSelector, candidates: RateCandidates, snapshots: Sequence[Snapshot], mixed: Attempt
+    ) -> Attempt:
+        """Identical rows are drawn as one, so with few distinct rows a mixture may decide worse than one candidate."""
+        if not selector.takes_variants or mixed.loss_in_drawing < _NOTABLE_LOSS:
+            return mixed
+        tightened = candidates.tightened(self._first(selector, candidates)[1])
+        objective, violations = tightened.mix(weights := Best().select(tightened))
+        drawn = tightened.mix(mixed.weights)[0] + mixed.loss_in_drawing
+        if violations.max(initial=objective - drawn) > TOLERANCE:
+            return mixed
+        single = self._try(weights, snapshots)
+        return single if single.worst <= TOLERANCE else mixed
+
     def _first(self, selector: CandidateSelector, candidates: RateCandidates) -> tuple[Array, Array]:
         """The weights under as much of the margins as the candidates can bear."""
         for share in _MARGIN_SHARES if self.margins.any() else (0.0,):
@@ -126,8 +143,9 @@ class Selection:
             self.scorer, [snapshots[index] for index in np.flatnonzero(weights).tolist()], weights[weights > 0]
         )
         mixture = salted(mixture, programs, np.random.default_rng(self.seed))
-        excess = [program.excess(ratio(*program.counts(mixture.tables(program))))[1] for program in programs]
-        return Attempt(weights, mixture, np.max(excess, (0, 1)))
+        outcomes = [program.excess(ratio(*program.counts(mixture.tables(program)))) for program in programs]
+        expected, drawn = outcomes[-1][0]
+        return Attempt(weights, mixture, np.max([excess for _, excess in outcomes], (0, 1)), float(drawn - expected))
 
 
 def _select(selector: CandidateSelector, candidates: RateCandidates) -> Array:

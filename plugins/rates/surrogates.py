@@ -1,5 +1,6 @@
 """Differentiable stand-ins for a wrong decision, and the loss that they make of per-row costs."""
 
+import math
 from abc import ABC, abstractmethod
 
 import attrs
@@ -69,12 +70,23 @@ def surrogate_loss(surrogate: Surrogate, scores: Tensor, costs: Tensor) -> Tenso
     """A bound on the total cost of the decisions above that of the cheapest ones, times `surrogate(0)`.
 
     For two classes, `scores` and `costs` are (n,), and a cost is that of a positive decision less that of a negative
-    one. For k classes, both are (n, k), and each class is charged what it would save whenever it is not chosen.
+    one. For k classes, both are (n, k) and the costs are `centred`. The cheapest class is charged what it would save
+    whenever it is not chosen, and a costly one its cost whenever it is.
     """
     if len(scores.shape) == 1:
         return ops.matmul(ops.asarray(abs(costs), scores), surrogate(ops.asarray(ops.sign(costs), scores) * scores))
-    savings = ops.asarray(ops.max(costs, 1, keepdims=True) - costs, scores)
-    return ops.sum(savings * surrogate(_rivals(scores) - scores))
+    # A chosen class may trail the log-sum-exp of its k - 1 rivals by log(k - 1).
+    allowance = ops.asarray(costs > 0, costs) * math.log(scores.shape[1] - 1)
+    leads = ops.asarray(ops.sign(costs), scores) * (scores - _rivals(scores)) + ops.asarray(allowance, scores)
+    return ops.sum(ops.asarray(abs(costs), scores) * surrogate(leads))
+
+
+def centred(costs: Tensor) -> Tensor:
+    """Each row's costs of k classes, less its second lowest.
+
+    Then only the cheapest class is pulled up, so a model that always chooses it firmly has no loss left.
+    """
+    return costs if len(costs.shape) == 1 else costs - ops.sort(costs)[:, 1:2]
 
 
 def surrogate_gradient(surrogate: Surrogate, scores: Tensor, costs: Tensor) -> Tensor | None:

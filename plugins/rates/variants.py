@@ -81,10 +81,12 @@ def _promising(program: Program, scores: Array) -> tuple[Array, Array]:
     tables = by_cell.reshape(len(cuts), -1)
     objectives, excess = program.excess(ratio(*program.counts(tables)))
     worst, distances = excess.max(1, initial=TOLERANCE), np.abs(np.arange(len(cuts)) - np.searchsorted(cuts, 0))
-    best = np.lexsort((distances, objectives, worst))[0]
+    # Of equal cuts, take the one that leaves the most room. Under an AUC all are equal, and that would be a constant.
+    is_blind = ignores_threshold(program.criteria)
+    best = np.lexsort((distances, distances if is_blind else excess.max(1, initial=-np.inf), objectives, worst))[0]
     # Often only a constant is feasible by itself, while a mixture wants cuts that are good and nearly so.
     compromise = np.lexsort((distances, objectives + worst * _PRICE))[0]
-    if ignores_threshold(program.criteria):
+    if is_blind:
         picks = np.array([best])
     else:
         curve = np.array([tally.labels == 1, tally.labels != 1]) @ by_cell[..., 0].T

@@ -62,6 +62,8 @@ class Verdict(Outcome):
     rows: float
     constant: bool
     """Whether every row got the same decision."""
+    unchecked: tuple[str, ...] = ()
+    """The groups of the fit that have no row here, and about which the verdict says nothing."""
 
     @property
     def broken(self) -> tuple[str, ...]:
@@ -71,7 +73,8 @@ class Verdict(Outcome):
     def from_record(cls, record: Record) -> "Verdict":
         """The reverse of `attrs.asdict`."""
         requirements = tuple(Requirement(**each) for each in record["requirements"])
-        return cls(**{**record, "decisions": Outcome(**record["decisions"]), "requirements": requirements})
+        rebuilt = {"decisions": Outcome(**record["decisions"]), "requirements": requirements}
+        return cls(**{**record, **rebuilt, "unchecked": tuple(record.get("unchecked", ()))})
 
     def __repr__(self) -> str:
         count = len(self.requirements)
@@ -81,6 +84,8 @@ class Verdict(Outcome):
         if count:
             header = ("constraint", "value", "bound", "decided", "95% interval", "rows", "")
             lines += table(header, [_cells(each) for each in self.requirements])
+        if self.unchecked:
+            lines.append(f"Not checked, for lack of rows: the groups {'; '.join(self.unchecked):.500}.")
         if self.constant:
             lines.append("The classifier is constant: it gives every row the same decision.")
         return "\n".join(lines)

@@ -11,11 +11,13 @@ from karush.core.selector import TOLERANCE, Candidates, CandidateSelector
 class Best(CandidateSelector):
     """The feasible candidate with the lowest objective, or else the one with the least violation.
 
-    On held-out rows and with no constraints, this is early stopping.
+    Of equals, it takes the one that leaves the most room. On held-out rows and with no constraints, this is early
+    stopping.
     """
 
     takes_variants = True
 
     def select(self, candidates: Candidates) -> Array:
-        worst = candidates.violations.max(axis=1, initial=TOLERANCE)
-        return np.eye(1, len(candidates), np.lexsort((candidates.objectives, worst))[0]).ravel()
+        worst = candidates.violations.max(axis=1, initial=-np.inf)
+        order = np.lexsort((worst, candidates.objectives, np.maximum(worst, TOLERANCE)))
+        return np.eye(1, len(candidates), order[0]).ravel()

@@ -158,3 +158,23 @@ def test_a_copy_keeps_the_decisions(fitted):
 def test_bad_rows_are_refused(fitted, x, message):
     with pytest.raises(ks.InputError, match=message):
         fitted.predict(x)
+
+
+def test_a_frame_is_read_by_its_column_names(tmp_path):
+    frame, problem = pd.DataFrame(X, columns=["u", "v", "w"]), rates.RateProblem("error()", ["recall() >= 0.8"])
+    turned = frame[["w", "u", "v"]]
+    classifier = rates.fit(ks.MLP(hidden=()), problem, frame, Y, validation=(turned, Y), **QUICK)
+    assert classifier.validation_verdict.objective == classifier.verdict.objective
+    classifier.save(path := tmp_path / "frame.karush")
+    np.testing.assert_array_equal(ks.load(path).predict(turned), classifier.predict(X))
+    assert classifier.evaluate(turned, Y).objective == classifier.verdict.objective
+    with pytest.raises(ks.InputError, match="'v'"):
+        classifier.predict(frame.rename(columns={"v": "other"}))
+
+
+def test_a_verdict_names_the_groups_that_it_could_not_check(fitted):
+    is_a = GROUPS["g"] == "a"
+    verdict = fitted.evaluate(X[is_a], LABELS[is_a], groups={"g": GROUPS["g"][is_a]})
+    assert verdict.unchecked == ("b",)
+    assert "Not checked" in str(verdict)
+    assert fitted.evaluate(X, LABELS, groups=GROUPS).unchecked == ()

@@ -51,7 +51,9 @@ def test_between_keeps_both_bounds(backend):
 def test_a_constraint_on_an_unlabelled_data_set(backend):
     shifted = rates.Dataset(X[:400] + 1)
     classifier = fit(["positive_rate(on='web') <= 0.5"], datasets={"web": shifted})
-    assert 0.45 < classifier.predict(shifted.x).mean() <= 0.5
+    free = fit([])
+    assert classifier.predict(shifted.x).mean() <= 0.5 < free.predict(shifted.x).mean()
+    assert classifier.verdict.objective < free.verdict.objective + 0.005
     with pytest.raises(ks.InputError, match="data set 'web'"):
         classifier.evaluate(X, Y)
     with pytest.raises(ks.InputError, match="needs labels"):
@@ -289,3 +291,42 @@ def test_too_many_groups_get_a_quick_refusal(backend):
     x, y, _ = two_groups(6000)
     with pytest.raises(ks.InputError, match="6,000 groups"):
         fit(["error(by='id') <= 0.5"], x, y, groups={"id": np.arange(6000)})
+
+
+def test_room_is_not_given_away_for_nothing():
+    is_positive = X[:, 0] > 0
+    x = X[:, :1] + np.where(is_positive, 0.2, -0.2)[:, None]
+    classifier = fit(rates.RateProblem("fpr()", ["recall() >= 0.6"]), x, is_positive)
+    np.testing.assert_array_equal(classifier.predict(x), is_positive)
+
+
+def test_few_distinct_rows_decide_no_worse_than_one_threshold():
+    scores = np.repeat([0.0, 1, 2, 3], 100)
+    y = np.arange(400) % 100 < np.repeat([5, 20, 50, 90], 100)
+    problem = rates.RateProblem("fpr()", ["recall() >= 0.9"])
+    classifier = fit(problem, scores, y)
+    np.testing.assert_array_equal(classifier.predict(scores), scores > 0)
+    assert classifier.verdict.objective == pytest.approx(classifier.verdict.decisions.objective)
+    with pytest.raises(ks.InfeasibleError, match="key="):
+        fit(["between(positive_rate(), 0.35, 0.4)"], scores, y)
+
+
+def test_a_precision_floor_for_each_digit():
+    from sklearn.datasets import load_digits
+
+    x, y = (part[:600] for part in load_digits(return_X_y=True))
+    problem = rates.RateProblem("error()", ["precision(per_class=True) >= 0.98"])
+    decided = rates.fit(ks.MLP(hidden=(), outputs=10), problem, x, y, steps=300).predict(x)
+    assert metrics.precision_score(y, decided, average=None).min() >= 0.98
+
+
+def test_the_multipliers_find_their_level_in_a_short_fit():
+    problem = rates.RateProblem("fpr()", ["recall() >= 0.9"])
+    assert abs(fit(problem, steps=100).history["violations"][-1, 0]) < 0.1
+
+
+def test_margins_wider_than_a_gap_still_leave_room():
+    x, y, groups = two_groups(3000)
+    with pytest.warns(UserWarning, match="too few rows"):
+        classifier = fit(["equal_opportunity('g', gap_between_groups=0.05)"], x, y, groups=groups, confidence=0.95)
+    assert classifier.candidates.mix(classifier.weights)[1].max() < -0.02

@@ -136,3 +136,12 @@ def test_a_problem_takes_text_and_lists_its_columns():
 def test_bad_problems_are_refused(arguments, message):
     with pytest.raises(ks.InputError, match=message):
         rates.RateProblem(**arguments)
+
+
+@pytest.mark.parametrize(
+    "text", ["fpr() <= 5", "5 <= recall(by='g')", "between(error(), 0, 5)", "equalized_odds('g', gap_between_groups=5)"]
+)
+def test_a_percentage_is_refused(text):
+    with pytest.raises(ks.InputError, match=r"0\.05|between 0 and 1"):
+        rates.RateProblem("error()", [text])
+    rates.RateProblem("error()", ["100 * fpr() <= 5", "recall() / fpr() >= 5", "recall() + tnr() >= 1.5"])

@@ -8,7 +8,7 @@ import karush as ks
 from karush import ops, rates
 from karush.plugins.rates import costs
 from karush.plugins.rates.bound import BoundProblem
-from karush.plugins.rates.surrogates import surrogate_gradient, surrogate_loss
+from karush.plugins.rates.surrogates import centred, surrogate_gradient, surrogate_loss
 
 PROBLEMS = {
     "rates": rates.RateProblem("error()", ["recall(by='g') >= recall() - 0.05", "precision() >= 0.8"]),
@@ -61,8 +61,14 @@ def test_a_surrogate_bounds_the_cost_of_the_decisions(backend, name, classes):
         table = np.column_stack([0 * prices, prices]) if classes == 2 else prices
         decided = (scores > 0).astype(int) if classes == 2 else scores.argmax(1)
         regret = (table[np.arange(50), decided] - table.min(1)).sum()
-        loss = ops.to_numpy(surrogate_loss(surrogate, backend.tensor(scores), backend.tensor(prices)))
+        loss = ops.to_numpy(surrogate_loss(surrogate, backend.tensor(scores), centred(backend.tensor(prices))))
         assert regret <= loss / surrogate(np.zeros(())) < np.inf
+
+
+def test_firmly_choosing_the_cheapest_class_leaves_no_loss():
+    prices = np.random.default_rng(0).normal(size=(50, 6))
+    scores = 40.0 * np.eye(6)[prices.argmin(1)]
+    assert surrogate_loss(ks.create("surrogate", "logistic"), scores, centred(prices)) < 1e-9
 
 
 @pytest.mark.parametrize("name", ["logistic", "hinge", "sigmoid"])

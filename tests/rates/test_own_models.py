@@ -150,3 +150,40 @@ def test_a_hand_written_tensorflow_loop():
     for _ in range(500):
         state = train(state, bound.data)
     assert lowest_recall(model(X).numpy()[:, 0] > 0) == pytest.approx(0.8, abs=0.03)
+
+
+def test_an_architecture_with_other_activations_is_refused(tmp_path):
+    from torch import nn
+
+    def model(activation):
+        return nn.Sequential(nn.LazyLinear(8), activation, nn.LazyLinear(1))
+
+    fit(model(nn.ReLU()), steps=50, on_infeasible="keep").save(path := tmp_path / "own.karush")
+    with pytest.raises(ks.InputError, match="not the one that was fitted"):
+        ks.load(path, architecture=model(nn.Sigmoid()))
+
+
+def test_keras_normalisation_regularisers_and_constraints(tmp_path):
+    import keras
+
+    def model():
+        penalised = keras.layers.Dense(1, kernel_regularizer=keras.regularizers.L2(20), kernel_constraint="non_neg")
+        return keras.Sequential([keras.Input((3,)), keras.layers.Normalization(), penalised])
+
+    x, adapted = X * [50, -20, 1] + 300, model()
+    adapted.layers[0].adapt(x)
+    best = rates.fit(adapted, rates.RateProblem("cross_entropy()"), x, Y, steps=200, selector="last")
+    kernel = best.model.layers[1].kernel.numpy()[:, 0]
+    # For so strong a penalty, the optimum is the covariance with the labels over twice the penalty, cut off at 0.
+    expected = np.maximum((Y - Y.mean()) @ (x - x.mean(0)) / x.std(0) / len(x) / 40, 0)
+    np.testing.assert_allclose(kernel, expected, atol=5e-4)
+    best.save(path := tmp_path / "own.karush")
+    for each in (best, ks.load(path, architecture=model())):
+        np.testing.assert_allclose(each.model(x), adapted(x), atol=1e-5)
+
+
+def test_an_estimator_is_pointed_to_thresholds():
+    from sklearn.linear_model import LogisticRegression
+
+    with pytest.raises(ks.InputError, match="solver='thresholds'"):
+        fit(LogisticRegression().fit(X, Y))
