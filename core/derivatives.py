@@ -33,6 +33,10 @@ class Derivatives(ABC):
     """The transforms nest, and their results are differentiable in turn."""
 
     @abstractmethod
+    def cannot_factor(self, error: Exception) -> bool:
+        """Whether the framework raised this for a matrix that is singular or not positive definite."""
+
+    @abstractmethod
     def gradients(self, loss: Callable[[], Tensor], variables: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """A scalar and its gradient for each variable that it reads. An unused one gets zeros."""
 

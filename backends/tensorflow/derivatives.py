@@ -15,6 +15,9 @@ from karush.core.errors import InputError
 
 
 class TensorFlowDerivatives(Derivatives):
+    def cannot_factor(self, error: Exception) -> bool:
+        return isinstance(error, tf.errors.InvalidArgumentError) and "not invertible" in error.message
+
     def gradients(self, loss: Callable[[], Tensor], variables: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         with tf.GradientTape() as tape:
             value = loss()

@@ -14,7 +14,7 @@ from karush.core import storage
 from karush.core.arrays import Array
 from karush.core.dispatch import use_backend
 from karush.core.errors import InputError
-from karush.core.layers import Layers
+from karush.core.layers import Layers, held_by
 from karush.core.module import Module
 from karush.core.node import Node
 
@@ -34,7 +34,7 @@ class KarushLayer(keras.layers.Layer):  # type: ignore[misc]
         super().__init__(**options | {"autocast": False})
         self._allow_non_tensor_positional_args = True
         self.module, self._adopted = module, set[int]()
-        self.held = [value for value in vars(module).values() if isinstance(value, keras.layers.Layer | keras.Variable)]
+        self.held = [value for _, value in held_by(module) if isinstance(value, keras.layers.Layer | keras.Variable)]
         # XLA cannot call the host, where nodes are solved. Keras then compiles the model without it.
         self.supports_jit = not any(isinstance(part, Node) for _, part in module._walk())
         self._adopt()
@@ -75,7 +75,8 @@ class KarushLayer(keras.layers.Layer):  # type: ignore[misc]
     def _adopt(self) -> None:
         if self.module.unbuilt:
             self.module.build(backend="tensorflow", dtype=self.variable_dtype)
-        for path, variable in sorted(self.module.variables().items()):
+        own = {name.replace("/", "."): x for name, x in held_by(self.module) if isinstance(x, tf.Variable)}
+        for path, variable in [*sorted(self.module.variables().items()), *sorted(own.items())]:
             if id(variable) not in self._adopted:
                 self._adopted.add(id(variable))
                 settings = {"dtype": variable.dtype.name, "trainable": variable.trainable, "autocast": False}
@@ -99,6 +100,10 @@ def _describe(value: Any, arrays: dict[str, Array]) -> Any:
             variables = [(name, x.numpy(), x.trainable) for name, x in value.variables().items() if "." not in name]
             parts = {name: _describe(each, arrays) for name, each in own.items()}
             return {"own": [_class_name(type(value)), parts, storage.encode(variables, arrays), dtype]}
+    if isinstance(value, tf.Variable):
+        return {"variable": [storage.encode(np.asarray(value.numpy()), arrays), value.trainable]}
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {"dict": {key: _describe(item, arrays) for key, item in value.items()}}
     if isinstance(value, list | tuple):
         return {"list" if isinstance(value, list) else "tuple": [_describe(item, arrays) for item in value]}
     try:
@@ -117,6 +122,10 @@ def _rebuild(description: Any, arrays: dict[str, Array]) -> Any:
             for key, value, trainable in storage.decode(variables, arrays):
                 (module.add_parameter if trainable else module.add_buffer)(key, np.array(value))
             return _built(module, dtype)
+        case {"variable": [encoded, trainable]}:
+            return tf.Variable(storage.decode(encoded, arrays), trainable=trainable)
+        case {"dict": items}:
+            return {key: _rebuild(item, arrays) for key, item in items.items()}
         case {"list": items}:
             return [_rebuild(item, arrays) for item in items]
         case {"tuple": items}:

@@ -51,7 +51,7 @@ def _graph(function: Callable[..., Any], shapes: Sequence[Any], dtype: Any) -> t
     def guarded(*inputs: Tensor) -> Any:
         try:
             return function(*inputs)
-        except (TypeError, ValueError, NotImplementedError) as error:
+        except (TypeError, ValueError, NotImplementedError, AttributeError) as error:
             failures.append(error)
 
     signature = [tf.TensorSpec(shape, dtype) for shape in shapes]

@@ -17,13 +17,18 @@ _MOST_TRACES = 32
 
 
 class TorchDerivatives(Derivatives):
+    def cannot_factor(self, error: Exception) -> bool:
+        return isinstance(error, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
+
     def gradients(self, loss: Callable[[], Tensor], variables: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         with torch.enable_grad():
             value = loss()
         return value, list(torch.autograd.grad(value, variables, create_graph=True, materialize_grads=True))
 
     def vjp(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], cotangent: Tensor) -> list[Tensor]:
-        return list(torch.func.vjp(function, *inputs)[1](cotangent))
+        # Without a graph, the derivatives of `solve` and `det` use `lu_solve`, which is wrong under nested `vmap`s.
+        with_graph = torch.is_grad_enabled() or _transforming()
+        return list(torch.func.vjp(function, *inputs)[1](cotangent, create_graph=with_graph))
 
     def jvp(self, function: Callable[[Tensor], Tensor], x: Tensor, tangent: Tensor) -> tuple[Tensor, Tensor]:
         value, derivative, *_ = torch.func.jvp(function, (x,), (tangent,))
@@ -32,7 +37,9 @@ class TorchDerivatives(Derivatives):
     def linearize(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
         value, pull, *_ = torch.func.vjp(function, x)
         basis = torch.eye(value.numel(), dtype=value.dtype, device=value.device).reshape(value.numel(), *value.shape)
-        return value, torch.func.vmap(pull)(basis)[0].reshape((*value.shape, *x.shape))
+        # The graph keeps `lu_solve` out, as in `vjp`.
+        (rows,) = torch.func.vmap(partial(pull, create_graph=True))(basis)
+        return value, rows.reshape((*value.shape, *x.shape))
 
     def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.func.vmap(function)

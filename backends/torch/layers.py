@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from karush.core.errors import InputError
-from karush.core.layers import Layers
+from karush.core.layers import Layers, held_by
 from karush.core.module import Module
 
 
@@ -22,7 +22,7 @@ class KarushLayer(torch.nn.Module):
         super().__init__()
         self.module, self._paths, self._listed = module, dict[str, str](), False
         self._adopt()
-        for name, value in vars(module).items():
+        for name, value in held_by(module):
             if isinstance(value, torch.nn.Module | torch.nn.Parameter):
                 setattr(self, f"module/{name}", value)
 

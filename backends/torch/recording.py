@@ -53,7 +53,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, inputs: list[Tensor]) -> None:
         self.steps: list[_Step] = []
         self.captured: list[Tensor] = []
-        self._values = list(inputs)
+        self._values, self._inputs = list(inputs), len(inputs)
         self._places = {id(x): index for index, x in enumerate(inputs)}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,6 +64,11 @@ class _Recorder(TorchFunctionMode):
             raise InputError(f"{NEEDS_VALUES} This one calls {func.__name__} on a tensor.")
         if func.__name__ == "__get__" and not isinstance(attribute := func(*args), Tensor):
             return attribute
+        if _writes(func.__name__) and args and not any(args[0] is x for x in self._values[self._inputs :]):
+            raise InputError(
+                f"A node's methods cannot change an input or a constant in place, but this one calls {func.__name__}. "
+                "Write a = a + b for a += b, and use ops.stack or ops.concat to build a vector."
+            )
         func = Tensor.double if func is Tensor.float else func
         template = self.describe(arguments)
         args, kwargs = _rebuild(template, self._values, self.captured)
@@ -99,6 +104,10 @@ class _Recorder(TorchFunctionMode):
 
     def _depends(self, value: Any) -> bool:
         return any(map(self._depends, value)) if isinstance(value, tuple | list) else id(value) in self._places
+
+
+def _writes(name: str) -> bool:
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
 def _marked(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from karush.core.errors import InputError
 
 Inputs: TypeAlias = Mapping[str, tuple[Any, int]]
 """Each input by name, with its rank for one sample."""
+_SHORT_FLOATS = ("float32", "float16", "bfloat16")
 
 
 class Batch:
@@ -26,6 +27,8 @@ class Batch:
         self.from_numpy = not tensors
         floats = [ops.dtype(x) for x in tensors or given if "float" in ops.dtype(x)]
         self.dtype = max(floats, key=lambda name: name[-2:], default="float32" if tensors else "float64")
+        # The names of the inputs that came with less than double precision.
+        self.rounded = {name for name, x in zip(inputs, given, strict=True) if ops.dtype(x) in _SHORT_FLOATS}
         self.like = tensors[0] if tensors else backend.tensor(0.0, self.dtype)
         leading = [ops.shape(x)[: len(x.shape) - rank] for x, rank in zip(given, ranks, strict=True)]
         self.shape = _broadcast(leading, self.names)
@@ -38,7 +41,9 @@ class Batch:
     def replaced(self, name: str, rows: Tensor) -> "Batch":
         """The flat batch of tensors, with other values for one input."""
         inputs = dict(zip(self.names, self.inputs, strict=True)) | {name: rows}
-        return Batch(self.backend, {key: (x, len(x.shape) - 1) for key, x in inputs.items()})
+        batch = Batch(self.backend, {key: (x, len(x.shape) - 1) for key, x in inputs.items()})
+        batch.rounded = self.rounded
+        return batch
 
     def restore(self, rows: Tensor, dtype: str | None = None) -> Tensor:
         result = ops.astype(rows, dtype or self.dtype)

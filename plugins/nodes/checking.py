@@ -18,6 +18,7 @@ from karush.plugins.nodes.host import ADVICE
 _STEPS = (1e-4, 1e-6, 1e-8)
 _DIRECTIONS = 2
 _MOST_FINDINGS = 10
+_ONLY_DEGENERATE = "Every sample is degenerate, where a derivative need not exist, so check at other inputs too."
 
 
 @attrs.frozen
@@ -60,16 +61,19 @@ class _Checker:
     def run(self, tolerance: float) -> Check:
         failed = np.flatnonzero(self._codes > Status.DEGENERATE)
         faults = [f"For sample {sample}, {ADVICE[Status(self._codes[sample])]}." for sample in failed]
+        worst, regular, degenerate = 0.0, self._codes == Status.OPTIMAL, self._codes == Status.DEGENERATE
+        # With no regular sample the degenerate ones are compared, or else the check could not fail.
+        compared = regular if regular.any() else degenerate
         notes = [
             f"Sample {sample} is degenerate, so it was left out: its derivative is one-sided or of least norm."
-            for sample in np.flatnonzero(self._codes == Status.DEGENERATE)
+            for sample in np.flatnonzero(degenerate & ~compared)
         ]
-        worst, regular = 0.0, self._codes == Status.OPTIMAL
         for name in (name for name, x in self._arrays.items() if x is not None and name != "start"):
-            for error, bend in self._compare(name, regular, tolerance):
+            for error, bend in self._compare(name, compared, tolerance):
                 worst = max(worst, error)
                 if not error <= tolerance:
-                    faults.append(f"The derivative in {name} is off by {error:.1e}. {_explain(error, bend)}")
+                    cause = _explain(error, bend) if regular.any() else _ONLY_DEGENERATE
+                    faults.append(f"The derivative in {name} is off by {error:.1e}. {cause}")
                     break
         return Check(not faults, worst, (*faults, *notes))
 

@@ -73,11 +73,13 @@ class DeclarativeNode(SolverNode):
             z = equation.root(found[0], found[1:], [ops.astype(x, "float64") for x in inputs[: count + 1]])
             return layout.unflatten(z[:, : layout.size]), lambda: z[:, layout.size :]
 
-        find = partial(self._find, statement, batch.shared, batch.like)
+        find = partial(self._find, statement, batch.shared, batch.like, bool(batch.rounded))
         inputs = [statement.captured, *batch.inputs, statement.captured_by_start, *guesses]
         return Plan(inputs, find, kkt_findings(layout.size, statement.constraints), attach)
 
-    def _find(self, statement: Statement, shared: Sequence[bool], like: Tensor, *arrays: Array) -> list[Array]:
+    def _find(
+        self, statement: Statement, shared: Sequence[bool], like: Tensor, rounded: bool, *arrays: Array
+    ) -> list[Array]:
         samples, count = max(map(len, arrays)), len(shared)
         captured, inputs, (captured_by_start, *guesses) = arrays[0], arrays[1 : count + 1], arrays[count + 1 :]
         spoilt = np.zeros(samples, bool)
@@ -99,7 +101,7 @@ class DeclarativeNode(SolverNode):
             problem = attrs.evolve(problem, start=np.stack(answers))
             found = diagnose(problem, verify(problem, Attempt(problem.start)))
         else:
-            found = search(problem, self.solver, self.starts, self.seed)
+            found = search(problem, self.solver, self.starts, self.seed, rounded)
         found.code[spoilt], found.residual[spoilt] = Status.NOT_FINITE, np.inf
         return report(found)
 

@@ -9,6 +9,8 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.node import Status
 from karush.plugins.node_solvers.base import Expansion, NodeProblem
+from karush.plugins.node_solvers.residual import TOLERANCE
+from karush.plugins.nodes.rays import curves_alike, falls_forever
 from karush.plugins.nodes.regular import FIRM, LOOSE, WEAK
 
 _RANK_TOLERANCE = 1e-10
@@ -62,6 +64,8 @@ class Point:
         if not quadratic and lacks_multipliers(self._local.gradient[0] * self._units, self._jacobian):
             return Status.NO_MULTIPLIERS
         widest = self._face_of(~weak) if weak.any() else self._face
+        if self._hides_a_slope(widest):
+            return Status.NOT_CONVERGED
         independent = len(weak) + len(self._face.curvatures) == len(self._u)
         # Dependent constraints leave a choice of multipliers, and so of Hessians. Then only probing can tell.
         if (quadratic or independent) and (widest.curvatures < 0).any() and self._curves_down(weak):
@@ -85,6 +89,26 @@ class Point:
 
     def _face_of(self, rows: Array) -> Face:
         return Face.of(self._hessian, self._jacobian[rows], _RANK_TOLERANCE)
+
+    def _hides_a_slope(self, face: Face) -> bool:
+        """Whether a flat direction leads downhill. Far along it the slope is lost in rounding, but not at the start."""
+        flat = face.directions[:, face.curvatures == 0]
+        if not flat.size:
+            return False
+        start = self._problem.expand(self._problem.start, self._multipliers[None] * self._tight)
+        hessian, jacobian, multipliers = start.hessian[0], start.jacobian[0], self._multipliers * self._tight
+        slopes = ((start.gradient[0] + multipliers @ jacobian) * self._units) @ flat
+        downhill = -(flat @ slopes) * self._units
+        terms = np.abs(start.gradient[0]) + np.abs(multipliers) @ np.abs(jacobian)
+        terms += np.abs(hessian) @ np.abs(self._problem.start[0])
+        hiding = np.abs(self._local.hessian[0]) @ np.abs(self._u)
+        least, most = (10 * TOLERANCE * np.linalg.norm(sizes * self._units) for sizes in (terms, hiding))
+        # Further out the multipliers are rounding too, and may cancel the slope.
+        lost = most > 1e2 * np.linalg.norm(start.gradient[0] * self._units)
+        if lost and curves_alike(start, self._local) and falls_forever(start, self._problem.equalities):
+            return True
+        straight = abs(downhill @ hessian @ downhill) <= 10 * _RANK_TOLERANCE * self._scale * (slopes @ slopes)
+        return bool(straight and least < np.linalg.norm(slopes) < most)
 
     def _curves_down(self, weak: Array) -> bool:
         """Kaplan's test: a feasible direction of negative curvature is an eigenvector on some face of the cone."""

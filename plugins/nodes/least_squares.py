@@ -13,6 +13,7 @@ from karush.core.node import Status
 from karush.plugins.nodes.batching import Batch, Inputs
 from karush.plugins.nodes.host import Attached, HostNode, Plan
 from karush.plugins.nodes.implicit import Equation, solve_by_inverse, times
+from karush.plugins.nodes.rounding import ROUNDING
 
 _RANK_TOLERANCE = 1e-12
 
@@ -44,14 +45,15 @@ class LeastSquares(HostNode):
             return equation.root(found[0], found[1:], [ops.astype(x, "float64") for x in inputs]), None
 
         findings = [((size,), "float64"), ((size, size), "float64")]
-        return Plan(batch.inputs, partial(_find, float(self.ridge)), findings, attach)
+        tolerance = ROUNDING if "A" in batch.rounded and not self.ridge else _RANK_TOLERANCE
+        return Plan(batch.inputs, partial(_find, float(self.ridge), tolerance), findings, attach)
 
 
 def _gradient(ridge: float, u: Tensor, matrix: Tensor, target: Tensor, weights: Tensor = 1.0) -> Tensor:
     return times(weights * (times(u, ops.matrix_transpose(matrix)) - target), matrix) + ridge * u
 
 
-def _find(ridge: float, matrix: Array, target: Array, weights: Array | None = None) -> list[Array]:
+def _find(ridge: float, tolerance: float, matrix: Array, target: Array, weights: Array | None = None) -> list[Array]:
     weights = np.ones_like(target[:1]) if weights is None else weights
     if (weights < 0).any():
         raise InputError(f"weights must not be negative, but sample {np.argwhere(weights < 0)[0, 0]} has one that is.")
@@ -64,19 +66,19 @@ def _find(ridge: float, matrix: Array, target: Array, weights: Array | None = No
     finite = np.isfinite(table).all(axis=(1, 2))
     table[~finite] = 0
     triangle = np.asarray(np.linalg.qr(table, mode="r"))[:, :size]
-    root, unique = _pseudo_inverse(triangle[..., :size])
+    root, unique = _pseudo_inverse(triangle[..., :size], tolerance)
     u = times(triangle[..., size], root.mT)
     terms = times(weights * (times(np.abs(u), np.abs(matrix).mT) + np.abs(target)), np.abs(matrix)) + ridge * np.abs(u)
     residual = (np.abs(_gradient(ridge, u, matrix, target, weights)) / (terms + 1e-300)).max(axis=1)
     return [np.where(finite, ~unique, Status.NOT_FINITE), residual, u, root @ root.mT]
 
 
-def _pseudo_inverse(matrices: Array) -> tuple[Array, Array]:
+def _pseudo_inverse(matrices: Array, tolerance: float) -> tuple[Array, Array]:
     """The rank is judged on columns of unit length, so that their units do not matter."""
     lengths = np.linalg.norm(matrices, axis=1, keepdims=True)
     lengths[lengths == 0] = 1
     left, singular, right = np.linalg.svd(matrices / lengths)
-    kept = singular > _RANK_TOLERANCE
+    kept = singular > tolerance
     directions = (right / lengths).mT
     inverse = directions * np.where(kept, 1 / singular, 0)[:, None] @ left.mT
     for sample in np.flatnonzero(~kept.all(axis=1)):

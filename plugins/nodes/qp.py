@@ -5,16 +5,21 @@ from functools import partial
 from typing import Any
 
 import attrs
+import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
+from karush.core.node import Status
+from karush.plugins.node_solvers.base import NodeSolver, take_rows
 from karush.plugins.nodes.batching import Batch, Inputs
 from karush.plugins.nodes.host import Attached, Plan
 from karush.plugins.nodes.implicit import Equation, solve_tight_rows, times
 from karush.plugins.nodes.quadratic import QuadraticProblem
+from karush.plugins.nodes.rounding import ROUNDING, exactly_dependent, exactly_singular
 from karush.plugins.nodes.search import search
 from karush.plugins.nodes.smooth import SolverNode, kkt_findings, report
+from karush.plugins.nodes.verification import Verified
 
 _PAIRS = (("A", "b"), ("G", "h"))
 
@@ -44,16 +49,33 @@ class QP(SolverNode):
         equation = Equation(batch.backend, conditions.residual, solve_tight_rows, conditions.sensitivities)
 
         def find(*arrays: Array) -> list[Array]:
-            problem = QuadraticProblem.of(dict(zip(names, arrays, strict=True)))
-            found = search(problem, self.solver)
-            problem.restore_units(found.point, found.inverse)
-            return report(found)
+            return report(_find(dict(zip(names, arrays, strict=True)), self.solver, batch.rounded))
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             z = equation.root(found[0], found[1:], [ops.astype(x, "float64") for x in inputs])
             return z[:, :size], lambda: z[:, size:]
 
         return Plan(batch.inputs, find, kkt_findings(size, equalities + inequalities), attach)
+
+
+def _find(data: dict[str, Array], solver: str | NodeSolver | None, rounded: set[str]) -> Verified:
+    if "A" in rounded:
+        data["A"] = exactly_dependent(data["A"])
+    problem = QuadraticProblem.of(data)
+    found = search(problem, solver, rounded=bool(rounded - {"Q", "q"}))
+    problem.restore_units(found.point, found.inverse)
+    if "Q" in rounded and len(samples := np.flatnonzero(~found.ok | _rests_on_rounding(data["Q"], found.inverse))):
+        singular, changed = exactly_singular({name: take_rows(x, samples) for name, x in data.items()})
+        if changed.any():
+            other = _find(singular, solver, rounded - {"Q", "A"})
+            found.replace(samples, other, changed & (other.ok | (other.code == Status.UNBOUNDED)))
+    return found
+
+
+def _rests_on_rounding(hessian: Array, inverse: Array) -> Array:
+    size = hessian.shape[1]
+    amplification: Array = np.einsum("...ii,...ii->...", hessian, inverse[:, :size, :size]) * np.sqrt(size)
+    return amplification * ROUNDING > 1
 
 
 def _sizes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int, int]:

@@ -123,6 +123,21 @@ class RecordedProblem(NodeProblem):
         return self.terms.on_host(_derivatives, self.like, self.shared, inputs, varying=2)
 
     def _expand(self, u: Array, multipliers: Array) -> Expansion:
+        try:
+            return self._expand_all(u, multipliers)
+        except Exception as error:
+            if not self.terms.backend.cannot_factor(error):
+                raise
+            # A step may leave the domain of a factorisation. That is a NaN for one sample, as with a logarithm.
+            if len(u) == 1:
+                size, rows = u.shape[1], self.constraints
+                shapes = (), (size,), (rows,), (rows, size), (size, size)
+                return Expansion(*(np.full((1, *shape), np.nan) for shape in shapes))
+        groups = np.array_split(np.arange(len(u)), min(len(u), 4))
+        parts = [self.take(group).expand(u[group], multipliers[group]).arrays for group in groups]
+        return Expansion(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _expand_all(self, u: Array, multipliers: Array) -> Expansion:
         count, size = u.shape
         weights = np.ones((count, 1 + self.constraints))
         weights[:, 1:] = multipliers

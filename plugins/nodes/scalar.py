@@ -18,6 +18,8 @@ from karush.plugins.nodes.implicit import Equation
 _Function: TypeAlias = Callable[[Tensor], Tensor]
 _ROOT_AND_INVERSE_SLOPE = [((1,), "float64"), ((1,), "float64")]
 _MOST_STEPS = 200
+_FARTHEST = 1e50
+"""Every penalty's slope is constant long before this distance, whose powers do not overflow."""
 
 
 class SoftTopK(HostNode):
@@ -53,6 +55,8 @@ class SoftTopK(HostNode):
             ordered = np.sort(x, axis=1)
             last_in, first_out = ordered[:, [-int(np.ceil(k))]], ordered[:, [-int(k) - 1]]
             margin = 40 * temperature
+            # A mask may leave exactly k entries, which are then all chosen.
+            first_out = np.where(first_out == -np.inf, last_in - 2 * margin, first_out)
             level = _rising_root(line, (last_in + first_out) / 2, first_out - margin, last_in + margin)
             error, slope = line(level)
             residual = np.abs(error) / (k + slope * np.abs(level))
@@ -113,32 +117,48 @@ class RobustPool(HostNode):
         if not batch.sample_shapes[0][0]:
             raise InputError("RobustPool needs at least one entry on the last axis.")
 
+        def distance(u: Tensor, x: Tensor) -> Tensor:
+            return ops.clip((u - x) / scale, -_FARTHEST, _FARTHEST)
+
         def slope(u: Tensor, x: Tensor) -> Tensor:
-            return _total(penalty.slope((u - x) / scale))
+            return _total(penalty.slope(distance(u, x)))
 
         def find(x: Array) -> list[Array]:
             def line(u: Array) -> tuple[Array, Array]:
-                return slope(u, x), _total(penalty.curvature((u - x) / scale)) / scale
+                return slope(u, x), _total(penalty.curvature(distance(u, x))) / scale
 
             start = np.median(x, axis=1, keepdims=True) if penalty.convex else _best_start(x / scale, penalty) * scale
             span = x.min(axis=1, keepdims=True), x.max(axis=1, keepdims=True)
             u = _rising_root(line, start, *span, longest=np.inf if penalty.convex else scale / 2)
-            (error, curvature), distances = line(u), (u - x) / scale
-            residual = np.abs(error) / (_total(np.abs(penalty.slope(distances))) + curvature * (np.abs(u) + scale))
+            (error, curvature), distances = line(u), distance(u, x)
+            forces = _total(np.abs(penalty.slope(distances)))
+            residual = np.abs(error) / (forces + curvature * (np.abs(u) + scale))
+            flat = np.abs(curvature) * scale <= (0 if penalty.convex else TOLERANCE * forces)
             on_kink = (np.abs(np.abs(distances) - 1) < 1e-12).any(axis=1, keepdims=True) & (
                 penalty is _PENALTIES["huber"]
             )
             code = np.select(
-                [~np.isfinite(span[1] - span[0]), ~(residual <= TOLERANCE), curvature < 0, on_kink | (curvature == 0)],
+                [~np.isfinite(span[1] - span[0]), ~(residual <= TOLERANCE), (curvature < 0) & ~flat, on_kink | flat],
                 [Status.NOT_FINITE, Status.NOT_CONVERGED, Status.NOT_A_MINIMUM, Status.DEGENERATE],
             )
-            return [code[:, 0], residual[:, 0], u, np.where(curvature > 0, 1 / curvature, 0)]
+            return [code[:, 0], residual[:, 0], u, np.where(flat, 0, 1 / curvature), _neighbours(x - u, flat)]
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
-            equation = Equation(batch.backend, slope, _divide)
-            return equation.root(found[0], found[1:], [ops.astype(inputs[0], "float64")])[:, 0], None
+            x = ops.astype(inputs[0], "float64")
+            u = Equation(batch.backend, slope, _divide).root(found[0], found[1:2], [x])
+            return (u + _total(found[2] * (x - ops.stop_gradient(x))))[:, 0], None
 
-        return Plan(batch.inputs, find, _ROOT_AND_INVERSE_SLOPE, attach)
+        return Plan(batch.inputs, find, [*_ROOT_AND_INVERSE_SLOPE, (batch.sample_shapes[0], "float64")], attach)
+
+
+def _neighbours(offsets: Array, flat: Array) -> Array:
+    """The derivative where the objective is flat: the answer stays midway between the nearest entries on each side."""
+    weights = np.zeros_like(offsets)
+    for sign in (1, -1) if flat.any() else ():
+        gaps = np.where(sign * offsets > 0, sign * offsets, np.inf)
+        nearest = gaps == gaps.min(axis=1, keepdims=True)
+        weights += flat * nearest / (2 * _total(1.0 * nearest))
+    return weights
 
 
 def _best_start(x: Array, penalty: _Penalty) -> Array:

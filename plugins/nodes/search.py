@@ -15,6 +15,8 @@ from karush.plugins.node_solvers.base import Attempt, NodeProblem, NodeSolver
 from karush.plugins.node_solvers.newton import Newton
 from karush.plugins.node_solvers.scipy import Sample
 from karush.plugins.nodes.irregular import lacks_multipliers
+from karush.plugins.nodes.rays import curves_alike, falls_forever
+from karush.plugins.nodes.rounding import Reconciled
 from karush.plugins.nodes.verification import Verified, verify
 
 _FAR = 1e9
@@ -30,8 +32,10 @@ def choose_solvers(
     raise InputError(f"The node solver {solver!r} does not support this kind of problem. Leave `solver` out.")
 
 
-def search(problem: NodeProblem, solver: str | NodeSolver | None, starts: int = 1, seed: int = 0) -> Verified:
-    """The lowest verified minimum that any of the starts leads to."""
+def search(
+    problem: NodeProblem, solver: str | NodeSolver | None, starts: int = 1, seed: int = 0, rounded: bool = False
+) -> Verified:
+    """The lowest verified minimum that any of the starts leads to. `rounded` says that the data were float32."""
     first = Newton() if solver is None else choose_solvers(solver, problem, [])[0]
     best = _descend(problem, first)
     samples = np.arange(len(problem.start))
@@ -40,6 +44,8 @@ def search(problem: NodeProblem, solver: str | NodeSolver | None, starts: int = 
         # A tie, as between mirror images, goes to the earlier start.
         lower = other.objective < best.objective - 1e-10 * np.abs(best.objective) - 1e-300
         best.replace(samples, other, other.ok & (lower | ~best.ok))
+    if rounded and problem.constraints and not best.ok.all():
+        _reconcile(problem, best)
     if best.ok.all():
         return best
     if solver is None:
@@ -85,6 +91,16 @@ def _within_domain(problem: NodeProblem, offset: Array) -> Array:
     return start
 
 
+def _reconcile(problem: NodeProblem, best: Verified) -> None:
+    """Solve again where the constraints conflict by no more than their rounding."""
+    samples = np.flatnonzero(~best.ok)
+    reached = best.point[samples, : problem.start.shape[1]]
+    reconciled, close = Reconciled.near(attrs.evolve(problem.take(samples), start=reached), reached)
+    if close.any():
+        other = _descend(reconciled.take(np.flatnonzero(close)), Newton())
+        best.replace(samples[close], other, other.ok)
+
+
 def _fall_back(problem: NodeProblem, best: Verified, seed: int) -> None:
     newton, *others = choose_solvers(None, problem, ["newton", "daqp", "scipy"])
     size = problem.start.shape[1]
@@ -124,9 +140,17 @@ def _cause(sample: Sample, u: Array) -> Status:
         return Status.INFEASIBLE
     ran_off = np.abs(u).max() > _FAR * max(np.abs(start).max(), 1)
     plunged = sample.at(u).objective[0] < -(_FAR**2) * max(abs(sample.at(start).objective[0]), 1)
-    if ran_off or plunged:
+    if ran_off or plunged or _slides(sample, u):
         return Status.UNBOUNDED
     return Status.NO_MULTIPLIERS if _at_cusp(sample, u) else Status.NOT_CONVERGED
+
+
+def _slides(sample: Sample, u: Array) -> bool:
+    """Whether the problem is a QP, as far as the search saw, with a ray of descent."""
+    start = sample.problem.start[0]
+    here, far = sample.at(start), np.abs(u - start).max() > 1e3 * max(np.abs(start).max(), 1)
+    known = sample.problem.quadratic or (far and curves_alike(here, sample.at(u)))
+    return known and falls_forever(here, sample.problem.equalities)
 
 
 def _at_cusp(sample: Sample, u: Array) -> bool:

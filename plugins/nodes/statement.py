@@ -40,7 +40,7 @@ class Layout:
         return u if self.is_tuple and isinstance(u, tuple | list) else [u] * len(self.shapes)
 
     def flatten(self, u: Any, like: Tensor, missing: float = 0.0) -> Tensor:
-        parts = (_tensor(missing if part is None else part, like) for part in self.parts(u))
+        parts = (_tensor(part, like, missing) for part in self.parts(u))
         return _vector([ops.broadcast_to(part, shape) for part, shape in zip(parts, self.shapes, strict=True)])
 
     def unflatten(self, vector: Tensor) -> Any:
@@ -134,12 +134,16 @@ class _Reader:
         bounds = self._call("bounds", *inputs)
         if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
             raise InputError(f"bounds must give the pair (lower, upper), but gave {bounds!r}.")
+        if isinstance(bounds, list) and not self.layout.is_tuple and all(isinstance(each, tuple) for each in bounds):
+            raise InputError(f"bounds must give the pair (lower, upper), not a pair for each variable: {bounds!r}.")
         return bounds or (None, None)
 
     def _call(self, name: str, *arguments: Any) -> Any:
         result = getattr(self._node, name)(*arguments) if hasattr(self._node, name) else None
         if result is None and name in ("start", "objective"):
             raise InputError(f"{name} returned None.")
+        if isinstance(result, dict):
+            raise InputError(f"{name} must give an array or a tuple of arrays, but gave a dict.")
         return result
 
 
@@ -187,10 +191,10 @@ def _shape(value: Any) -> tuple[int, ...]:
     return tuple(value.shape) if ops.is_tensor(value) else np.shape(value)
 
 
-def _tensor(value: Any, like: Tensor) -> Tensor:
+def _tensor(value: Any, like: Tensor, missing: float = np.nan) -> Tensor:
     if isinstance(value, list | tuple) and value:
-        return ops.stack([_tensor(item, like) for item in value])
-    return ops.asarray(value, like)
+        return ops.stack([_tensor(item, like, missing) for item in value])
+    return ops.asarray(missing if value is None else value, like)
 
 
 def _leaves(value: Any, like: Tensor) -> list[Tensor]:

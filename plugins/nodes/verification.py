@@ -9,6 +9,7 @@ from karush.plugins.node_solvers.base import Attempt, Expansion, NodeProblem
 from karush.plugins.node_solvers.compiled import on_all_cores
 from karush.plugins.node_solvers.newton import iterate
 from karush.plugins.node_solvers.residual import TOLERANCE
+from karush.plugins.nodes.implicit import times
 from karush.plugins.nodes.irregular import Point
 from karush.plugins.nodes.regular import LOOSE, classify_batch, invert_batch
 
@@ -63,7 +64,10 @@ def verify(problem: NodeProblem, attempt: Attempt) -> Verified:
     on_all_cores(invert_batch, len(u), width**3, local.jacobian, local.hessian, roles, regular, inverse)
     settled = converged if problem.quadratic else _settled(first, local, inverse, forces, u)
     code = np.where(converged, Status.OPTIMAL.value, Status.NOT_CONVERGED.value)
-    doubtful = np.flatnonzero(converged & ~(regular & settled))
+    irregular = converged & ~(regular & settled)
+    if not problem.quadratic:
+        code[converged & _on_kink(problem, u, multipliers, local, tight, irregular)] = Status.NOT_CONVERGED
+    doubtful = np.flatnonzero(irregular & (code == Status.OPTIMAL.value))
     for sample, noise in zip(doubtful, _curvature_noise(problem, u, forces, doubtful), strict=True):
         one = np.array([sample])
         point = Point(problem.take(one), u[sample], multipliers[sample], local.take(one), roles[sample], noise)
@@ -78,6 +82,36 @@ def _classify(problem: NodeProblem, u: Array, multipliers: Array) -> tuple[Expan
     arguments = u, multipliers, *local.arrays[1:], problem.equalities, *results
     on_all_cores(classify_batch, len(u), u.shape[1] * (u.shape[1] + problem.constraints), *arguments)
     return local, *results
+
+
+def _on_kink(
+    problem: NodeProblem, u: Array, multipliers: Array, local: Expansion, tight: Array, doubtful: Array
+) -> Array:
+    """Whether the gradient jumps at u, as that of |u| does at zero, where autodiff reports a smooth point.
+
+    A search ends on a kink only if a variable never left its start, or if the curvature blew up on the way.
+    """
+    unmoved = u == problem.start
+    if not (unmoved.any() or doubtful.any()):
+        return doubtful
+    involved = local.jacobian != 0
+    free = ~(involved & (tight & (involved.sum(axis=2) == 1))[..., None]).any(axis=1)
+    suspect: Array = doubtful | (unmoved & free).any(axis=1)
+    if not suspect.any():
+        return suspect
+    sizes = np.where(u == 0, np.maximum(np.abs(u).max(axis=1, keepdims=True), 1e-2), np.abs(u))
+    direction = free * sizes * np.random.default_rng(0).uniform(0.5, 1, u.shape[1])
+
+    def change(step: float) -> Array:
+        sides = (problem.expand(u + sign * step * direction, multipliers) for sign in (1, -1))
+        ahead, behind = (side.gradient + times(multipliers, side.jacobian) for side in sides)
+        return np.asarray(ahead - behind)
+
+    near = change(1e-8)
+    jump = np.abs(near).max(axis=1)
+    suspect &= np.abs(near - times(2e-8 * direction, local.hessian)).max(axis=1) > jump / 2
+    suspect &= jump > TOLERANCE * np.abs(local.gradient).max(axis=1)
+    return suspect & (jump > 1e-3 * np.abs(change(1e-2)).max(axis=1)) if suspect.any() else suspect
 
 
 def _curvature_noise(problem: NodeProblem, u: Array, forces: Array, samples: Array) -> Array:

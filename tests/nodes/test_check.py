@@ -32,3 +32,13 @@ def test_failed_and_degenerate_samples_are_named(backend):
     assert not report.ok
     assert [finding[:12] for finding in report.findings] == ["For sample 1", "Sample 0 is "]
     assert report.error < 1e-8
+
+
+def test_degenerate_samples_are_compared_if_there_are_no_others(backend):
+    class Twice(Detached):
+        def equalities(self, x, u):
+            return [ops.sum(u) - 1] * 2
+
+    assert "Every sample is degenerate" in str(nodes.check(Twice(), X))
+    Twice.objective = MinKL.objective
+    assert nodes.check(Twice(), X)

@@ -319,3 +319,27 @@ def test_both_backends_agree_in_one_process():
 def test_a_mistake_is_named(backend, make, message):
     with pytest.raises(ks.InputError, match=message):
         make()(X)
+
+
+def test_an_answer_on_a_kink_is_a_failed_solve(backend):
+    def lasso(x, u):
+        return distance(x, u) / 2 + ops.sum(ops.abs(u))
+
+    x = np.array([[0.0, 2, 3], [4, 2, 3]])
+    assert node_of(lasso, options={"on_failure": "mask"}).solve(x).status.tolist() == ["not_converged", "optimal"]
+    np.testing.assert_allclose(node_of(lasso, bounds=lambda x: (0, None))(x), np.maximum(x - 1, 0), atol=1e-12)
+
+
+def test_an_objective_may_solve_a_linear_system_that_a_step_makes_singular(backend):
+    def objective(x, u):
+        return ops.sum(x * u) + ops.sum(ops.solve(ops.eye(3, u) * u, ops.ones((3, 1), u)))
+
+    node = node_of(objective, ops.ones_like, bounds=lambda x: ([0, 0, None], None))
+    x = np.array([[9.0, 4, 1], [1, 1, 1], [2, 1, 0.5]])
+    np.testing.assert_allclose(node(x), x**-0.5)
+    np.testing.assert_allclose(pull(backend, node, [x], 1.0)[0], -0.5 * x**-1.5)
+
+
+def test_bounds_for_each_variable_are_not_taken_for_lower_and_upper(backend):
+    with pytest.raises(ks.InputError, match="not a pair for each variable"):
+        node_of(distance, bounds=lambda x: [(0, 1), (0, 1)])(X[:, :2])

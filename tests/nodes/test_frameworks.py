@@ -173,3 +173,53 @@ def test_tensorflow_forward_mode_over_a_gradient():
     np.testing.assert_allclose(product(tf.constant(X)), expected, atol=1e-12)
     with pytest.raises(ks.InputError, match="only in eager calls"):
         tf.function(product, autograph=False)(tf.constant(X))
+
+
+class Holder(nodes.DeclarativeNode):
+    def __init__(self, scale, shifts):
+        self.scale, self.shifts = scale, shifts
+
+    def objective(self, x, u):
+        return ks.ops.sum((u - x * self.scale - self.shifts[0]) ** 2)
+
+    def start(self, x):
+        return x
+
+
+def test_a_torch_layer_has_the_parameters_that_its_node_holds():
+    scale, shift = torch.nn.Parameter(torch.ones(3)), torch.nn.Parameter(torch.zeros(3))
+    assert set(ks.as_layer(Holder(scale, [shift]), backend="torch").parameters()) == {scale, shift}
+
+
+def test_a_keras_layer_trains_and_saves_the_variables_that_its_node_holds(tmp_path):
+    node = Holder(tf.Variable(tf.ones(3)), [tf.Variable(tf.zeros(3))])
+    model = keras.Sequential([keras.Input((3,)), ks.as_layer(node, backend="tensorflow")])
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.fit(FEATURES[:8], 2 * FEATURES[:8] + 1, verbose=0)
+    assert min(np.abs(node.scale.numpy() - 1).max(), np.abs(node.shifts[0].numpy()).max()) > 0.01
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert len(loaded.trainable_weights) == 2
+    np.testing.assert_allclose(loaded(FEATURES[:8]), FEATURES[:8] * node.scale + node.shifts[0], atol=1e-6)
+
+
+def test_writing_into_a_torch_constant_is_named():
+    class Sums(MinKL):
+        def objective(self, x, u):
+            total = torch.zeros(())
+            total += (x * u).sum()
+            return total
+
+    with pytest.raises(ks.InputError, match="in place"):
+        Sums()(torch.tensor(X))
+
+
+def test_nested_vmaps_through_a_linear_system_need_no_graph():
+    class Inverse(MinKL):
+        def objective(self, x, u):
+            return super().objective(torch.linalg.solve(torch.diag(1 / x), torch.ones(3)), u)
+
+    x = np.concatenate([X, X + 1])
+    with torch.no_grad():
+        jacobians = torch.func.vmap(torch.func.jacrev(Inverse()))(torch.tensor(x))
+    np.testing.assert_allclose(jacobians, kl_answer(x)[1], atol=1e-12)

@@ -235,3 +235,22 @@ def test_every_ready_made_node_is_registered():
 def test_a_mistake_is_named(backend, call, message):
     with pytest.raises(ks.InputError, match=message):
         call()
+
+
+def test_a_flat_huber_pool_has_the_derivative_of_the_median(backend):
+    x, node = np.array([0.0, 10, 12, -5]), nodes.RobustPool("huber")
+    np.testing.assert_allclose(node.jacobian(x), differences(node, x), atol=1e-8)
+    np.testing.assert_allclose(nodes.RobustPool("welsch").jacobian(np.array([0.0, 2])), 0.5)
+
+
+@pytest.mark.parametrize("penalty", ["huber", "pseudo_huber", "welsch"])
+def test_an_outlier_whose_square_overflows_counts_as_any_other(backend, penalty):
+    x, node = np.array([[0, 0.1, 0.3, 1e9], [0, 0.1, 0.3, 1e200]]), nodes.RobustPool(penalty)
+    np.testing.assert_allclose(*node(x))
+    np.testing.assert_allclose(*node.jacobian(x), atol=1e-12)
+
+
+def test_a_mask_may_leave_exactly_k_entries(backend):
+    solution = nodes.SoftTopK(2, on_failure="mask").solve(np.array([[1, 2, -np.inf], [1, -np.inf, -np.inf]]))
+    assert solution.status.tolist() == ["optimal", "infeasible"]
+    np.testing.assert_allclose(solution.value[0], [1, 1, 0])
