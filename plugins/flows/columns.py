@@ -12,7 +12,8 @@ from karush.core.errors import InputError, check_choice, unknown
 from karush.plugins.models.inputs import Names, column_label
 
 DISCRETE = ("binary", "categorical", "constant")
-KINDS = ("continuous", "rounded", "integer", "zero_inflated", *DISCRETE)
+INFLATED = ("zero_inflated", "inflated")
+KINDS = ("continuous", "rounded", "integer", *INFLATED, *DISCRETE)
 MOST_LEVELS = 4096
 _MOST_INFERRED_LEVELS = 32
 _FEWEST_REPEATS = 10
@@ -23,7 +24,7 @@ _FEW_LEVELS = 8
 class Column:
     """A discrete or rounded column has `levels`. A value stands for a cell of the width `step` around it.
 
-    Samples lie from `low` to `high`, and may have to be `whole`.
+    Samples lie from `low` to `high`, and may have to be `whole`. An inflated column often holds its `spike`.
     """
 
     kind: str = "continuous"
@@ -31,10 +32,24 @@ class Column:
     whole: bool = False
     low: float = -np.inf
     high: float = np.inf
+    spike: float = 0.0
 
     @property
     def step(self) -> float:
         return float(np.median(np.diff(self.levels))) if self.kind == "rounded" else float(self.whole)
+
+    def valid(self, draws: Array) -> Array:
+        """The values that draws of the flow stand for."""
+        if self.kind == "rounded":
+            levels = np.array(self.levels)
+            draws = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, draws)]
+        elif self.kind == "continuous":
+            # Reflected, because clipping would pile rows up on a value that the column may never hold.
+            draws = np.fmod(draws, 2 * (self.high - self.low))
+            draws = np.maximum(draws, 2 * self.low - draws)
+            draws = np.minimum(draws, 2 * self.high - draws)
+        values: Array = np.clip(draws, self.low, self.high) + 0.0
+        return values
 
     @classmethod
     def describe(cls, values: Array, kind: str | None, label: str) -> Self:
@@ -53,9 +68,18 @@ class Column:
             if len(fractions := levels[levels != np.round(levels)]):
                 raise InputError(f"An integer column holds whole numbers, but {label} holds {fractions[0]}.")
             return cls(kind, (), True, float(levels[0]), float(levels[-1]))
-        if kind == "zero_inflated" and len(others := levels[levels != 0]):
-            return cls(kind, (), whole, float(others[0]), float(others[-1]))
-        return cls("constant", (0.0,)) if kind == "zero_inflated" else cls()
+        if kind in INFLATED:
+            spike = float(levels[counts.argmax()]) if kind == "inflated" else 0.0
+            others = levels[levels != spike].tolist()
+            return cls(kind, (), whole, others[0], others[-1], spike) if others else cls("constant", (spike,))
+        return cls(kind, (), False, *_natural_limits(levels))
+
+
+def _natural_limits(levels: Array) -> tuple[float, float]:
+    """A column of one sign keeps it, and one of shares stays below 1."""
+    if levels[0] >= 0:
+        return 0.0, 1.0 if levels[-1] <= 1 else np.inf
+    return -np.inf, 0.0 if levels[-1] <= 0 else np.inf
 
 
 def _infer(levels: Array, counts: Array, whole: bool) -> str:
@@ -64,11 +88,20 @@ def _infer(levels: Array, counts: Array, whole: bool) -> str:
     repeated = counts.mean() >= 2 * _FEWEST_REPEATS and (counts == 1).sum() < 0.01 * counts.sum()
     if len(levels) <= (_MOST_INFERRED_LEVELS if counts.min() >= _FEWEST_REPEATS else _FEW_LEVELS * repeated):
         return "categorical"
-    # Rounding makes ties too, so zero must stand out from the values beside it.
-    zeros, beside = counts[levels == 0].sum(), counts[np.argsort(np.abs(levels))[1:3]].max()
-    if zeros >= max(_FEWEST_REPEATS, 0.01 * counts.sum(), 5 * beside):
+    if _stands_out(0.0, levels, counts):
         return "zero_inflated"
-    return "integer" if whole else "rounded" if repeated and len(levels) <= MOST_LEVELS else "continuous"
+    if repeated and not whole and len(levels) <= MOST_LEVELS:
+        return "rounded"
+    # A cap, or a code such as -999 for a missing value, piles rows up at one end.
+    if (commonest := levels[counts.argmax()]) in levels[[0, -1]] and _stands_out(commonest, levels, counts):
+        return "inflated"
+    return "integer" if whole else "continuous"
+
+
+def _stands_out(value: float, levels: Array, counts: Array) -> bool:
+    """Rounding makes ties too, so a spike must be far commoner than the values beside it."""
+    beside = counts[np.argsort(np.abs(levels - value))[1:3]].max()
+    return bool(counts[levels == value].sum() >= max(_FEWEST_REPEATS, 0.01 * counts.sum(), 5 * beside))
 
 
 def declared_kinds(
@@ -89,7 +122,7 @@ class Layout:
     """Splits a table, given as columns of shape (features, n).
 
     The numeric part goes through the flow. The discrete part has a group of one-hot levels for each discrete
-    column, then a group (not zero, zero) for each zero-inflated one.
+    column, then a group (elsewhere, at the spike) for each inflated one.
     """
 
     def __init__(self, columns: list[Column]) -> None:
@@ -99,9 +132,9 @@ class Layout:
         numeric = [columns[place] for place in self.numeric]
         self.whole = np.array([column.whole for column in numeric], bool)[:, None]
         self.steps = np.array([column.step for column in numeric])[:, None]
-        self.inflated = np.array([column.kind == "zero_inflated" for column in numeric], bool)[:, None]
-        self._limits = np.array([(column.low, column.high) for column in numeric]).reshape(-1, 2).T[:, :, None]
+        self.inflated = np.array([column.kind in INFLATED for column in numeric], bool)[:, None]
         self._flagged = self.numeric[self.inflated[:, 0]]
+        self._spikes = np.array([column.spike for column in numeric])[:, None]
         groups = [np.array(columns[place].levels) for place in self.discrete] + [np.arange(2.0)] * len(self._flagged)
         self.sizes = tuple(map(len, groups))
         if sum(self.sizes) > MOST_LEVELS:
@@ -125,9 +158,14 @@ class Layout:
     def numeric_part(self, columns: Tensor) -> Tensor:
         return ops.take(columns, self.numeric) if len(self.discrete) else columns
 
+    def at_spike(self, numeric: Tensor) -> Tensor:
+        """Which cells of the numeric part hold their column's spike."""
+        return ops.logical_and(_equal(numeric, self._spikes), self.inflated)
+
     def one_hot(self, columns: Tensor, flag_zeros: bool = True) -> Tensor:
         """The shape is (n, levels). A value that the training rows did not hold has no level set."""
-        flags = ops.asarray(ops.equal(ops.take(columns, self._flagged), 0.0), columns) * float(flag_zeros)
+        spiked = _equal(ops.take(columns, self._flagged), self._spikes[self.inflated[:, 0]])
+        flags = ops.asarray(spiked, columns) * float(flag_zeros)
         values = ops.take(ops.concat([ops.take(columns, self.discrete), flags]), self._group)
         found = abs(values - ops.asarray(self._levels, values)) <= ops.asarray(self._tolerance, values)
         return ops.matrix_transpose(ops.asarray(found, columns))
@@ -144,15 +182,22 @@ class Layout:
         values = np.broadcast_to(self._levels.T, one_hot.shape)[one_hot > 0].reshape(len(one_hot), len(self.sizes))
         if self.is_bound:
             rounded = np.where(self.whole, np.round(numeric), numeric)
-            numeric = np.clip(np.where(self.inflated & (rounded == 0), np.sign(numeric), rounded), *self._limits) + 0.0
+            numeric = np.where(self.at_spike(rounded), rounded + np.sign(numeric - rounded), rounded)
         rows = np.empty((len(one_hot), len(self.columns)))
-        rows[:, self.numeric], rows[:, self.discrete] = numeric.T, values[:, : len(self.discrete)]
-        rows[:, self._flagged] = np.where(values[:, len(self.discrete) :], 0, rows[:, self._flagged])
-        for place, column in enumerate(self.columns):
-            if column.kind == "rounded":
-                levels = np.array(column.levels)
-                rows[:, place] = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, rows[:, place])]
+        rows[:, self.discrete] = values[:, : len(self.discrete)]
+        for place, draws in zip(self.numeric, numeric, strict=True):
+            rows[:, place] = self.columns[place].valid(draws)
+        spikes = self._spikes[self.inflated]
+        rows[:, self._flagged] = np.where(values[:, len(self.discrete) :], spikes, rows[:, self._flagged])
         return rows
+
+
+def _equal(values: Tensor, spikes: Array) -> Tensor:
+    """A spike is still itself after a trip through float32."""
+    found = ops.equal(values, ops.asarray(spikes, values))
+    with np.errstate(over="ignore"):
+        narrow = spikes.astype("float32").astype(float)
+    return found if (narrow == spikes).all() else ops.logical_or(found, ops.equal(values, ops.asarray(narrow, values)))
 
 
 def _tolerance(levels: Array) -> Array:

@@ -21,7 +21,7 @@ from karush.plugins.flows.chain import Chain
 from karush.plugins.flows.columns import Column, Layout, declared_kinds
 from karush.plugins.flows.conditioner import Factory
 from karush.plugins.flows.fitting import Likelihood, Placement, train
-from karush.plugins.flows.rows import Rows, canonical, counted, hold_out
+from karush.plugins.flows.rows import Rows, canonical, counted, hold_out, without_copies
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.models.inputs import Names, host, in_blocks, names_of, row_weights, table
 
@@ -38,8 +38,8 @@ class SplineFlow(Flow, Saveable):
         layers: How many layers to make, or the flow or list of flows to use.
         bins: The bins of each spline. The default is 8, or 16 if a fit makes the parameters from 5,000 rows a column.
         hidden: The widths of each conditioner's hidden layers.
-        columns: Kinds by position or name: "continuous", "rounded", "integer", "zero_inflated", "binary",
-            "categorical" or "constant". Any other column is continuous, unless its training values show otherwise.
+        columns: Kinds by position or name: "continuous", "rounded", "integer", "zero_inflated", "inflated",
+            "binary", "categorical" or "constant". Any other is continuous, unless its training values show otherwise.
         names: The columns' names, for `columns` and for messages. A data frame brings its own.
         context: The width of the context that the density is conditional on. Give it on a scale of about 1.
         layer: The registered name of the bijector to repeat.
@@ -89,7 +89,7 @@ class SplineFlow(Flow, Saveable):
 
     @property
     def log_prob_is_bound(self) -> bool:
-        """Whether `log_prob` is an estimate from below, as it is with integer or zero-inflated columns."""
+        """Whether `log_prob` is an estimate from below, as it is with integer or inflated columns."""
         return self.ready().layout.is_bound
 
     def to_latent(self, x: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
@@ -139,7 +139,7 @@ class SplineFlow(Flow, Saveable):
         kinds = declared_kinds(self.columns, self.features, self.names)
         if self._default_bins and not self.backend and len(rows["x"]) >= 5000 * self.features:
             self._architecture, self.model = attrs.evolve(self._architecture, bins=16), None
-        model = self._use(Layout.describe(rows["x"], kinds, self.names))
+        model = self._use(Layout.describe(without_copies(rows["x"]), kinds, self.names))
         place.build(self)
         model.prepare(rows["x"], rows.get("context"))
         self.calibration = None

@@ -27,7 +27,7 @@ _POINTS = 8
 class Encoding:
     """Rows in the latent space.
 
-    A table with a discrete part has `beside`: the one-hot levels, then the standardised numbers with zeros as 0.
+    A table with a discrete part has `beside`: the one-hot levels, then the standardised numbers with spikes as 0.
     """
 
     z: Tensor
@@ -38,7 +38,7 @@ class Encoding:
 class TableModel(Module):
     """Takes rows that have been checked already.
 
-    An integer or a rounded value stands for the cell around it. A zero of a zero-inflated column leaves its place
+    An integer or a rounded value stands for the cell around it. The spike of an inflated column leaves its place
     in the flow to a standard normal draw. `noise`, uniform and of the shape (numeric columns, n), picks the point
     in both, and the mean of `log_prob` over the noise is a lower bound (Theis, van den Oord and Bethge, 2016).
     """
@@ -54,7 +54,7 @@ class TableModel(Module):
             self.discrete.prepare(counts.sum(0))
         if self.standardise and self.body:
             numeric = self.layout.numeric_part(x.T)
-            self.standardise.prepare(np.where(self.layout.inflated & (numeric == 0), np.nan, numeric).T)
+            self.standardise.prepare(np.where(self.layout.at_spike(numeric), np.nan, numeric).T)
             rows = slice(None, None, len(x) // 10_000 + 1)
             given = self._given(x[rows].T, None if context is None else context[rows])
             self.body.prepare(self._standard(x[rows].T, None)[0].T, given)
@@ -143,10 +143,10 @@ class TableModel(Module):
         spread = numeric if noise is None else numeric + ops.asarray(self.layout.steps, numeric) * (noise - 0.5)
         standard, log_slopes = self.standardise.standardise(spread)
         if self.layout.inflated.any():
-            zero = ops.logical_and(ops.equal(numeric, 0.0), self.layout.inflated)
+            spiked = self.layout.at_spike(numeric)
             filler = ops.zeros_like(numeric) if noise is None else ops.ndtri(ops.clip(noise, 1e-6, 1 - 1e-6))
-            standard = ops.where(zero, filler, standard)
-            log_slopes = ops.where(zero, ops.square(filler) / 2 + _LOG_ROOT_2_PI, log_slopes)
+            standard = ops.where(spiked, filler, standard)
+            log_slopes = ops.where(spiked, ops.square(filler) / 2 + _LOG_ROOT_2_PI, log_slopes)
         return standard, ops.sum(log_slopes, 0)
 
 

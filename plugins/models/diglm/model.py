@@ -242,6 +242,8 @@ class DIGLM(Module, Saveable):
             check_options(self._rows, validation)
             return rows, self._rows(**validation)
         if isinstance(validation, tuple | list) and len(validation) == 2:
+            if self.has_offset:
+                raise InputError("The held-out rows need an offset too. Pass validation as a dict of x, y and offset.")
             return rows, self._rows(*validation)
         if not isinstance(validation, Real | None):
             raise InputError(f"validation must be a share, (x, y) or a dict with both, but got {type(validation)}.")
