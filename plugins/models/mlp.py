@@ -16,7 +16,10 @@ _ACTIVATIONS = {"relu": ops.relu, "tanh": ops.tanh, "silu": ops.silu}
 
 
 class MLP(Module):
-    """Maps (n, inputs) to (n, outputs). `hidden=()` is linear. `inputs` defaults to the first call's."""
+    """Maps (n, inputs) to (n, outputs). `hidden=()` is linear. `inputs` defaults to the first call's.
+
+    One that first meets its inputs in `rates.fit` standardises the columns that are far from unit scale.
+    """
 
     def __init__(
         self,
@@ -25,13 +28,27 @@ class MLP(Module):
         outputs: int = 1,
         inputs: int | None = None,
         activation: str = "relu",
+        standardises: bool = False,
     ) -> None:
         check_choice("activation", activation, _ACTIVATIONS)
         for width in (*hidden, outputs):
             check_count("A layer's width", width)
         self.hidden, self.outputs, self.inputs, self.activation = tuple(hidden), outputs, inputs, activation
+        self.standardises = standardises
         if inputs is not None:
             self._add_layers(inputs)
+
+    def prepare(self, x: Array, y: Array | None = None) -> None:
+        """Take the scales of the columns from the training rows, unless the model has met some already."""
+        if self.inputs is not None or x.ndim != 2 or not len(x):
+            return
+        centre, spread = x.mean(axis=0, dtype=float), x.std(axis=0, dtype=float)
+        # A rare flag has a small spread, but is on the right scale.
+        unscaled = (spread > 3) | (np.abs(centre) > 3) | ((spread > 0) & (x.max(axis=0) < x.min(axis=0) + 0.5))
+        self.standardises = bool(self.standardises or unscaled.any())
+        self._add_layers(x.shape[1])
+        if self.standardises:
+            self.load_state({"centre": centre * unscaled, "spread": np.where(unscaled & (spread > 0), spread, 1)})
 
     def __call__(self, x: Tensor) -> Tensor:
         if len(x.shape) != 2 or self.inputs not in (None, x.shape[1]):
@@ -39,6 +56,8 @@ class MLP(Module):
         if self.inputs is None:
             self._add_layers(x.shape[1])
         x = ops.floating(x)
+        if self.standardises:
+            x = (x - self.read("centre", x)) / self.read("spread", x)
         for layer in range(len(self.hidden) + 1):
             x = _ACTIVATIONS[self.activation](x) if layer else x
             x = ops.linear(x, self.read(f"weight{layer}", x), self.read(f"bias{layer}", x))
@@ -46,6 +65,9 @@ class MLP(Module):
 
     def _add_layers(self, inputs: int) -> None:
         self.inputs = inputs
+        if self.standardises:
+            self.add_buffer("centre", np.zeros(inputs))
+            self.add_buffer("spread", np.ones(inputs))
         for layer, (fan_in, fan_out) in enumerate(pairwise((inputs, *self.hidden, self.outputs))):
             check_layer(fan_in, fan_out)
             # Hidden units start active at the origin, and a small readout finds its sign before it can push one

@@ -187,7 +187,7 @@ class Classifier(Saveable):
                 provenance["groups"],
                 provenance["digest"],
                 Sketch(**provenance["sketch"]),
-                provenance.get("features", ()),
+                provenance["features"],
             ),
         )
 
@@ -256,7 +256,7 @@ def _scorer(record: Record, labels: Any, values: list[Array], architecture: Any)
     if record["kind"] == "thresholds":
         return ThresholdScorer(model, classes, record["columns"], record["groups"])
     scorer = NetworkScorer.restored(model, record["example"], classes, values)
-    if record["model"] is None and "output" in record:
+    if record["model"] is None:
         scorer.require_output(values, record["output"])
     return scorer
 

@@ -74,7 +74,7 @@ class Verdict(Outcome):
         """The reverse of `attrs.asdict`."""
         requirements = tuple(Requirement(**each) for each in record["requirements"])
         rebuilt = {"decisions": Outcome(**record["decisions"]), "requirements": requirements}
-        return cls(**{**record, **rebuilt, "unchecked": tuple(record.get("unchecked", ()))})
+        return cls(**{**record, **rebuilt, "unchecked": tuple(record["unchecked"])})
 
     def __repr__(self) -> str:
         count = len(self.requirements)

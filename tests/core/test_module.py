@@ -89,3 +89,13 @@ def test_substituted_values_last_for_the_block(backend):
 def test_a_wrong_width_is_refused(backend):
     with pytest.raises(ks.InputError, match=r"\(rows, 3\), but got \(6, 2\)"):
         built()(X[:, :2])
+
+
+def test_an_mlp_learns_as_well_from_unscaled_columns(backend, tmp_path):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(1000, 3))
+    y, raw = x.sum(axis=1) > 0, x * [1e4, 1e-3, 1] + [0, 0, 500]
+    classifier = ks.rates.fit(ks.MLP((4,)), ks.rates.RateProblem("error()"), raw, y, steps=200, selector="best")
+    assert np.mean(classifier.predict(raw) == y) > 0.98
+    classifier.save(tmp_path / "model.karush")
+    np.testing.assert_array_equal(ks.load(tmp_path / "model.karush").model(raw)[:, 0] > 0, classifier.predict(raw))

@@ -25,8 +25,7 @@ class _DIGLMEstimator(TableEstimator):
     Args:
         family: A registered GLM family, or an instance of one.
         offset: The column of X that is added to the linear predictor. It is no feature.
-        columns: Kinds by name, where the values mislead: "continuous", "integer", "rounded", "zero_inflated",
-            "date" or "categorical".
+        columns: Kinds by name, where the values mislead: "date", "categorical", or a flow's kind of numeric column.
 
     The others are those of `SplineFlow`, `DIGLM` and its `fit`. A missing label marks an unlabelled row.
     """

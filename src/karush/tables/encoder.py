@@ -15,7 +15,7 @@ from karush.core.storage import Record
 from karush.tables.columns import Category, Indicators, Quantity
 from karush.tables.table import Table
 
-KINDS = ("number", "continuous", "integer", "rounded", "zero_inflated", "date", "categorical")
+KINDS = ("number", "continuous", "integer", "rounded", "zero_inflated", "inflated", "date", "categorical")
 MOST_CELLS = 2**31
 
 
