@@ -117,3 +117,8 @@ def test_merged_spellings_and_left_out_columns_are_told():
         fitted({"grade": ["A", "a", "b"]})
     with pytest.warns(UserWarning, match="'mass' is left out"):
         assert fitted({"mass": [f"{row % 90} kg" for row in range(100)], "a": range(100)}).names == ["a"]
+
+
+def test_features_do_not_depend_on_the_order_of_the_training_columns():
+    table, backwards = as_table(pd.DataFrame(COLUMNS)), dict(reversed(COLUMNS.items()))
+    np.testing.assert_array_equal(fitted(backwards).features(table), fitted(COLUMNS).features(table))

@@ -12,6 +12,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError, check_choice
 from karush.core.storage import Record
+from karush.tables.cells import fold
 from karush.tables.columns import Category, Indicators, Quantity
 from karush.tables.table import Table
 
@@ -53,7 +54,9 @@ class TableEncoder:
 
     def features(self, table: Table) -> Array:
         """Inputs for a classifier: standardised numbers with their bins, and one-hot categories."""
-        parts = [part for column in self.columns for part in column.features(table)]
+        # In order of name, so that the order of a file's columns does not change a fit.
+        columns = sorted(self.columns, key=lambda column: fold(column.name))
+        parts = [part for column in columns for part in column.features(table)]
         widths = [part.width if isinstance(part, Indicators) else 1 for part in parts]
         if table.rows * sum(widths) > MOST_CELLS:
             raise InputError(
