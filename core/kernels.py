@@ -10,14 +10,15 @@ from karush.core.arrays import Array, Tensor
 
 @attrs.frozen
 class Kernel:
-    """A `formula` in `karush.ops`, with the same map on NumPy arrays as `forward`.
+    """A `formula` in `karush.ops`, and the same map on NumPy arrays of one float dtype.
 
-    `backward`, if there is one, maps the inputs and then the outputs' gradients to the inputs' gradients.
+    `forward(inputs, keep)` gives the outputs, and if asked to keep them, the arrays that `backward` needs.
+    `backward(inputs, kept, gradients)`, if there is one, maps the outputs' gradients to the inputs'.
     """
 
     formula: Callable[..., Sequence[Tensor]]
-    forward: Callable[..., Sequence[Array]]
-    backward: Callable[..., Sequence[Array]] | None = None
+    forward: Callable[[Sequence[Array], bool], tuple[Sequence[Array], Sequence[Array]]]
+    backward: Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], Sequence[Array]] | None = None
 
 
 class Kernels(ABC):

@@ -1,6 +1,6 @@
 """Kernels on torch. Host code gives values and first derivatives on the CPU, and the formula gives the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,10 @@ class TorchKernels(Kernels):
         return _are_plain([x])
 
     def run_kernel(self, kernel: Kernel, *inputs: Tensor) -> Sequence[Tensor]:
-        if inputs[0].dtype not in (torch.float32, torch.float64) or not _are_plain(inputs):
+        if {x.dtype for x in inputs} not in ({torch.float32}, {torch.float64}) or not _are_plain(inputs):
             return kernel.formula(*inputs)
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
-            return _run(kernel.forward, inputs)
+            return _tensors(kernel.forward(_arrays(inputs), False)[0])
         if kernel.backward is None:
             return kernel.formula(*inputs)
         outputs: Sequence[Tensor] = _Fused.apply(kernel, *inputs)  # type: ignore[no-untyped-call]
@@ -28,21 +28,27 @@ class TorchKernels(Kernels):
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, kernel: Kernel, *inputs: Tensor) -> tuple[Tensor, ...]:
-        context.kernel = kernel
-        context.save_for_backward(*inputs)
-        return _run(kernel.forward, inputs)
+        outputs, kept = kernel.forward(_arrays(inputs), True)
+        context.kernel, context.count = kernel, len(inputs)
+        context.save_for_backward(*inputs, *_tensors(kept))
+        return _tensors(outputs)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        kernel, inputs = context.kernel, context.saved_tensors
+        kernel, saved = context.kernel, context.saved_tensors
+        inputs, kept = saved[: context.count], saved[context.count :]
         # Recording is on during a backward pass only when a higher derivative is wanted.
         if torch.is_grad_enabled() or not _are_plain(gradients):
             return None, *torch.func.vjp(lambda *each: tuple(kernel.formula(*each)), *inputs)[1](gradients)
-        return None, *_run(kernel.backward, (*inputs, *gradients))
+        return None, *_tensors(kernel.backward(*map(_arrays, (inputs, kept, gradients))))
 
 
-def _run(function: Callable[..., Sequence[Array]], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return tuple(map(torch.from_numpy, function(*(tensor.numpy(force=True) for tensor in tensors))))
+def _arrays(tensors: Sequence[Tensor]) -> list[Array]:
+    return [tensor.numpy(force=True) for tensor in tensors]
+
+
+def _tensors(arrays: Sequence[Array]) -> tuple[Tensor, ...]:
+    return tuple(map(torch.from_numpy, arrays))
 
 
 def _are_plain(tensors: Sequence[Tensor]) -> bool:

@@ -31,7 +31,8 @@ class Conditioner(Module):
         shapes = list(pairwise((inputs, *hidden, outputs) if inputs else (0, outputs)))
         for shape in shapes:
             check_layer(*shape)
-        self._depth, self._masks = len(shapes), _masks(*ranks, hidden) if ranks and inputs else None
+        self._inputs, self._depth = inputs, len(shapes)
+        self._masks = _masks(*ranks, hidden) if ranks and inputs else None
         for layer, (fan_in, fan_out) in enumerate(shapes):
             scale = fan_in**-0.5 if layer < len(shapes) - 1 else 0.0
             self.add_parameter(f"bias{layer}", partial(_uniform, (fan_out, 1), scale))
@@ -39,27 +40,33 @@ class Conditioner(Module):
                 self.add_parameter(f"weight{layer}", partial(_uniform, (fan_out, fan_in), scale))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return ops.matrix_transpose(self.on_columns(ops.matrix_transpose(x)))
+        return ops.matrix_transpose(network(ops.matrix_transpose(x), self.weights(x)))
 
-    def on_columns(self, columns: Tensor) -> Tensor:
-        """From (inputs, n) to (outputs, n)."""
-        if not columns.shape[0]:
-            return self.read("bias0", columns) + ops.zeros((1, ops.shape(columns)[1]), columns)
+    def weights(self, like: Tensor) -> list[Tensor]:
+        """Each layer's matrix and then its bias."""
+        weights = []
         for layer in range(self._depth):
-            weight = self.read(f"weight{layer}", columns)
-            weight = weight * ops.asarray(self._masks[layer], weight) if self._masks else weight
-            columns = ops.linear(weight, ops.relu(columns) if layer else columns, self.read(f"bias{layer}", columns))
-        return columns
+            bias = self.read(f"bias{layer}", like)
+            weight = self.read(f"weight{layer}", like) if self._inputs else ops.zeros((bias.shape[0], 0), bias)
+            weights += [weight * ops.asarray(self._masks[layer], weight) if self._masks else weight, bias]
+        return weights
+
+
+def network(columns: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """A conditioner with these `weights`, from (inputs, n) to (outputs, n)."""
+    for at in range(0, len(weights), 2):
+        columns = ops.linear(weights[at], ops.relu(columns) if at else columns, weights[at + 1])
+    return columns
 
 
 def make_conditioner(factory: Factory, inputs: int, outputs: int, hidden: Sequence[int]) -> Callable[[Tensor], Tensor]:
     if factory is None or not inputs:
         return Conditioner(inputs, outputs, hidden)
     make = partial(registry.create, "model", factory) if isinstance(factory, str) else factory
-    network = make(inputs=inputs, outputs=outputs, hidden=hidden)
-    if not isinstance(network, Module) or not callable(network):
-        raise InputError(f"A conditioner must be a karush.Module that can be called, but got {network!r}.")
-    return network
+    made = make(inputs=inputs, outputs=outputs, hidden=hidden)
+    if not isinstance(made, Module) or not callable(made):
+        raise InputError(f"A conditioner must be a karush.Module that can be called, but got {made!r}.")
+    return made
 
 
 def _masks(input_ranks: Array, output_ranks: Array, hidden: Sequence[int]) -> list[Array]:

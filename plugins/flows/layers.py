@@ -10,7 +10,7 @@ from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError, check_count
 from karush.core.flow import Flow
-from karush.plugins.flows.conditioner import Conditioner, Factory, make_conditioner
+from karush.plugins.flows.conditioner import Conditioner, Factory, make_conditioner, network
 from karush.plugins.flows.spline import positive, spline
 from karush.plugins.models.inputs import table
 
@@ -61,20 +61,23 @@ class _Conditioned(Bijector):
     def _parameters_each(self) -> int:
         return 3 * self.bins - 1
 
-    def _move(self, columns: Tensor, parameters: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        moved, log_det = spline(columns, parameters, inverse)
+    def _move(self, columns: Tensor, given: Tensor, weights: Sequence[Tensor], inverse: bool) -> tuple[Tensor, Tensor]:
+        moved, log_det = spline(columns, given, *weights, inverse=inverse)
         return moved, log_det
 
-    def _parameters(self, columns: Tensor, context: Tensor) -> Tensor:
-        """The network's output for these columns, of the shape (parameters for each column x columns, n)."""
+    def _conditioner(self, columns: Tensor, context: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        """The input and the weights of a network whose output is (parameters for each column x columns, n).
+
+        A conditioner of the user's own is run here, which leaves a network with no layers.
+        """
         if self.context:
             if context is None:
                 raise InputError(f"This flow needs a context of the shape (rows, {self.context}).")
             context = ops.asarray(table(context, self.context, name="context", finite=False), columns)
             columns = ops.concat([columns, ops.matrix_transpose(context)])
-        if isinstance(self.network, Conditioner):
-            return self.network.on_columns(columns)
-        return ops.matrix_transpose(self.network(ops.matrix_transpose(columns)))
+        if type(self.network) is Conditioner:
+            return columns, self.network.weights(columns)
+        return ops.asarray(ops.matrix_transpose(self.network(ops.matrix_transpose(columns))), columns), ()
 
 
 class SplineCoupling(_Conditioned):
@@ -105,7 +108,7 @@ class SplineCoupling(_Conditioned):
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         columns = columns if self._order is None else ops.take(columns, self._order)
         kept, moving = ops.split(columns, (self._kept, self.features - self._kept))
-        moved, log_det = self._move(moving, self._parameters(kept, context), inverse)
+        moved, log_det = self._move(moving, *self._conditioner(kept, context), inverse)
         columns = ops.concat([kept, moved])
         return columns if self._order is None else ops.take(columns, np.argsort(self._order)), log_det
 
@@ -127,8 +130,8 @@ class AffineCoupling(SplineCoupling):
     ) -> None:
         super().__init__(features, context=context, hidden=hidden, mask=mask, split=split, conditioner=conditioner)
 
-    def _move(self, columns: Tensor, parameters: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        raw_scale, shift = ops.split(parameters, [columns.shape[0]] * 2)
+    def _move(self, columns: Tensor, given: Tensor, weights: Sequence[Tensor], inverse: bool) -> tuple[Tensor, Tensor]:
+        raw_scale, shift = ops.split(network(given, weights), [columns.shape[0]] * 2)
         scale = ops.sqrt(positive(raw_scale))
         log_det = ops.sum(ops.log(scale), 0)
         return ((columns - shift) / scale, -log_det) if inverse else (columns * scale + shift, log_det)
@@ -145,7 +148,7 @@ class AutoregressiveSpline(_Conditioned):
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         moved = columns
         for _ in range(self.features if inverse else 1):
-            moved, log_det = self._move(columns, self._parameters(moved, context), inverse)
+            moved, log_det = self._move(columns, *self._conditioner(moved, context), inverse)
         return moved, log_det
 
 
@@ -166,7 +169,7 @@ class ElementwiseSpline(_Conditioned):
         self.network = make_conditioner(conditioner, context, features * self._parameters_each, hidden)
 
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        return self._move(columns, self._parameters(columns[:0], context), inverse)
+        return self._move(columns, *self._conditioner(columns[:0], context), inverse)
 
 
 def _mask(features: int, mask: Sequence[bool] | None, split: float) -> tuple[bool, ...]:

@@ -15,16 +15,16 @@ def case(spread=3.0, dtype="float64", rows=300, bins=6):
     return random.normal(0, 3, shapes[0]).astype(dtype), random.normal(0, spread, shapes[1]).astype(dtype)
 
 
-def total(columns, parameters, inverse=False):
-    moved, log_det = spline.spline(columns, parameters, inverse)
+def total(columns, *conditioner, inverse=False):
+    moved, log_det = spline.spline(columns, *conditioner, inverse=inverse)
     return ops.sum(ops.sin(moved), 0) + log_det
 
 
 def gradients(backend, arrays, inverse=False):
     tensors = [backend.tensor(each) for each in arrays]
     if backend.name == "torch":  # Plain autograd is the route that reaches the kernel.
-        return torch.autograd.grad(total(*(each.requires_grad_() for each in tensors), inverse).sum(), tensors)
-    return backend.vjp(lambda *each: total(*each, inverse), tensors, ops.ones_like(tensors[0][0]))
+        return torch.autograd.grad(total(*(each.requires_grad_() for each in tensors), inverse=inverse).sum(), tensors)
+    return backend.vjp(lambda *each: total(*each, inverse=inverse), tensors, ops.ones_like(tensors[0][0]))
 
 
 def test_one_bin_by_hand():
@@ -38,8 +38,8 @@ def test_one_bin_by_hand():
 @pytest.mark.parametrize("bins", [2, 6])
 def test_the_kernel_equals_the_formula_on_every_backend(backend, inverse, bins):
     arrays = case(bins=bins)
-    compiled = (spline_kernel.inverse if inverse else spline_kernel.forward)(*arrays)
-    for ours, expected in zip(spline.formula(*map(backend.tensor, arrays), inverse), compiled, strict=True):
+    compiled = (spline_kernel.inverse if inverse else spline_kernel.forward)(arrays, False)[0]
+    for ours, expected in zip(spline.formula(*map(backend.tensor, arrays), inverse=inverse), compiled, strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-10)
 
 
@@ -56,7 +56,7 @@ def test_knots_bounds_and_far_tails_are_finite_in_float32(backend, spread, inver
     columns, parameters = case(spread, "float32", bins=8)
     columns[0, :13] = [*range(-4, 5), 1e20, -1e20, np.nextafter(np.float32(4), 0), 1e-30]
     columns[1] = np.random.default_rng(0).standard_cauchy(300)
-    moved, log_det = map(ops.to_numpy, spline.spline(*map(backend.tensor, (columns, parameters)), inverse))
+    moved, log_det = map(ops.to_numpy, spline.spline(*map(backend.tensor, (columns, parameters)), inverse=inverse))
     same = np.abs(columns) >= (4 if spread else 0)
     np.testing.assert_allclose(moved[same], columns[same], atol=1e-6)
     assert all(
