@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Self
 
+from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.core.flow import Flow
 from karush.plugins.flows.layers import Bijector, map_columns
+from karush.plugins.flows.linear import LULinear, lu_matrices
 from karush.plugins.models.inputs import in_blocks
 
 
@@ -22,11 +24,16 @@ class Chain(Bijector):
         super().__init__(widths[0])
 
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        total = None
-        for layer in reversed(self.layers) if inverse else self.layers:
+        layers = self.layers[::-1] if inverse else self.layers
+        linear = [layer for layer in layers if type(layer) is LULinear]
+        matrices, total = lu_matrices(linear, columns, inverse) if linear else ([], None)
+        for layer in layers:
+            if type(layer) is LULinear:
+                columns = matrices.pop(0) @ columns
+                continue
             columns, log_det = map_columns(layer, columns, context, inverse)
             total = log_det if total is None else total + log_det
-        return columns, total
+        return columns, ops.broadcast_to(total, ops.shape(columns)[1:]) if len(linear) == len(layers) else total
 
     def prepare(self, x: Array, context: Array | None = None) -> Self:
         """Prepare each layer on what the layers before it make of `x`."""

@@ -4,22 +4,26 @@ Arithmetic, comparisons, `abs`, `ops.where` and `ops.sqrt` act on every lane, an
 their precision. So a formula written for tensors compiles as it is, to vector code on any processor.
 """
 
+import ctypes
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
 from karush.core import ops
 from karush.core.arrays import Array
 
+Function = TypeVar("Function")
+
 BYTES = 64
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "arcp"}}
+_intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -30,15 +34,17 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, **_OPTIONS)
 
 
-def inlined(function: Callable[..., Any]) -> Any:
+def inlined(function: Function) -> Function:
     """Let kernels call a plain function."""
-    return numba.extending.register_jitable(forceinline=True, **_OPTIONS)(function)
+    register_jitable(forceinline=True, **_OPTIONS)(function)
+    return function
 
 
 def empty_panels(panels: int, rows: int, dtype: "np.dtype[Any]") -> Array:
     """An array of the shape (panels, rows, lanes), in which each set of lanes is one line of the cache."""
     memory = np.empty((panels * rows + 1) * BYTES, np.uint8)
-    return np.ndarray((panels, rows, BYTES // dtype.itemsize), dtype, memory, _misalignment(memory))
+    skipped = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % BYTES
+    return np.ndarray((panels, rows, BYTES // dtype.itemsize), dtype, memory, skipped)
 
 
 def to_panels(matrix: Array) -> Array:
@@ -54,11 +60,6 @@ def to_panels(matrix: Array) -> Array:
 def from_panels(panels: Array, columns: int) -> Array:
     count, rows, lanes = panels.shape
     return panels.swapaxes(0, 1).reshape(rows, count * lanes)[:, :columns]
-
-
-@kernel
-def _misalignment(memory: Array) -> int:
-    return -np.intp(memory.ctypes.data) % BYTES  # type: ignore[return-value]
 
 
 class _Lanes(types.Type):  # type: ignore[misc]
@@ -81,7 +82,7 @@ def _as_lanes(context: Any, builder: Any, value: Any, given: Any, kind: _Lanes) 
     if isinstance(given, _Lanes):
         return value
     one = builder.insert_element(kind.vector(None), context.cast(builder, value, given, kind.dtype), ir.IntType(32)(0))
-    return builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), kind.count)(None))
+    return _shuffle(builder, one, one, [0] * kind.count)
 
 
 def _define(function: Any, emit: Callable[..., Any], *signatures: tuple[Any, ...], mask: bool = False) -> None:
@@ -128,7 +129,7 @@ def _address(context: Any, builder: Any, kind: Any, panels: Any, panel: Any, row
     return builder.bitcast(pointer, _Lanes(kind.dtype).vector.as_pointer())
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_intrinsic
 def load(_: Any, panels: Any, panel: Any, row: Any) -> Any:
     """`panels[panel, row]` as lanes. As everywhere in Numba, the indices are not checked."""
 
@@ -138,7 +139,7 @@ def load(_: Any, panels: Any, panel: Any, row: Any) -> Any:
     return _Lanes(panels.dtype)(panels, types.intp, types.intp), lower
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_intrinsic
 def store(_: Any, panels: Any, panel: Any, row: Any, lanes: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         builder.store(values[3], _address(context, builder, panels, *values[:3]), align=1)
@@ -146,7 +147,7 @@ def store(_: Any, panels: Any, panel: Any, row: Any, lanes: Any) -> Any:
     return types.void(panels, types.intp, types.intp, _Lanes(panels.dtype)), lower
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_intrinsic
 def filled(_: Any, like: Any, value: Any) -> Any:
     """`value` in every lane, in the dtype of an array or of other lanes."""
 
@@ -156,7 +157,18 @@ def filled(_: Any, like: Any, value: Any) -> Any:
     return _Lanes(like.dtype)(like, value), lower
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_intrinsic
+def lane_sum(_: Any, lanes: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total = values[0]
+        for bit in range(lanes.count.bit_length() - 1):
+            total = builder.fadd(total, _shuffle(builder, total, total, [at ^ 1 << bit for at in range(lanes.count)]))
+        return builder.extract_element(total, ir.IntType(32)(0))
+
+    return lanes.dtype(lanes), lower
+
+
+@_intrinsic
 def transpose_square(_: Any, source: Any, panel: Any, row: Any, target: Any, to_panel: Any, to_row: Any) -> Any:
     """Copy as many rows as there are lanes, with rows and lanes swapped. The last row stands in for any beyond it."""
     count = _Lanes(source.dtype).count
@@ -181,4 +193,8 @@ def _swap_blocks(builder: Any, square: list[Any], row: int, size: int) -> Any:
     """A row of `square`, once its blocks of this `size` have changed places across the diagonal in pairs."""
     count = len(square)
     picks = [lane if (lane ^ row) & size == 0 else count + (lane ^ size) for lane in range(count)]
-    return builder.shuffle_vector(square[row], square[row ^ size], ir.VectorType(ir.IntType(32), count)(picks))
+    return _shuffle(builder, square[row], square[row ^ size], picks)
+
+
+def _shuffle(builder: Any, one: Any, other: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(one, other, ir.VectorType(ir.IntType(32), len(picks))(picks))

@@ -34,19 +34,27 @@ class LULinear(Bijector):
         rows, below, identity = list(self.order), np.tri(features, k=-1), np.eye(features)
         # The scale keeps the size of an optimiser's step, as a map, the same for any width.
         self._free = np.stack([below[rows], below.T]) * features**-0.5
-        self._fixed = np.stack([identity[rows], identity])
+        self._fixed = np.stack([identity[rows], identity]).astype(np.float32)
         self.add_parameter("triangles", np.zeros((2, features, features)))
         self.add_parameter("log_scale", np.zeros(features))
 
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        triangles, log_scale = self.read("triangles", columns), self.read("log_scale", columns)
-        left, upper = ops.unstack(triangles * ops.asarray(self._free, columns) + ops.asarray(self._fixed, columns))
-        left, log_det = left * ops.exp(log_scale), ops.broadcast_to(ops.sum(log_scale), ops.shape(columns)[1:])
-        if not inverse:
-            return left @ upper @ columns, log_det
-        unshuffle = ops.asarray(self._fixed[0].T, columns)
-        left_inverse = ops.solve_triangular(unshuffle @ left, unshuffle, upper=False)
-        return ops.solve_triangular(upper, left_inverse, upper=True) @ columns, -log_det
+        (matrix,), log_det = lu_matrices([self], columns, inverse)
+        return matrix @ columns, ops.broadcast_to(log_det, ops.shape(columns)[1:])
+
+
+def lu_matrices(layers: Sequence[LULinear], like: Tensor, inverse: bool) -> tuple[list[Tensor], Tensor]:
+    """Each layer's matrix, and the sum of their log-determinants. Several cost as few operations as one."""
+    triangles, log_scale = (ops.stack([each.read(name, like) for each in layers]) for name in ("triangles", "log_scale"))
+    free = ops.asarray(np.stack([each._free for each in layers]), like)
+    fixed = np.stack([each._fixed for each in layers])
+    left, upper = ops.unstack(triangles * free + ops.asarray(fixed, like), 1)
+    left, log_det = left * ops.exp(ops.expand_dims(log_scale, 1)), ops.sum(log_scale)
+    if not inverse:
+        return ops.unstack(left @ upper), log_det
+    unshuffle = ops.asarray(fixed[:, 0].mT, like)
+    left_inverse = ops.solve_triangular(unshuffle @ left, unshuffle, upper=False)
+    return ops.unstack(ops.solve_triangular(upper, left_inverse, upper=True)), -log_det
 
 
 def _checked(features: int, order: Sequence[int]) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.plugins.flows.lanes import empty_panels, filled, from_panels, inlined, kernel, load, store, transpose_square
+from karush.plugins.flows.lanes import empty_panels, filled, from_panels, inlined, kernel, lane_sum, load, store, transpose_square
 
 _TILE = 6
 """Rows of a product that are summed at once. With AVX2 or NEON they fill three quarters of the registers."""
@@ -32,7 +32,7 @@ def backward(inputs: Sequence[Array], weights: Sequence[Array], d_output: Array)
         weight, (panels, rows, lanes) = weights[2 * layer], inputs[layer].shape
         turned = empty_panels(-(-rows // lanes), panels * lanes, weight.dtype)
         _transpose(inputs[layer], turned)
-        d_weights[:0] = from_panels(_multiply(d_output, turned), rows), d_output.sum(0).sum(1, keepdims=True)
+        d_weights[:0] = from_panels(_multiply(d_output, turned), rows), _row_sums(d_output)
         d_output = _multiply(weight.T[None], d_output, None, _GATED if layer else _PLAIN, inputs[layer])
     return d_output, d_weights
 
@@ -44,6 +44,21 @@ def _multiply(
     bias = np.zeros(left.shape[1], right.dtype) if bias is None else bias
     _product(np.ascontiguousarray(left), right, bias, mode, product if gate is None else gate, product)
     return product
+
+
+def _row_sums(panels: Array) -> Array:
+    sums = np.empty((panels.shape[1], 1), panels.dtype)
+    _sum_rows(panels, sums)
+    return sums
+
+
+@kernel
+def _sum_rows(panels: Array, sums: Array) -> None:
+    for row in range(len(sums)):
+        total = filled(sums, 0)
+        for panel in range(len(panels)):
+            total += load(panels, panel, row)
+        sums[row, 0] = lane_sum(total)
 
 
 @kernel

@@ -4,7 +4,7 @@ The batch goes in blocks that fit in the cache, and each block in panels: see `l
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from karush.plugins.flows.lanes import empty_panels, filled, from_panels, inline
 from karush.plugins.flows.spline import BOUND, KNEE, REACH, across_bin, positive, rise, run
 from karush.plugins.threads import map_blocks
 
-_BLOCK = 512
+_BLOCK_CELLS = 2**18
+_FEWEST_BLOCK_ROWS = 256
+_FEWEST_BLOCKS_FOR_THREADS = 3
 
 for _shared in (positive, rise, run, across_bin):
     inlined(_shared)
@@ -27,52 +29,51 @@ np.empty(2**25 - 2**16, np.uint8)
 def forward(inputs: Sequence[Array], keep: bool, inverse: bool = False) -> tuple[list[Array], list[Array]]:
     """The results of `spline.spline(*inputs)`, and if asked to `keep` them, each block's panels for `backward`."""
     columns, given, *weights = inputs
-    moved, slope = np.empty(columns.shape, columns.dtype), np.empty(columns.shape, columns.dtype)
+    results = np.empty((2 * len(columns), columns.shape[1]), columns.dtype)
 
     def block(rows: slice) -> list[Array]:
         x, layers = to_panels(columns[:, rows]), network_kernel.forward(to_panels(given[:, rows]), weights)
-        results = empty_panels(len(x), 2 * len(columns), x.dtype)
-        _push_forward(x, layers[-1], inverse, results, _sizes(x, layers[-1]))
-        moved[:, rows], slope[:, rows] = from_panels(results, rows.stop - rows.start).reshape(2, len(columns), -1)
+        panels = empty_panels(len(x), len(results), x.dtype)
+        _push_forward(x, layers[-1], inverse, panels, _sizes(x, layers[-1]))
+        results[:, rows] = from_panels(panels, rows.stop - rows.start)
         return [x, *layers] if keep else []
 
-    kept = [panels for each in map_blocks(block, *_blocks(inputs)) for panels in each]
-    return [moved, np.log(slope, out=slope).sum(0)], kept
+    kept = [panels for each in map_blocks(block, _blocks(inputs), _FEWEST_BLOCKS_FOR_THREADS) for panels in each]
+    return [results[: len(columns)], np.add.reduce(np.log(results[len(columns) :]))], kept
 
 
 def backward(inputs: Sequence[Array], kept: Sequence[Array], gradients: Sequence[Array]) -> list[Array]:
     """The gradients of the inputs of `forward`, from those of its results."""
-    (columns, given, *weights), d_results = inputs, np.vstack(gradients)
+    (columns, given, *weights), d_results = inputs, np.concatenate([gradients[0], gradients[1][None]])
     d_columns, d_given = np.empty(columns.shape, columns.dtype), np.empty(given.shape, given.dtype)
-    each = len(weights) // 2 + 2
+    blocks, each = _blocks(inputs), len(weights) // 2 + 2
 
-    def block(rows: slice) -> list[Array]:
-        (x, *layers, raw), count = kept[rows.start // _BLOCK * each :][:each], rows.stop - rows.start
-        d_x, d_raw = (empty_panels(*like.shape[:2], x.dtype) for like in (x, raw))
+    def block(number: int) -> list[Array]:
+        (x, *layers, raw), rows = kept[number * each : (number + 1) * each], blocks[number]
+        d_x, d_raw = np.empty_like(x), empty_panels(*raw.shape[:2], x.dtype)
         _pull_back(x, raw, to_panels(d_results[:, rows]), d_x, d_raw, _sizes(x, raw))
         d_first, d_weights = network_kernel.backward(layers, weights, d_raw)
+        count = rows.stop - rows.start
         d_columns[:, rows], d_given[:, rows] = from_panels(d_x, count), from_panels(d_first, count)
         return d_weights
 
-    totals = [np.zeros(weight.shape, weight.dtype) for weight in weights]
-    for parts in map_blocks(block, *_blocks(inputs)):
-        for total, part in zip(totals, parts, strict=True):
-            total += part
-    return [d_columns, d_given, *totals]
+    shares = map_blocks(block, range(len(blocks)), _FEWEST_BLOCKS_FOR_THREADS)
+    return [d_columns, d_given, *reduce(lambda total, share: list(map(np.add, total, share)), shares)]
 
 
 inverse = partial(forward, inverse=True)
 
 
-def _blocks(inputs: Sequence[Array]) -> tuple[list[slice], int]:
-    """The blocks, and how many of them repay the start of threads."""
-    rows, products = inputs[0].shape[1], _BLOCK * sum(weight.size for weight in inputs[2:])
-    return [slice(at, min(at + _BLOCK, rows)) for at in range(0, rows, _BLOCK)], 2 + 2**25 // (products + 2**20)
+def _blocks(inputs: Sequence[Array]) -> list[slice]:
+    """Runs of rows. There is always one, so that an empty batch has gradients too."""
+    rows, height = inputs[0].shape[1], sum(map(len, inputs[1::2]))
+    size = (_BLOCK_CELLS // (height * _FEWEST_BLOCK_ROWS) + 1) * _FEWEST_BLOCK_ROWS
+    return [slice(at, min(at + size, rows)) for at in range(0, rows or 1, size)]
 
 
 def _sizes(x: Array, raw: Array) -> Array:
     """Room for the width and the height of each bin."""
-    return empty_panels(2, (raw.shape[1] // x.shape[1] + 1) // 3, x.dtype)
+    return np.empty((2, (raw.shape[1] // x.shape[1] + 1) // 3, x.shape[2]), x.dtype)
 
 
 @inlined
