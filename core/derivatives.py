@@ -58,9 +58,17 @@ class Derivatives(ABC):
 
     @abstractmethod
     def with_pullback(
-        self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback, constants: Sequence[Tensor]
+        self,
+        value: Tensor,
+        inputs: Sequence[Tensor],
+        pullback: Pullback,
+        constants: Sequence[Tensor],
+        on_host: Pullback | None = None,
     ) -> Tensor:
-        """`value` as a function of `inputs`, whose derivatives in either mode come from `pullback`."""
+        """`value` as a function of `inputs`, whose derivatives in either mode come from `pullback`.
+
+        `on_host` is the same in NumPy. It may serve on the CPU where no higher derivative is being recorded.
+        """
 
     @abstractmethod
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import forwardprop_util
+from tensorflow.python.eager import forwardprop_util, record
 
 from karush.backends.tensorflow import recording, tracing
 from karush.core.arrays import Array, Tensor
@@ -51,12 +51,20 @@ class TensorFlowDerivatives(Derivatives):
         return mapped
 
     def with_pullback(
-        self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback, constants: Sequence[Tensor]
+        self,
+        value: Tensor,
+        inputs: Sequence[Tensor],
+        pullback: Pullback,
+        constants: Sequence[Tensor],
+        on_host: Pullback | None = None,
     ) -> Tensor:
         def gradient(cotangent: Tensor) -> Any:
             # Only forward mode asks for the gradient before the result exists.
             if not attached:
                 return self._transposable(value, inputs, pullback, constants)(cotangent)
+            if on_host and _is_last_derivative(value):
+                output, weights, *saved = map(np.asarray, (value, tf.convert_to_tensor(cotangent), *inputs, *constants))
+                return list(map(tf.convert_to_tensor, on_host(output, weights, saved, range(len(inputs)))))
             # A graph's gradient may be built for an outer forward mode, during which no tape would record.
             with nullcontext() if tf.executing_eagerly() else forwardprop_util.push_forwardprop_state():
                 output = self.with_pullback(value, inputs, pullback, constants)
@@ -125,6 +133,12 @@ class TensorFlowDerivatives(Derivatives):
         )
         results = zip(tf.nest.flatten(results), outputs, strict=True)
         return [tf.ensure_shape(tf.stop_gradient(result), shape) for result, (shape, _) in results]
+
+
+def _is_last_derivative(value: Tensor) -> bool:
+    """Whether a backward pass runs eagerly on the CPU, with no tape or accumulator to differentiate it in turn."""
+    plain = tf.executing_eagerly() and value.dtype in (tf.float32, tf.float64) and "CPU" in value.device
+    return plain and not record.could_possibly_record()
 
 
 def _watch(

@@ -10,10 +10,13 @@ import torch
 from torch.autograd import forward_ad
 
 from karush.backends.torch import ops, recording, tracing
+from karush.backends.torch.kernels import TorchKernels
 from karush.core.arrays import Array, Tensor
 from karush.core.derivatives import Derivatives, Program, Pullback
 
 _MOST_TRACES = 32
+_HOST_DTYPES = torch.float32, torch.float64
+_on_host = TorchKernels().on_host
 
 
 class TorchDerivatives(Derivatives):
@@ -45,11 +48,17 @@ class TorchDerivatives(Derivatives):
         return torch.func.vmap(function)
 
     def with_pullback(
-        self, value: Tensor, inputs: Sequence[Tensor], pullback: Pullback, constants: Sequence[Tensor]
+        self,
+        value: Tensor,
+        inputs: Sequence[Tensor],
+        pullback: Pullback,
+        constants: Sequence[Tensor],
+        on_host: Pullback | None = None,
     ) -> Tensor:
         if not _differentiating():
             return value
         kind: Any = _TransformableWithPullback if _transforming() else _WithPullback
+        pullback = pullback if on_host is None else partial(_pull_by_either, pullback, on_host)
         return kind.apply(self.uncompiled(pullback), value.detach(), *inputs, *constants)
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
@@ -82,11 +91,16 @@ class TorchDerivatives(Derivatives):
     ) -> list[Tensor]:
         def call(*tensors: Tensor) -> tuple[Tensor, ...]:
             results = zip(function(*map(ops.to_numpy, tensors)), outputs, strict=True)
-            return tuple(ops.asarray(np.asarray(result), tensors[0], dtype) for result, (_, dtype) in results)
+            return tuple(_beside(tensors[0], np.asarray(result), dtype) for result, (_, dtype) in results)
 
         if _transforming():
             return list(_call_host(call, *(x.detach() for x in inputs)))
         return list(call(*inputs))
+
+
+def _beside(like: Tensor, array: Array, dtype: str) -> Tensor:
+    tensor, wanted = torch.from_numpy(ops.from_host(array)), getattr(torch, dtype)
+    return tensor if tensor.dtype is wanted and like.is_cpu else tensor.to(like.device, wanted)
 
 
 @cache
@@ -100,6 +114,14 @@ def _transforming() -> bool:
 
 def _differentiating() -> bool:
     return torch.is_grad_enabled() or _transforming() or forward_ad._current_level >= 0
+
+
+def _pull_by_either(pullback: Pullback, on_host: Pullback, output: Tensor, cotangent: Tensor, *rest: Any) -> Any:
+    if _differentiating() or cotangent.dtype not in _HOST_DTYPES or not _on_host(cotangent):
+        return pullback(output, cotangent, *rest)
+    saved, wanted = rest
+    arrays = [x.numpy(force=True) for x in (output, cotangent, *saved)]
+    return list(map(torch.from_numpy, on_host(arrays[0], arrays[1], arrays[2:], wanted)))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The dual active-set method for one strictly convex QP: Goldfarb and Idnani (1983).
 
-With H = L Lᵀ and y = Lᵀ d, the QP is a projection. Each working row of J L⁻ᵀ is kept as a row of
+With W H Wᵀ = I and d = -Wᵀ y, the QP is a projection. Each working row of J Wᵀ is kept as a row of
 `triangle` @ `basis`, where `basis` is orthonormal.
 """
 
@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.node_solvers.compiled import (
+from karush.plugins.node_solvers.compiled import inlined, inner
+from karush.plugins.node_solvers.dense import (
     add_multiple,
+    add_rows,
     back_substitute,
     clear,
     dot,
     forward_substitute,
-    inner,
-    kernel,
     largest,
+    multiply,
     orthogonalize,
     set_multiple,
 )
@@ -25,47 +26,46 @@ from karush.plugins.node_solvers.compiled import (
 _FREE, _WORKING, _SKIPPED = 0, 1, 2
 
 
-@kernel
 def workspace(size: int, rows: int) -> tuple[Array, Array, Array, Array]:
     longest = max(size, rows) + 1
     return (
         np.empty((size, size)),
         np.empty((size + 1, size + 1)),
-        np.empty((4, longest)),
+        np.empty((5, longest)),
         np.empty((2, longest), np.int64),
     )
 
 
 @inner
 def solve_qp(
-    lower: Array, jacobian: Array, values: Array, scales: Array, equalities: int, answer: Array, work: Any
-) -> None:
+    whitening: Array, jacobian: Array, values: Array, scales: Array, equalities: int, answer: Array, work: Any
+) -> int:
     """Minimise dᵀH d / 2 + gᵀd with c + J d <= 0, and = 0 in the first rows.
 
     `answer` goes in with g first, and comes out as d and the multipliers. `work` is a `workspace`. A constraint that
-    contradicts the others is left broken.
+    contradicts the others is left broken. The result is the number of working rows, which `work` lists.
     """
-    size, rows = len(lower), len(values)
+    size, rows = len(whitening), len(values)
     basis, triangle, vectors, indices = work
     step, multipliers, working, roles = answer[:size], answer[size:], indices[0], indices[1]
-    y, normal, trade, lengths = vectors[0], vectors[1, :size], vectors[2], vectors[3]
+    y, normal, trade, lengths, slopes = vectors[0, :size], vectors[1, :size], vectors[2], vectors[3], vectors[4]
     for j in range(rows):
         multipliers[j], roles[j], lengths[j] = 0.0, _FREE, np.sqrt(dot(jacobian[j], jacobian[j], size))
-    set_multiple(y, -1.0, step, size)
-    forward_substitute(lower, y, size)
+    multiply(y, whitening, size, step, size, True)
     count, reach = len(y[:0]), 0.0  # A literal 0 would make Numba compile every callee twice.
     for turn in range(10 * (size + rows) + 1):
-        set_multiple(step, 1.0, y, size)
-        back_substitute(lower, step, size)
-        reach = max(reach, largest(step))
-        row = turn if turn < equalities else _most_broken(step, jacobian, values, scales, lengths, roles)
+        clear(step, size)
+        add_rows(step, -1.0, y, whitening, size, size)
+        multiply(slopes, jacobian, rows, step, size, False)
+        longest = largest(step, size)
+        reach = max(reach, longest)
+        row = turn if turn < equalities else _most_broken(longest, slopes, values, scales, lengths, roles)
         if row < 0:
             break
-        excess, roles[row] = values[row] + dot(jacobian[row], step, size), _SKIPPED
+        excess, roles[row] = values[row] + slopes[row], _SKIPPED
         while True:
-            set_multiple(normal, 1.0, jacobian[row], size)
-            forward_substitute(lower, normal, size)
-            length = orthogonalize(normal, basis, count, triangle[count])
+            multiply(normal, whitening, size, jacobian[row], size, True)
+            length = orthogonalize(normal, basis, count, triangle[count], trade)
             if length == 0 and abs(excess) <= 1e-10 * scales[row] + 1e-13 * reach * lengths[row]:
                 break
             # Raising this row's multiplier by t lowers those of the working rows by t * trade.
@@ -83,7 +83,7 @@ def solve_qp(
                 multipliers[working[k]] -= amount * trade[k]
             multipliers[row] += amount
             if length:
-                add_multiple(y, -amount, normal, size)
+                add_multiple(y, amount, normal, size)
                 excess -= amount * length**2
             if leaving < 0:
                 set_multiple(basis[count], 1 / length, normal, size)
@@ -95,21 +95,20 @@ def solve_qp(
             _drop(leaving, count, working, basis, triangle)
     # The path began at the unconstrained minimum. If that is far, its rounding still shows in the working rows.
     for k in range(count):
-        trade[k] = values[working[k]] + dot(jacobian[working[k]], step, size)
+        trade[k] = values[working[k]] + slopes[working[k]]
     forward_substitute(triangle, trade, count)
-    clear(normal)
-    for k in range(count):
-        add_multiple(normal, trade[k], basis[k], size)
-    back_substitute(lower, normal, size)
-    add_multiple(step, -1.0, normal, size)
+    clear(normal, size)
+    add_rows(normal, 1.0, trade[:count], basis, size, 0)
+    add_rows(step, -1.0, normal, whitening, size, size)
+    return count
 
 
-@inner
-def _most_broken(step: Array, jacobian: Array, values: Array, scales: Array, lengths: Array, roles: Array) -> int:
-    worst, distance, reach = -1, 0.0, largest(step)
+@inlined
+def _most_broken(reach: float, slopes: Array, values: Array, scales: Array, lengths: Array, roles: Array) -> int:
+    worst, distance = -1, 0.0
     for j in range(len(values)):
         if roles[j] == _FREE:
-            excess = values[j] + dot(jacobian[j], step, len(step))
+            excess = values[j] + slopes[j]
             if excess > 1e-14 * (scales[j] + reach * lengths[j]) and excess > distance * lengths[j]:
                 worst, distance = j, excess / (lengths[j] + 1e-300)
     return worst

@@ -33,7 +33,7 @@ def iterate(problem: NodeProblem, begin: Attempt, limit: int, goal: float, fewes
         state = sqp.Iterates(begin.value, begin.multipliers, sqp.START)
     samples = np.arange(len(begin.value))
     for _ in range(limit):
-        expansion = problem.expand(*_split(state.point[samples], state.size))
+        expansion = problem.expand(*_split(state.point.take(samples, 0), state.size))
         state.advance(samples, expansion, problem.equalities, goal, fewest_steps)
         (running,) = state.progress["phase"][samples].nonzero()
         if not len(running):

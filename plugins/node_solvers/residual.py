@@ -7,20 +7,13 @@ or of a variable do not matter. It is the backward error of Oettli and Prager (1
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.node_solvers.compiled import add_multiple, inner, largest
+from karush.plugins.node_solvers.compiled import inlined, inner
+from karush.plugins.node_solvers.dense import add_multiple, add_sizes, largest, weigh
 
 TOLERANCE = 1e-9
+GOAL = 1e-13
+"""Polishing stops here."""
 _FLOOR = 1e-4
-
-
-@inner
-def weigh(row: Array, u: Array) -> tuple[float, float]:
-    """The sums of |row * u| and of |row|."""
-    weighted = plain = 0.0
-    for i in range(len(u)):
-        weighted += abs(row[i] * u[i])
-        plain += abs(row[i])
-    return weighted, plain
 
 
 @inner
@@ -41,19 +34,18 @@ def measure(
     It leaves the size of the terms in each entry of the Lagrangian's gradient in `forces`, and those of each
     constraint in `scales`. `scratch` needs two rows.
     """
-    size, floor = len(u), _FLOOR * max(largest(u), 0.1)
+    size, floor = len(u), _FLOOR * max(largest(u, len(u)), 0.1)
     imbalance, stiffness, total = scratch[0], scratch[1], 0.0
     for i in range(size):
-        weighted, stiffness[i] = weigh(hessian[i], u)
+        weighted, stiffness[i] = weigh(hessian[i], u, size)
         imbalance[i], forces[i] = gradient[i], abs(gradient[i]) + weighted
     for j in range(len(values)):
-        weighted, plain = weigh(jacobian[j], u)
+        weighted, plain = weigh(jacobian[j], u, size)
         scales[j] = weighted + floor * plain + abs(values[j]) + 1e-300
         if multipliers[j] != 0:
             add_multiple(imbalance, multipliers[j], jacobian[j], size)
-            for i in range(size):
-                forces[i] += abs(multipliers[j] * jacobian[j, i])
-    residual, strongest = 0.0, largest(forces)
+            add_sizes(forces, multipliers[j], jacobian[j], size)
+    residual, strongest = 0.0, largest(forces, size)
     for i in range(size):
         forces[i] += _FLOOR * strongest + floor * stiffness[i] + 1e-300
         residual, total = max(residual, abs(imbalance[i]) / forces[i]), total + forces[i]
@@ -62,14 +54,16 @@ def measure(
         residual, total = max(residual, broken / scales[j]), total + scales[j]
         if j >= equalities and multipliers[j] != 0:
             slack = -values[j] / scales[j] if multipliers[j] > 0 else 1.0
-            residual = max(residual, min(slack, pull(multipliers[j], jacobian[j], forces)))
+            residual = max(residual, min(slack, pull(multipliers[j], jacobian[j], forces, slack)))
     return residual if total < np.inf else np.inf
 
 
-@inner
-def pull(multiplier: float, normal: Array, forces: Array) -> float:
-    """The largest share that a constraint has in any entry of the Lagrangian's gradient."""
+@inlined
+def pull(multiplier: float, normal: Array, forces: Array, enough: float) -> float:
+    """The largest share that a constraint has in any entry of the Lagrangian's gradient, or one above `enough`."""
     share = 0.0
     for i in range(len(normal)):
         share = max(share, abs(multiplier * normal[i]) / forces[i])
+        if share > enough:
+            break
     return share

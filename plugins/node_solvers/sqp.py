@@ -10,18 +10,8 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.node_solvers.active_set import solve_qp, workspace
-from karush.plugins.node_solvers.compiled import (
-    add_multiple,
-    clear,
-    dot,
-    factor,
-    inner,
-    kernel,
-    largest,
-    largest_diagonal,
-    on_all_cores,
-    set_multiple,
-)
+from karush.plugins.node_solvers.compiled import inner, kernel, on_all_cores
+from karush.plugins.node_solvers.dense import add_multiple, clear, dot, largest, largest_diagonal, set_multiple, whiten
 from karush.plugins.node_solvers.residual import TOLERANCE, measure, pull
 
 DONE, ESTIMATE, START, FULL_STEP, WATCHDOG, SHORT_STEP = range(6)
@@ -47,21 +37,24 @@ class Iterates:
 
     def advance(self, samples: Array, expansion: Any, equalities: int, goal: float, fewest_steps: int) -> None:
         """Judge each sample's point by its row of the expansion, and move it on unless it meets the goal."""
-        arguments = samples, self.point, self.search, self.progress, *expansion.arrays, equalities, goal, fewest_steps
-        on_all_cores(_advance_batch, len(samples), self.size**2 * self.point.shape[1], *arguments)
+        state = samples, self.point, self.search, self.progress
+        operations = self.size**2 * self.point.shape[1]
+        on_all_cores(
+            _advance_range, len(samples), operations, *state, *expansion.arrays, equalities, goal, fewest_steps
+        )
+
+
+def _advance_range(first: int, last: int, *batch: Any) -> None:
+    size, rows = batch[5].shape[1], batch[6].shape[1]
+    shapes = size, rows, rows, size + rows, (2, size, size), (2, size)
+    _advance(first, last, *batch, *map(np.empty, shapes), *workspace(size, rows))
 
 
 @kernel
-def _advance_batch(first: int, last: int, *batch: Any) -> None:
-    size, rows = batch[5].shape[1], batch[6].shape[1]
-    vectors = np.empty(size), np.empty(rows), np.empty(rows), np.empty(size + rows)
-    _advance_range(first, last, batch, vectors, np.empty((2, size, size)), np.empty((2, size)), workspace(size, rows))
-
-
-@inner
-def _advance_range(first: int, last: int, batch: Any, vectors: Any, matrices: Array, scratch: Array, work: Any) -> None:
-    samples, points, searches, progress, f, g, c, jacobians, hessians, equalities, goal, fewest_steps = batch
-    (forces, scales, spare, step), size, rows = vectors, g.shape[1], c.shape[1]
+def _advance(first: int, last: int, *batch: Any) -> None:
+    samples, points, searches, progress, f, g, c, jacobians, hessians, equalities = batch[:10]
+    goal, fewest_steps, forces, scales, spare, step, matrices, scratch = batch[10:18]
+    work, size, rows = batch[18:], g.shape[1], c.shape[1]
     for b in range(first, last):
         state, point, search = progress[samples[b]], points[samples[b]], searches[samples[b]]
         if state["phase"] == DONE:
@@ -79,7 +72,8 @@ def _advance_range(first: int, last: int, batch: Any, vectors: Any, matrices: Ar
             continue
         for j in range(equalities, rows if state["phase"] == START else 0):
             # An interior-point solver leaves small multipliers on slack constraints.
-            multipliers[j] *= multipliers[j] > 0 and -c[b, j] <= scales[j] * pull(multipliers[j], jacobian[j], forces)
+            slack = -c[b, j] / scales[j]
+            multipliers[j] *= multipliers[j] > 0 and slack <= pull(multipliers[j], jacobian[j], forces, slack)
         _convexify(state, u, multipliers, g[b], jacobian, hessian, equalities, spare, matrices)
         _newton_step(multipliers, g[b], c[b], jacobian, scales, equalities, spare, matrices[0], step, work)
         if state["phase"] == ESTIMATE:
@@ -140,11 +134,11 @@ def _accept(state: Any, point: Array, search: Array, residual: float, goal: floa
     for i in range(len(u)):
         moved = max(moved, abs(u[i] - search[0, i]))
     stalled = state["steps"] > 0 and residual > 0.9 * state["residual"]
-    stalled = stalled and (residual <= TOLERANCE or moved <= 1e-15 * largest(u))
-    if (residual <= goal and state["steps"] >= fewest_steps) or stalled or largest(u) > _DIVERGED:
+    stalled = stalled and (residual <= TOLERANCE or moved <= 1e-15 * largest(u, len(u)))
+    if (residual <= goal and state["steps"] >= fewest_steps) or stalled or largest(u, len(u)) > _DIVERGED:
         state["phase"] = DONE
     elif state["phase"] == START:
-        state["radius"] = max(largest(u), 1.0)
+        state["radius"] = max(largest(u, len(u)), 1.0)
     else:
         state["radius"] = max(state["radius"], moved) * 4 if state["length"] == 1 else max(2 * moved, 1e-12)
     state["residual"] = residual
@@ -155,13 +149,13 @@ def _accept(state: Any, point: Array, search: Array, residual: float, goal: floa
 @inner
 def _newton_step(multipliers: Array, gradient: Array, values: Array, jacobian: Array, *rest: Any) -> None:
     """Solve the local QP for the change in u and in the multipliers."""
-    scales, equalities, penalties, lower, step, work = rest
+    scales, equalities, penalties, whitening, step, work = rest
     size = len(gradient)
     set_multiple(step, 1.0, gradient, size)
     for j in range(len(values)):
         if penalties[j] != 0:
             add_multiple(step, penalties[j] * values[j], jacobian[j], size)
-    solve_qp(lower, jacobian, values, scales, equalities, step, work)
+    solve_qp(whitening, jacobian, values, scales, equalities, step, work)
     for j in range(len(values)):
         step[size + j] = (step[size + j] if j < equalities else max(step[size + j], 0.0)) - multipliers[j]
 
@@ -170,30 +164,30 @@ def _newton_step(multipliers: Array, gradient: Array, values: Array, jacobian: A
 def _convexify(state: Any, u: Array, multipliers: Array, gradient: Array, jacobian: Array, *rest: Any) -> None:
     """Factor a positive definite stand-in for H. A penalty on the active rows keeps the step, so it comes first."""
     hessian, equalities, penalties, matrices = rest
-    lower, shift = matrices[0], largest(gradient) / state["radius"]
-    clear(penalties)
+    whitening, shift = matrices[0], largest(gradient, len(u)) / state["radius"]
+    clear(penalties, len(penalties))
     if state["phase"] == ESTIMATE:
         # A step too short to reach the inactive constraints leaves the least-squares multipliers of the others.
-        hessian, shift = matrices[1], (largest(gradient) + 1e-100) / (1e-3 * max(largest(u), 1e-2))
+        hessian, shift = matrices[1], (largest(gradient, len(u)) + 1e-100) / (1e-3 * max(largest(u, len(u)), 1e-2))
         for i in range(len(u)):
-            clear(hessian[i])
-    elif factor(hessian, jacobian, penalties, 0.0, 1e-12 * largest_diagonal(hessian), lower):
+            clear(hessian[i], len(u))
+    elif whiten(hessian, jacobian, penalties, 0.0, 1e-12 * largest_diagonal(hessian), whitening):
         return
     curvature = 0.0
     for i in range(len(u)):
-        curvature = max(curvature, largest(hessian[i]))
+        curvature = max(curvature, largest(hessian[i], len(u)))
     scale = curvature or shift or 1.0
     for weight in (1.0, 0.0, 1e3, 1.0):
         for j in range(len(penalties)):
             active = state["phase"] != ESTIMATE and (j < equalities or multipliers[j] > 0)
             square = dot(jacobian[j], jacobian[j], len(u)) if active else 0.0
             penalties[j] = weight * scale / square if square > 0 else 0.0
-        if factor(hessian, jacobian, penalties, 0.0, 0.0, lower):
+        if whiten(hessian, jacobian, penalties, 0.0, 0.0, whitening):
             return
     shift = max(min(shift, 0.1 * scale) if curvature else shift, 1e-8 * scale)
-    while not factor(hessian, jacobian, penalties, shift, 0.0, lower) and shift < np.inf:
+    while not whiten(hessian, jacobian, penalties, shift, 0.0, whitening) and shift < np.inf:
         shift *= 4
-    factor(hessian, jacobian, penalties, 1.5 * shift, 0.0, lower)
+    whiten(hessian, jacobian, penalties, 1.5 * shift, 0.0, whitening)
 
 
 @inner
@@ -210,7 +204,7 @@ def _aim(state: Any, point: Array, search: Array, step: Array, *local: Any) -> N
     penalty = _penalty(values, weights, equalities)
     state["merit"] = objective + penalty + 1e-14 * noise
     state["slope"] = min(dot(gradient, step, size) + _penalty(predicted, weights, equalities) - penalty, 0.0)
-    state["length"] = min(1.0, 1e6 * state["radius"] / largest(step[:size]))
+    state["length"] = min(1.0, 1e6 * state["radius"] / largest(step, size))
     if state["wary"]:
         state["wary"] -= 1
         state["length"] = min(state["length"], max(_SHORT_OF_ZERO * _to_zero(point, step, size), 1e-3))

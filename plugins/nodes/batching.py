@@ -21,22 +21,18 @@ class Batch:
 
     def __init__(self, backend: Backend, inputs: Inputs) -> None:
         self.backend, self.names = backend, list(inputs)
-        given = [_checked(x, rank, name) for name, (x, rank) in inputs.items()]
-        ranks = [rank for _, rank in inputs.values()]
-        tensors = [x for x in given if ops.is_tensor(x)]
+        given = [_Input(name, *each) for name, each in inputs.items()]
+        tensors = [each for each in given if each.is_tensor]
         self.from_numpy = not tensors
-        floats = [ops.dtype(x) for x in tensors or given if "float" in ops.dtype(x)]
+        floats = [each.dtype for each in tensors or given if "float" in each.dtype]
         self.dtype = max(floats, key=lambda name: name[-2:], default="float32" if tensors else "float64")
         # The names of the inputs that came with less than double precision.
-        self.rounded = {name for name, x in zip(inputs, given, strict=True) if ops.dtype(x) in _SHORT_FLOATS}
-        self.like = tensors[0] if tensors else backend.tensor(0.0, self.dtype)
-        leading = [ops.shape(x)[: len(x.shape) - rank] for x, rank in zip(given, ranks, strict=True)]
-        self.shape = _broadcast(leading, self.names)
-        self.sample_shapes = [tuple(x.shape[len(axes) :]) for x, axes in zip(given, leading, strict=True)]
-        if any(None in shape for shape in self.sample_shapes):
-            raise InputError(f"Only batch axes may have unknown lengths, but the samples have {self.sample_shapes}.")
-        self.shared = [all(map(_is_one, axes)) for axes in leading]
-        self.inputs = [self._flatten(*each) for each in zip(given, leading, self.sample_shapes, strict=True)]
+        self.rounded = {name for name, each in zip(inputs, given, strict=True) if each.dtype in _SHORT_FLOATS}
+        self.like = tensors[0].x if tensors else backend.tensor(0.0, self.dtype)
+        self.shape = _broadcast([each.leading for each in given], self.names)
+        self.sample_shapes = [each.sample for each in given]
+        self.shared = [each.shared for each in given]
+        self.inputs = [self._flatten(each) for each in given]
 
     def replaced(self, name: str, rows: Tensor) -> "Batch":
         """The flat batch of tensors, with other values for one input."""
@@ -50,27 +46,33 @@ class Batch:
         result = result if len(self.shape) == 1 else ops.reshape(result, (*self.shape, *rows.shape[1:]))
         return ops.to_numpy(result) if self.from_numpy else result
 
-    def _flatten(self, x: Tensor, leading: tuple[Any, ...], sample: tuple[int, ...]) -> Tensor:
-        x = ops.asarray(x, self.like, ops.dtype(x) if ops.is_tensor(x) and "float" in ops.dtype(x) else "float64")
-        if all(map(_is_one, leading)):
-            return ops.reshape(x, (1, *sample))
-        if len(self.shape) == 1 and leading[0] is self.shape[0]:
+    def _flatten(self, given: "_Input") -> Tensor:
+        x = ops.asarray(given.x, self.like, given.dtype if given.is_tensor and "float" in given.dtype else "float64")
+        if given.shared:
+            return ops.reshape(x, (1, *given.sample))
+        if len(self.shape) == 1 and (isinstance(given.leading[0], int) or given.leading[0] is self.shape[0]):
             return x
-        return ops.reshape(ops.broadcast_to(x, (*self.shape, *sample)), (math.prod(self.shape), *sample))
+        return ops.reshape(ops.broadcast_to(x, (*self.shape, *given.sample)), (math.prod(self.shape), *given.sample))
 
 
-def _checked(x: Any, rank: int, name: str) -> Tensor:
-    try:
-        x = x if ops.is_tensor(x) else np.asarray(x)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{name!r} must be an array or a tensor of real numbers: {error}") from error
-    if not ops.dtype(x).startswith(("float", "bfloat", "int", "uint", "bool")):
-        raise InputError(f"{name!r} must hold real numbers, but has the dtype {ops.dtype(x)}.")
-    if len(x.shape) < rank:
-        raise InputError(
-            f"{name!r} must have at least {rank} axes, for one sample, but has the shape {tuple(x.shape)}."
-        )
-    return x
+class _Input:
+    """A checked input, whose `leading` axes are the batch's."""
+
+    def __init__(self, name: str, x: Any, rank: int) -> None:
+        self.is_tensor = ops.is_tensor(x)
+        try:
+            self.x = x if self.is_tensor else np.asarray(x)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(f"{name!r} must be an array or a tensor of real numbers: {error}") from error
+        self.dtype, shape = ops.dtype(self.x), tuple(self.x.shape)
+        if not self.dtype.startswith(("float", "bfloat", "int", "uint", "bool")):
+            raise InputError(f"{name!r} must hold real numbers, but has the dtype {self.dtype}.")
+        if (axes := len(shape) - rank) < 0:
+            raise InputError(f"{name!r} must have at least {rank} axes, for one sample, but has the shape {shape}.")
+        self.leading, self.sample = (ops.shape(self.x) if None in shape else shape)[:axes], shape[axes:]
+        if None in self.sample:
+            raise InputError(f"Only batch axes may have unknown lengths, but a sample of {name!r} has {self.sample}.")
+        self.shared = shape[:axes].count(1) == axes
 
 
 def _is_one(length: Any) -> bool:
@@ -79,6 +81,8 @@ def _is_one(length: Any) -> bool:
 
 def _broadcast(shapes: Sequence[tuple[Any, ...]], names: Sequence[str]) -> tuple[Any, ...]:
     """In a TensorFlow trace a length may be a tensor, whose value is not known yet."""
+    if all(isinstance(length, int) for shape in shapes for length in shape) and len(set(shapes) - {()}) < 2:
+        return max(shapes)
     result = []
     for axis in range(-max(map(len, shapes)), 0):
         lengths = [shape[axis] for shape in shapes if len(shape) >= -axis and not _is_one(shape[axis])]

@@ -7,12 +7,11 @@ from karush.core.arrays import Array
 from karush.core.node import Status
 from karush.plugins.node_solvers.base import Attempt
 from karush.plugins.node_solvers.conic import ConeProblem
-from karush.plugins.node_solvers.residual import TOLERANCE
+from karush.plugins.node_solvers.residual import GOAL, TOLERANCE
 from karush.plugins.nodes.cones import CONES
 from karush.plugins.nodes.implicit import times
 from karush.plugins.nodes.inversion import invert
 
-_GOAL = 1e-13
 _MOST_ROUNDS = 25
 _CHORD_STEPS = 8
 
@@ -95,7 +94,7 @@ def _newton_round(problem: ConeProblem, found: Polished, samples: Array, outputs
     found.code[samples] = np.where(
         residual <= TOLERANCE, here.on_kink | loose[:, outputs].any(axis=1), Status.NOT_CONVERGED
     )
-    moving = (residual > _GOAL) & np.where(residual > TOLERANCE, residual < 0.1, residual < found.residual[samples] / 2)
+    moving = (residual > GOAL) & np.where(residual > TOLERANCE, residual < 0.1, residual < found.residual[samples] / 2)
     found.residual[samples], found.inverse[samples], found.cases[samples] = residual, inverse, here.cases
     if moving.any():
         found.point[samples[moving]] = _chord_steps(here, point, inverse)[moving]

@@ -14,6 +14,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import get_backend
 from karush.core.errors import InputError, SolveError, check_choice, check_options
 from karush.core.node import Node, Solution, Status
+from karush.plugins.node_solvers.compiled import for_kernels
 from karush.plugins.nodes.batching import Batch, Inputs
 from karush.plugins.nodes.jacobian import jacobian
 
@@ -138,9 +139,8 @@ def _search(plan: Plan, node: str, shape: tuple[int, ...], on_failure: str, *inp
         findings = [((), "int64"), ((), "float64"), *plan.findings]
         return [np.zeros((0, *(length or 0 for length in sample)), dtype) for sample, dtype in findings]
     with np.errstate(all="ignore"):
-        code, residual, *found = plan.search(*(np.ascontiguousarray(x, float) for x in inputs))
-    failed = code > _LAST_OK
-    if failed.any():
+        code, residual, *found = plan.search(*map(for_kernels, inputs))
+    if np.count_nonzero(failed := code > _LAST_OK):
         if on_failure == "raise":
             raise SolveError(_describe(node, code, shape))
         # A failed sample takes the place of the first good one, so that its derivative is finite before it is dropped.

@@ -13,6 +13,7 @@ import attrs
 from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.backend import Backend
+from karush.core.derivatives import Pullback
 
 Solve = Callable[[Sequence[Tensor], Tensor, bool], Tensor]
 """From the factors of K, a right side and whether to transpose K, to the solution."""
@@ -27,6 +28,8 @@ class Equation:
     solve: Solve
     sensitivities: Callable[[Tensor, Tensor, Sequence[Tensor], Sequence[int]], Sequence[Tensor]] | None = None
     """From z, w, the inputs and the positions wanted to (dF/dx)ᵀ w, where that is faster than autodiff."""
+    on_host: Pullback | None = None
+    """The whole backward pass in compiled code, where there is one."""
 
     def root(self, z: Tensor, factors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
         """The known root `z` as a differentiable function of `inputs`."""
@@ -37,7 +40,7 @@ class Equation:
             w = self._adjoint().root(self.solve(factors, -cotangent, True), factors, [z, cotangent, *inputs])
             return (self.sensitivities or self._pull)(z, w, inputs, wanted)
 
-        return self.backend.with_pullback(z, inputs, pullback, factors)
+        return self.backend.with_pullback(z, inputs, pullback, factors, self.on_host)
 
     def traced(self) -> "Equation":
         """The same equation with a faster backward pass. It must capture nothing, and be kept for reuse."""

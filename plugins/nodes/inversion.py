@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.node_solvers.compiled import add_multiple, inner, kernel, largest, on_all_cores, scale
+from karush.plugins.node_solvers.compiled import inner, kernel, on_all_cores
+from karush.plugins.node_solvers.dense import add_multiple, largest, set_multiple
 
 _LARGEST_INVERSE = 1e11
 
@@ -13,7 +14,8 @@ _LARGEST_INVERSE = 1e11
 def invert(matrices: Array, units: Array) -> tuple[Array, Array]:
     """Each matrix's inverse, or pseudo-inverse in the given units, and the unknowns that it leaves undetermined."""
     inverses, loose, done = np.empty_like(matrices), np.zeros(units.shape, bool), np.zeros(len(units), bool)
-    on_all_cores(_invert_regular, len(units), units.shape[1] ** 3, matrices, units, inverses, loose, done)
+    size = units.shape[1]
+    on_all_cores(_invert_regular, len(units), size**3, matrices, units, inverses, loose, done, scratch=[size, size])
     for sample in np.flatnonzero(~done):
         matrix = np.nan_to_num(matrices[sample] * units[sample], posinf=0, neginf=0)
         rows = np.abs(matrix).max(axis=1) + 1e-300
@@ -28,11 +30,13 @@ def invert(matrices: Array, units: Array) -> tuple[Array, Array]:
 
 @kernel
 def _invert_regular(first: int, last: int, *batch: Any) -> None:
-    matrices, units, inverses, loose, done = batch
-    swaps, rows = np.empty(units.shape[1], np.int64), np.empty(units.shape[1])
+    matrices, units, inverses, loose, done, swaps, rows = batch
+    swaps = swaps.view(np.int64)
     for b in range(first, last):
         _equilibrate(matrices[b], units[b], inverses[b], rows, loose[b])
-        done[b] = _gauss_jordan(inverses[b], swaps) and largest(inverses[b].reshape(-1)) < _LARGEST_INVERSE
+        done[b] = (
+            _gauss_jordan(inverses[b], swaps) and largest(inverses[b].reshape(-1), inverses[b].size) < _LARGEST_INVERSE
+        )
         for i in range(len(rows)):
             for j in range(len(rows)):
                 inverses[b, i, j] *= units[b, i] * rows[j]
@@ -47,8 +51,8 @@ def _equilibrate(matrix: Array, units: Array, scaled: Array, rows: Array, unused
         for j in range(len(rows)):
             scaled[i, j] = matrix[i, j] * units[j]
             unused[j] &= matrix[i, j] == 0
-        rows[i] = 1 / (largest(scaled[i]) or 1.0)
-        scale(scaled[i], rows[i], len(rows))
+        rows[i] = 1 / (largest(scaled[i], len(rows)) or 1.0)
+        set_multiple(scaled[i], rows[i], scaled[i], len(rows))
     for j in range(len(rows)):
         scaled[j, j] += unused[j]
 
@@ -67,7 +71,7 @@ def _gauss_jordan(matrix: Array, swaps: Array) -> bool:
         for j in range(size if swaps[k] != k else 0):
             row[j], other[j] = other[j], row[j]
         row[k] = 1.0
-        scale(row, 1 / pivot, size)
+        set_multiple(row, 1 / pivot, row, size)
         for i in range(size):
             if i != k and matrix[i, k] != 0:
                 weight, matrix[i, k] = matrix[i, k], 0.0

@@ -137,15 +137,14 @@ def _onto_face(batch: Batch) -> Any:
 
 def _threshold(x: Array, radius: float, ball: bool) -> tuple[Array, ...]:
     results = np.empty(len(x), int), np.empty(len(x)), np.empty_like(x), np.empty((len(x), 1)), np.empty((len(x), 1))
-    on_all_cores(_threshold_batch, len(x), 8 * x.shape[1], x, radius, ball, *results)
+    on_all_cores(_threshold_batch, len(x), 8 * x.shape[1], x, radius, ball, *results, scratch=[x.shape[1]])
     return results
 
 
 @kernel
 def _threshold_batch(first: int, last: int, *batch: Any) -> None:
     """Solve sum(max(x - t, 0)) = radius for t. For a ball, t is at least zero."""
-    x, radius, ball, codes, residuals, values, levels, counts = batch
-    candidates = np.empty(x.shape[1])
+    x, radius, ball, codes, residuals, values, levels, counts, candidates = batch
     for b in range(first, last):
         top, valid = -np.inf, True
         for entry in x[b]:

@@ -12,13 +12,16 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.core.node import Status
 from karush.plugins.node_solvers.base import NodeSolver, take_rows
+from karush.plugins.node_solvers.compiled import for_kernels
 from karush.plugins.nodes.batching import Batch, Inputs
 from karush.plugins.nodes.host import Attached, Plan
 from karush.plugins.nodes.implicit import Equation, solve_tight_rows, times
+from karush.plugins.nodes.qp_kernels import outer_products, solve_adjoint
 from karush.plugins.nodes.quadratic import QuadraticProblem
 from karush.plugins.nodes.rounding import ROUNDING, exactly_dependent, exactly_singular
 from karush.plugins.nodes.search import search
 from karush.plugins.nodes.smooth import SolverNode, kkt_findings, report
+from karush.plugins.nodes.strictly_convex import solve_strictly_convex
 from karush.plugins.nodes.verification import Verified
 
 _PAIRS = (("A", "b"), ("G", "h"))
@@ -46,7 +49,9 @@ class QP(SolverNode):
         names = batch.names
         size, equalities, inequalities = _sizes(dict(zip(names, batch.sample_shapes, strict=True)))
         conditions = _Conditions(names, (size, equalities, inequalities))
-        equation = Equation(batch.backend, conditions.residual, solve_tight_rows, conditions.sensitivities)
+        equation = Equation(
+            batch.backend, conditions.residual, solve_tight_rows, conditions.sensitivities, conditions.on_host
+        )
 
         def find(*arrays: Array) -> list[Array]:
             return report(_find(dict(zip(names, arrays, strict=True)), self.solver, batch.rounded))
@@ -62,13 +67,22 @@ def _find(data: dict[str, Array], solver: str | NodeSolver | None, rounded: set[
     if "A" in rounded:
         data["A"] = exactly_dependent(data["A"])
     problem = QuadraticProblem.of(data)
-    found = search(problem, solver, rounded=bool(rounded - {"Q", "q"}))
+    found = _search(problem, solver, bool(rounded - {"Q", "q"}))
     problem.restore_units(found.point, found.inverse)
     if "Q" in rounded and len(samples := np.flatnonzero(~found.ok | _rests_on_rounding(data["Q"], found.inverse))):
         singular, changed = exactly_singular({name: take_rows(x, samples) for name, x in data.items()})
         if changed.any():
             other = _find(singular, solver, rounded - {"Q", "A"})
             found.replace(samples, other, changed & (other.ok | (other.code == Status.UNBOUNDED)))
+    return found
+
+
+def _search(problem: QuadraticProblem, solver: str | NodeSolver | None, rounded: bool) -> Verified:
+    found = solve_strictly_convex(problem) if solver is None else None
+    if found is None or len(samples := found.code.nonzero()[0]) == len(found.code):
+        return search(problem, solver, rounded=rounded)
+    if len(samples):
+        found.replace(samples, search(problem.take(samples), None, rounded=rounded), np.ones(len(samples), bool))
     return found
 
 
@@ -121,6 +135,30 @@ class _Conditions:
             return ops.matmul(ops.matrix_transpose(merge(left)), merge(right))
 
         return [sensitivity(self.names[index], inputs[index].shape[0] == 1) for index in wanted]
+
+    def on_host(self, z: Array, cotangent: Array, saved: Sequence[Array], wanted: Sequence[int]) -> list[Array]:
+        """The backward pass by kernels: a framework's products of small matrices are all overhead."""
+        size, equalities, _ = self.sizes
+        z, w = for_kernels(z), np.zeros(z.shape)
+        solve_adjoint(
+            for_kernels(saved[-3]), np.array(saved[-2]), for_kernels(cotangent), w, *np.empty((2, z.shape[1]))
+        )
+        firsts = {"Q": 0, "q": 0, "A": size, "b": size, "G": size + equalities, "h": size + equalities}
+
+        def sensitivity(name: str, shape: tuple[int, ...]) -> Array:
+            if len(shape) == 3:
+                outer_products(
+                    z,
+                    w,
+                    firsts[name],
+                    0.5 if name == "Q" else 1.0,
+                    gradient := (np.zeros if shape[0] == 1 else np.empty)(shape),
+                )
+                return gradient
+            part = (w if name == "q" else -w)[:, firsts[name] : firsts[name] + shape[1]]
+            return part.sum(0, keepdims=True) if shape[0] == 1 else part
+
+        return [sensitivity(self.names[index], saved[index].shape) for index in wanted]
 
 
 def _merge_samples(shared: bool, pairs: Tensor) -> Tensor:

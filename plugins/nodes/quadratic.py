@@ -1,17 +1,18 @@
 """The data of a batch of QPs, as the problem that solvers see."""
 
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import attrs
 import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.node_solvers.base import Expansion, NodeProblem
-from karush.plugins.node_solvers.compiled import kernel
-from karush.plugins.nodes.implicit import times
+from karush.plugins.node_solvers.compiled import inner, kernel
+from karush.plugins.node_solvers.dense import add_multiple, dot, multiply
 
 _WIDEST_SPREAD = 30.0
+_FREE = np.full((1, 1), -np.inf), np.full((1, 1), np.inf)
 
 
 @attrs.frozen(eq=False)
@@ -23,26 +24,21 @@ class QuadraticProblem(NodeProblem):
     @classmethod
     def of(cls, data: Mapping[str, Array]) -> Self:
         samples, size = max(map(len, data.values())), data["q"].shape[1]
-        hessian = data.get("Q", np.zeros((1, size, size)))
-        hessian = hessian if _symmetric(_writable(hessian)) else (hessian + hessian.mT) / 2
+        hessian = data["Q"] if "Q" in data else np.zeros((1, size, size))
         jacobian = _stack_rows([data[name] for name in "AG" if name in data] or [np.zeros((1, 0, size))])
-        limits = _stack_rows([data[name] for name in "bh" if name in data] or [np.zeros((1, 0))]) + np.zeros(
-            (samples, 1)
-        )
+        limits = _stack_rows([data[name] for name in "bh" if name in data] or [np.zeros((1, 0))])
+        linear, limits = (x if len(x) == samples else x.repeat(samples, 0) for x in (data["q"], limits))
         equalities = data["b"].shape[1] if "b" in data else 0
-        if (off := limits == np.inf).any():
-            off[:, :equalities] = False
+        symmetric, even, some_off = _survey(hessian, limits, equalities)
+        hessian = hessian if symmetric else np.add(hessian, hessian.mT, order="C") / 2
+        if some_off:
+            off = (limits == np.inf) & (np.arange(limits.shape[1]) >= equalities)
             jacobian, limits = np.where(off[..., None], 0, jacobian), np.where(off, 1, limits)
-        linear = data["q"] + np.zeros((samples, 1))
-        if (units := _even_units(hessian, jacobian)) is not None:
-            hessian, jacobian, linear = (
-                hessian * units[:, None] * units[..., None],
-                jacobian * units[:, None],
-                linear * units,
-            )
-        at_zero = Expansion(np.zeros(samples), linear, -limits, _writable(jacobian), _writable(hessian))
-        free = np.full((1, 1), np.inf)
-        return cls(np.zeros((samples, size)), -free, free, limits.shape[1], equalities, at_zero, units)
+        if (units := None if even else _even_units(hessian, jacobian)) is not None:
+            hessian = hessian * units[:, None] * units[..., None]
+            jacobian, linear = jacobian * units[:, None], linear * units
+        at_zero = Expansion(np.zeros(samples), linear, -limits, jacobian, hessian)
+        return cls(np.zeros((samples, size)), *_FREE, limits.shape[1], equalities, at_zero, units)
 
     @property
     def quadratic(self) -> bool:
@@ -60,18 +56,16 @@ class QuadraticProblem(NodeProblem):
 
     def _expand(self, u: Array, multipliers: Array) -> Expansion:
         _, linear, constant, jacobian, hessian = self.at_zero.arrays
-        if len(u) == len(linear) and not u.any():
+        if len(u) == len(linear) and not np.count_nonzero(u):
             return self.at_zero
-        gradient = linear + times(u, hessian)
-        objective = np.vecdot(u, gradient + linear) / 2
-        return Expansion(objective, gradient, constant + times(u, jacobian.mT), jacobian, hessian)
+        values = np.empty(len(u)), np.empty_like(u), np.empty_like(multipliers)
+        _evaluate_batch(u, linear, constant, jacobian, hessian, *values)
+        return Expansion(*values, jacobian, hessian)
 
 
 def _even_units(hessian: Array, jacobian: Array) -> Array | None:
     """Powers of two that even out the diagonal of Q or, where that has zeros, the columns of the constraints."""
     sizes = np.sqrt(np.abs(np.einsum("bii->bi", hessian)))
-    if sizes.max() < _WIDEST_SPREAD * sizes.min():
-        return None
     if not sizes.all():
         sizes = np.where(sizes.all(axis=1, keepdims=True), sizes, _column_sizes(jacobian))
     uneven = sizes.max(axis=1, keepdims=True) > _WIDEST_SPREAD * sizes.min(axis=1, keepdims=True)
@@ -92,19 +86,43 @@ def _column_sizes(jacobian: Array) -> Array:
 def _stack_rows(blocks: Sequence[Array]) -> Array:
     if len(blocks) == 1:
         return blocks[0]
-    return np.concatenate([np.broadcast_to(x, (max(map(len, blocks)), *x.shape[1:])) for x in blocks], axis=1)
-
-
-def _writable(array: Array) -> Array:
-    """Numba compiles anew for arrays that are read-only."""
-    return np.require(array, requirements=["C", "W"])
+    samples = max(map(len, blocks))
+    return np.concatenate([x if len(x) == samples else x.repeat(samples, 0) for x in blocks], axis=1)
 
 
 @kernel
-def _symmetric(matrices: Array) -> bool:
-    for matrix in matrices:
+def _evaluate_batch(u: Array, *arrays: Any) -> None:
+    linears, constants, jacobians, hessians, objectives, gradients, values = arrays
+    for b in range(len(u)):
+        matrices = jacobians[b % len(jacobians)], hessians[b % len(hessians)]
+        vectors = linears[b % len(linears)], constants[b % len(constants)]
+        objectives[b] = evaluate(u[b], *vectors, *matrices, gradients[b], values[b])
+
+
+@inner
+def evaluate(u: Array, linear: Array, constant: Array, jacobian: Array, hessian: Array, *results: Array) -> float:
+    """One sample's objective. Its gradient and constraints go into `results`."""
+    (gradient, values), (rows, size) = results, jacobian.shape
+    multiply(gradient, hessian, size, u, size, False)
+    add_multiple(gradient, 1.0, linear, size)
+    multiply(values, jacobian, rows, u, size, False)
+    add_multiple(values, 1.0, constant, rows)
+    return (dot(u, gradient, size) + dot(u, linear, size)) / 2
+
+
+@kernel
+def _survey(hessians: Array, limits: Array, equalities: int) -> tuple[bool, bool, bool]:
+    """Whether every Q is symmetric, whether each has an even diagonal, and whether any inequality is turned off."""
+    symmetric, even, some_off = True, True, False
+    for b in range(len(hessians)):
+        matrix, low, high = hessians[b], np.inf, 0.0
         for i in range(len(matrix)):
-            for j in range(i):
-                if not abs(matrix[i, j] - matrix[j, i]) <= 1e-15 * np.sqrt(abs(matrix[i, i] * matrix[j, j])):
-                    return False
-    return True
+            low, high = min(low, abs(matrix[i, i])), max(high, abs(matrix[i, i]))
+            for j in range(i if symmetric else 0):
+                if matrix[i, j] != matrix[j, i]:
+                    symmetric &= abs(matrix[i, j] - matrix[j, i]) <= 1e-15 * np.sqrt(abs(matrix[i, i] * matrix[j, j]))
+        even &= high < _WIDEST_SPREAD**2 * low
+    for b in range(len(limits)):
+        for j in range(equalities, limits.shape[1]):
+            some_off |= limits[b, j] == np.inf
+    return symmetric, even, some_off

@@ -9,21 +9,22 @@ from typing import Any
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.node_solvers.compiled import (
+from karush.plugins.node_solvers.compiled import inner, kernel
+from karush.plugins.node_solvers.dense import (
     add_multiple,
+    add_rows,
+    add_sizes,
     clear,
     dot,
-    factor,
-    inner,
-    invert_triangle,
-    kernel,
     largest,
     largest_diagonal,
+    multiply,
     orthogonalize,
-    scale,
     set_multiple,
+    weigh,
+    whiten,
 )
-from karush.plugins.node_solvers.residual import TOLERANCE, measure, pull, weigh
+from karush.plugins.node_solvers.residual import TOLERANCE, measure, pull
 
 LOOSE, WEAK, FIRM = range(3)
 """A constraint has slack, or is tight with a zero multiplier, or is held by its multiplier."""
@@ -31,40 +32,47 @@ LOOSE, WEAK, FIRM = range(3)
 
 @kernel
 def classify_batch(first: int, last: int, *batch: Any) -> None:
-    """Fill in each sample's residual, the size of the terms in its gradient, and the role of each constraint."""
-    u, multipliers, g, c, jacobians, hessians, equalities, residuals, forces, roles = batch
-    scales, scratch = np.empty(c.shape[1]), np.empty((2, u.shape[1]))
+    """Fill in each sample's residual, the size of the terms in its gradient, each row's role and how many are tight."""
+    u, multipliers, g, c, jacobians, hessians, equalities, residuals, forces, roles, counts, scales, scratch = batch
     for b in range(first, last):
         jacobian, hessian = jacobians[b % len(jacobians)], hessians[b % len(hessians)]
         residuals[b] = measure(
             u[b], multipliers[b], g[b], c[b], jacobian, hessian, equalities, forces[b], scales, scratch
         )
-        for j in range(len(scales) if residuals[b] <= TOLERANCE else 0):
-            if j < equalities or -c[b, j] <= TOLERANCE * scales[j]:
-                firm = j < equalities or pull(multipliers[b, j], jacobian[j], forces[b]) > TOLERANCE
-                roles[b, j] = FIRM if firm else WEAK
+        if residuals[b] <= TOLERANCE:
+            counts[b] = assign_roles(multipliers[b], c[b], jacobian, equalities, forces[b], scales, roles[b])
+
+
+@inner
+def assign_roles(multipliers: Array, values: Array, jacobian: Array, equalities: int, *measured: Any) -> int:
+    """Fill in each constraint's role from what `measure` left, and count the tight ones."""
+    (forces, scales, roles), count = measured, 0
+    for j in range(len(scales)):
+        roles[j] = LOOSE
+        if j < equalities or -values[j] <= TOLERANCE * scales[j]:
+            firm = j < equalities or pull(multipliers[j], jacobian[j], forces, TOLERANCE) > TOLERANCE
+            roles[j], count = FIRM if firm else WEAK, count + 1
+    return count
 
 
 @kernel
 def invert_batch(first: int, last: int, *batch: Any) -> None:
-    """Fill in the inverse for each sample marked `regular`, and unmark those that turn out not to be."""
-    jacobians, hessians, roles, regular, inverses = batch
-    size, width = hessians.shape[1], inverses.shape[1]
-    square, wide, vectors = np.empty((4, size, size)), np.empty((2, width, width)), np.empty((4, width))
+    """Fill in the inverse, which begins as zeros, for each sample marked `regular`. Unmark those that are not."""
+    jacobians, hessians, roles, regular, inverses, order, square, held, vectors = batch
     for b in range(first, last):
-        hessian, inverse = hessians[b % len(hessians)], inverses[b]
-        count = _gather(jacobians[b % len(jacobians)], roles[b], square[0]) if regular[b] else -1
+        hessian = hessians[b % len(hessians)]
+        count = gather(jacobians[b % len(jacobians)], roles[b], square[0]) if regular[b] else -1
         jacobian, penalties, regular[b] = square[0, :count], vectors[0, :count], False
         for weight in (0.0, 1.0, 1e3):
-            if count >= 0 and _factor(hessian, jacobian, weight, penalties, square, wide):
-                np.dot(wide[0, : size + count].T, wide[1, : size + count], inverse)
-                if _complete(hessian, jacobian, penalties, inverse, vectors):
+            if count >= 0 and _factor(hessian, jacobian, weight, penalties, square, vectors[1]):
+                factors = square[1], square[2], square[3], order[:count], penalties
+                if invert(hessian, jacobian, factors, inverses[b], held, vectors):
                     regular[b] = True
                     break
 
 
 @inner
-def _gather(jacobian: Array, roles: Array, firm: Array) -> int:
+def gather(jacobian: Array, roles: Array, firm: Array) -> int:
     """Copy the firm rows and count them. The result is -1 if there are too many, or weak ones."""
     count = 0
     for j in range(len(roles)):
@@ -77,59 +85,74 @@ def _gather(jacobian: Array, roles: Array, firm: Array) -> int:
 
 
 @inner
-def _factor(hessian: Array, jacobian: Array, weight: float, penalties: Array, square: Array, wide: Array) -> bool:
-    """Write [[W, 0], [B W, -C⁻¹]] into wide[0], and the same with its last rows negated into wide[1]."""
-    (count, size), lower, basis, triangle, both = jacobian.shape, square[1], square[2], square[3], wide[0]
+def _factor(hessian: Array, jacobian: Array, weight: float, penalties: Array, square: Array, scratch: Array) -> bool:
+    """Write W, B and C into the last three squares."""
+    (count, size), whitening, basis, triangle = jacobian.shape, square[1], square[2], square[3]
+    stiffest = weight * (largest_diagonal(hessian) or 1.0)
     for j in range(count):
-        penalties[j] = (
-            weight * (largest_diagonal(hessian) or 1.0) / dot(jacobian[j], jacobian[j], size) if weight else 0.0
-        )
-    if not factor(hessian, jacobian, penalties, 0.0, 0.0, lower):
+        penalties[j] = stiffest / dot(jacobian[j], jacobian[j], size) if weight else 0.0
+    if not whiten(hessian, jacobian, penalties, 0.0, 0.0, whitening):
         return False
-    for i in range(size + count):
-        clear(both[i])
-    invert_triangle(lower, size, both)
     for j in range(count):
-        for i in range(size):
-            basis[j, i] = dot(both[i], jacobian[j], i + 1)
-        length = np.sqrt(dot(basis[j], basis[j], size))
-        triangle[j, j] = orthogonalize(basis[j], basis, j, triangle[j])
-        if not triangle[j, j] > 1e-7 * length:
-            return False
-        scale(basis[j], 1 / triangle[j, j], size)
-        row = both[size + j]
-        for i in range(size):
-            add_multiple(row, basis[j, i], both[i], i + 1)
-        for i in range(j):
-            add_multiple(row[size:], -triangle[j, i], both[size + i, size:], i + 1)
-        row[size + j] = -1.0
-        scale(row[size:], 1 / triangle[j, j], j + 1)
-    for i in range(size + count):
-        set_multiple(wide[1, i], 1.0 if i < size else -1.0, both[i], len(both))
+        multiply(basis[j], whitening, size, jacobian[j], size, True)
+        triangle[j, j] = orthogonalize(basis[j], basis, j, triangle[j], scratch)
+        set_multiple(basis[j], 1 / triangle[j, j], basis[j], size)
     return True
 
 
 @inner
-def _complete(hessian: Array, jacobian: Array, penalties: Array, inverse: Array, vectors: Array) -> bool:
-    """Add the penalties, and solve for one arbitrary right side to see whether the subtraction lost digits."""
+def invert(hessian: Array, jacobian: Array, factors: Any, inverse: Array, held: Array, vectors: Array) -> bool:
+    """Write the inverse, and say whether the rows are independent and it is accurate.
+
+    `factors` has W, B, C, the row of J that each row of C stands for, and p. `vectors` ends in three rows of scratch.
+    """
+    (count, size), (whitening, basis, triangle, order, penalties) = jacobian.shape, factors
+    for j in range(count):
+        length, row = triangle[j, j], held[j]
+        if not length**2 > 1e-14 * dot(triangle[j], triangle[j], j + 1):
+            return False
+        clear(row, size + count)
+        add_rows(row, 1.0, basis[j], whitening, size, size)
+        for i in range(j):
+            add_multiple(row[size:], -triangle[j, i] / length, held[i, size:], count)
+        row[size + order[j]] = -1 / length
+    _multiply_out(whitening, held[:count], penalties, inverse)
+    return _is_accurate(hessian, jacobian, inverse, vectors)
+
+
+@inner
+def _multiply_out(whitening: Array, held: Array, penalties: Array, inverse: Array) -> None:
+    size = len(whitening)
+    for i in range(size + len(held)):
+        clear(inverse[i], i + 1)
+        if i < size:
+            add_rows(inverse[i], 1.0, whitening[i:, i], whitening[i:], i + 1, 0)
+        else:
+            inverse[i, i] = penalties[i - size]
+        add_rows(inverse[i], -1.0, held[:, i], held, i + 1, 0)
+    for i in range(size + len(held)):
+        for j in range(i):
+            inverse[j, i] = inverse[i, j]
+
+
+@inner
+def _is_accurate(hessian: Array, jacobian: Array, inverse: Array, vectors: Array) -> bool:
+    """Solve for one arbitrary right side, to see whether the subtraction lost digits."""
     (count, size), stiffest = jacobian.shape, largest_diagonal(hessian) or 1.0
-    wanted, x, terms = vectors[1], vectors[2], vectors[3]
+    wanted, x, terms = vectors[-3], vectors[-2], vectors[-1]
     for i in range(size + count):
         if i < size:
             unit = np.sqrt(abs(hessian[i, i]) + 1e-12 * stiffest)
         else:
-            unit = largest(jacobian[i - size]) / np.sqrt(stiffest)
-            inverse[i, i] += penalties[i - size]
-        wanted[i], terms[i] = (0.5 + 0.618034 * i - int(0.618034 * i)) * unit, 0.0
-    for i in range(size + count):
-        x[i] = dot(inverse[i], wanted, size + count)
+            unit = largest(jacobian[i - size], size) / np.sqrt(stiffest)
+        wanted[i] = (0.5 + 0.618034 * i - int(0.618034 * i)) * unit
+    multiply(x, inverse, size + count, wanted, size + count, False)
     for i in range(size + count):
         row = hessian[i] if i < size else jacobian[i - size]
-        wanted[i] -= dot(row, x, size)
-        terms[i] += weigh(row, x[:size])[0]
-        for k in range(size if i >= size else 0):
-            wanted[k] -= row[k] * x[i]
-            terms[k] += abs(row[k] * x[i])
+        wanted[i], terms[i] = wanted[i] - dot(row, x, size), weigh(row, x, size)[0]
+    for j in range(count):
+        add_multiple(wanted, -x[size + j], jacobian[j], size)
+        add_sizes(terms, x[size + j], jacobian[j], size)
     error = 0.0
     for i in range(size + count):
         error += abs(wanted[i]) / terms[i]

@@ -10,7 +10,8 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.node import Status
-from karush.plugins.node_solvers.compiled import add_multiple, dot, kernel, on_all_cores
+from karush.plugins.node_solvers.compiled import kernel, on_all_cores
+from karush.plugins.node_solvers.dense import add_multiple, dot, set_multiple
 from karush.plugins.node_solvers.residual import TOLERANCE
 from karush.plugins.nodes.implicit import times
 
@@ -64,7 +65,19 @@ def _balance(exponents: Array, g: Array, a: Array, b: Array, goal: float) -> tup
         part -= peaks[..., None]
         np.exp(np.maximum(part, -300, out=part), out=part)
         rows, columns, errors = np.empty_like(peaks), np.ones_like(g[samples]), np.empty(len(samples))
-        on_all_cores(_scale, len(part), 100 * part[0].size, part, a[samples], b[samples], goal, rows, columns, errors)
+        on_all_cores(
+            _scale,
+            len(part),
+            100 * part[0].size,
+            part,
+            a[samples],
+            b[samples],
+            goal,
+            rows,
+            columns,
+            errors,
+            scratch=[b.shape[1]] * 2,
+        )
         f[samples], g[samples] = np.log(rows) - peaks, g[samples] + np.log(columns)
         if whole:
             density = part
@@ -81,11 +94,11 @@ def _balance(exponents: Array, g: Array, a: Array, b: Array, goal: float) -> tup
 @kernel
 def _scale(first: int, last: int, *batch: Any) -> None:
     """Scale each matrix in place until its rows are exact and its columns are within the goal, or progress is slow."""
-    matrices, a, b, goal, rows, columns, errors = batch
+    matrices, a, b, goal, rows, columns, errors, sums, weights = batch
     height, width = matrices.shape[1:]
-    sums = np.empty(width)
     for s in range(first, last):
-        matrix, weights, earlier = matrices[s], b[s].copy(), np.inf
+        matrix, earlier = matrices[s], np.inf
+        set_multiple(weights, 1.0, b[s], width)
         for sweep in range(1, 400):
             sums[:] = 0.0
             for i in range(height):

@@ -8,12 +8,12 @@ from karush.core.node import Status
 from karush.plugins.node_solvers.base import Attempt, Expansion, NodeProblem
 from karush.plugins.node_solvers.compiled import on_all_cores
 from karush.plugins.node_solvers.newton import iterate
-from karush.plugins.node_solvers.residual import TOLERANCE
+from karush.plugins.node_solvers.residual import GOAL, TOLERANCE
 from karush.plugins.nodes.implicit import times
 from karush.plugins.nodes.irregular import Point
 from karush.plugins.nodes.regular import LOOSE, classify_batch, invert_batch
 
-_GOAL = 1e-13
+_OPTIMAL, _DEGENERATE, _NOT_CONVERGED = map(int, (Status.OPTIMAL, Status.DEGENERATE, Status.NOT_CONVERGED))
 _POLISHING_STEPS = 60
 _POLISHING_REACH = 0.02
 
@@ -34,7 +34,7 @@ class Verified:
 
     @property
     def ok(self) -> Array:
-        return self.code <= Status.DEGENERATE.value
+        return self.code <= _DEGENERATE
 
     def replace(self, samples: Array, other: "Verified", chosen: Array) -> None:
         """Where `chosen`, take the rows of `other`, which stand for `samples`."""
@@ -48,40 +48,54 @@ class Verified:
 
 def verify(problem: NodeProblem, attempt: Attempt) -> Verified:
     attempt = iterate(problem, attempt, 2, goal=np.inf) if attempt.multipliers is None else attempt
-    u, multipliers = attempt.value, _multipliers(attempt)
-    first, residual, forces, roles = _classify(problem, u, multipliers)
-    local, near = first, np.ones(len(u), bool)
-    if not (problem.quadratic and residual.max() <= _GOAL):
+    first = at = _Classified(problem, attempt)
+    if problem.quadratic and at.residual.max() <= GOAL:
+        converged = np.isfinite(at.local.objective)
+    else:
         # Unless the curvature is constant, one step is taken even at the answer, to see whether it holds still.
-        polished = iterate(problem, attempt, _POLISHING_STEPS, _GOAL, fewest_steps=int(not problem.quadratic))
-        u, multipliers, near = polished.value, _multipliers(polished), _near(u, polished.value)
-        local, residual, forces, roles = _classify(problem, u, multipliers)
-    converged = (residual <= TOLERANCE) & np.isfinite(local.objective) & near
+        at = _Classified(problem, iterate(problem, attempt, _POLISHING_STEPS, GOAL, int(not problem.quadratic)))
+        converged = (at.residual <= TOLERANCE) & np.isfinite(at.local.objective) & _near(first.u, at.u)
 
-    tight, regular = roles != LOOSE, converged.copy()
-    width = u.shape[1] + int(tight.sum(axis=1).max())
-    inverse = np.zeros((len(u), width, width))
-    on_all_cores(invert_batch, len(u), width**3, local.jacobian, local.hessian, roles, regular, inverse)
-    settled = converged if problem.quadratic else _settled(first, local, inverse, forces, u)
-    code = np.where(converged, Status.OPTIMAL.value, Status.NOT_CONVERGED.value)
-    irregular = converged & ~(regular & settled)
+    tight, (regular, inverse) = at.roles != LOOSE, at.invert(converged)
+    settled = regular if problem.quadratic else _settled(first.local, at.local, inverse, at.forces, at.u)
+    code = np.where(converged, _OPTIMAL, _NOT_CONVERGED)
+    irregular = converged > (regular & settled)
     if not problem.quadratic:
-        code[converged & _on_kink(problem, u, multipliers, local, tight, irregular)] = Status.NOT_CONVERGED
-    doubtful = np.flatnonzero(irregular & (code == Status.OPTIMAL.value))
-    for sample, noise in zip(doubtful, _curvature_noise(problem, u, forces, doubtful), strict=True):
+        code[converged & _on_kink(problem, at.u, at.multipliers, at.local, tight, irregular)] = _NOT_CONVERGED
+    (doubtful,) = (irregular & (code == _OPTIMAL)).nonzero()
+    for sample, noise in zip(doubtful, _curvature_noise(problem, at.u, at.forces, doubtful), strict=True):
         one = np.array([sample])
-        point = Point(problem.take(one), u[sample], multipliers[sample], local.take(one), roles[sample], noise)
-        code[sample], exact = point.status(bool(settled[sample])), point.inverse()
-        inverse[sample] = np.pad(exact, (0, width - len(exact)))
-    return Verified(code, residual, local.objective.copy(), np.concatenate([u, multipliers * tight], 1), tight, inverse)
+        point = Point(
+            problem.take(one), at.u[sample], at.multipliers[sample], at.local.take(one), at.roles[sample], noise
+        )
+        code[sample], exact = point.status(problem.quadratic or bool(settled[sample])), point.inverse()
+        inverse[sample] = np.pad(exact, (0, inverse.shape[1] - len(exact)))
+    points = np.concatenate([at.u, at.multipliers * tight], 1)
+    return Verified(code, at.residual, at.local.objective.copy(), points, tight, inverse)
 
 
-def _classify(problem: NodeProblem, u: Array, multipliers: Array) -> tuple[Expansion, Array, Array, Array]:
-    local = problem.expand(u, multipliers)
-    results = np.empty(len(u)), np.empty_like(u), np.zeros(multipliers.shape, np.int8)
-    arguments = u, multipliers, *local.arrays[1:], problem.equalities, *results
-    on_all_cores(classify_batch, len(u), u.shape[1] * (u.shape[1] + problem.constraints), *arguments)
-    return local, *results
+class _Classified:
+    """The problems at an attempt, with its residuals and the role of each constraint there."""
+
+    def __init__(self, problem: NodeProblem, attempt: Attempt) -> None:
+        assert attempt.multipliers is not None
+        self.u, self.multipliers = attempt.value, attempt.multipliers
+        self.local = problem.expand(self.u, self.multipliers)
+        (samples, size), rows = self.u.shape, problem.constraints
+        self.residual, self.forces = np.empty(samples), np.empty((samples, size))
+        self.roles, self._counts = np.zeros((samples, rows), np.int8), np.zeros(samples, int)
+        arguments = self.u, self.multipliers, *self.local.arrays[1:], problem.equalities
+        results = self.residual, self.forces, self.roles, self._counts
+        on_all_cores(classify_batch, samples, size * (size + rows), *arguments, *results, scratch=[rows, (2, size)])
+
+    def invert(self, converged: Array) -> tuple[Array, Array]:
+        """Which of the converged samples are regular minima, and the inverses of their KKT matrices."""
+        samples, size = self.u.shape
+        width = size + int(self._counts.max())
+        regular, inverse = converged.copy(), np.zeros((samples, width, width))
+        arguments = self.local.jacobian, self.local.hessian, self.roles, regular, inverse, np.arange(size)
+        on_all_cores(invert_batch, samples, width**3, *arguments, scratch=[(4, size, size), (size, width), (4, width)])
+        return regular, inverse
 
 
 def _on_kink(
@@ -122,11 +136,6 @@ def _curvature_noise(problem: NodeProblem, u: Array, forces: Array, samples: Arr
     forces = np.sqrt(forces[samples] / np.maximum(np.abs(u[samples]).max(axis=1, keepdims=True), 1e-2))
     noise: Array = 10 * TOLERANCE * own + 1e-13 * forces[:, None] * forces[..., None]
     return noise
-
-
-def _multipliers(attempt: Attempt) -> Array:
-    assert attempt.multipliers is not None
-    return attempt.multipliers
 
 
 def _near(attempted: Array, polished: Array) -> Array:

@@ -1,0 +1,141 @@
+"""A few float64 numbers in one vector register, for Numba.
+
+LLVM vectorises a loop sixteen entries at a time and does the rest one by one, which in a small matrix is all of it.
+These loads and stores end at any entry. They take contiguous vectors only, and touch nothing from `stop` on.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+WIDTH, WIDE = 4, 16
+
+_DOUBLE, _INDEX, _SMALL = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
+_CONTIGUOUS = types.Array(types.float64, 1, "C"), types.Array(types.float64, 1, "C", readonly=True)
+
+
+class _Lanes(types.Type):  # type: ignore[misc]
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"Lanes({width})")
+
+
+def _model(manager: Any, lanes: _Lanes) -> Any:
+    return models.PrimitiveModel(manager, lanes, ir.VectorType(_DOUBLE, lanes.width))
+
+
+register_model(_Lanes)(_model)
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
+
+
+def _pick(builder: Any, first: Any, second: Any, places: Any) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(_SMALL, len(places))(list(places)))
+
+
+def _spread(builder: Any, x: Any, width: int) -> Any:
+    if isinstance(x.type, ir.VectorType):
+        return x
+    first = builder.insert_element(ir.VectorType(x.type, width)(ir.Undefined), x, _SMALL(0))
+    return _pick(builder, first, first, [0] * width)
+
+
+def _span(context: Any, builder: Any, kind: Any, vector: Any, start: Any, stop: Any, width: int) -> tuple[Any, ...]:
+    """The address of some lanes, whether they all lie before `stop`, and which of them do."""
+    address = builder.gep(context.make_array(kind)(context, builder, vector).data, [start])
+    left = builder.sub(stop, start)
+    mask = builder.icmp_signed("<", ir.VectorType(_INDEX, width)(list(range(width))), _spread(builder, left, width))
+    whole = builder.icmp_signed(">=", left, _INDEX(width))
+    return builder.bitcast(address, ir.VectorType(_DOUBLE, width).as_pointer()), whole, mask
+
+
+def _loader(width: int) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, whole, mask = _span(context, builder, signature.args[0], *arguments, width)  # type: ignore[call-arg]
+        kind = ir.VectorType(_DOUBLE, width)
+        result = cgutils.alloca_once(builder, kind)
+        with builder.if_else(whole) as (plain, masked):
+            with plain:
+                builder.store(builder.load(address, align=8), result)
+            with masked:
+                name = f"masked.load.v{width}f64.p0"
+                builder.store(_call(builder, name, kind, address, _SMALL(8), mask, kind(None)), result)
+        return builder.load(result)
+
+    def load(_: Any, vector: Any, start: Any, stop: Any) -> Any:
+        """The entries from `start`, with zeros for those from `stop` on."""
+        return (_Lanes(width)(vector, types.int64, types.int64), generate) if vector in _CONTIGUOUS else None
+
+    return intrinsic(load)
+
+
+load, load_wide = _loader(WIDTH), _loader(WIDE)
+
+
+def _store(_: Any, vector: Any, start: Any, stop: Any, lanes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        array, first, last, values = arguments
+        # A masked store is slow on some processors, so at most one register takes it.
+        for offset in range(0, lanes.width, WIDTH):
+            part, at = _pick(builder, values, values, range(offset, offset + WIDTH)), builder.add(first, _INDEX(offset))
+            address, whole, mask = _span(context, builder, vector, array, at, last, WIDTH)
+            with builder.if_else(whole) as (plain, masked):
+                with plain:
+                    builder.store(part, address, align=8)
+                with masked, builder.if_then(builder.icmp_signed("<", at, last)):
+                    _call(builder, f"masked.store.v{WIDTH}f64.p0", ir.VoidType(), part, address, _SMALL(8), mask)
+
+    return (types.void(vector, types.int64, types.int64, lanes), generate) if vector == _CONTIGUOUS[0] else None
+
+
+def _multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c. A number stands for itself in every lane."""
+    lanes = next(each for each in (a, b, c) if isinstance(each, _Lanes))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        operands = [_spread(builder, x, lanes.width) for x in arguments]
+        return _call(builder, f"fmuladd.v{lanes.width}f64", operands[0].type, *operands)
+
+    return lanes(*(each if each == lanes else types.float64 for each in (a, b, c))), generate
+
+
+def _zeros(_: Any) -> Any:
+    return _Lanes(WIDTH)(), lambda *_: ir.VectorType(_DOUBLE, WIDTH)(None)
+
+
+def _absolute(_: Any, lanes: Any) -> Any:
+    return lanes(lanes), lambda _, builder, __, x: _call(builder, f"fabs.v{lanes.width}f64", x[0].type, x[0])
+
+
+def _add_neighbours(builder: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(_pick(builder, a, b, (0, 4, 2, 6)), _pick(builder, a, b, (1, 5, 3, 7)))
+
+
+def _total(_: Any, lanes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        x = arguments[0]
+        halves = builder.fadd(_pick(builder, x, x, (0, 1)), _pick(builder, x, x, (2, 3)))
+        return builder.fadd(*(builder.extract_element(halves, _SMALL(index)) for index in (0, 1)))
+
+    return types.float64(_Lanes(WIDTH)), generate
+
+
+def _totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """The total of each of the four, in one register."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first, second = _add_neighbours(builder, *arguments[:2]), _add_neighbours(builder, *arguments[2:])
+        return builder.fadd(_pick(builder, first, second, (0, 1, 4, 5)), _pick(builder, first, second, (2, 3, 6, 7)))
+
+    return _Lanes(WIDTH)(*[_Lanes(WIDTH)] * 4), generate
+
+
+store, multiply_add, zeros, absolute, total, totals = map(
+    intrinsic, (_store, _multiply_add, _zeros, _absolute, _total, _totals)
+)
