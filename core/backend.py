@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
@@ -11,7 +11,8 @@ from karush.core.derivatives import Derivatives
 from karush.core.kernels import Kernels
 from karush.core.layers import Layers
 from karush.core.network import Networks
-from karush.core.optimizer import Updater
+from karush.core.optimizer import Combine, Updater
+from karush.core.workers import Workers
 
 Carry = TypeVar("Carry")
 Step: TypeAlias = Callable[[Carry, Mapping[str, Tensor]], Carry]
@@ -30,7 +31,7 @@ class Parameters(ABC):
     def assign(self, variable: Tensor, value: Tensor) -> None: ...
 
     @abstractmethod
-    def updater(self, optimizer: object, variables: Sequence[Tensor]) -> Updater:
+    def updater(self, optimizer: object, variables: Sequence[Tensor], combine: Combine = None) -> Updater:
         """Bind an `Optimizer` record, an optimiser of the framework or a factory of one to `variables`."""
 
 
@@ -44,10 +45,11 @@ class Execution(ABC):
         """
 
     @abstractmethod
-    def repeat(self, step: Step[Carry], capacity: int, total: int | None = None) -> Step[Carry]:
+    def repeat(self, step: Step[Carry], capacity: int, total: int | None = None, like: Tensor = None) -> Step[Carry]:
         """A function that runs `step` on each row of its NumPy inputs, of which there are at most `capacity`.
 
         A scalar input reaches `step` as a number or as a tensor. `total` is how many steps will run in all.
+        The inputs go to the device of `like` together, before the first step.
         """
 
     @abstractmethod
@@ -61,6 +63,10 @@ class Execution(ABC):
     @abstractmethod
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """Seed the random state that the framework's layers share, and put it back afterwards."""
+
+    def workers(self, launch: bool = False) -> AbstractContextManager[Workers]:
+        """The block of a fit, with the processes that share it. `launch` joins those that the environment lists."""
+        return nullcontext(Workers())
 
     def scratch(self, tensor: Tensor) -> Tensor:
         """The cheapest view of `tensor` for bookkeeping that needs no derivative. It may be a NumPy array.

@@ -14,6 +14,9 @@ Extra = TypeVar("Extra")
 Schedule: TypeAlias = Callable[[float], float]
 """A value for each share of the steps done, from 0 to 1."""
 
+Combine: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]] | None
+"""Turns this worker's gradients into those to descend."""
+
 
 @attrs.frozen
 class Optimizer:

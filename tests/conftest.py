@@ -28,6 +28,13 @@ def backend(request):
 
 
 @pytest.fixture
+def little_memory(monkeypatch):
+    """Makes a table of a few thousand rows too large to hold."""
+    for name, value in {"BLOCK_ROWS": 1500, "BLOCK_BYTES": 2**15, "MOST_ROWS": 2500, "MOST_BYTES": 2**17}.items():
+        monkeypatch.setattr(f"karush.plugins.training.lazy.{name}", value)
+
+
+@pytest.fixture
 def command(capsys, monkeypatch):
     """Runs `karush` in this process, and gives its exit code and what it printed."""
     monkeypatch.setattr(signal, "signal", lambda *_: None)

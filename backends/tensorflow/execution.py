@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from karush.backends.tensorflow import ops
+from karush.backends.tensorflow import cluster, ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Carry, Execution, Step
+from karush.core.workers import Workers
 
 # In seconds: what XLA takes to compile a small graph, and what it then saves on each run.
 _COMPILING, _COMPILING_EACH_OPERATION = 0.3, 1e-3
@@ -24,7 +25,7 @@ class TensorFlowExecution(Execution):
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _Compiled(function)
 
-    def repeat(self, step: Step[Carry], capacity: int, total: int | None = None) -> Step[Carry]:
+    def repeat(self, step: Step[Carry], capacity: int, total: int | None = None, like: Tensor = None) -> Step[Carry]:
         @partial(_Compiled, repeats=total)
         def loop(carry: Carry, inputs: Mapping[str, Tensor], count: Tensor) -> Any:
             def body(index: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
@@ -40,21 +41,32 @@ class TensorFlowExecution(Execution):
         return run
 
     def uniform(self, shape: Sequence[int], seed: Tensor, like: Tensor) -> Tensor:
-        return tf.random.stateless_uniform(shape, _key(seed), dtype=like.dtype)
+        # TensorFlow's own generators give other draws under XLA than in the plain graph that several workers run.
+        places = tf.cast(tf.range(tf.reduce_prod(tf.cast(shape, tf.int64))), tf.uint64)
+        bits = _mixed(_mixed(tf.cast(ops.convert(seed, tf.int64), tf.uint64)) + places * np.uint64(0x9E3779B97F4A7C15))
+        digits = np.finfo(like.dtype.as_numpy_dtype).nmant
+        steps = tf.cast(tf.bitwise.right_shift(bits, np.uint64(64 - digits)), like.dtype)
+        return tf.reshape((steps + 0.5) * 2.0**-digits, shape)
 
     def normal(self, shape: Sequence[int], seed: Tensor, like: Tensor) -> Tensor:
-        return tf.random.stateless_normal(shape, _key(seed), dtype=like.dtype)
+        return tf.math.ndtri(self.uniform(shape, seed, like))
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         # Keras layers share no random state: each keeps its own among the model's variables.
         return nullcontext()
 
+    def workers(self, launch: bool = False) -> AbstractContextManager[Workers]:
+        return cluster.workers(launch)
+
     def no_gradients(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
 
-def _key(seed: Tensor) -> Tensor:
-    return tf.stack([ops.convert(seed, tf.int64), tf.constant(0, tf.int64)])
+def _mixed(bits: Tensor) -> Tensor:
+    """The output function of SplitMix64."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, np.uint64(shift))) * np.uint64(factor)
+    return bits
 
 
 class _Compiled:
@@ -70,7 +82,8 @@ class _Compiled:
         if self._chosen:
             return self._chosen(*arguments)
         operations = _operations(self._graph.get_concrete_function(*arguments))
-        if not any("PyFunc" in each.op for each in operations) and not _is_brief(operations, self._repeats):
+        leaves_device = any("PyFunc" in each.op or "Collective" in each.op for each in operations)
+        if not leaves_device and not _is_brief(operations, self._repeats):
             try:
                 result = self._fused(*arguments)
                 self._chosen = self._fused

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from karush.backends.tensorflow import ops
+from karush.backends.tensorflow import cluster, ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.core.network import Network, Networks
@@ -49,7 +49,7 @@ class KerasNetwork(Network):
         self.variables = [variable.value for variable in model.trainable_variables]
         for variable in model.trainable_variables:
             # A Keras optimiser projects onto a variable's constraint, which the bare variable lacks.
-            variable.value._constraint = variable.constraint
+            cluster.local(variable.value)._constraint = variable.constraint
         self.buffers = [variable.value for variable in model.non_trainable_variables]
 
     def __call__(self, x: Tensor, training: bool = False) -> Tensor:

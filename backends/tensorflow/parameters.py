@@ -7,11 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from karush.backends.tensorflow import ops
+from karush.backends.tensorflow import cluster, ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Parameters
 from karush.core.errors import InputError, PluginError
-from karush.core.optimizer import Extra, Optimizer, Updater
+from karush.core.optimizer import Combine, Extra, Optimizer, Updater
 
 if keras.backend.backend() != "tensorflow":
     raise PluginError(f"Keras runs on {keras.backend.backend()} here. Set KERAS_BACKEND=tensorflow.")
@@ -29,7 +29,7 @@ class TensorFlowParameters(Parameters):
     def assign(self, variable: Tensor, value: Tensor) -> None:
         variable.assign(ops.convert(value, variable.dtype))
 
-    def updater(self, optimizer: object, variables: Sequence[Tensor]) -> Updater:
+    def updater(self, optimizer: object, variables: Sequence[Tensor], combine: Combine = None) -> Updater:
         built = _build(optimizer) if isinstance(optimizer, Optimizer) else optimizer
         built = built() if callable(built) else built
         if not isinstance(built, keras.optimizers.Optimizer):
@@ -37,7 +37,7 @@ class TensorFlowParameters(Parameters):
                 "On TensorFlow, optimizer must be a name, a karush.Optimizer, a Keras optimiser or a function "
                 f"that makes one, but got {optimizer!r}."
             )
-        return TensorFlowUpdater(built, list(variables))
+        return TensorFlowUpdater(built, list(map(cluster.local, variables)), combine)
 
 
 def _build(optimizer: Optimizer) -> Any:
@@ -55,8 +55,10 @@ def _build(optimizer: Optimizer) -> Any:
 
 
 class TensorFlowUpdater(Updater):
-    def __init__(self, optimizer: Any, variables: list[Tensor]) -> None:
-        self._optimizer, self._variables = optimizer, variables
+    def __init__(self, optimizer: Any, variables: list[Tensor], combine: Combine) -> None:
+        self._optimizer, self._variables, self._combine = optimizer, variables, combine or list
+        # One that was made in a strategy's scope would try to sum the gradients once more.
+        optimizer._distribution_strategy = tf.distribute.get_strategy()
         if not optimizer.built:
             optimizer.build(variables)
 
@@ -66,7 +68,7 @@ class TensorFlowUpdater(Updater):
         gradients = tape.gradient(value, self._variables, unconnected_gradients="zero")
         if rate is not None:
             self._optimizer.learning_rate = ops.convert(rate, self._optimizer.learning_rate.dtype)
-        self._optimizer.apply([tf.convert_to_tensor(gradient) for gradient in gradients], self._variables)
+        self._optimizer.apply(self._combine([tf.convert_to_tensor(each) for each in gradients]), self._variables)
         return extra
 
     def state(self) -> list[Array]:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from karush.backends.torch import cluster
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Carry, Execution, Step
+from karush.core.workers import Workers
 
 _NUMPY_DTYPES = (torch.float32, torch.float64, torch.int64)
 
@@ -16,9 +18,13 @@ class TorchExecution(Execution):
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
-    def repeat(self, step: Step[Carry], capacity: int, total: int | None = None) -> Step[Carry]:
+    def repeat(self, step: Step[Carry], capacity: int, total: int | None = None, like: Tensor = None) -> Step[Carry]:
+        device = None if like is None else like.device
+
         def run(carry: Carry, inputs: Mapping[str, Array]) -> Carry:
-            columns = [each.tolist() if each.ndim == 1 else torch.tensor(each) for each in inputs.values()]
+            columns = [
+                each.tolist() if each.ndim == 1 else torch.tensor(each, device=device) for each in inputs.values()
+            ]
             for row in zip(*columns, strict=True):
                 carry = step(carry, dict(zip(inputs, row, strict=True)))
             return carry
@@ -38,6 +44,9 @@ class TorchExecution(Execution):
             for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
                 generator.manual_seed(seed)
             yield
+
+    def workers(self, launch: bool = False) -> AbstractContextManager[Workers]:
+        return cluster.workers(launch)
 
     def scratch(self, tensor: Tensor) -> Tensor:
         # On small arrays, a NumPy operation costs a third of a torch one.

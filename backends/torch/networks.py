@@ -16,6 +16,8 @@ class TorchNetworks(Networks):
     def network(self, model: Any, example: Array, seed: int | None) -> Network:
         if not isinstance(model, torch.nn.Module):
             raise InputError(f"On torch, a model must be a karush.Module or a torch.nn.Module, but got {model!r}.")
+        # The fit sums the gradients itself, and the wrapper would wait for its own turn to do that.
+        model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
         with TorchExecution().seeded(seed or 0), torch.no_grad():
             return TorchNetwork(model, example)
 

@@ -11,7 +11,7 @@ from karush.backends.torch import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Parameters
 from karush.core.errors import InputError
-from karush.core.optimizer import Extra, Optimizer, Updater
+from karush.core.optimizer import Combine, Extra, Optimizer, Updater
 
 _BUILT_IN: dict[str, Any] = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "rmsprop": torch.optim.RMSprop}
 
@@ -34,12 +34,13 @@ class TorchParameters(Parameters):
         with torch.no_grad():
             variable.copy_(ops.asarray(value, variable, None))
 
-    def updater(self, optimizer: object, variables: Sequence[Tensor]) -> Updater:
+    def updater(self, optimizer: object, variables: Sequence[Tensor], combine: Combine = None) -> Updater:
+        gradients = _Gradients(variables, optimizer.clip_norm if isinstance(optimizer, Optimizer) else None, combine)
         if isinstance(optimizer, Optimizer):
             if optimizer.name == "adam":
-                return FusedAdam(optimizer, list(variables))
+                return FusedAdam(optimizer, list(variables), gradients)
             built = _BUILT_IN[optimizer.name](list(variables), optimizer.learning_rate)
-            return TorchUpdater(built, list(variables), optimizer.clip_norm)
+            return TorchUpdater(built, list(variables), gradients)
         built = optimizer(list(variables)) if callable(optimizer) else optimizer
         if not isinstance(built, torch.optim.Optimizer):
             raise InputError(
@@ -49,12 +50,12 @@ class TorchParameters(Parameters):
         held = {id(variable) for group in built.param_groups for variable in group["params"]}
         if held.isdisjoint(map(id, variables)):
             raise InputError("The optimizer holds none of the model's parameters. Pass a function that makes one.")
-        return TorchUpdater(built, list(variables))
+        return TorchUpdater(built, list(variables), gradients)
 
 
 class _Gradients:
-    def __init__(self, variables: list[Tensor], clip_norm: float | None) -> None:
-        self._variables, self._clip_norm = tuple(variables), clip_norm
+    def __init__(self, variables: Sequence[Tensor], clip_norm: float | None, combine: Combine) -> None:
+        self._variables, self._clip_norm, self._combine = tuple(variables), clip_norm, combine
         self._strides = [variable.stride() for variable in variables]
         self._ones: dict[torch.dtype, Tensor] = {}
 
@@ -70,6 +71,8 @@ class _Gradients:
         # This is `torch.autograd.grad` without its checks, which cost a tenth of a small model's step.
         found = _engine_run_backward((value,), (self._ones[value.dtype],), False, False, self._variables, True, False)
         gradients = list(map(_laid_out, found, self._variables, self._strides))
+        if self._combine:
+            gradients = list(map(_laid_out, self._combine(gradients), self._variables, self._strides))
         if self._clip_norm:
             scale = (self._clip_norm / torch.nn.utils.get_total_norm(gradients)).clamp(max=1)
             gradients = list(torch._foreach_mul(gradients, scale))
@@ -88,8 +91,8 @@ def _laid_out(gradient: Tensor, variable: Tensor, strides: tuple[int, ...]) -> T
 class FusedAdam(Updater):
     """Calls the kernel behind `torch.optim.AdamW(fused=True)`, whose wrapper costs more than a small model's step."""
 
-    def __init__(self, optimizer: Optimizer, variables: list[Tensor]) -> None:
-        self._optimizer, self._gradients = optimizer, _Gradients(variables, optimizer.clip_norm)
+    def __init__(self, optimizer: Optimizer, variables: list[Tensor], gradients: _Gradients) -> None:
+        self._optimizer, self._gradients = optimizer, gradients
         self._plain = [variable.detach() for variable in variables]
         self._means, self._squares = ([torch.zeros_like(each) for each in self._plain] for _ in range(2))
         self._count = torch.zeros((), dtype=torch.float32, device=variables[0].device)
@@ -123,10 +126,8 @@ class FusedAdam(Updater):
 
 
 class TorchUpdater(Updater):
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, variables: list[Tensor], clip_norm: float | None = None
-    ) -> None:
-        self._optimizer, self._variables, self._gradients = optimizer, variables, _Gradients(variables, clip_norm)
+    def __init__(self, optimizer: torch.optim.Optimizer, variables: list[Tensor], gradients: _Gradients) -> None:
+        self._optimizer, self._variables, self._gradients = optimizer, variables, gradients
 
     def descend(self, loss: Callable[[], tuple[Tensor, Extra]], rate: Tensor = None) -> Extra:
         gradients, extra = self._gradients(loss)

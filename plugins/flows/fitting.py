@@ -18,10 +18,12 @@ from karush.core.problem import Batch, Evaluation, Measurement, Problem
 from karush.core.solver import History, Progress, Run, Training
 from karush.plugins.flows.rows import Rows, select
 from karush.plugins.flows.table_model import TableModel
-from karush.plugins.models.inputs import BLOCK_ROWS, host
+from karush.plugins.models.inputs import BLOCK_ROWS
+from karush.plugins.training.batches import host_values, placed
 from karush.plugins.training.feed import Feed
 from karush.plugins.training.schedules import Cosine
 from karush.plugins.training.snapshots import restore
+from karush.plugins.training.workers import across_workers, current, summed
 
 OPTIMIZER = Optimizer("adam", 0.01, Cosine(warmup=0.1), clip_norm=0.5)
 _SNAPSHOTS = 30
@@ -67,12 +69,12 @@ class Likelihood(Problem):
 
     def tensors(self, rows: Rows) -> Batch:
         scaled = {**rows, "weights": rows["weights"] / rows["weights"].mean()}
-        return {name: ops.asarray(column, self.variables[0], "float64") for name, column in scaled.items()}
+        like = ops.asarray(0, self.variables[0], "float64")
+        return placed({name: (column, like) for name, column in scaled.items()})
 
     def terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         """Each row's "objective". Any other term goes into the history, as a mean over the rows where it is not NaN."""
-        noise = self.model.noise(batch["x"], batch["seed"])
-        return {"objective": -self.model.encode(batch["x"], batch.get("context"), noise, self.dtype).log_prob}
+        return {"objective": -self.model.encode(batch["x"], batch.get("context"), batch["noise"], self.dtype).log_prob}
 
     def prior(self) -> Tensor:
         """The squares of the networks' weights, each scaled by the number of inputs that its unit adds up."""
@@ -87,7 +89,12 @@ class Likelihood(Problem):
         return np.repeat([shape[-1] / _USUAL_FAN_IN for shape in shapes], list(map(math.prod, shapes)))
 
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
-        losses = self.terms(batch, training=True)["objective"]
+        def objective(*columns: Tensor) -> Tensor:
+            share = {**batch, **dict(zip(self.data, columns, strict=False)), "noise": _transposed(columns[-1])}
+            return self.terms(share, training=True)["objective"]
+
+        noise = _transposed(self.model.noise(batch["x"], batch["seed"]))
+        losses = across_workers(objective, *(batch[name] for name in self.data), noise)
         loss = ops.asarray(ops.mean(losses * ops.asarray(batch["weights"], losses)), self.variables[0])
         return Evaluation(
             ops.stop_gradient(loss),
@@ -97,22 +104,31 @@ class Likelihood(Problem):
 
     def measure(self, data: Batch) -> Measurement:
         """In blocks on the host, which bounds the memory and spares a second compilation."""
-        rows = {name: host(data[name]) for name in self.data if name in data}
+        rows, team = {name: host_values(data[name]) for name in self.data}, current()
         starts = range(0, len(rows["x"]), BLOCK_ROWS)
-        blocks = [self.terms({**data, **select(rows, slice(at, at + BLOCK_ROWS))}, training=False) for at in starts]
-        terms = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
-        objective = float(np.average(terms.pop("objective"), weights=rows["weights"]))
-        return Measurement(objective, metrics={name: _mean(term, rows["weights"]) for name, term in terms.items()})
+        # A worker with no block of its own learns the terms' names from one row.
+        parts = [slice(at, at + BLOCK_ROWS) for at in starts[team.rank :: team.size]]
+        sums = [self._sums({**data, **select(rows, part)}) for part in parts or [slice(1)]]
+        totals, weights = summed(np.sum([[*each.values()] for each in sums], 0) * bool(parts)).T
+        means = dict(zip(sums[0], (totals / np.where(weights > 0, weights, np.nan)).tolist(), strict=True))
+        return Measurement(means.pop("objective"), metrics=means)
+
+    def _sums(self, block: Batch) -> dict[str, tuple[float, float]]:
+        """Each term's weighted sum, and the weight of the rows that have it."""
+        terms, sums = self.terms({**block, "noise": self.model.noise(block["x"])}, training=False), {}
+        for name, values in terms.items():
+            known = ~np.isnan(values) | (name == "objective")
+            sums[name] = float(values[known] @ block["weights"][known]), float(block["weights"][known].sum())
+        return sums
+
+
+def _transposed(noise: Tensor) -> Tensor:
+    return None if noise is None else ops.matrix_transpose(noise)
 
 
 def network_weights(module: Module | None) -> list[Tensor]:
     variables = module.variables() if module else {}
     return [each for name, each in variables.items() if "weight" in name.rpartition(".")[2] and len(each.shape) == 2]
-
-
-def _mean(values: Array, weights: Array) -> float:
-    known = ~np.isnan(values)
-    return float(np.average(values[known], weights=weights[known])) if known.any() else np.nan
 
 
 def train(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from numbers import Real
 from typing import Any, Self
 
@@ -21,9 +22,12 @@ from karush.plugins.flows.chain import Chain
 from karush.plugins.flows.columns import Column, Layout, declared_kinds
 from karush.plugins.flows.conditioner import Factory
 from karush.plugins.flows.fitting import Likelihood, Placement, train
-from karush.plugins.flows.rows import Rows, canonical, counted, hold_out, without_copies
+from karush.plugins.flows.rows import Rows, canonical, counted, given, hold_out, without_copies
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.models.inputs import Names, host, in_blocks, names_of, row_weights, table
+from karush.plugins.training.lazy import is_lazy
+from karush.plugins.training.sampling import representative
+from karush.plugins.training.workers import alone, together
 
 MOST_FEATURES = 4096
 
@@ -73,9 +77,9 @@ class SplineFlow(Flow, Saveable):
         self.features, self.columns, self.context = features, columns, context
         self.names = self._declared_names = None if names is None else tuple(names)
         self._default_bins, bins = bins is None, 8 if bins is None else bins
-        given = Chain(layers) if isinstance(layers, Sequence) else layers
+        chain = Chain(layers) if isinstance(layers, Sequence) else layers
         masks = None if masks is None else [list(mask) for mask in masks]
-        self._architecture = Architecture(given, bins, tuple(hidden), layer, linear, context, masks, split, conditioner)
+        self._architecture = Architecture(chain, bins, tuple(hidden), layer, linear, context, masks, split, conditioner)
         self.model: TableModel | None = None
         self.history: History = {}
         self.calibration: Calibration | None = None
@@ -112,8 +116,8 @@ class SplineFlow(Flow, Saveable):
         check_count("rows", rows, least=0)
         model, random = self.ready().suited_to(np.empty((rows, 0))), np.random.default_rng(seed)
         like = np.zeros((rows, 0), ops.dtype(self.parameters()[0]))
-        given = self._context(None if context is None else host(context), like)
-        samples: Array = in_blocks(lambda block: [model.sample(block, random)], like if given is None else given)[0]
+        wanted = self._context(None if context is None else host(context), like)
+        samples: Array = in_blocks(lambda block: [model.sample(block, random)], like if wanted is None else wanted)[0]
         return samples
 
     def is_outlier(self, x: Tensor, false_alarm_rate: float = 0.05, *, context: Tensor = None) -> Array:
@@ -135,13 +139,15 @@ class SplineFlow(Flow, Saveable):
         place = place or Placement.of(self, x)
         if names_of(x):
             self.adopt_names(x)
-        rows = self._rows(x, context, None)
+        with alone():
+            rows = self._rows(**given(x=x, context=context, weights=None))
         kinds = declared_kinds(self.columns, self.features, self.names)
         if self._default_bins and not self.backend and len(rows["x"]) >= 5000 * self.features:
             self._architecture, self.model = attrs.evolve(self._architecture, bins=16), None
-        model = self._use(Layout.describe(without_copies(rows["x"]), kinds, self.names))
+        shown = representative(*(rows[name] for name in ("x", "context") if name in rows))
+        model = self._use(Layout.describe(without_copies(shown[0]), kinds, self.names))
         place.build(self)
-        model.prepare(rows["x"], rows.get("context"))
+        model.prepare(shown[0], shown[1] if self.context else None)
         self.calibration = None
         return self
 
@@ -164,29 +170,33 @@ class SplineFlow(Flow, Saveable):
     ) -> Self:
         """Maximise the likelihood, and keep the snapshot that is best on held-out rows.
 
+        `x` may be memory-mapped, or a stream of batches such as (x, context, weights).
         `validation` is the share of rows to hold out, or the rows themselves: x, or (x, context).
         `penalty` is the strength of a prior that keeps a fit on few rows smooth.
         A second fit goes on from the parameters that the first one left.
         """
-        self.adopt_names(x)
-        rows, held = canonical(self._rows(x, context, weights)), None
-        if validation is None or isinstance(validation, Real):
-            rows, held = hold_out(rows, validation)
-        else:
-            held = self._rows(*(validation if isinstance(validation, tuple) else (validation,)))
-        self.prepare(rows["x"], rows.get("context"), place=Placement.of(self, x, backend, dtype, seed))
-        problem = Likelihood(self, self.ready(), rows, penalty)
-        self.history = train(
-            problem,
-            held,
-            seed=seed,
-            steps=steps,
-            batch_size=batch_size,
-            optimizer=optimizer,
-            callback=callback,
-            checkpoint=checkpoint,
-        )
-        return self.calibrate(**held) if held else self
+        with together(self, x, backend):
+            data = given(x=x, context=context, weights=weights)
+            self.adopt_names(x := data["x"])
+            rows, held = canonical(self._rows(**data)), None
+            if validation is None or isinstance(validation, Real):
+                rows, held = hold_out(rows, validation)
+            else:
+                parts = validation if isinstance(validation, tuple) else (validation,)
+                held = self._rows(**given(**dict(zip_longest(data, parts))))
+            self.prepare(rows["x"], rows.get("context"), place=Placement.of(self, x, backend, dtype, seed))
+            problem = Likelihood(self, self.ready(), rows, penalty)
+            self.history = train(
+                problem,
+                held,
+                seed=seed,
+                steps=steps,
+                batch_size=batch_size,
+                optimizer=optimizer,
+                callback=callback,
+                checkpoint=checkpoint,
+            )
+            return self.calibrate(**held) if held else self
 
     def adopt_names(self, x: object) -> None:
         """Take the column names of a training table, unless some were given."""
@@ -244,7 +254,12 @@ class SplineFlow(Flow, Saveable):
             return None
         if len(np.shape(context)) == 1 and self.context > 1:
             context = ops.expand_dims(context, 0)
-        context = ops.asarray(table(context, self.context, name="context"), x)
+        context = table(context, self.context, name="context")
         if context.shape[0] not in (1, None, x.shape[0]):
             raise InputError(f"context must have 1 row or {x.shape[0]}, but has {context.shape[0]}.")
-        return ops.broadcast_to(context, (ops.shape(x)[0], self.context))
+        if is_lazy(context):
+            return context
+        return ops.broadcast_to(
+            ops.asarray(context, x[:0] if is_lazy(x) else x),
+            (ops.shape(x)[0] if ops.is_tensor(x) else len(x), self.context),
+        )

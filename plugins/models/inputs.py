@@ -1,6 +1,7 @@
 """Checks on the rows, labels and weights that flows and GLMs are given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import backend_of
 from karush.core.errors import InputError
 from karush.core.glm import GLM
+from karush.plugins.training.lazy import Lazy, Values, blocks, filled, first_true, is_lazy, lazily
+from karush.plugins.training.streams import is_stream
 
 BLOCK_ROWS = 4000
 Names = Sequence[str] | None
@@ -33,6 +36,10 @@ def names_of(x: object) -> tuple[str, ...] | None:
 
 def numbers(name: str, values: Any) -> Tensor:
     """A float tensor if `values` is a tensor, and else a NumPy array of float32 or float64."""
+    if is_stream(values):
+        raise InputError(f"Only a fit takes a stream, and as x. Here {name} must be an array, such as one batch.")
+    if isinstance(values, Lazy):
+        return lazily(partial(numbers, name), values)
     if ops.is_tensor(values):
         return ops.floating(values)
     try:
@@ -51,22 +58,24 @@ def table(x: Any, features: int | None, names: Names = None, *, name: str = "x",
     if names is not None and (given := names_of(x)) and given != tuple(names):
         if missing := [column for column in names if column not in given]:
             raise InputError(f"{name} lacks the column {missing[0]!r}. It has: {', '.join(given[:20])}.")
-        x = x[list(names)]
+        x = x[:, [*map(given.index, names)]] if is_lazy(x) else x[list(names)]
     x = numbers(name, x)
     if len(x.shape) == 1 and features in (1, None):
         x = x[:, None]
     if len(x.shape) != 2 or features not in (None, x.shape[1]):
         raise InputError(f"{name} must have the shape (rows, {features or 'features'}), but got {tuple(x.shape)}.")
     if finite and on_host(x):
-        check_finite(name, ops.to_numpy(x), names)
+        check_finite(name, x, names)
     return x
 
 
-def check_finite(name: str, values: Array, names: Names = None) -> None:
-    if not (finite := np.isfinite(values)).all():
-        place = np.unravel_index(finite.argmin(), values.shape)
-        column = f", {column_label(int(place[1]), names)}" if values.ndim == 2 else ""
-        raise InputError(f"{name} must be finite, but row {place[0]}{column} is {values[place]}.")
+def check_finite(name: str, values: Tensor, names: Names = None) -> None:
+    values = _on_numpy(values)
+    for part in blocks(values):
+        if not (finite := np.isfinite(block := values[part])).all():
+            place = np.unravel_index(finite.argmin(), block.shape)
+            column = f", {column_label(int(place[1]), names)}" if values.ndim == 2 else ""
+            raise InputError(f"{name} must be finite, but row {part.start + place[0]}{column} is {block[place]}.")
 
 
 def per_row(name: str, values: Any, rows: int | None, columns: int = 1) -> Tensor:
@@ -80,14 +89,14 @@ def per_row(name: str, values: Any, rows: int | None, columns: int = 1) -> Tenso
     return values
 
 
-def row_weights(weights: Any, rows: int) -> Array:
+def row_weights(weights: Any, rows: int) -> Values:
     """Frequency weights in float64."""
     if weights is None:
         return np.ones(rows)
     values = host(per_row("weights", weights, rows))
     check_finite("weights", values)
-    if (values < 0).any():
-        raise InputError(f"weights must not be negative, but row {values.argmin()} is {values.min()}.")
+    if (row := first_true(values < 0)) is not None:
+        raise InputError(f"weights must not be negative, but row {row} is {values[row]}.")
     if not values.any():
         raise InputError("At least one row needs a weight above 0.")
     return values
@@ -101,10 +110,11 @@ def row_offset(offset: Any, like: Tensor, family: GLM, expected: bool | None = N
     if offset is None:
         return None
     if np.isscalar(offset):
-        offset = ops.full((ops.shape(like)[0],), offset, like)  # type: ignore[arg-type]
+        shared: Any = offset
+        offset = filled(like, shared) if is_lazy(like) else ops.full((ops.shape(like)[0],), shared, like)
     offset = per_row("offset", offset, like.shape[0], family.outputs or 1)
     if on_host(offset):
-        check_finite("offset", ops.to_numpy(offset))
+        check_finite("offset", offset)
     return offset[:, None] if family.outputs and len(offset.shape) == 1 else offset
 
 
@@ -112,32 +122,41 @@ def labels(y: Any, rows: int | None, family: GLM, *, unlabelled: bool = False, c
     """`y`, checked against the family's support in the `counted` rows. NaN may mark an `unlabelled` row."""
     y = per_row("y", y, rows, family.label_columns)
     if on_host(y):
-        values = ops.to_numpy(y)
+        values, kind = _on_numpy(y), type(family).__name__
         with np.errstate(invalid="ignore"):
-            fine = family.valid(values) | (unlabelled & is_unlabelled(values))
-        fine = fine if counted is None else fine | ~counted
-        if not fine.all():
-            row, kind = fine.argmin(), type(family).__name__
+            bad = ~(lazily(family.valid, values) | (unlabelled & is_unlabelled(values)))
+            row = first_true(bad if counted is None else bad & counted)
+        if row is not None:
             raise InputError(f"The labels of the {kind} family are {family.support}, but row {row} is {values[row]}.")
     return y
 
 
 def is_unlabelled(y: Tensor) -> Tensor:
-    return ops.isnan(y) if len(y.shape) == 1 else ops.any(ops.isnan(y), 1)
+    return lazily(lambda each: ops.isnan(each) if len(each.shape) == 1 else ops.any(ops.isnan(each), 1), y)
 
 
-def host(x: Tensor) -> Array:
-    return np.asarray(ops.to_numpy(x), float)
+def host(x: Tensor) -> Values:
+    return lazily(lambda each: np.asarray(ops.to_numpy(each), float), x)
+
+
+def _on_numpy(x: Tensor) -> Values:
+    return x if is_lazy(x) else ops.to_numpy(x)
 
 
 def in_blocks(function: Callable[..., Sequence[Tensor]], *columns: Tensor) -> list[Tensor]:
     """Apply a row-wise function to blocks that fit in the cache. Traces and devices get all rows at once."""
     first = columns[0]
     if not on_host(first) or first.shape[0] <= BLOCK_ROWS:
-        return list(function(*columns))
+        return list(function(*(np.asarray(each) if is_lazy(each) else each for each in columns)))
     # Once glibc has freed a chunk this large it keeps its heap, and stops paging in each block's arrays anew.
     np.empty(2**24, np.uint8)
-    sizes = np.diff([*range(0, first.shape[0], BLOCK_ROWS), first.shape[0]]).tolist()
-    pieces = [[None] * len(sizes) if column is None else ops.split(column, sizes) for column in columns]
+    pieces = [_pieces(column, range(0, first.shape[0], BLOCK_ROWS)) for column in columns]
     results = [function(*block) for block in zip(*pieces, strict=True)]
     return [ops.concat(parts) for parts in zip(*results, strict=True)]
+
+
+def _pieces(column: Tensor, starts: range) -> Iterable[Tensor]:
+    # The derivative of one split is cheaper than those of many slices.
+    if ops.is_tensor(column):
+        return list(ops.split(column, np.diff([*starts, starts.stop]).tolist()))
+    return (None if column is None else column[start : start + starts.step] for start in starts)

@@ -18,7 +18,9 @@ from karush.plugins.rates.program import Program
 from karush.plugins.rates.scoring import as_scores, find_bias, label_tensor, model_loss, require_logits, score
 from karush.plugins.rates.surrogates import Surrogate, centred, indicators, surrogate_gradient, surrogate_loss
 from karush.plugins.rates.variants import RateMeasurement, gather_variants, measure_with_variants
-from karush.plugins.training.feed import Minibatches
+from karush.plugins.training.batches import HostColumn, minibatches, placed
+from karush.plugins.training.lazy import Values, filled
+from karush.plugins.training.workers import across_workers
 
 _EXAMPLE_ROWS = 16
 
@@ -59,18 +61,18 @@ class BoundProblem(Problem):
         self.data = self._columns(program)
         self.validation: Batch | None = None
         if held_out is not None:
-            self.validation = {**self._columns(held_out), "held_out": ops.zeros((len(held_out.rows),), like)}
+            self.validation = self._columns(held_out, held_out=(filled(held_out.rows.x, np.float32(0)), like))
 
     def batches(self, size: int, seed: int = 0) -> Iterator[Batch]:
         """Endless shuffled minibatches, for a training loop of your own."""
-        source = Minibatches(self.data, size, (seed, 0))
+        source = minibatches(self.data, size, (seed, 0))
         for step in range(2**62):
-            yield source.take(source.indices(range(step, step + 1), size)[0] if source.size else None)
+            yield source.take({name: drawn[0] for name, drawn in source.draw(range(step, step + 1)).items()})
 
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
         side, cells = int("held_out" in batch), self._scratch(batch["cells"])
         counter, scale = self._counters[side], len(self._programs[side].rows) / cells.shape[0]
-        scores = ops.asarray(as_scores(self.network(batch["x"], training), self._classes), self.variables[0])
+        scores = across_workers(lambda x: self._scores(x, training), batch["x"])
         weights = self._scratch(batch["weights"]) if "weights" in batch else None
         if weights is not None and self._classes > 2:
             weights = ops.expand_dims(weights)
@@ -97,7 +99,9 @@ class BoundProblem(Problem):
         program = self._programs["held_out" in data]
         if data["cells"].shape[0] != len(program.rows):
             raise InputError("A rate problem is measured on all of its rows. Use evaluate for a batch.")
-        return measure_with_variants(self.network, program, data["x"])
+        return measure_with_variants(
+            self.network, program, program.rows.x if isinstance(data["x"], HostColumn) else data["x"]
+        )
 
     def candidates(self, measurements: Sequence[Measurement]) -> RateCandidates:
         counted = [each for each in measurements if isinstance(each, RateMeasurement)]
@@ -105,22 +109,26 @@ class BoundProblem(Problem):
         denominators = np.array([each.denominators[0] for each in counted])
         return RateCandidates.of(self._programs[-1], numerators, denominators, variants=gather_variants(counted))
 
+    def _scores(self, x: Tensor, training: bool) -> Tensor:
+        return ops.asarray(as_scores(self.network(x, training), self._classes), self.variables[0])
+
     def _loss(self, scores: Tensor, plain: Tensor, costs: Tensor) -> Tensor:
         gradient = surrogate_gradient(self._surrogate, plain, costs) if self._gradient_only else None
         if gradient is None:
             return surrogate_loss(self._surrogate, scores, costs)
         return ops.matmul(self._tensor(gradient), scores)
 
-    def _columns(self, program: Program) -> Batch:
+    def _columns(self, program: Program, **columns: tuple[Values, Tensor]) -> Batch:
         rows, like = program.rows, self.variables[0]
-        columns = {"x": self.network.inputs(rows.x), "cells": ops.asarray(program.tally.cells, like, "int64")}
+        columns["x"] = rows.x, self.network.inputs(rows.x[:1])
+        columns["cells"] = program.tally.cells, ops.asarray(0, like, "int64")
         if (rows.weights != 1).any():
-            columns["weights"] = ops.asarray(rows.weights, like)
+            columns["weights"] = rows.weights, like
         if program.criteria:
-            columns["labels"] = label_tensor(rows.labels, self._classes, like)
-            if np.ptp(own := rows.weights * rows.own):
-                columns["own_weights"] = ops.asarray(own / own.mean(), like)
-        return columns
+            columns["labels"] = np.maximum(rows.labels, 0), label_tensor(rows.labels[:1], self._classes, like)
+            if ((own := rows.weights * rows.own) != own[0]).any():
+                columns["own_weights"] = own / own.mean(), like
+        return placed(columns)
 
     def _criterion(self, criterion: Criterion, factor: float, batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Its part of the objective, and of the loss."""
@@ -153,7 +161,7 @@ def _criterion_factors(program: Program) -> dict[Criterion, float]:
     """A criterion is a linear part of the objective, so it has one factor, which the first piece holds."""
     factors = dict(zip(program.criteria, program.slopes[[0]].toarray()[0, len(program.rates) :].tolist(), strict=True))
     for criterion, factor in factors.items():
-        if (program.rows.labels[program.rows.own] < 0).any():
+        if ((program.rows.labels < 0) & program.rows.own).any():
             raise InputError(f"{criterion} needs labels, but y is None.")
         if criterion.kind == "loss" and criterion.function is None:
             raise InputError(f"{criterion} is only a name. Pass the function itself to rates.loss.")

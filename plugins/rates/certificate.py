@@ -16,9 +16,11 @@ from karush.plugins.rates.pieces import cleared, interval
 from karush.plugins.rates.program import Program, leaves_of, ratio
 from karush.plugins.rates.rows import Rows
 from karush.plugins.rates.tables import table
+from karush.plugins.training.lazy import Values, blocks, filled, total
+from karush.plugins.training.spool import positions
 
 _GROWTH = 10 ** np.linspace(0, 6, 73)
-_SKETCH_SIZE = 2048
+_SKETCH_SIZE, _COUNTED_HASHES = 2048, 2**16
 
 
 @attrs.frozen
@@ -86,7 +88,7 @@ def require_counts(rows: Rows) -> None:
 def certify(program: Program, decided: Array, confidence: float) -> Certificate:
     """From the table of the decisions on the held-out rows."""
     require_counts(program.rows)
-    evidence, total = Evidence(program, decided), float(program.rows.weights.sum())
+    evidence, rows_in_all = Evidence(program, decided), float(program.rows.weights.sum())
     trees = [each.violation for each in program.comparisons.values()]
     ranges = evidence.ranges(leaves_of(*trees), confidence, _GROWTH)
     estimates = program.read(ratio(*program.counts(decided)))[1]
@@ -95,12 +97,12 @@ def certify(program: Program, decided: Array, confidence: float) -> Certificate:
         lows, highs = (np.broadcast_to(each, _GROWTH.shape) for each in interval(tree, ranges))
         enough = _GROWTH[highs <= TOLERANCE]
         status = "certified" if highs[0] <= TOLERANCE else "violated" if lows[0] > TOLERANCE else "too few rows"
-        needed = _rounded(total * enough[0]) if status == "too few rows" and len(enough) else None
+        needed = _rounded(rows_in_all * enough[0]) if status == "too few rows" and len(enough) else None
         rows = evidence.rows(leaves_of(tree))
         findings.append(
             Finding(name, estimate if rows else math.nan, float(lows[0]), float(highs[0]), rows, status, needed)
         )
-    return Certificate(float(confidence), total, tuple(findings))
+    return Certificate(float(confidence), rows_in_all, tuple(findings))
 
 
 def slack_needed(program: Program, expected: Array, confidence: float, growth: float) -> Array:
@@ -123,20 +125,31 @@ class Sketch:
 
     @classmethod
     def of(cls, seen: Sequence[Rows]) -> "Sketch":
-        hashes, copies = np.unique(np.concatenate([rows.hashes for rows in seen]), return_inverse=True)
-        counts = np.bincount(
-            copies, np.concatenate([rows.weights if rows.has_counts else np.ones(len(rows)) for rows in seen])
-        )
-        return cls(hashes[:_SKETCH_SIZE].copy(), float(1 - np.count_nonzero(counts == 1) / counts.sum()))
+        hashes, counts, rows_in_all = np.zeros(0, np.uint64), np.zeros(0), 0.0
+        for rows in seen:
+            weights = rows.weights if rows.has_counts else filled(rows.weights, 1.0)
+            rows_in_all += weights.sum()
+            for part in blocks(rows.hashes):
+                hashes, counts = _lowest(hashes, counts, rows.hashes[part], weights[part])
+        # The lowest hashes are a fair sample of the distinct rows.
+        sampled = 1 if len(hashes) < _COUNTED_HASHES else int(hashes[-1]) / 2**64
+        return cls(hashes[:_SKETCH_SIZE].copy(), max(0.0, float(1 - (counts == 1).sum() / sampled / rows_in_all)))
 
-    def require_new(self, hashes: Array, place: str) -> None:
-        covered = hashes if len(self.hashes) < _SKETCH_SIZE else hashes[hashes <= self.hashes[-1]]
-        seen = int(np.isin(covered, self.hashes).sum())
+    def require_new(self, hashes: Values, place: str) -> None:
+        covered = hashes if len(self.hashes) < _SKETCH_SIZE else hashes[positions(hashes <= self.hashes[-1])]
+        seen = int(total(lambda block: np.isin(block, self.hashes).sum(), covered))
         if seen and bdtrc(seen - 1, len(covered), self.repeated + 0.2 * (1 - self.repeated)) < 1e-9:
             raise InputError(
                 f"About {seen / len(covered):.0%} of {place} were used in the fit, so they say nothing about new data. "
                 "Certify on rows that played no part in it."
             )
+
+
+def _lowest(hashes: Array, counts: Array, more: Array, weights: Array) -> tuple[Array, Array]:
+    """Add `more` to the lowest distinct hashes and their counts."""
+    matters = more <= hashes[-1] if len(hashes) == _COUNTED_HASHES else slice(None)
+    merged, copies = np.unique(np.append(hashes, more[matters]), return_inverse=True)
+    return merged[:_COUNTED_HASHES], np.bincount(copies, np.append(counts, weights[matters]))[:_COUNTED_HASHES]
 
 
 def _rounded(rows: float) -> int:

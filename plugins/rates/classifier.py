@@ -23,6 +23,8 @@ from karush.plugins.rates.program import Program
 from karush.plugins.rates.rows import Dataset, Reader, Rows, by_name, label_array, require_columns
 from karush.plugins.rates.scorers import NetworkScorer, Scorer
 from karush.plugins.rates.verdict import Verdict, judge
+from karush.plugins.training.spool import positions
+from karush.plugins.training.streams import is_stream
 
 
 @attrs.frozen(eq=False, slots=False, repr=False, kw_only=True)
@@ -82,13 +84,13 @@ class Classifier(Saveable):
     def predict(self, x: Any, *, groups: Any = None, key: Any = None) -> Tensor:
         """A label for each row. Identical rows get the same one, unless they have different keys."""
         labels = self.classes[self._mixture.decide(self._features(Dataset(x, groups=groups, key=key)))]
-        return ops.asarray(labels, x, labels.dtype.name) if ops.is_tensor(x) and labels.dtype.kind in "biuf" else labels
+        return ops.asarray(labels, x, labels.dtype.name) if _is_tensor(x) and labels.dtype.kind in "biuf" else labels
 
     def decision_probability(self, x: Any, *, groups: Any = None) -> Tensor:
         """The chance of a positive decision, (n,), or of each of more classes, (n, k). Not a class probability."""
         chances = self._mixture.chances(self._features(Dataset(x, groups=groups)))
         chances = chances[:, 1] if len(self.classes) == 2 else chances
-        return ops.asarray(chances, ops.floating(x)) if ops.is_tensor(x) else chances
+        return ops.asarray(chances, ops.floating(x)) if _is_tensor(x) else chances
 
     def evaluate(
         self,
@@ -126,7 +128,7 @@ class Classifier(Saveable):
         rows = self._rows(Dataset(x, y, groups, weights, key), datasets)
         for code, name in enumerate(rows.sources.values):
             place = "these rows" if name is None else f"the rows of the data set {name!r}"
-            self._provenance.sketch.require_new(rows.hashes[rows.sources.codes == code], place)
+            self._provenance.sketch.require_new(rows.hashes[positions(rows.sources.codes == code)], place)
         return self.certify_rows(rows, confidence)
 
     def certify_rows(self, rows: Rows, confidence: float) -> Certificate:
@@ -234,10 +236,11 @@ class Classifier(Saveable):
         return by_name(self._mixture.scorer.read, self._provenance.features)
 
     def _features(self, data: Dataset) -> Rows:
-        require_columns(self.columns, data)
+        require_columns(self.columns, data := data.pooled())
         return self._reader(data, self.columns)
 
     def _rows(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> Rows:
+        data = data.pooled()
         # A mask or a baseline that was given as an array describes the training rows, and no others.
         is_training = bool(self.problem.attached) and self._features(data).digest == self._provenance.digest
         return self.problem.read(self._reader, data, datasets, self.columns, is_training)
@@ -246,6 +249,10 @@ class Classifier(Saveable):
 def verdict_on(problem: RateProblem, mixture: Mixture, program: Program) -> Verdict:
     sign = 1.0 if problem.maximize is None else -1.0
     return judge(program, mixture.tables(program), mixture.criteria(program), problem.goal, sign)
+
+
+def _is_tensor(x: Any) -> bool:
+    return ops.is_tensor(x) and not is_stream(x)
 
 
 def _scorer(record: Record, labels: Any, values: list[Array], architecture: Any) -> Scorer:

@@ -1,16 +1,17 @@
 """Columns of labels and group values, from any library, as codes."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from karush.core import ops
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.plugins.rates.expressions import Value
+from karush.plugins.training.lazy import Values, blocks, is_lazy, joined, lazily
+from karush.plugins.training.spool import computed
+from karush.plugins.training.streams import opened, plain
 
 ABSENT = -1
 """The code for a row of a data set that lacks the column."""
@@ -20,39 +21,20 @@ ABSENT = -1
 class Column:
     """Row i holds `values[codes[i]]`. The values are sorted, so row order does not affect them."""
 
-    codes: Array
+    codes: Values
     values: tuple[Value, ...]
 
-    def recoded(self, values: Sequence[Value]) -> Array:
+    def recoded(self, values: Sequence[Value]) -> Values:
         """Each row's position in `values`, or ABSENT."""
         positions = {value: position for position, value in enumerate(values)}
-        return np.array([*(positions.get(value, ABSENT) for value in self.values), ABSENT])[self.codes]
+        return lazily(np.array([*(positions.get(value, ABSENT) for value in self.values), ABSENT]).take, self.codes)
 
-    def take(self, rows: Array) -> "Column":
+    def take(self, rows: Values) -> "Column":
         return Column(self.codes[rows], self.values)
 
 
-def plain(value: Any) -> Value:
-    """The Python value that stands for `value`. Every kind of missing value becomes None."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, float):
-        return None if math.isnan(value) else int(value) if value.is_integer() else value
-    if value is None or type(value).__name__ in ("NAType", "NaTType"):
-        return None
-    return value if type(value) in (str, int, bool) else str(value)
-
-
-def host_array(data: Any) -> Array:
-    """The values of a tensor, a data frame, a sparse matrix or a list."""
-    if ops.is_tensor(data):
-        return ops.to_numpy(data)
-    return np.asarray(data.toarray() if hasattr(data, "toarray") else data)
-
-
-def vector(name: str, data: Any, rows: int | None) -> Array:
-    # NumPy would turn a list of text and NaN into text alone.
-    mixed = isinstance(data, list | tuple) and any(isinstance(each, str) for each in data)
-    array = np.array(data, object) if mixed else host_array(data)
+def vector(name: str, data: Any, rows: int | None) -> Values:
+    array = opened(data)
     array = array[:, 0] if array.shape[1:] == (1,) else array
     if array.ndim != 1 or rows not in (None, len(array)):
         count = "rows" if rows is None else f"{rows} rows"
@@ -61,18 +43,26 @@ def vector(name: str, data: Any, rows: int | None) -> Array:
 
 
 def read_column(name: str, data: Any, rows: int) -> Column:
-    array = vector(name, data, rows)
+    seen: dict[Value, int] = {}
+
+    def numbered(block: Array) -> Array:
+        distinct, codes = _distinct(name, block)
+        return np.array([seen.setdefault(plain(each), len(seen)) for each in distinct], np.int32)[codes]
+
+    unsorted = Column(computed(numbered, vector(name, data, rows)), tuple(seen))
+    values = in_order(unsorted.values)
+    return Column(unsorted.recoded(values), values)
+
+
+def _distinct(name: str, array: Array) -> tuple[Iterable[Any], Array]:
     if array.dtype.kind in "biuf":
-        distinct, codes = np.unique(array, return_inverse=True)
-        return Column(codes, tuple(map(plain, distinct)))
+        return np.unique(array, return_inverse=True)
     entries = (array.astype("datetime64[us]") if array.dtype.kind == "M" else array).tolist()
     try:
         seen = {entry: code for code, entry in enumerate(dict.fromkeys(entries))}
     except TypeError as error:
         raise InputError(f"{name} must hold single values, such as text or numbers ({error}).") from error
-    unsorted = Column(np.fromiter(map(seen.__getitem__, entries), np.int64, rows), tuple(map(plain, seen)))
-    values = in_order(unsorted.values)
-    return Column(unsorted.recoded(values), values)
+    return seen, np.fromiter(map(seen.__getitem__, entries), np.int64, len(entries))
 
 
 def in_order(values: Sequence[Value]) -> tuple[Value, ...]:
@@ -81,11 +71,29 @@ def in_order(values: Sequence[Value]) -> tuple[Value, ...]:
 
 def join(columns: Sequence[Column]) -> Column:
     values = in_order([value for column in columns for value in column.values])
-    return Column(np.concatenate([column.recoded(values) for column in columns]), values)
+    return Column(joined([column.recoded(values) for column in columns]), values)
 
 
-def combinations(codes: Sequence[Array]) -> tuple[Array, Array]:
+def combinations(codes: Sequence[Values]) -> tuple[Values, Array]:
     """Number the distinct combinations of codes. Returns each row's number, and one row for each number."""
+    if not is_lazy(*codes):
+        return _combinations(codes)
+    examples, known = np.zeros(0, np.int64), np.zeros((len(codes), 0), np.int64)
+    for part in blocks(*codes):
+        both = np.hstack([known, [column[part] for column in codes]])
+        found = _combinations(list(both))[1]
+        examples, known = (
+            np.append(examples, part.start + np.arange(both.shape[1] - len(examples)))[found],
+            both[:, found],
+        )
+
+    def numbers(*block: Array) -> Array:
+        return _combinations(list(np.hstack([known, block])))[0][len(examples) :].astype(np.int32)
+
+    return computed(numbers, *codes), examples
+
+
+def _combinations(codes: Sequence[Array]) -> tuple[Array, Array]:
     numbers = np.zeros(len(codes[0]), np.int64)
     for column in codes:
         numbers = numbers * (int(column.max(initial=0)) + 2) + column + 1

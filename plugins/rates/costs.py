@@ -71,7 +71,7 @@ class Counter:
     def __init__(self, program: Program, like: Tensor) -> None:
         parts = [program.numerators, *([program.denominators] if program.varies.any() else [])]
         matrix = sparse.vstack([sparse.diags_array(1 / program.sizes) @ part for part in parts], "csc")
-        totals = np.bincount(program.tally.cells, program.rows.weights)
+        totals = program.tally.totals
         self.cells, classes = len(totals), len(program.tally.classes)
         self.at_random = matrix @ np.repeat(totals / classes, classes)
         self._offsets = ops.asarray(matrix[:, ::2] @ totals if classes == 2 else 0.0, like)

@@ -29,6 +29,7 @@ def cut_points(scores: Array, labels: Array, most: int) -> Array:
 
 def tables_at(cuts: Array, scores: Array, cells: Array, weights: Array, cell_count: int) -> Array:
     """From sorted scores, each cell's weight up to each cut and above it, with the shape (cuts, cells, 2)."""
-    bins = np.repeat(np.arange(len(cuts)), np.diff(np.searchsorted(scores, cuts, "right"), prepend=0))
+    ends = np.searchsorted(scores, cuts, "right")
+    bins = np.repeat(np.arange(len(cuts) + 1), np.diff(ends, prepend=0, append=len(scores)))
     counts = np.bincount(bins * cell_count + cells, weights, (len(cuts) + 1) * cell_count).reshape(-1, cell_count)
     return np.stack([np.cumsum(counts, 0)[:-1], np.cumsum(counts[::-1], 0)[-2::-1]], -1)

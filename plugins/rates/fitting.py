@@ -26,6 +26,7 @@ from karush.plugins.rates.routes import Route, Threshold, Train
 from karush.plugins.rates.rows import Dataset, Rows, find_classes, read_rows
 from karush.plugins.rates.scorers import NetworkScorer
 from karush.plugins.rates.surrogates import Surrogate
+from karush.plugins.training.workers import together
 
 _SAFETY = 1.75
 """A margin covers the certificate's half-width, and most of the gap between the fit's rows and the held-out ones."""
@@ -64,6 +65,7 @@ def fit(
         model: A `karush.Module`, `torch.nn.Module` or `keras.Model` that gives logits. It is trained in place, and
             left at the snapshot with the most weight. With `solver="thresholds"` it is not changed, and may also be
             a fitted estimator, a function of x, or None if x holds the scores.
+        x: An array, which may be memory-mapped, or a stream of batches such as (x, y, groups).
         groups: The columns that the problem names, as a dict or a data frame. They are not features.
         weights: Frequency weights. A weight of 2 is the row twice.
         positive: The positive label, unless the labels are 0 and 1, -1 and 1, or booleans.
@@ -80,26 +82,29 @@ def fit(
         raise InputError(f"fit takes the model and then a rates.RateProblem, but got {problem!r:.200}.")
     check_choice("on_infeasible", on_infeasible, ("raise", "keep"))
     selector = registry.resolve("selector", selector, CandidateSelector)
-    solver, classes = _solver(solver, multiplier_optimizer, steps), find_classes(y, positive)
-    common, data = Training(callback=callback, seed=seed, checkpoint=checkpoint), Dataset(x, y, groups, weights, key)
-    split = partial(Parts.of, problem, classes, data, datasets, validation, confidence, seed)
-    route: Route
-    if solver.trains:
-        parts = split(partial(read_rows, classes))
-        scorer = NetworkScorer.of(model, parts.training.rows, classes, x, backend, seed)
-        settings = Settings(steps=steps, batch_size=batch_size, optimizer=optimizer, snapshots=snapshots)
-        route = Train(
-            problem, parts, solver, common, scorer, registry.resolve("surrogate", surrogate, Surrogate), settings
-        )
-    else:
-        by = getattr(solver, "by", None)
-        fixed = ThresholdScorer(model, classes, problem.sliced_by if by is None else by)
-        parts = split(fixed.read, fixed.columns)
-        route = Threshold(problem, parts, solver, common, fixed.for_groups_in(parts.given.rows))
-    classifier = route.run(_margins(route, confidence)).classifier(selector)
-    route.finish(classifier)
-    if confidence is not None and parts.certifying is not None:
-        classifier = _certified(classifier, parts.certifying, confidence)
+    solver = _solver(solver, multiplier_optimizer, steps)
+    common = Training(callback=callback, seed=seed, checkpoint=checkpoint)
+    with together(model, x, backend, trains=solver.trains):
+        data = Dataset(x, y, groups, weights, key).pooled()
+        classes = find_classes(data.y, positive)
+        split = partial(Parts.of, problem, classes, data, datasets, validation, confidence, seed)
+        route: Route
+        if solver.trains:
+            parts = split(partial(read_rows, classes))
+            scorer = NetworkScorer.of(model, parts.training.rows, classes, data.x, backend, seed)
+            settings = Settings(steps=steps, batch_size=batch_size, optimizer=optimizer, snapshots=snapshots)
+            route = Train(
+                problem, parts, solver, common, scorer, registry.resolve("surrogate", surrogate, Surrogate), settings
+            )
+        else:
+            by = getattr(solver, "by", None)
+            fixed = ThresholdScorer(model, classes, problem.sliced_by if by is None else by)
+            parts = split(fixed.read, fixed.columns)
+            route = Threshold(problem, parts, solver, common, fixed.for_groups_in(parts.given.rows))
+        classifier = route.run(_margins(route, confidence)).classifier(selector)
+        route.finish(classifier)
+        if confidence is not None and parts.certifying is not None:
+            classifier = _certified(classifier, parts.certifying, confidence)
     return classifier if on_infeasible == "keep" else classifier.require_feasible()
 
 

@@ -19,6 +19,7 @@ from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.rows import read_features
 from karush.plugins.rates.tables import table
 from karush.plugins.training.networks import current_values, holding
+from karush.plugins.training.streams import spool
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -83,9 +84,11 @@ def frontier(
     if refused := options.keys() & {"checkpoint", "on_infeasible"}:
         raise InputError(f"frontier does not take {min(refused)}=.")
     classifiers = []
+    # Every fit needs the rows of a stream, which can be read only once.
+    options |= spool(x=x, y=y, **{name: options.get(name) for name in ("groups", "weights", "key")})
     for bound in values.tolist():
-        with _borrowed(model, x, options.get("seed", 0)) as start:
-            classifiers.append(fit(start, problem(bound), x, y, on_infeasible="keep", **options))
+        with _borrowed(model, options["x"], options.get("seed", 0)) as start:
+            classifiers.append(fit(start, problem(bound), on_infeasible="keep", **options))
     return Frontier(values, tuple(classifiers))
 
 

@@ -9,6 +9,7 @@ from scipy.special import betaincinv
 from karush.core.arrays import Array
 from karush.plugins.rates.expressions import Expression, Rate
 from karush.plugins.rates.program import Program
+from karush.plugins.training.lazy import total
 
 
 class Evidence:
@@ -24,7 +25,8 @@ class Evidence:
         self._places = {rate: place for place, rate in enumerate(proportions)}
         is_same = proportions == program.rates
         maps = (program.numerators, program.denominators) if is_same else program.tally.matrices(proportions)
-        scale = effective_rows(program.rows.weights) / program.rows.weights.sum()
+        moments = total(lambda weights: weight_moments(weights).sum(1), program.rows.weights)
+        scale = effective_rows(moments) / moments[0]
         self._successes, self._trials = (scale * (each @ table) for each in maps)
 
     def places(self, rates: Sequence[Expression]) -> list[int]:
@@ -51,9 +53,15 @@ class Evidence:
         }
 
 
-def effective_rows(weights: Array) -> float:
+def weight_moments(weights: Array) -> Array:
+    """Each weight, its square, and whether it has a fraction. Their sums over some rows give `effective_rows`."""
+    return np.array([weights, weights**2, weights != np.rint(weights)])
+
+
+def effective_rows(moments: Array) -> float:
     """Whole weights count as that many rows, and others for Kish's effective number."""
-    return float(weights.sum() if (weights == np.round(weights)).all() else weights.sum() ** 2 / (weights**2).sum())
+    weight, squares, fractions = moments
+    return float(weight**2 / squares if fractions else weight)
 
 
 def clopper_pearson(successes: Array, trials: Array, tail: float) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from karush.plugins.rates.hashing import buckets, draw
 from karush.plugins.rates.program import Program
 from karush.plugins.rates.rows import Rows
 from karush.plugins.rates.scorers import Scorer
+from karush.plugins.rates.tally import Tally
 
 
 @attrs.frozen(eq=False)
@@ -22,6 +23,42 @@ class Mixture:
 
     def decide(self, rows: Rows) -> Array:
         """Each row is scored once, by its own member."""
+        return np.concatenate([self._decide(block) for _, block in rows.blocks()])
+
+    def chances(self, rows: Rows) -> Array:
+        """The chance of each decision, with the shape (n, classes)."""
+        chances = np.zeros((len(rows), len(self.scorer.classes)))
+        for part, block in rows.blocks() if len(rows) else ():
+            for values, weight in zip(self.members, self.weights, strict=True):
+                chances[part][np.arange(len(block)), self.scorer.decide(values, block)] += weight
+        chances /= chances.sum(1, keepdims=True)
+        return chances
+
+    def tables(self, program: Program) -> Array:
+        """The expected table of counts, and the table of the decisions that are drawn."""
+        tables = np.zeros((2, program.tally.size))
+        for tally in program.tally.blocks():
+            expected, decisions = self.outcomes(tally, self._draw(tally.rows))
+            tables += expected, tally.table(decisions)
+        return tables
+
+    def outcomes(self, tally: Tally, drawn: Array) -> tuple[Array, Array]:
+        """The expected table of some rows, and the decisions of the members `drawn` for them along the last axis."""
+        expected, decisions = np.zeros(tally.size), np.zeros(drawn.shape, np.uint8)
+        for member, (values, weight) in enumerate(zip(self.members, self.weights, strict=True)):
+            own = self.scorer.decide(values, tally.rows)
+            expected += weight * tally.table(own)
+            np.copyto(decisions, own, where=drawn == member)
+        return expected, decisions
+
+    def criteria(self, program: Program) -> Array:
+        """The mean over the members of each AUC or loss."""
+        if not program.criteria:
+            return np.zeros(0)
+        values = [self.scorer.criteria(member, program.rows, program.criteria) for member in self.members]
+        return np.asarray(self.weights @ np.array(values))
+
+    def _decide(self, rows: Rows) -> Array:
         drawn = self._draw(rows)
         decisions = np.zeros(len(rows), np.uint8)
         for member in np.flatnonzero(np.bincount(drawn)).tolist():
@@ -30,31 +67,6 @@ class Mixture:
                 self.members[member], rows, chosen if len(chosen) < len(rows) else None
             )
         return decisions
-
-    def chances(self, rows: Rows) -> Array:
-        """The chance of each decision, with the shape (n, classes)."""
-        chances = np.zeros((len(rows), len(self.scorer.classes)))
-        for values, weight in zip(self.members, self.weights, strict=True) if len(rows) else ():
-            chances[np.arange(len(rows)), self.scorer.decide(values, rows)] += weight
-        return np.asarray(chances / chances.sum(1, keepdims=True))
-
-    def tables(self, program: Program) -> Array:
-        """The expected table of counts, and the table of the decisions that are drawn."""
-        rows, tally = program.rows, program.tally
-        drawn = self._draw(rows)
-        expected, decisions = np.zeros(tally.size), np.zeros(len(rows), np.uint8)
-        for member, (values, weight) in enumerate(zip(self.members, self.weights, strict=True)):
-            own = self.scorer.decide(values, rows)
-            expected += weight * tally.table(own)
-            np.copyto(decisions, own, where=drawn == member)
-        return np.array([expected, tally.table(decisions)])
-
-    def criteria(self, program: Program) -> Array:
-        """The mean over the members of each AUC or loss."""
-        if not program.criteria:
-            return np.zeros(0)
-        values = [self.scorer.criteria(member, program.rows, program.criteria) for member in self.members]
-        return np.asarray(self.weights @ np.array(values))
 
     def _draw(self, rows: Rows) -> Array:
         return draw(rows.hashes, self.salt[buckets(rows.hashes, len(self.salt))], self.weights)

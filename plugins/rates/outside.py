@@ -14,15 +14,17 @@ from karush.core.module import Module
 from karush.core.problem import Batch, Evaluation, Problem
 from karush.core.solver import Snapshot
 from karush.core.storage import Record
-from karush.plugins.rates.columns import ABSENT, combinations, host_array, plain
+from karush.plugins.rates.columns import ABSENT, combinations
 from karush.plugins.rates.expressions import Criterion
-from karush.plugins.rates.hashing import key_hashes, row_hashes
 from karush.plugins.rates.program import Program, ratio
-from karush.plugins.rates.rows import Dataset, Rows, read_features, read_rows
+from karush.plugins.rates.rows import Dataset, Rows, hashes_of, read_features, read_rows
 from karush.plugins.rates.scorers import Scorer
 from karush.plugins.rates.scoring import as_scores, score
 from karush.plugins.rates.tally import MOST_GROUPS, Group
+from karush.plugins.training.lazy import Values, filled, is_lazy, lazily
 from karush.plugins.training.networks import as_network
+from karush.plugins.training.spool import computed
+from karush.plugins.training.streams import host_array, opened, plain
 
 
 @attrs.frozen(eq=False)
@@ -39,10 +41,11 @@ class ThresholdScorer(Scorer):
         scores = self._scores(data.x)
         rows = read_rows(self.classes, attrs.evolve(data, x=scores), columns)
         try:
-            features = np.nan_to_num(np.asarray(host_array(data.x), np.float32), nan=-1e30)
+            features = lazily(lambda block: np.nan_to_num(block.astype(np.float32), nan=-1e30), opened(data.x))
+            hashes = hashes_of(features, data.key)
         except (TypeError, ValueError):
             return rows
-        return attrs.evolve(rows, hashes=row_hashes(features.reshape(len(rows), -1), key_hashes(data.key, len(rows))))
+        return attrs.evolve(rows, hashes=hashes if is_lazy(rows.x) else np.asarray(hashes))
 
     def for_groups_in(self, rows: Rows) -> "ThresholdScorer":
         groups = tuple(self._combinations(rows)[1])
@@ -58,10 +61,10 @@ class ThresholdScorer(Scorer):
         if strangers := [group for group in found if group not in known]:
             error = unknown(f"group of {', '.join(self.columns)}:", _shown(strangers[0]), map(_shown, known))
             raise InputError(f"Only the groups in the fit have a threshold. {error}")
-        return np.array([known[group] for group in found], int)[numbers]
+        return np.asarray(np.array([known[group] for group in found], int)[np.asarray(numbers)])
 
     def decide(self, values: Snapshot, rows: Rows, chosen: Array | None = None) -> Array:
-        decisions = (rows.x[:, 0] > values[0][self.group_numbers(rows)]).astype(np.uint8)
+        decisions: Array = (rows.x[:, 0] > values[0][self.group_numbers(rows)]).astype(np.uint8)
         return decisions if chosen is None else decisions[chosen]
 
     def criteria(self, values: Snapshot, rows: Rows, criteria: Sequence[Criterion]) -> list[float]:
@@ -75,14 +78,14 @@ class ThresholdScorer(Scorer):
         layout = {"columns": self.columns, "groups": self.groups}
         return {"kind": "thresholds", "model": self.source, "needs_model": self.source is not None, **layout}
 
-    def _combinations(self, rows: Rows) -> tuple[Array, list[Group]]:
+    def _combinations(self, rows: Rows) -> tuple[Values, list[Group]]:
         columns = [rows.columns[name] for name in self.columns]
         if any((column.codes == ABSENT).any() for column in columns):
             raise InputError(f"Every data set needs the columns {self.columns}, which choose a row's threshold.")
-        numbers, examples = combinations([np.zeros(len(rows), int), *(column.codes for column in columns)])
+        numbers, examples = combinations([filled(rows.x, 0), *(column.codes for column in columns)])
         return numbers, [tuple(column.values[column.codes[row]] for column in columns) for row in examples]
 
-    def _scores(self, x: Any) -> Array:
+    def _scores(self, x: Any) -> Values:
         if isinstance(self.source, Module) or backend_of(self.source):
             features = read_features(x)
             return score(as_network(self.source, features[:1], get_backend(self.source, x)), features, 2)
@@ -95,6 +98,8 @@ class ThresholdScorer(Scorer):
         return -scores if self._is_reversed() else scores
 
     def _call(self, x: Any) -> Any:
+        if is_lazy(x):
+            return computed(lambda block: host_array(self._call(block)), x)
         for name in ("decision_function", "predict_proba", "__call__"):
             if hasattr(self.source, name):
                 return getattr(self.source, name)(x)
@@ -114,7 +119,7 @@ class ThresholdProblem(Problem):
 
     def __init__(self, program: Program, scorer: ThresholdScorer, margins: Array) -> None:
         self.program, self.margins = program, margins
-        self.scores, self.groups = program.rows.x[:, 0], scorer.group_numbers(program.rows)
+        self.scores, self.groups = np.asarray(program.rows.x[:, 0]), scorer.group_numbers(program.rows)
         self.variables, self.inequalities = [np.zeros(len(scorer.groups))], program.names
 
     def table(self, thresholds: Array) -> Array:

@@ -14,6 +14,7 @@ from karush.plugins.rates.grouping import KnownGroups
 from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.program import Program
 from karush.plugins.rates.rows import Dataset, Reader, Rows, by_name, feature_names
+from karush.plugins.training.streams import is_stream
 
 CERTIFYING_SHARE = 0.4
 
@@ -74,7 +75,9 @@ class Parts:
             rest, held = checked.rows.split(_share(validation), random)
             training, held_out = program(rest, "rows left for training"), program(held, "validation rows")
         elif validation is not None:
-            held_out = program(problem.read(reader, _dataset(validation), datasets, columns, False), "validation rows")
+            held_out = program(
+                problem.read(reader, _dataset(validation).pooled(), datasets, columns, False), "validation rows"
+            )
         seen = [given.rows, *([held_out.rows] if held_out and training is checked else [])]
         digest = reader(data, ()).digest if problem.attached else ""
         provenance = Provenance(given.groups, digest, Sketch.of(seen), features)
@@ -88,8 +91,12 @@ def _share(given: Real) -> float:
 
 
 def _dataset(given: Any) -> Dataset:
+    if is_stream(given):
+        return Dataset(given)
     if isinstance(given, tuple | list) and 2 <= len(given) <= 4:
         return Dataset(*given)
     if not isinstance(given, Dataset):
-        raise InputError(f"validation must be a share, a rates.Dataset or (x, y, groups), but got {given!r:.100}.")
+        raise InputError(
+            f"validation must be a share, a stream, a rates.Dataset or (x, y, groups), but got {given!r:.100}."
+        )
     return given

@@ -159,7 +159,7 @@ class RateProblem:
         for on in dict.fromkeys(rate.on for rate in self.rates if rate.on is not None):
             if not isinstance(found := (datasets or {}).get(on, attached.get(on)), Dataset):
                 raise InputError(f"{unknown('data set', on, datasets or ())} Pass datasets={{{on!r}: Dataset(x)}}.")
-            sets[on] = found
+            sets[on] = found.pooled()
         parts = []
         for name, each in sets.items():
             needed = [*columns, *(column for rate in self.rates if rate.on == name for column in rate.columns)]
@@ -194,10 +194,9 @@ class RateProblem:
         backend: str | Backend | None = None,
     ) -> BoundProblem:
         """A `Problem` for a solver's `init` and `step`, or for its `solve`. The arguments are as in `rates.fit`."""
-        classes = find_classes(y, positive)
-        program = self.program(
-            self.read(partial(read_rows, classes), Dataset(x, y, groups, weights), datasets), classes
-        )
+        data = Dataset(x, y, groups, weights).pooled()
+        classes = find_classes(data.y, positive)
+        program = self.program(self.read(partial(read_rows, classes), data, datasets), classes)
         program.require_rows("training rows")
-        scorer = NetworkScorer.of(model, program.rows, classes, x, backend, seed)
+        scorer = NetworkScorer.of(model, program.rows, classes, data.x, backend, seed)
         return BoundProblem(scorer.network, program, registry.resolve("surrogate", surrogate, Surrogate))

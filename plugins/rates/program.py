@@ -52,7 +52,7 @@ class Program:
         self.terms: dict[Expression, int] = {term: index for index, term in enumerate([*self.rates, *self.criteria])}
         self.numerators, self.denominators = self.tally.matrices(self.rates)
         self.varies = np.array([rate.kind in VARYING for rate in self.rates])
-        every_decision = np.repeat(np.bincount(self.tally.cells, rows.weights), len(classes))
+        every_decision = np.repeat(self.tally.totals, len(classes))
         self.sizes = self.denominators @ every_decision / np.where(self.varies, 1, len(classes))
         """Each rate's denominator, or the scale of one that varies."""
         self._lay_out()

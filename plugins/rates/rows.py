@@ -1,7 +1,7 @@
 """Data as users give it, and the checked form that the rest of the package reads."""
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -9,12 +9,16 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError, unknown
-from karush.plugins.rates.columns import ABSENT, Column, host_array, join, plain, read_column, vector
+from karush.plugins.rates.columns import ABSENT, Column, join, read_column, vector
 from karush.plugins.rates.expressions import Value
-from karush.plugins.rates.hashing import key_hashes, row_hashes
+from karush.plugins.rates.hashing import key_hashes
+from karush.plugins.training.hashing import row_hashes
+from karush.plugins.training.lazy import Values, blocks, filled, first_true, is_lazy, joined
+from karush.plugins.training.pooling import pooled
+from karush.plugins.training.spool import computed, positions, viewed
+from karush.plugins.training.streams import opened, plain
 
 MOST_CLASSES = 250
-_BLOCK = 2**20
 
 
 @attrs.frozen(eq=False)
@@ -27,15 +31,19 @@ class Dataset:
     weights: Any = attrs.field(default=None, repr=False)
     key: Any = attrs.field(default=None, repr=False)
 
+    def pooled(self) -> "Dataset":
+        """With a stream read into columns, and with the rows of all workers."""
+        return Dataset(**pooled(**attrs.asdict(self, recurse=False)))
+
 
 @attrs.frozen(eq=False)
 class Rows:
     """`labels` are positions among the classes, or ABSENT. `sources` names each row's data set, or is None."""
 
-    x: Array
-    labels: Array
-    weights: Array
-    hashes: Array
+    x: Values
+    labels: Values
+    weights: Values
+    hashes: Values
     sources: Column
     columns: Mapping[str, Column]
 
@@ -43,33 +51,40 @@ class Rows:
         return len(self.x)
 
     @property
-    def own(self) -> Array:
+    def own(self) -> Values:
         """Which rows belong to the main data set."""
-        return np.asarray(self.sources.recoded([None]) == 0)
+        return self.sources.recoded([None]) == 0
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(self.hashes.tobytes()).hexdigest()
+        digest = hashlib.sha256()
+        for part in blocks(self.hashes):
+            digest.update(self.hashes[part].tobytes())
+        return digest.hexdigest()
 
     @property
     def has_counts(self) -> bool:
         """Whether every weight is a whole number of rows."""
-        return bool((self.weights == np.round(self.weights)).all())
+        return bool((self.weights == np.rint(self.weights)).all())
 
-    def take(self, rows: Array) -> "Rows":
+    def blocks(self) -> Iterator[tuple[slice, "Rows"]]:
+        """The rows in pieces that fit in memory, each with its place."""
+        return ((part, self.take(part)) for part in blocks(self.x, self.hashes))
+
+    def take(self, rows: Values) -> "Rows":
         columns = {name: column.take(rows) for name, column in self.columns.items()}
         sources = self.sources.take(rows)
         return Rows(self.x[rows], self.labels[rows], self.weights[rows], self.hashes[rows], sources, columns)
 
-    def reweighted(self, weights: Array) -> "Rows":
+    def reweighted(self, weights: Values) -> "Rows":
         """The same rows with new weights, without those of weight 0."""
         rows = attrs.evolve(self, weights=weights.astype(float))
-        return rows if weights.all() else rows.take(np.flatnonzero(weights))
+        return rows if weights.all() else rows.take(positions(weights))
 
     def split(self, share: float, random: np.random.Generator) -> tuple["Rows", "Rows"]:
         """The rest, and a random `share`. A whole weight is split as that many rows would be."""
-        copies = self.weights if self.has_counts else np.ones(len(self))
-        held = random.binomial(copies.astype(np.int64), share) * (self.weights / copies)
+        copies = self.weights if self.has_counts else filled(self.weights, 1.0)
+        held = computed(lambda count: random.binomial(count.astype(np.int64), share), copies) * (self.weights / copies)
         if not held.any() or (held == self.weights).all():
             raise InputError(f"Cannot set aside {share:.0%} of {len(self)} rows.")
         return self.reweighted(self.weights - held), self.reweighted(held)
@@ -102,14 +117,25 @@ def find_classes(y: Any, positive: Any = None) -> Array:
 def read_rows(classes: Array, data: Dataset, columns: Collection[str]) -> Rows:
     x = read_features(data.x)
     count, groups = len(x), named_columns(data.groups)
+
+    def beside(name: str, values: Any) -> Values:
+        column = vector(name, values, count)
+        return viewed(column) if is_lazy(x) else column
+
     return Rows(
         x,
-        np.full(count, ABSENT) if data.y is None else _labels(read_column("y", data.y, count), classes),
-        np.ones(count) if data.weights is None else _weights(vector("weights", data.weights, count)),
-        row_hashes(x, key_hashes(data.key, count)),
-        Column(np.zeros(count, np.int64), (None,)),
+        filled(x, ABSENT) if data.y is None else _labels(read_column("y", beside("y", data.y), count), classes),
+        filled(x, 1.0) if data.weights is None else _weights(beside("weights", data.weights)),
+        hashes_of(x, data.key),
+        Column(filled(x, 0), (None,)),
         {name: read_column(f"The column {name!r}", groups[name], count) for name in columns},
     )
+
+
+def hashes_of(x: Values, key: Any) -> Values:
+    if key is None or np.isscalar(key):
+        return computed(lambda block: row_hashes(block, key_hashes(key, len(block))), x)
+    return computed(lambda block, keys: row_hashes(block, key_hashes(keys, len(block))), x, vector("key", key, len(x)))
 
 
 def require_columns(needed: Collection[str], data: Dataset) -> None:
@@ -130,31 +156,30 @@ def stack(parts: Sequence[Rows]) -> Rows:
     if len(shapes := {part.x.shape[1:] for part in parts}) > 1:
         raise InputError(f"Every data set needs rows of one shape, but got {sorted(shapes)}.")
     columns = {
-        name: join([part.columns.get(name, Column(np.full(len(part), ABSENT), ())) for part in parts])
+        name: join([part.columns.get(name, Column(filled(part.x, ABSENT), ())) for part in parts])
         for name in {name for part in parts for name in part.columns}
     }
     x, labels, weights, hashes = (
-        np.concatenate([getattr(part, field) for part in parts]) for field in ("x", "labels", "weights", "hashes")
+        joined([getattr(part, field) for part in parts]) for field in ("x", "labels", "weights", "hashes")
     )
     return Rows(x, labels, weights, hashes, join([part.sources for part in parts]), columns)
 
 
-def read_features(data: Any) -> Array:
+def read_features(data: Any) -> Values:
     if isinstance(data, Mapping):
         raise InputError("x must be one array, but got a dict. Join the inputs, and split them inside the model.")
     try:
-        x = host_array(data)
+        x = opened(data)
         x = x if x.dtype.kind in "biuf" else x.astype(float)
     except (TypeError, ValueError) as error:
         raise InputError(f"x must hold numbers, so encode its other columns first ({error}).") from error
     if x.ndim == 0:
         raise InputError(f"x needs a row for each example, but got {data!r}.")
     x = x[:, None] if x.ndim == 1 else x
-    step = max(1, _BLOCK // max(1, x[:1].size))
-    for start in range(0, len(x) if x.dtype.kind == "f" else 0, step):
-        if not np.isfinite(block := x[start : start + step]).all():
+    for part in blocks(x) if x.dtype.kind == "f" else ():
+        if not np.isfinite(block := x[part]).all():
             row, *column = np.argwhere(~np.isfinite(block))[0].tolist()
-            place = f"row {start + row}, column {', '.join(map(str, column))}"
+            place = f"row {part.start + row}, column {', '.join(map(str, column))}"
             raise InputError(f"x must be finite, but has {block[row, *column]} at {place}.")
     return x
 
@@ -174,7 +199,8 @@ def by_name(reader: Reader, features: Sequence[str]) -> Reader:
             return reader(data, columns)
         if missing := [name for name in features if name not in found]:
             raise InputError(f"x needs the columns of the fit. {unknown('column', missing[0], found)}")
-        return reader(attrs.evolve(data, x=data.x[list(features)]), columns)
+        ordered = data.x[:, [*map(found.index, features)]] if is_lazy(data.x) else data.x[list(features)]
+        return reader(attrs.evolve(data, x=ordered), columns)
 
     return read
 
@@ -189,21 +215,20 @@ def named_columns(groups: Any) -> Mapping[str, Any]:
 
 def _refuse_missing(labels: Column) -> None:
     if None in labels.values:
-        raise InputError(f"y has a missing value at row {np.argmax(labels.recoded([None]) == 0)}.")
+        raise InputError(f"y has a missing value at row {first_true(labels.recoded([None]) == 0)}.")
 
 
-def _labels(column: Column, classes: Array) -> Array:
+def _labels(column: Column, classes: Array) -> Values:
     _refuse_missing(column)
     labels = column.recoded(known := [plain(label) for label in classes])
-    if (labels == ABSENT).any():
-        row = int(np.argmin(labels))
+    if (row := first_true(labels == ABSENT)) is not None:
         raise InputError(f"y has {column.values[column.codes[row]]!r} at row {row}, but the labels are {known}.")
     return labels
 
 
-def _weights(array: Array) -> Array:
+def _weights(array: Values) -> Values:
     if array.dtype.kind not in "biuf":
         raise InputError(f"weights must be numbers, but got the dtype {array.dtype}.")
-    if (bad := ~((array >= 0) & np.isfinite(array))).any():
-        raise InputError(f"weights must be finite and at least 0, but row {bad.argmax()} has {array[bad][0]}.")
+    if (row := first_true(~((array >= 0) & np.isfinite(array)))) is not None:
+        raise InputError(f"weights must be finite and at least 0, but row {row} has {array[row]}.")
     return array.astype(float)

@@ -5,6 +5,9 @@ turns each bucket's draws by its own angle. That leaves every new row's chances 
 """
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
+from typing import Any
 
 import attrs
 import numpy as np
@@ -15,6 +18,7 @@ from karush.core.selector import TOLERANCE
 from karush.plugins.rates.hashing import TURNS, buckets, draw
 from karush.plugins.rates.mixture import Mixture
 from karush.plugins.rates.program import Program, ratio
+from karush.plugins.rates.tally import Tally
 
 _LEAST_BUCKETS, _MOST_BUCKETS = 256, 4096
 _RESTARTS, _SWEEPS = 4, 6
@@ -41,21 +45,10 @@ class _Draws:
     """What each bucket adds to the numerators and denominators under each turn."""
 
     def __init__(self, mixture: Mixture, program: Program, count: int) -> None:
-        self._program, rows, tally = program, program.rows, program.tally
-        drawn = np.array([draw(rows.hashes, turn, mixture.weights).astype(np.uint16) for turn in range(TURNS)])
-        decisions, expected = np.zeros(drawn.shape, np.uint8), np.zeros(tally.size)
-        for member, (values, weight) in enumerate(zip(mixture.members, mixture.weights, strict=True)):
-            own = mixture.scorer.decide(values, rows)
-            expected += weight * tally.table(own)
-            np.copyto(decisions, own, where=drawn == member)
+        self._program, blocks = program, (_tables(mixture, tally, count) for tally in program.tally.blocks())
+        expected, settled, tables = reduce(lambda sums, more: tuple(map(add, sums, more)), blocks)
         self._target, excess = program.excess(ratio(*program.counts(expected)))
         self.can_hold = bool(excess.max(initial=0) <= TOLERANCE)
-        is_open = (decisions != decisions[0]).any(0)
-        places = tally.cells[is_open] * len(tally.classes) + decisions[:, is_open]
-        options = buckets(rows.hashes[is_open], count) * TURNS + np.arange(TURNS)[:, None]
-        weights = np.tile(rows.weights[is_open], TURNS)
-        tables = sparse.csr_array((weights, (options.ravel(), places.ravel())), (count * TURNS, tally.size))
-        settled = np.bincount(tally.cells * len(tally.classes) + decisions[0], rows.weights * ~is_open, tally.size)
         both = sparse.vstack([program.numerators, program.denominators], "csr")
         self._settled, self.options = both @ settled, sparse.csr_array(tables @ both.T)
 
@@ -74,6 +67,19 @@ class _Draws:
         rates = ratio(*np.split(counts, 2, -1))
         criteria = np.zeros((*rates.shape[:-1], len(self._program.criteria)))
         return self._program.excess(np.concatenate([rates, criteria], -1))
+
+
+def _tables(mixture: Mixture, tally: Tally, count: int) -> tuple[Any, ...]:
+    """The expected table, that of the rows which no turn changes, and one of the others for each bucket and turn."""
+    rows, classes = tally.rows, len(tally.classes)
+    drawn = np.array([draw(rows.hashes, turn, mixture.weights).astype(np.uint16) for turn in range(TURNS)])
+    expected, decisions = mixture.outcomes(tally, drawn)
+    is_open = (decisions != decisions[0]).any(0)
+    places = tally.cells[is_open] * classes + decisions[:, is_open]
+    options = buckets(rows.hashes[is_open], count) * TURNS + np.arange(TURNS)[:, None]
+    weights = np.tile(rows.weights[is_open], TURNS)
+    tables = sparse.csr_array((weights, (options.ravel(), places.ravel())), (count * TURNS, tally.size))
+    return expected, np.bincount(tally.cells * classes + decisions[0], rows.weights * ~is_open, tally.size), tables
 
 
 def _descend(salt: Array, draws: Sequence[_Draws]) -> float:

@@ -19,6 +19,9 @@ from karush.plugins.rates.expressions import Criterion
 from karush.plugins.rates.rows import Dataset, Rows, read_rows
 from karush.plugins.rates.scoring import criterion_value, decide, output_with, score
 from karush.plugins.training.networks import as_network, assign_values, current_values, holding
+from karush.plugins.training.sampling import representative
+from karush.plugins.training.spool import positions
+from karush.plugins.training.workers import alone
 
 _NEAR_TIE = 64
 """In units of rounding error."""
@@ -75,8 +78,9 @@ class NetworkScorer(Scorer):
             )
         chosen = get_backend(model, x, backend=backend)
         if isinstance(model, Module) and hasattr(model, "prepare"):
-            labelled = rows.labels >= 0
-            model.build(x, backend=chosen, seed=seed).prepare(rows.x[labelled], rows.labels[labelled])
+            labelled = rows.take(positions(rows.labels >= 0)) if (rows.labels < 0).any() else rows
+            with alone():
+                model.build(x, backend=chosen, seed=seed).prepare(*representative(labelled.x, labelled.labels))
         return cls(as_network(model, rows.x[:1], chosen, seed, x), classes, np.zeros_like(rows.x[:1]))
 
     @classmethod
@@ -106,7 +110,7 @@ class NetworkScorer(Scorer):
 
     def decide(self, values: Snapshot, rows: Rows, chosen: Array | None = None) -> Array:
         def scores_of(places: Array | None) -> Array:
-            return score(self.network, rows.x, len(self.classes), places) + self.shift(values)
+            return np.asarray(score(self.network, rows.x, len(self.classes), places) + self.shift(values))
 
         with holding(self.network, values[: self.size]):
             scores = scores_of(chosen)
@@ -116,7 +120,7 @@ class NetworkScorer(Scorer):
                 places = ties if chosen is None else chosen[ties]
                 _, firsts, copies = np.unique(rows.hashes[places], return_index=True, return_inverse=True)
                 scores[ties] = np.concatenate([scores_of(places[[first]]) for first in firsts])[copies]
-        return decide(scores)
+        return np.asarray(decide(scores))
 
     def criteria(self, values: Snapshot, rows: Rows, criteria: Sequence[Criterion]) -> list[float]:
         with holding(self.network, values[: self.size]):

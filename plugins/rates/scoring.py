@@ -13,7 +13,10 @@ from karush.core.network import Network
 from karush.plugins.rates.criteria import AUCS, area, mean_loss
 from karush.plugins.rates.expressions import Criterion
 from karush.plugins.rates.rows import Rows
+from karush.plugins.training.lazy import Values, is_lazy, lazily
 from karush.plugins.training.networks import current_values, holding
+from karush.plugins.training.spool import stored
+from karush.plugins.training.workers import across_workers
 
 _CHUNK_ROWS, _CHUNK_ENTRIES = 16384, 2**21
 _PROBES = 6
@@ -36,44 +39,44 @@ def chunks(x: Tensor, count: int | None = None) -> list[slice]:
     return [slice(start, start + step) for start in range(0, x.shape[0] if count is None else count, step)]
 
 
-def score(network: Network, x: Tensor, classes: int, chosen: Array | None = None) -> Array:
+def score(network: Network, x: Tensor, classes: int, chosen: Array | None = None) -> Values:
     """The scores of all rows of `x`, or of the `chosen` ones. A tensor is taken to be ready for the network."""
+
+    def run(rows: Tensor) -> Tensor:
+        return as_scores(ops.to_numpy(network(rows if ops.is_tensor(rows) else network.inputs(rows))), classes)
+
     parts = chunks(x) if chosen is None else [chosen[part] for part in chunks(x, len(chosen))]
-    inputs = (x[part] if ops.is_tensor(x) else network.inputs(x[part]) for part in parts)
+    pieces = (across_workers(run, x[part]) for part in parts)
     with get_backend(network.model).no_gradients():
-        scores = np.concatenate([as_scores(ops.to_numpy(network(rows)), classes) for rows in inputs])
+        scores = stored(pieces) if is_lazy(x) else np.concatenate([*pieces])
     if not np.isfinite(scores).all():
-        row = np.argwhere(~np.isfinite(scores))[0, 0]
+        row = np.argwhere(~np.isfinite(np.asarray(scores)))[0, 0]
         raise InputError(f"The model's score for row {row if chosen is None else chosen[row]} is {scores[row]}.")
     return scores
 
 
-def decide(scores: Array) -> Array:
-    return (scores > 0).astype(np.uint8) if scores.ndim == 1 else scores.argmax(1).astype(np.uint8)
+def decide(scores: Values) -> Values:
+    return lazily(lambda block: (block > 0 if block.ndim == 1 else block.argmax(1)).astype(np.uint8), scores)
 
 
 def label_tensor(labels: Array, classes: int, like: Tensor) -> Tensor:
     return ops.asarray(np.maximum(labels, 0), like, None if classes == 2 else "int64")
 
 
-def criterion_value(criterion: Criterion, network: Network, rows: Rows, scores: Array) -> float:
+def criterion_value(criterion: Criterion, network: Network, rows: Rows, scores: Values) -> float:
     """The exact value on the main data set, for the model as it is now."""
     weights, like = rows.weights * rows.own, network.variables[0]
     if criterion.kind in AUCS:
-        return area(criterion.kind, scores, rows.labels, weights)
+        return area(criterion.kind, *map(np.asarray, (scores, rows.labels, weights)))
     if criterion.kind == "loss" and criterion.function is None:
         return np.nan
     total, classes = 0.0, 2 if scores.ndim == 1 else scores.shape[1]
+    usual, is_even = weights.mean(), (weights == weights[0]).all()
     with get_backend(like).no_gradients():
         for part in chunks(rows.x):
-            labels, shares = (
-                label_tensor(rows.labels[part], classes, like),
-                ops.asarray(weights[part] / weights.mean(), like),
-            )
+            labels, shares = label_tensor(rows.labels[part], classes, like), ops.asarray(weights[part] / usual, like)
             if criterion.kind == "model_loss":
-                mean = model_loss(
-                    network, network.inputs(rows.x[part]), labels, None if np.ptp(weights) == 0 else shares
-                )
+                mean = model_loss(network, network.inputs(rows.x[part]), labels, None if is_even else shares)
             else:
                 mean = mean_loss(criterion, ops.asarray(scores[part], like), labels, shares)
             total += float(mean) * weights[part].sum() if weights[part].any() else 0

@@ -4,7 +4,9 @@ A cell holds the rows that share a data set, a label and all group values. Each 
 linear in the table, so the cost of a constraint does not grow with the number of rows.
 """
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import attrs
@@ -13,9 +15,11 @@ from scipy import sparse
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError, unknown
-from karush.plugins.rates.columns import ABSENT, Column, combinations, plain
+from karush.plugins.rates.columns import ABSENT, Column, combinations
 from karush.plugins.rates.expressions import Rate, Value
 from karush.plugins.rates.rows import Rows
+from karush.plugins.training.lazy import Values, total
+from karush.plugins.training.streams import plain
 
 MOST_GROUPS = 5000
 
@@ -62,14 +66,22 @@ class Tally:
         codes = [rows.sources.codes, rows.labels, *(rows.columns[name].codes for name in sorted(rows.columns))]
         self.cells, examples = combinations(codes)
         self.size = len(examples) * len(classes)
+        self.totals = _weighed(self.cells, rows.weights, len(examples))
         self.labels, self._sources = rows.labels[examples], rows.sources.take(examples)
         self._columns = {name: column.take(examples) for name, column in rows.columns.items()}
         self._codes = {
             name: {value: code for code, value in enumerate(column.values)} for name, column in rows.columns.items()
         }
 
-    def table(self, decisions: Array) -> Array:
-        return np.bincount(self.cells * len(self.classes) + decisions, self.rows.weights, self.size)
+    def blocks(self) -> Iterator["Tally"]:
+        """Tallies of the same cells, each for a piece of the rows that fits in memory."""
+        for part, rows in self.rows.blocks():
+            block = copy.copy(self)
+            block.rows, block.cells = rows, self.cells[part]
+            yield block
+
+    def table(self, decisions: Values) -> Array:
+        return _weighed(self.cells * len(self.classes) + decisions, self.rows.weights, self.size)
 
     def groups(self, rate: Rate, columns: Sequence[str]) -> list[Group]:
         """The combinations of `columns` among the rows that `rate` counts."""
@@ -133,9 +145,13 @@ class Tally:
         if (decisions == ABSENT).any():
             found = column.values[column.codes[decisions.argmin()]]
             raise InputError(f"The baseline of {rate} must hold decisions among {self.classes}, but has {found!r}.")
-        return decisions
+        return np.asarray(decisions)
 
     def _matrix(self, entries: Sequence[tuple[Array, Array]]) -> sparse.csr_array:
         places, counts = zip(*entries, strict=True)
         starts = np.cumsum([0, *map(len, places)])
         return sparse.csr_array((np.concatenate(counts), np.concatenate(places), starts), (len(entries), self.size))
+
+
+def _weighed(places: Values, weights: Values, size: int) -> Array:
+    return np.asarray(total(partial(np.bincount, minlength=size), places, weights))

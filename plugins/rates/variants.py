@@ -18,6 +18,7 @@ from karush.plugins.rates.criteria import ignores_threshold
 from karush.plugins.rates.cuts import cut_points, tables_at
 from karush.plugins.rates.program import Program, leaves_of, ratio
 from karush.plugins.rates.scoring import criterion_value, decide, score
+from karush.plugins.training.lazy import Values, is_lazy, sample_of, total
 
 _MOST_CUTS, _MOST_ENTRIES = 512, 2**15
 _MOST_METRICS = 64
@@ -65,19 +66,17 @@ def gather_variants(measurements: Sequence[RateMeasurement]) -> Variants:
     )
 
 
-def _moved(network: Network, program: Program, scores: Array, before: Array) -> list[float]:
+def _moved(network: Network, program: Program, scores: Values, before: Array) -> list[float]:
     return [
         value if ignores_threshold([each]) else criterion_value(each, network, program.rows, scores)
         for each, value in zip(program.criteria, before, strict=True)
     ]
 
 
-def _promising(program: Program, scores: Array) -> tuple[Array, Array]:
+def _promising(program: Program, scores: Values) -> tuple[Array, Array]:
     """The best cut and its neighbours, some near the snapshot's own, and the two constant classifiers."""
-    rows, tally = program.rows, program.tally
-    order = np.argsort(scores)
-    cuts = cut_points(scores[order], rows.labels[order], int(np.clip(_MOST_ENTRIES // tally.size, 32, _MOST_CUTS)))
-    by_cell = tables_at(cuts, scores[order], tally.cells[order], rows.weights[order], tally.size // 2)
+    tally = program.tally
+    cuts, by_cell = _counted_cuts(program, scores)
     tables = by_cell.reshape(len(cuts), -1)
     objectives, excess = program.excess(ratio(*program.counts(tables)))
     worst, distances = excess.max(1, initial=TOLERANCE), np.abs(np.arange(len(cuts)) - np.searchsorted(cuts, 0))
@@ -93,6 +92,21 @@ def _promising(program: Program, scores: Array) -> tuple[Array, Array]:
         picks = np.concatenate([best + np.arange(-1, 2), _corners(compromise, curve), [0, len(cuts)]])
     picks = np.unique(np.clip(picks, 0, len(cuts) - 1).astype(int))
     return -cuts[picks], tables[picks]
+
+
+def _counted_cuts(program: Program, scores: Values) -> tuple[Array, Array]:
+    """Cuts between the scores of a sample, and the exact tables that all rows have at them."""
+    rows, tally, sample = program.rows, program.tally, sample_of(scores)
+    order = np.argsort(scores[sample])
+    most = int(np.clip(_MOST_ENTRIES // tally.size, 32, _MOST_CUTS))
+    cuts = cut_points(scores[sample][order], rows.labels[sample][order], most)
+
+    def count(*block: Array) -> Array:
+        rising = np.argsort(block[0]) if is_lazy(scores, tally.cells, rows.weights) else order
+        ordered, cells, weights = (column[rising] for column in block)
+        return tables_at(cuts, ordered, cells, weights, tally.size // 2)
+
+    return cuts, total(count, scores, tally.cells, rows.weights)
 
 
 def _corners(centre: int, curve: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError, check_choice, check_positive
-from karush.plugins.rates.columns import plain, vector
+from karush.plugins.rates.columns import vector
 from karush.plugins.rates.expressions import (
     Constraint,
     Criterion,
@@ -24,6 +24,7 @@ from karush.plugins.rates.expressions import (
     expression,
 )
 from karush.plugins.rates.rows import Dataset, read_features
+from karush.plugins.training.streams import plain
 
 
 class Slice(TypedDict, total=False):

@@ -1,6 +1,7 @@
 """A folder from which a fit goes on exactly where it stopped.
 
 Each snapshot has a file of its own. The file "latest" is written after it, and says how many of them count.
+Of several workers, only the chief touches the folder, so they need not share a disk.
 """
 
 import hashlib
@@ -10,7 +11,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load, save
 
 from karush.core import ops
 from karush.core.arrays import Array
@@ -18,7 +19,10 @@ from karush.core.errors import InputError
 from karush.core.optimizer import Optimizer
 from karush.core.problem import Problem
 from karush.core.solver import Snapshot, Solver, Training
-from karush.core.storage import replacing
+from karush.core.storage import FilePath, replacing
+from karush.plugins.training.batches import host_values
+from karush.plugins.training.lazy import blocks
+from karush.plugins.training.workers import anyone, current, sent
 
 
 @attrs.frozen(eq=False)
@@ -30,27 +34,29 @@ class Saved:
 
 
 class Checkpoints:
-    def __init__(self, solver: Solver, problem: Problem, training: Training) -> None:
-        self._folder = Path(training.checkpoint or "")
+    def __init__(self, folder: FilePath, identity: bytes) -> None:
+        self._folder, self._identity = Path(folder), np.frombuffer(identity, np.uint8)
         if self._folder.is_file():
             raise InputError(f"checkpoint must be a folder, but {self._folder} is a file.")
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._identity = _identity(solver, problem, training)
+        if current().is_chief:
+            self._folder.mkdir(parents=True, exist_ok=True)
 
     def write(self, number: int, saved: Saved, optimizer_state: Sequence[Array]) -> None:
+        if not current().is_chief:
+            return
         state = {f"state/{name}": value for name, value in saved.state.items()}
         scalars = {"step": np.array(saved.step), "batch_objective": np.array(saved.batch_objective)}
         self._write(f"snapshot-{number}", {**_numbered(saved.snapshot), **state, **scalars})
         self._write("latest", {**_numbered(optimizer_state), "count": np.array(number), "identity": self._identity})
 
     def snapshots(self) -> Iterator[Saved]:
-        if not self._path("latest").exists():
+        if not anyone(current().is_chief and self._path("latest").exists()):
             return
         latest = self._read("latest")
         if not np.array_equal(latest.get("identity", ()), self._identity):
             raise InputError(
                 f"The checkpoint in {self._folder} comes from a fit with other data, settings or model. "
-                "Repeat that call to resume it, or name another folder."
+                "Repeat that call, with the rows in the same order, or name another folder."
             )
         for number in range(1, int(latest["count"]) + 1):
             arrays = self._read(f"snapshot-{number}")
@@ -69,13 +75,13 @@ class Checkpoints:
 
     def _read(self, name: str) -> dict[str, Array]:
         try:
-            return load_file(self._path(name))
+            return load(sent(self._path(name).read_bytes() if current().is_chief else b""))
         except (OSError, SafetensorError) as error:
             raise InputError(f"Cannot resume from {self._path(name)}: it is missing or damaged ({error}).") from error
 
 
-def _identity(solver: Solver, problem: Problem, training: Training) -> Array:
-    """A digest of what must be the same for a checkpoint to belong to a fit."""
+def identity(solver: Solver, problem: Problem, training: Training) -> bytes:
+    """A digest of what must be the same for a checkpoint, or another worker, to belong to a fit."""
     optimizer = training.optimizer
     settings = (
         (training.steps, training.batch_size, training.snapshots, training.seed, problem.backend.name),
@@ -85,9 +91,10 @@ def _identity(solver: Solver, problem: Problem, training: Training) -> Array:
         [(tuple(each.shape), ops.dtype(each)) for each in (*problem.variables, *problem.buffers)],
     )
     digest = hashlib.sha256(repr(settings).encode())
-    for column in (*problem.data.values(), *(training.validation or {}).values()):
-        digest.update(np.ascontiguousarray(ops.to_numpy(column)).data)
-    return np.frombuffer(digest.digest(), np.uint8)
+    for column in map(host_values, (*problem.data.values(), *(training.validation or {}).values())):
+        for part in blocks(column):
+            digest.update(np.ascontiguousarray(column[part]).data)
+    return digest.digest()
 
 
 def _numbered(arrays: Sequence[Array]) -> dict[str, Array]:

@@ -14,40 +14,9 @@ from karush.core.errors import InputError
 from karush.core.optimizer import Optimizer, Schedule
 from karush.core.problem import Batch, Problem
 from karush.core.solver import Training
+from karush.plugins.training.batches import minibatches
 
-_MOST_INDICES = 2**20
-
-
-class Minibatches:
-    """Cuts batches from one shuffle of the rows after another, so that every row is used equally often."""
-
-    def __init__(self, data: Batch, size: int | None, seed: tuple[int, ...]) -> None:
-        lengths = {name: int(column.shape[0]) for name, column in data.items()}
-        if len(set(lengths.values())) > 1 or 0 in lengths.values():
-            raise InputError(f"Every column needs the same number of rows, and at least one, but got {lengths}.")
-        self.data = data
-        self._rows = max(lengths.values(), default=0)
-        self.size = size if size and size < self._rows else None
-        self._seed = seed
-        self._shuffle = -1, np.zeros(0, np.int64)
-
-    def indices(self, steps: range, size: int) -> Array:
-        first, last = steps.start * size, steps.stop * size
-        pieces = [
-            self._order(epoch)[max(first - epoch * self._rows, 0) : last - epoch * self._rows]
-            for epoch in range(first // self._rows, (last - 1) // self._rows + 1)
-        ]
-        return np.concatenate(pieces).reshape(len(steps), size)
-
-    def take(self, indices: Tensor) -> Batch:
-        if indices is None:
-            return self.data
-        return {name: ops.take(column, ops.asarray(indices, column, "int64")) for name, column in self.data.items()}
-
-    def _order(self, epoch: int) -> Array:
-        if self._shuffle[0] != epoch:
-            self._shuffle = epoch, np.random.default_rng((*self._seed, epoch)).permutation(self._rows)
-        return self._shuffle[1]
+_MOST_STEPS = 500
 
 
 class Feed:
@@ -55,11 +24,11 @@ class Feed:
         self._training = training
         self._schedules = problem.schedules
         self._dtype = ops.dtype(problem.variables[0])
-        self._sources = {"training": Minibatches(problem.data, training.batch_size, (training.seed, 0))}
+        self._sources = {"training": minibatches(problem.data, training.batch_size, (training.seed, 0))}
         if training.validation is not None and problem.constraints:
-            self._sources["validation"] = Minibatches(training.validation, training.batch_size, (training.seed, 1))
+            self._sources["validation"] = minibatches(training.validation, training.batch_size, (training.seed, 1))
         self.holds_out = "validation" in self._sources
-        self.capacity = max(1, min(500, _MOST_INDICES // (self._sources["training"].size or 1)))
+        self.capacity = min(_MOST_STEPS, *(source.capacity for source in self._sources.values()))
         """The most steps to draw inputs for at once."""
 
     def inputs(self, steps: range) -> dict[str, Array]:
@@ -68,8 +37,7 @@ class Feed:
         for name, schedule in self._schedules.items():
             inputs[f"schedule/{name}"] = self._values(schedule, steps)
         for name, source in self._sources.items():
-            if source.size:
-                inputs[name] = source.indices(steps, source.size)
+            inputs |= {f"{name}/{key}": drawn for key, drawn in source.draw(steps).items()}
         if isinstance(optimizer := self._training.optimizer, Optimizer) and optimizer.schedule:
             inputs["rate"] = optimizer.learning_rate * self._values(optimizer.schedule, steps)
         return inputs
@@ -80,7 +48,8 @@ class Feed:
     def batch(self, inputs: Mapping[str, Tensor], source: str = "training") -> Batch:
         """The batch for one row of `inputs`."""
         scheduled = {name: inputs[f"schedule/{name}"] for name in self._schedules}
-        return {**self._sources[source].take(inputs.get(source)), **scheduled, "seed": inputs["seed"]}
+        drawn = {key.partition("/")[2]: value for key, value in inputs.items() if key.startswith(source)}
+        return {**self._sources[source].take(drawn), **scheduled, "seed": inputs["seed"]}
 
     def judged(self) -> Batch:
         """The rows that judge every snapshot, with the same noise and each schedule's final value."""

@@ -14,10 +14,11 @@ from karush.core.arrays import Tensor
 from karush.core.errors import InputError, SolveError
 from karush.core.problem import Evaluation, Measurement, Problem
 from karush.core.solver import Progress, Run, Snapshot, Solver, Training
-from karush.plugins.training.checkpoints import Checkpoints, Saved
+from karush.plugins.training.checkpoints import Checkpoints, Saved, identity
 from karush.plugins.training.feed import Feed
 from karush.plugins.training.progress import progress_bar
 from karush.plugins.training.snapshots import restore, take_snapshot
+from karush.plugins.training.workers import alone, anyone, averaged, current, from_chief, require_same, together
 
 State: TypeAlias = Mapping[str, Tensor]
 """A solver's own tensors. One named "multipliers" goes into the history."""
@@ -44,7 +45,8 @@ class IterativeSolver(Solver):
             raise InputError(f"{self!r} does not support this problem, whose constraints are {problem.constraints}.")
         if not problem.variables:
             raise InputError("There is nothing to train: the problem has no variables.")
-        return Loop(self, problem, training).run()
+        with together(backend=problem.backend):
+            return Loop(self, problem, training).run()
 
 
 class Loop:
@@ -53,20 +55,23 @@ class Loop:
     def __init__(self, solver: IterativeSolver, problem: Problem, training: Training) -> None:
         self._solver, self._problem, self._training = solver, problem, training
         self._backend = problem.backend
-        self._feed = Feed(problem, training)
-        self._updater = self._backend.updater(training.optimizer, problem.variables)
+        self._feed, self._is_shared = Feed(problem, training), current().size > 1
+        digest = identity(solver, problem, training) if self._is_shared or training.checkpoint is not None else b""
+        self._join(digest)
+        combine = averaged if self._is_shared else None
+        self._updater = self._backend.updater(training.optimizer, problem.variables, combine)
         self._state = solver.init(problem)
         self._wants_tensors = not self._state or any(map(ops.is_tensor, self._state.values()))
         self._snapshots: list[Snapshot] = []
         self._measurements: list[Measurement] = []
         self._records: list[dict[str, Any]] = []
-        self._checkpoints = None if training.checkpoint is None else Checkpoints(solver, problem, training)
+        self._checkpoints = None if training.checkpoint is None else Checkpoints(training.checkpoint, digest)
 
     def run(self) -> Run:
         steps = self._training.steps
         count = min(self._training.snapshots, steps)
         capacity = min(self._feed.capacity, math.ceil(steps / count))
-        run_steps = self._backend.repeat(self._step, capacity, steps)
+        run_steps = self._backend.repeat(self._step, capacity, steps, self._problem.variables[0])
         self._resume()
         with progress_bar(steps) as show:
             for start, stop in pairwise(index * steps // count for index in range(len(self._records), count + 1)):
@@ -76,13 +81,30 @@ class Loop:
                     with self._backend.seeded(self._feed.seed(first)):
                         self._state, total = run_steps((self._state, total), self._feed.inputs(chunk))
                     show(chunk.stop)
+                self._follow_chief()
                 progress = Progress(stop, steps, self._record(stop, float(total) / (stop - start)))
                 self._save()
-                answers = [callback(progress) for callback in self._training.callback]
-                if any(answer is True or answer is np.True_ for answer in answers):
+                if self._should_stop(progress):
                     break
         history = {name: np.array([record[name] for record in self._records]) for name in self._records[0]}
         return Run(self._problem.candidates(self._measurements), self._snapshots, history)
+
+    def _join(self, digest: bytes) -> None:
+        if self._is_shared and current().backend != self._backend.name:
+            raise InputError(f"The workers run on {current().backend}, but the model is on {self._backend.name}.")
+        require_same(digest, "their data, settings or model")
+        self._follow_chief()
+
+    def _follow_chief(self) -> None:
+        """Workers may start from other values, and each gathers running statistics from its own share."""
+        if self._is_shared:
+            restore(self._problem, from_chief(take_snapshot(self._problem)))
+
+    def _should_stop(self, progress: Progress) -> bool:
+        # A callback may use the model on one worker only.
+        with alone():
+            answers = [callback(progress) for callback in self._training.callback]
+        return anyone(any(answer is True or answer is np.True_ for answer in answers))
 
     def _save(self) -> None:
         if self._checkpoints:

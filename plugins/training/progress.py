@@ -4,11 +4,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from karush.plugins.training.workers import current
+
 
 @contextmanager
 def progress_bar(steps: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes the number of steps done."""
-    if not (sys.stderr and sys.stderr.isatty()):
+    if not (current().is_chief and sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
 

@@ -22,6 +22,7 @@ from karush.core.storage import Saveable, load
 from karush.plugins.models.mlp import MLP
 from karush.plugins.training.functions import FunctionProblem, Proxied
 from karush.plugins.training.loop import IterativeSolver
+from karush.plugins.training.workers import across_workers, alone, workers
 
 if TYPE_CHECKING:
     from karush.plugins.models.diglm import DIGLM, DIGLMMixture
@@ -57,6 +58,8 @@ __all__ = [
     "Spec",
     "Tensor",
     "Training",
+    "across_workers",
+    "alone",
     "as_layer",
     "available",
     "create",
@@ -68,6 +71,7 @@ __all__ = [
     "register",
     "schedules",
     "use_backend",
+    "workers",
 ]
 
 

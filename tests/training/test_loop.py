@@ -7,7 +7,7 @@ import pytest
 import karush as ks
 from karush import ops
 from karush.plugins.training import snapshots
-from karush.plugins.training.feed import Minibatches
+from karush.plugins.training.batches import Minibatches
 
 SOLVER = ks.create("solver", "gradient")
 VALUES = np.arange(10.0)
@@ -25,16 +25,16 @@ def path_of(problem, **settings):
 
 def test_every_row_is_used_equally_often():
     source = Minibatches({"v": VALUES}, 4, (0, 0))
-    drawn = source.indices(range(15), 4)
+    drawn = source.draw(range(15))["rows"]
     assert np.bincount(drawn.ravel()).tolist() == [6] * 10
-    np.testing.assert_array_equal(source.indices(range(7, 9), 4), drawn[7:9])
+    np.testing.assert_array_equal(source.draw(range(7, 9))["rows"], drawn[7:9])
 
 
 def test_minibatches_and_the_rate_schedule_reach_each_step(backend):
     optimizer = ks.Optimizer("sgd", 0.5, ks.schedules.Linear(1, 0))
     path, _ = path_of(mean_problem(backend), steps=6, snapshots=6, batch_size=3, optimizer=optimizer, seed=4)
     wanted = [0.0]
-    for step, rows in enumerate(Minibatches({"v": VALUES}, 3, (4, 0)).indices(range(6), 3)):
+    for step, rows in enumerate(Minibatches({"v": VALUES}, 3, (4, 0)).draw(range(6))["rows"]):
         wanted.append(wanted[-1] + 0.5 * (1 - step / 6) * (VALUES[rows].mean() - wanted[-1]))
     np.testing.assert_allclose(path, wanted[1:], rtol=1e-6)
 

@@ -17,7 +17,7 @@ from karush.core.optimizer import Schedule
 from karush.core.solver import Callback, History
 from karush.core.storage import FilePath, Record, Saveable
 from karush.plugins.flows.fitting import Placement, train
-from karush.plugins.flows.rows import Rows, canonical, counted, hold_out, select
+from karush.plugins.flows.rows import Rows, canonical, counted, given, hold_out, sampled, select
 from karush.plugins.flows.spline_flow import SplineFlow
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.glm import generic
@@ -26,7 +26,11 @@ from karush.plugins.glm.links import Link
 from karush.plugins.models import inputs
 from karush.plugins.models.diglm.head import Head
 from karush.plugins.models.diglm.problem import JointLikelihood, as_schedule
-from karush.plugins.models.diglm.sampling import given, joint
+from karush.plugins.models.diglm.sampling import given_label, joint
+from karush.plugins.training.sampling import representative
+from karush.plugins.training.spool import positions
+from karush.plugins.training.streams import is_stream
+from karush.plugins.training.workers import together
 
 _FEWEST_LABELS_TO_SPLIT = 50
 
@@ -118,7 +122,7 @@ class DIGLM(Module, Saveable):
         """Draws of (x, y). With a `label`, draws from p(x | y = label)."""
         check_count("rows", rows, least=0)
         random = np.random.default_rng(seed)
-        return joint(self, rows, offset, random) if label is None else given(self, label, rows, offset, random)
+        return joint(self, rows, offset, random) if label is None else given_label(self, label, rows, offset, random)
 
     def is_outlier(self, x: Tensor, false_alarm_rate: float = 0.05) -> Array:
         """Which rows to abstain on. Of rows like the training data, the share `false_alarm_rate` is flagged."""
@@ -129,16 +133,17 @@ class DIGLM(Module, Saveable):
         self.flow.calibrate(x, weights=weights)
         return self
 
-    def prepare(self, x: Tensor, y: Tensor, *, offset: Tensor = None, seed: int = 0) -> Self:
+    def prepare(self, x: Tensor, y: Tensor = None, *, offset: Tensor = None, seed: int = 0) -> Self:
         """Take the kinds and scales of the columns and labels from the data, before a training loop of your own."""
-        place = Placement.of(self, x, seed=seed)
-        self._prepare(self._training_rows(x, y, offset, None), place)
+        data = given(x=x, y=y, offset=offset, weights=None)
+        place = Placement.of(self, data["x"], seed=seed)
+        self._prepare(self._training_rows(**data), place)
         return self
 
     def fit(
         self,
         x: Tensor,
-        y: Tensor,
+        y: Tensor = None,
         *,
         density_weight: float | Schedule | None = None,
         offset: Tensor = None,
@@ -156,29 +161,32 @@ class DIGLM(Module, Saveable):
     ) -> Self:
         """Minimise the loss, and keep the snapshot that is best on held-out rows.
 
+        `x` may be memory-mapped, or a stream of batches such as (x, y, offset, weights).
         `density_weight` is a number, by default 1 / features, or a function of the share of steps done.
         `validation` is the share of rows to hold out, or the rows themselves: (x, y), or a dict that may also
         have "offset" and "weights". `penalty` is the strength of a prior that keeps a fit on few rows smooth.
         A second fit goes on from the parameters that the first one left.
         """
         schedule = as_schedule(1 / self.flow.features if density_weight is None else density_weight)
-        place = Placement.of(self, x, backend, dtype, seed)
-        rows, held = self._split(canonical(self._training_rows(x, y, offset, weights)), validation)
-        self._prepare(rows, place)
-        self.density_weight = float(schedule(1.0))
-        problem = JointLikelihood(self, rows, schedule, penalty)
-        self.history = train(
-            problem,
-            held,
-            seed=seed,
-            steps=steps,
-            batch_size=batch_size,
-            optimizer=optimizer,
-            callback=callback,
-            checkpoint=checkpoint,
-        )
-        self._refit_family(rows, held)
-        return self.calibrate(held["x"], weights=held["weights"]) if held else self
+        with together(self, x, backend):
+            data = given(x=x, y=y, offset=offset, weights=weights)
+            place = Placement.of(self, data["x"], backend, dtype, seed)
+            rows, held = self._split(canonical(self._training_rows(**data)), validation)
+            self._prepare(rows, place)
+            self.density_weight = float(schedule(1.0))
+            problem = JointLikelihood(self, rows, schedule, penalty)
+            self.history = train(
+                problem,
+                held,
+                seed=seed,
+                steps=steps,
+                batch_size=batch_size,
+                optimizer=optimizer,
+                callback=callback,
+                checkpoint=checkpoint,
+            )
+            self._refit_family(rows, held)
+            return self.calibrate(held["x"], weights=held["weights"]) if held else self
 
     def to_record(self) -> Record:
         self.ready()
@@ -217,17 +225,20 @@ class DIGLM(Module, Saveable):
         return stale
 
     def _training_rows(self, x: Tensor, y: Tensor, offset: Tensor, weights: Tensor) -> Rows:
+        if y is None:
+            raise InputError("A DIGLM needs labels, as y or in the batches of x. To fit a density alone, fit the flow.")
         self.flow.adopt_names(x)
         x = self.flow.checked(x)[0]
         y = inputs.host(inputs.per_row("y", y, x.shape[0], self.family.label_columns))
         used = ~inputs.is_unlabelled(y) & (inputs.row_weights(weights, x.shape[0]) > 0)
         if not used.any():
             raise InputError("No row has a label. To fit a density alone, fit the flow.")
-        self.family.prepare(y[used])
+        known = representative(y[positions(used)])[0]
+        self.family.prepare(known)
         self.has_offset = offset is not None
         rows = self._rows(x, y, offset, weights)
-        if not np.ptp(y[used], axis=0).any():
-            raise InputError(f"Every labelled row has the label {y[used][0]}, so there is only one class or value.")
+        if not np.ptp(known, axis=0).any():
+            raise InputError(f"Every labelled row has the label {known[0]}, so there is only one class or value.")
         return rows
 
     def _rows(self, x: Tensor, y: Tensor, offset: Tensor = None, weights: Tensor = None) -> Rows:
@@ -237,16 +248,22 @@ class DIGLM(Module, Saveable):
         offset = inputs.row_offset(offset, x, self.family, self.has_offset)
         return counted({"x": x, "y": y, "offset": offset, "weights": weights})
 
+    def _held_rows(self, x: Tensor, y: Tensor, offset: Tensor = None, weights: Tensor = None) -> Rows:
+        return self._rows(**given(x=x, y=y, offset=offset, weights=weights))
+
     def _split(self, rows: Rows, validation: Any) -> tuple[Rows, Rows | None]:
+        validation = {"x": validation, "y": None} if is_stream(validation) else validation
         if isinstance(validation, Mapping) and {"x", "y"} <= validation.keys():
             check_options(self._rows, validation)
-            return rows, self._rows(**validation)
+            return rows, self._held_rows(**validation)
         if isinstance(validation, tuple | list) and len(validation) == 2:
             if self.has_offset:
                 raise InputError("The held-out rows need an offset too. Pass validation as a dict of x, y and offset.")
-            return rows, self._rows(*validation)
+            return rows, self._held_rows(*validation)
         if not isinstance(validation, Real | None):
-            raise InputError(f"validation must be a share, (x, y) or a dict with both, but got {type(validation)}.")
+            raise InputError(
+                f"validation must be a share, a stream, (x, y) or a dict with both, but got {type(validation)}."
+            )
         # Where labels are scarce and other rows are not, training gets all the labels.
         unlabelled = inputs.is_unlabelled(rows["y"])
         scarce = (~unlabelled).sum() < min(_FEWEST_LABELS_TO_SPLIT, unlabelled.sum())
@@ -268,4 +285,4 @@ class DIGLM(Module, Saveable):
 
 
 def _labelled(rows: Rows) -> Rows:
-    return select(rows, ~inputs.is_unlabelled(rows["y"]))
+    return sampled(select(rows, positions(~inputs.is_unlabelled(rows["y"]))))

@@ -26,7 +26,7 @@ class JointLikelihood(Likelihood):
         model, self._head = owner.ready()
         super().__init__(owner, model, rows, penalty)
         # The prior is mostly a guard against memorised labels. Where few rows have one, the density needs freedom.
-        self.penalty *= float(np.mean(~is_unlabelled(rows["y"]))) ** 0.5
+        self.penalty *= float((~is_unlabelled(rows["y"])).mean()) ** 0.5
         self._family = owner.family
         self.penalised += network_weights(self._head)
         self.schedules = {"density_weight": density_weight}
@@ -36,7 +36,7 @@ class JointLikelihood(Likelihood):
 
     def terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         x, y = batch["x"], batch["y"]
-        latent = self.model.encode(x, None, self.model.noise(x, batch["seed"]), self.dtype)
+        latent = self.model.encode(x, None, batch["noise"], self.dtype)
         eta = self._head(latent, batch.get("offset"), x)
         label_nll = -self._head.log_likelihood(self._family, eta, y)
         terms = {"objective": ops.asarray(label_nll, latent.z) - batch["density_weight"] * latent.log_prob}

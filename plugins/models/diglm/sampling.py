@@ -22,7 +22,9 @@ def joint(model: "DIGLM", rows: int, offset: Tensor, random: np.random.Generator
     return x, model.family.sample(model(x, offset=offset), random)
 
 
-def given(model: "DIGLM", label: float, rows: int, offset: Tensor, random: np.random.Generator) -> tuple[Array, Array]:
+def given_label(
+    model: "DIGLM", label: float, rows: int, offset: Tensor, random: np.random.Generator
+) -> tuple[Array, Array]:
     """By rejection, which is exact for a label that has a chance of its own."""
     label = float(labels([label], 1, model.family)[0])
     if not (offset is None or np.isscalar(offset)):

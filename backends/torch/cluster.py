@@ -1,0 +1,31 @@
+"""The workers of `torch.distributed`."""
+
+import atexit
+import os
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.distributed as distributed
+
+from karush.core.arrays import Tensor
+from karush.core.workers import Workers
+
+
+def workers(launch: bool) -> AbstractContextManager[Workers]:
+    """The default process group. `launch` starts that of `torchrun`, unless the program has."""
+    if not distributed.is_available():
+        return nullcontext(Workers())
+    is_listed = distributed.is_torchelastic_launched() and os.environ["WORLD_SIZE"] != "1"
+    if launch and is_listed and not distributed.is_initialized():
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    if not distributed.is_initialized():
+        return nullcontext(Workers())
+    return nullcontext(Workers(distributed.get_rank(), distributed.get_world_size(), _sum, "torch"))
+
+
+def _sum(tensor: Tensor) -> Tensor:
+    needs_gpu = tensor.is_cpu and "cpu" not in distributed.get_backend_config()
+    total = tensor.to("cuda" if needs_gpu else tensor.device, copy=True, memory_format=torch.contiguous_format)
+    distributed.all_reduce(total)
+    return total.to(tensor.device)
