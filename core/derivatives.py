@@ -76,7 +76,10 @@ class Derivatives(ABC):
 
     @abstractmethod
     def trace(self, function: Callable[..., Any], after: int) -> Callable[..., Any]:
-        """A function that captures nothing, made faster once it has been called `after` times with the same shapes."""
+        """A function that captures nothing, made faster once it has been called `after` times with the same shapes.
+
+        It takes tensors and gives a list of them. Given NumPy arrays instead, it runs on the host and gives arrays.
+        """
 
     @abstractmethod
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -40,7 +40,8 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
     recorder = _Recorder()
     outputs = tuple(map(recorder.source, recorder.follow(graph, [("value", index) for index in range(len(inputs))])))
     key = (tuple(recorder.steps), outputs, tuple(tuple(x.shape) for x in recorder.captured))
-    vector = tf.concat([tf.zeros(0, tf.float64), *(tf.reshape(x, [-1]) for x in recorder.captured)], 0)
+    parts = [tf.reshape(x, [-1]) for x in recorder.captured]
+    vector = tf.concat(parts, 0) if parts else tf.constant(np.zeros(0))
     return Program(partial(_replay, *key), vector, (*key, shapes))
 
 

@@ -70,10 +70,13 @@ class TorchDerivatives(Derivatives):
             return tracing.Trace(function, after)
 
         def run(*inputs: Tensor) -> Any:
+            if isinstance(inputs[0], np.ndarray):
+                with torch.no_grad():
+                    return [x.numpy() for x in run(*map(torch.from_numpy, map(ops.from_host, inputs)))]
             # A trace holds first derivatives as plain operations, which cannot all be differentiated again.
             if _differentiating():
                 return function(*inputs)
-            return trace_for(tuple((x.shape, x.device) for x in inputs))(*(x.contiguous() for x in inputs))
+            return trace_for((inputs[0].device, *[x.shape for x in inputs]))(*[x.contiguous() for x in inputs])
 
         return run
 

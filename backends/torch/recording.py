@@ -16,6 +16,7 @@ _Template: TypeAlias = tuple[Any, Any]
 """An argument in hashable form: its kind, and what it takes to rebuild it."""
 _Step: TypeAlias = tuple[Callable[..., Any], _Template]
 
+_SEQUENCES, _PLAIN = (tuple, list), {bool, int, float, str, type(None)}
 _READS_VALUES = {"__array__", "__bool__", "__float__", "__index__", "__int__", "allclose", "equal", "is_nonzero"}
 _READS_VALUES |= {"item", "numpy", "tensor", "tolist"}
 _OPERATORS: dict[str, Any] = {"add": torch.add, "subtract": torch.sub, "multiply": torch.mul, "divide": torch.div}
@@ -58,12 +59,12 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = (args, kwargs or {})
-        if not self._depends(args) and not self._depends(list(arguments[1].values())):
+        if func.__name__ == "__get__" and not isinstance(attribute := func(*args), Tensor):
+            return attribute
+        if not self._depends(args) and not (kwargs and self._depends(list(kwargs.values()))):
             return func(*args, **arguments[1])
         if func.__name__ in _READS_VALUES:
             raise InputError(f"{NEEDS_VALUES} This one calls {func.__name__} on a tensor.")
-        if func.__name__ == "__get__" and not isinstance(attribute := func(*args), Tensor):
-            return attribute
         if _writes(func.__name__) and args and not any(args[0] is x for x in self._values[self._inputs :]):
             raise InputError(
                 f"A node's methods cannot change an input or a constant in place, but this one calls {func.__name__}. "
@@ -82,14 +83,18 @@ class _Recorder(TorchFunctionMode):
     def describe(self, value: Any) -> _Template:
         if id(value) in self._places:
             return "value", self._places[id(value)]
+        if type(value) in _PLAIN:
+            return type(value), value
+        if isinstance(value, _SEQUENCES):
+            return (list if isinstance(value, list) else tuple), tuple(map(self.describe, value))
         if isinstance(value, np.ndarray | np.generic):
             return self.describe(
                 torch.tensor(value.copy(), device=self._values[0].device) if value.ndim else value.item()
             )
         if isinstance(value, Tensor):
             return self._capture(value)
-        if isinstance(value, tuple | list):
-            return (list if isinstance(value, list) else tuple), tuple(map(self.describe, value))
+        if isinstance(value, torch.device):
+            return "device", None
         if isinstance(value, dict):
             return dict, tuple(map(self.describe, value.items()))
         if isinstance(value, slice):
@@ -103,7 +108,7 @@ class _Recorder(TorchFunctionMode):
         return "captured", len(self.captured) - 1
 
     def _depends(self, value: Any) -> bool:
-        return any(map(self._depends, value)) if isinstance(value, tuple | list) else id(value) in self._places
+        return any(map(self._depends, value)) if isinstance(value, _SEQUENCES) else id(value) in self._places
 
 
 def _writes(name: str) -> bool:
@@ -116,7 +121,7 @@ def _marked(tensor: Tensor) -> Tensor:
 
 
 def _tensors(result: Any) -> list[Tensor]:
-    return [x for x in (result if isinstance(result, tuple | list) else [result]) if isinstance(x, Tensor)]
+    return [x for x in (result if isinstance(result, _SEQUENCES) else [result]) if isinstance(x, Tensor)]
 
 
 def _rebuild(template: _Template, values: Sequence[Tensor], captured: Sequence[Tensor]) -> Any:
@@ -128,6 +133,8 @@ def _rebuild(template: _Template, values: Sequence[Tensor], captured: Sequence[T
             return values[content]
         case "captured":
             return captured[content]
+        case "device":
+            return values[0].device
         case "slice":
             return slice(*_rebuild(content, values, captured))
         case "indices":

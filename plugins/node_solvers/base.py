@@ -8,6 +8,8 @@ import numpy as np
 
 from karush.core.arrays import Array
 
+NO_BOUNDS = np.full((1, 1), -np.inf), np.full((1, 1), np.inf)
+
 
 def take_rows(array: Array, samples: Array) -> Array:
     """Some samples' rows. An array with a single row is shared by all samples, and stays as it is."""

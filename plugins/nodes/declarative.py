@@ -11,7 +11,7 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_count
 from karush.core.node import Status
-from karush.plugins.node_solvers.base import Attempt, NodeSolver
+from karush.plugins.node_solvers.base import NO_BOUNDS, Attempt, NodeSolver
 from karush.plugins.nodes.batching import Batch, Inputs
 from karush.plugins.nodes.host import Attached, Plan
 from karush.plugins.nodes.recorded import RecordedProblem, results
@@ -73,13 +73,11 @@ class DeclarativeNode(SolverNode):
             z = equation.root(found[0], found[1:], [ops.astype(x, "float64") for x in inputs[: count + 1]])
             return layout.unflatten(z[:, : layout.size]), lambda: z[:, layout.size :]
 
-        find = partial(self._find, statement, batch.shared, batch.like, bool(batch.rounded))
+        find = partial(self._find, statement, batch.shared, bool(batch.rounded))
         inputs = [statement.captured, *batch.inputs, statement.captured_by_start, *guesses]
         return Plan(inputs, find, kkt_findings(layout.size, statement.constraints), attach)
 
-    def _find(
-        self, statement: Statement, shared: Sequence[bool], like: Tensor, rounded: bool, *arrays: Array
-    ) -> list[Array]:
+    def _find(self, statement: Statement, shared: Sequence[bool], rounded: bool, *arrays: Array) -> list[Array]:
         samples, count = max(map(len, arrays)), len(shared)
         captured, inputs, (captured_by_start, *guesses) = arrays[0], arrays[1 : count + 1], arrays[count + 1 :]
         spoilt = np.zeros(samples, bool)
@@ -90,12 +88,11 @@ class DeclarativeNode(SolverNode):
             inputs = tuple(
                 x[np.where(spoilt, spoilt.argmin(), np.arange(samples))] if len(x) > 1 else x for x in inputs
             )
-        start, lower, upper = statement.start.on_host(results, like, [True, *shared], [captured_by_start, *inputs])()
-        start = np.broadcast_to(np.clip(guesses[0] if guesses else start, lower, upper), (samples, start.shape[1]))
+        start, *bounds = statement.start.on_host(results, [True, *shared], [captured_by_start, *inputs])()
+        lower, upper = bounds or NO_BOUNDS
+        start = np.clip(guesses[0] if guesses else start, lower, upper, out=np.empty((samples, start.shape[1])))
         sizes = statement.constraints, statement.equalities
-        problem = RecordedProblem(
-            start.copy(), lower, upper, *sizes, statement.terms, [captured, *inputs], [True, *shared], like
-        )
+        problem = RecordedProblem(start, lower, upper, *sizes, statement.terms, [captured, *inputs], [True, *shared])
         if hasattr(self, "minimizer") and self.solver is None:
             answers = [self._minimize(statement.layout, [x[row % len(x)] for x in inputs]) for row in range(samples)]
             problem = attrs.evolve(problem, start=np.stack(answers))

@@ -7,12 +7,11 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.node_solvers.base import Expansion, NodeProblem
+from karush.plugins.node_solvers.base import NO_BOUNDS, Expansion, NodeProblem
 from karush.plugins.node_solvers.compiled import inner, kernel
 from karush.plugins.node_solvers.dense import add_multiple, dot, multiply
 
 _WIDEST_SPREAD = 30.0
-_FREE = np.full((1, 1), -np.inf), np.full((1, 1), np.inf)
 
 
 @attrs.frozen(eq=False)
@@ -38,7 +37,7 @@ class QuadraticProblem(NodeProblem):
             hessian = hessian * units[:, None] * units[..., None]
             jacobian, linear = jacobian * units[:, None], linear * units
         at_zero = Expansion(np.zeros(samples), linear, -limits, jacobian, hessian)
-        return cls(np.zeros((samples, size)), *_FREE, limits.shape[1], equalities, at_zero, units)
+        return cls(np.zeros((samples, size)), *NO_BOUNDS, limits.shape[1], equalities, at_zero, units)
 
     @property
     def quadratic(self) -> bool:

@@ -17,7 +17,7 @@ from karush.plugins.nodes.implicit import Equation, solve_tight_rows
 _EVALUATIONS_BEFORE_TRACING = 16
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Recording:
     """The `run` of a `Program`, which stands for every other with the same key. It holds no captured value."""
 
@@ -37,25 +37,13 @@ class Recording:
         return self.backend.vmap(sample)(*mapped) if mapped else [ops.expand_dims(x, 0) for x in sample()]
 
     def on_host(
-        self,
-        function: Callable[..., Any],
-        like: Tensor,
-        shared: Sequence[bool],
-        inputs: Sequence[Array],
-        varying: int = 0,
+        self, function: Callable[..., Any], shared: Sequence[bool], inputs: Sequence[Array], varying: int = 0
     ) -> Callable[..., list[Array]]:
         """`function(self, *sample)` for a batch in NumPy. Each call gives `varying` arrays, which precede `inputs`."""
         # A transform may have given rows to an input that the call saw as shared.
         flags = (flag and len(array) == 1 for flag, array in zip(shared, inputs, strict=True))
         batched = _batched(self, function, (*[False] * varying, *flags))
-        convert = partial(ops.asarray, like=like, dtype="float64")
-        fixed = list(map(convert, inputs))
-
-        def run(*arrays: Array) -> list[Array]:
-            with self.backend.no_gradients():
-                return list(map(ops.to_numpy, batched(*map(convert, arrays), *fixed)))
-
-        return run
+        return lambda *arrays: batched(*arrays, *inputs)
 
     def equation(self, size: int, shared: Sequence[bool]) -> Equation:
         return _kkt_equation(self, size, tuple(shared))
@@ -104,7 +92,6 @@ class RecordedProblem(NodeProblem):
     inputs: Sequence[Array]
     """The captured values, and then the node's inputs."""
     shared: Sequence[bool]
-    like: Tensor
     padded: bool = False
 
     def take(self, samples: Array) -> Self:
@@ -120,7 +107,7 @@ class RecordedProblem(NodeProblem):
     def _evaluate(self) -> Callable[..., list[Array]]:
         pairs = zip(self.inputs, self.shared, strict=True)
         inputs = [x if shared and len(x) == 1 else x[self._rows % len(x)] for x, shared in pairs]
-        return self.terms.on_host(_derivatives, self.like, self.shared, inputs, varying=2)
+        return self.terms.on_host(_derivatives, self.shared, inputs, varying=2)
 
     def _expand(self, u: Array, multipliers: Array) -> Expansion:
         try:
@@ -142,6 +129,7 @@ class RecordedProblem(NodeProblem):
         weights = np.ones((count, 1 + self.constraints))
         weights[:, 1:] = multipliers
         point = (u[self._rows], weights[self._rows]) if self.padded else (u, weights)
-        values, slopes = (x[:count] for x in self._evaluate(*point))
-        parts = values[:, size], slopes[:, size], values[:, size + 1 :], slopes[:, size + 1 :], slopes[:, :size]
-        return Expansion(*(part.copy() for part in parts))
+        values, slopes = self._evaluate(*point)
+        first, second = values[:count, size:], slopes[:count]
+        parts = first[:, 0], second[:, size], first[:, 1:], second[:, size + 1 :], second[:, :size]
+        return Expansion(*[part.copy() for part in parts])

@@ -40,15 +40,14 @@ class Layout:
         return u if self.is_tuple and isinstance(u, tuple | list) else [u] * len(self.shapes)
 
     def flatten(self, u: Any, like: Tensor, missing: float = 0.0) -> Tensor:
-        parts = (_tensor(part, like, missing) for part in self.parts(u))
-        return _vector([ops.broadcast_to(part, shape) for part, shape in zip(parts, self.shapes, strict=True)])
+        parts = zip((_tensor(part, like, missing) for part in self.parts(u)), self.shapes, strict=True)
+        return _vector([x if tuple(x.shape) == shape else ops.broadcast_to(x, shape) for x, shape in parts])
 
     def unflatten(self, vector: Tensor) -> Any:
         """The converse of `flatten`, on the last axis."""
-        leading = ops.shape(vector)[:-1]
         pieces = ops.split(vector, [math.prod(shape) for shape in self.shapes], -1) if self.is_tuple else [vector]
         parts = [
-            x if len(shape) == 1 else ops.reshape(x, (*leading, *shape))
+            x if len(shape) == 1 else ops.reshape(x, (*ops.shape(x)[:-1], *shape))
             for x, shape in zip(pieces, self.shapes, strict=True)
         ]
         return tuple(parts) if self.is_tuple else parts[0]
@@ -73,7 +72,7 @@ class Layout:
 class Statement:
     layout: Layout
     start: Recording
-    """Gives the start and the lower and upper bounds, as vectors."""
+    """Gives the start and, if the node has any, the lower and upper bounds, as vectors."""
     captured_by_start: Tensor
     terms: Recording
     """Gives a vector of the objective, equalities, inequalities, lower bounds and upper bounds."""
@@ -104,7 +103,7 @@ class _Reader:
         self.layout = Layout.of(start)
         if not 0 < self.layout.size <= MOST_VARIABLES:
             raise InputError(f"u must have from 1 to {MOST_VARIABLES} entries, but start gave {self.layout.shapes}.")
-        bounds = zip(self._bounds(inputs), (-np.inf, np.inf), strict=True)
+        bounds = zip(self._bounds(inputs), (-np.inf, np.inf), strict=True) if hasattr(self._node, "bounds") else ()
         self._start = self.layout.flatten(start, inputs[0])
         return [self._start, *(self.layout.flatten(bound, inputs[0], missing) for bound, missing in bounds)]
 
@@ -206,5 +205,7 @@ def _leaves(value: Any, like: Tensor) -> list[Tensor]:
 
 
 def _vector(parts: Sequence[Tensor]) -> Tensor:
+    if not any(len(x.shape) for x in parts):
+        return ops.stack(parts)
     flat = [x if len(x.shape) == 1 else ops.reshape(x, (-1,)) for x in parts]
     return flat[0] if len(flat) == 1 else ops.concat(flat)
