@@ -61,6 +61,18 @@ def largest(vector: Array, count: int) -> float:
 
 
 @inlined
+def highest(vector: Array, count: int) -> float:
+    """The greatest entry. Four run side by side, because each comparison waits for the one before it."""
+    a = b = c = d = vector[0]
+    for i in range(0, count - 3, 4):
+        a, b = vector[i] if vector[i] > a else a, vector[i + 1] if vector[i + 1] > b else b
+        c, d = vector[i + 2] if vector[i + 2] > c else c, vector[i + 3] if vector[i + 3] > d else d
+    for i in range(count - count % 4, count):
+        a = vector[i] if vector[i] > a else a
+    return float(max(a, b, c, d))
+
+
+@inlined
 def largest_diagonal(matrix: Array) -> float:
     result = 0.0
     for i in range(len(matrix)):

@@ -72,6 +72,11 @@ def times(rows: Tensor, matrices: Tensor) -> Tensor:
     return ops.squeeze(ops.matmul(ops.expand_dims(rows, 1), matrices), 1)
 
 
+def summed_like(gradient: Tensor, x: Tensor) -> Tensor:
+    """An input that all samples share gets the sum of their gradients."""
+    return ops.sum(gradient, 0, keepdims=True) if x.shape[0] == 1 else gradient
+
+
 def solve_by_inverse(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
     inverse = factors[0] if transpose else ops.matrix_transpose(factors[0])
     return times(right, inverse)

@@ -11,6 +11,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
 from karush.plugins.node_solvers.compiled import inner, kernel, on_all_cores
+from karush.plugins.node_solvers.dense import highest
 from karush.plugins.nodes.batching import Batch
 from karush.plugins.nodes.host import Attached, HostNode, Plan
 
@@ -39,12 +40,7 @@ class Simplex(Projection):
     """
 
     def plan(self, batch: Batch) -> Plan:
-        size, radius = self._size(batch), float(self.radius)
-
-        def find(x: Array) -> list[Array]:
-            code, residual, value, level, count = _threshold(x, radius, ball=False)
-            return [code, residual, value, (value > 0), level, count]
-
+        size, find = self._size(batch), partial(_threshold, float(self.radius), False, batch.dtype)
         return Plan(batch.inputs, find, _face_findings(batch, size), _onto_face(batch))
 
 
@@ -62,8 +58,8 @@ class L1Ball(Projection):
         size, radius = self._size(batch), float(self.radius)
 
         def find(x: Array) -> list[Array]:
-            code, residual, value, level, count = _threshold(np.abs(x), radius, ball=True)
-            return [code, residual, np.copysign(value, x), np.sign(x) * ((value > 0) & (level > 0)), level, count]
+            code, residual, value, support, level, count = _threshold(radius, True, batch.dtype, np.abs(x))
+            return [code, residual, np.copysign(value, x), np.copysign(support * (level > 0), x), level, count]
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             value, level = _onto_face(batch)(inputs, found)
@@ -135,20 +131,23 @@ def _onto_face(batch: Batch) -> Any:
     return attach
 
 
-def _threshold(x: Array, radius: float, ball: bool) -> tuple[Array, ...]:
-    results = np.empty(len(x), int), np.empty(len(x)), np.empty_like(x), np.empty((len(x), 1)), np.empty((len(x), 1))
-    on_all_cores(_threshold_batch, len(x), 8 * x.shape[1], x, radius, ball, *results, scratch=[x.shape[1]])
+def _threshold(radius: float, ball: bool, dtype: str, x: Array) -> list[Array]:
+    """The codes, the residuals and the findings of `_face_findings`."""
+    (samples, size), kind = x.shape, np.float32 if dtype == "float32" else np.float64
+    findings = [np.empty((samples, length), kind) for length in (size, size, 1, 1)]
+    results = [np.empty(samples, int), np.empty(samples), *findings]
+    on_all_cores(_threshold_batch, samples, 8 * size, x, radius, ball, *results, scratch=[size])
     return results
 
 
 @kernel
 def _threshold_batch(first: int, last: int, *batch: Any) -> None:
     """Solve sum(max(x - t, 0)) = radius for t. For a ball, t is at least zero."""
-    x, radius, ball, codes, residuals, values, levels, counts, candidates = batch
+    x, radius, ball, codes, residuals, values, supports, levels, counts, candidates = batch
     for b in range(first, last):
-        top, valid = -np.inf, True
-        for entry in x[b]:
-            top, valid = entry if entry > top else top, valid & (entry < np.inf)
+        top, valid = highest(x[b], x.shape[1]), True
+        for i in range(x.shape[1]):
+            valid &= x[b, i] < np.inf
         # Measuring from the largest entry keeps every digit, however large the entries are.
         level = _michelot(x[b], top, radius, candidates) if valid and top > -np.inf else np.nan
         inside = ball and level + top < 0
@@ -156,9 +155,10 @@ def _threshold_batch(first: int, last: int, *batch: Any) -> None:
         total, kinks, count = 0.0, 0, 0
         for i in range(x.shape[1]):
             gap = (x[b, i] - top) - level
-            values[b, i] = gap if gap > 0 else 0.0
+            value = gap if gap > 0 else 0.0
+            values[b, i], supports[b, i] = value, 1.0 if gap > 0 else 0.0
             count += gap > 0
-            total, kinks = total + values[b, i], kinks + (abs(gap) <= _KINK * radius)
+            total, kinks = total + value, kinks + (abs(gap) <= _KINK * radius)
         levels[b, 0], on_kink = level + top, (kinks > 0 and not inside) or (ball and abs(level + top) <= _KINK * radius)
         counts[b, 0] = max(count, 1)
         codes[b] = Status.NOT_FINITE.value if np.isnan(level) else int(on_kink and total >= radius * (1 - _KINK))

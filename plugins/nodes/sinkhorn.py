@@ -10,76 +10,60 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.node import Status
-from karush.plugins.node_solvers.compiled import kernel, on_all_cores
-from karush.plugins.node_solvers.dense import add_multiple, dot, set_multiple
-from karush.plugins.node_solvers.residual import TOLERANCE
+from karush.plugins.node_solvers.compiled import inner, kernel, on_all_cores
+from karush.plugins.node_solvers.dense import add_rows, clear, highest, multiply
+from karush.plugins.node_solvers.residual import GOAL, TOLERANCE
 from karush.plugins.nodes.implicit import times
 
 RIDGE = 1e-14
 """Keeps the Newton matrix invertible when the plan falls apart into blocks."""
 _WIDEST_EXPONENT = 100.0
 _MOST_ROUNDS = 100
+_NEARLY_LINEAR = 0.02
 
 
-def find_potentials(sharpness: float, cost: Array, a: Array, b: Array) -> list[Array]:
-    """The status codes, the residuals, f and g side by side, and exp(f + g - sharpness * cost)."""
+def find_density(sharpness: float, cost: Array, a: Array, b: Array) -> list[Array]:
+    """The status codes, the residuals, and exp(f + g - sharpness * cost)."""
     samples = max(len(cost), len(a), len(b))
-    exponents = np.multiply(cost, np.full((samples, 1, 1), -sharpness))
-    a, b = (np.broadcast_to(x, (samples, x.shape[1])) for x in (a, b))
-    code = _screen(exponents, a, b)
+    cost, a, b = (x if len(x) == samples else x.repeat(samples, 0) for x in (cost, a, b))
+    code, cheapest, spreads = _screen(cost, a, b)
     if code.any():
-        exponents[code > 0], a, b = 0, np.where(code[:, None], 1, a), np.where(code[:, None], 1, b)
+        cost, cheapest = np.where(code[:, None, None], 0, cost), np.where(code[:, None], 0, cheapest)
+        a, b, spreads = np.where(code[:, None], 1, a), np.where(code[:, None], 1, b), np.where(code, 0, spreads)
     a, b = a / a.sum(axis=1, keepdims=True), b / b.sum(axis=1, keepdims=True)
-    f = -exponents.max(axis=2)
-    exponents += f[..., None]
-    spread = -exponents.min(where=exponents > -np.inf, initial=0.0)
-    levels = max(int(np.ceil(np.log(spread / _WIDEST_EXPONENT + 1e-300) / np.log(4))), 0)
+    levels = max(int(np.ceil(np.log(sharpness * spreads.max() / _WIDEST_EXPONENT + 1e-300) / np.log(4))), 0)
     g = np.zeros_like(b)
     for level in range(levels, -1, -1):
         g *= 4
-        shift, density, error = _balance(
-            exponents / 4**level if level else exponents, g, a, b, 1e-2 if level else 1e-13
-        )
+        density, error = _balance((sharpness / 4**level, cost, cheapest), g, a, b, 1e-2 if level else GOAL)
     code[(code == 0) & ~(error <= TOLERANCE)] = Status.NOT_CONVERGED
-    return [code, error, np.concatenate([f + shift, g], axis=1), density]
+    return [code, error, density]
 
 
-def _screen(exponents: Array, a: Array, b: Array) -> Array:
+def _screen(cost: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """The status codes so far, each row's least cost, and how far a finite cost lies above that in each sample."""
     if (negative := (a < 0).any(axis=1) | (b < 0).any(axis=1)).any():
         raise InputError(f"a and b must not be negative, but sample {negative.argmax()} has an entry that is.")
-    rows, columns, total = exponents.max(axis=2), exponents.max(axis=1), a.sum(axis=1)
-    finite = (rows < np.inf).all(axis=1) & np.isfinite(total + b.sum(axis=1))
+    rows, columns, total = cost.min(axis=2), cost.min(axis=1), a.sum(axis=1)
+    finite = (rows > -np.inf).all(axis=1) & np.isfinite(total + b.sum(axis=1))
     # The slack allows for masses that were normalised in float32.
     balanced = (np.abs(b.sum(axis=1) - total) < 1e-5 * total) & np.isfinite(rows.sum(axis=1) + columns.sum(axis=1))
-    return np.select([~finite, ~balanced], [Status.NOT_FINITE, Status.INFEASIBLE])
+    if (dearest := cost.max(axis=2)).max() == np.inf:
+        dearest = cost.max(axis=2, where=cost < np.inf, initial=-np.inf)
+    return np.select([~finite, ~balanced], [Status.NOT_FINITE, Status.INFEASIBLE]), rows, (dearest - rows).max(axis=1)
 
 
-def _balance(exponents: Array, g: Array, a: Array, b: Array, goal: float) -> tuple[Array, Array, Array]:
-    """Improve g in place until the marginals are within `goal`. It returns f, the density and the error."""
-    f, error, samples = np.empty_like(a), np.full(len(a), np.inf), np.arange(len(a))
-    density = np.empty(0)
+def _balance(costs: tuple[float, Array, Array], g: Array, a: Array, b: Array, goal: float) -> tuple[Array, Array]:
+    """Improve g in place until the marginals are within `goal`. It returns the density and the error."""
+    error, samples = np.full(len(a), np.inf), np.arange(len(a))
+    density, (height, width) = np.empty(0), costs[1].shape[1:]
     for _ in range(_MOST_ROUNDS):
-        whole = len(samples) == len(a)
-        part = (exponents if whole else exponents[samples]) + g[samples, None]
-        peaks = part.max(axis=2)
-        part -= peaks[..., None]
-        np.exp(np.maximum(part, -300, out=part), out=part)
-        rows, columns, errors = np.empty_like(peaks), np.ones_like(g[samples]), np.empty(len(samples))
-        on_all_cores(
-            _scale,
-            len(part),
-            100 * part[0].size,
-            part,
-            a[samples],
-            b[samples],
-            goal,
-            rows,
-            columns,
-            errors,
-            scratch=[b.shape[1]] * 2,
-        )
-        f[samples], g[samples] = np.log(rows) - peaks, g[samples] + np.log(columns)
-        if whole:
+        part, columns, errors = np.empty((len(samples), height, width)), np.ones_like(g[samples]), error[samples]
+        _exponents(*costs, g, samples, part)
+        arguments = np.exp(part, out=part), a[samples], b[samples], goal, columns, errors
+        on_all_cores(_scale, len(part), 100 * part[0].size, *arguments, scratch=[(2, height), (3, width)])
+        g[samples] += np.log(columns)
+        if len(samples) == len(a):
             density = part
         else:
             density[samples] = part
@@ -88,34 +72,69 @@ def _balance(exponents: Array, g: Array, a: Array, b: Array, goal: float) -> tup
         if not len(samples):
             break
         g[samples] += _newton_step(part[going], a[samples], b[samples], errors[going])
-    return f, density, error
+    return density, error
+
+
+@kernel
+def _exponents(sharpness: float, cost: Array, cheapest: Array, g: Array, samples: Array, result: Array) -> None:
+    """g - sharpness * cost, with the largest of each row at zero, and none so low that its power is subnormal."""
+    for s in range(len(samples)):
+        for i in range(cost.shape[1]):
+            row, prices, least, shifts = result[s, i], cost[samples[s], i], cheapest[samples[s], i], g[samples[s]]
+            for j in range(len(row)):
+                row[j] = shifts[j] - sharpness * (prices[j] - least)
+            peak = highest(row, len(row))
+            for j in range(len(row)):
+                row[j] = row[j] - peak if row[j] - peak > -300 else -300.0
 
 
 @kernel
 def _scale(first: int, last: int, *batch: Any) -> None:
     """Scale each matrix in place until its rows are exact and its columns are within the goal, or progress is slow."""
-    matrices, a, b, goal, rows, columns, errors, sums, weights = batch
-    height, width = matrices.shape[1:]
+    matrices, a, b, goal, columns, errors, of_rows, of_columns = batch
+    (height, width), rows, steps = matrices.shape[1:], of_rows[0], of_columns[2]
     for s in range(first, last):
-        matrix, earlier = matrices[s], np.inf
-        set_multiple(weights, 1.0, b[s], width)
+        matrix, earlier, error, rate = matrices[s], np.inf, np.inf, 0.0
+        clear(steps, width)
         for sweep in range(1, 400):
-            sums[:] = 0.0
-            for i in range(height):
-                rows[s, i] = 1 / dot(matrix[i], weights, width)
-                add_multiple(sums, a[s, i] * rows[s, i], matrix[i], width)
-            errors[s] = 0.0
-            for j in range(width):
-                errors[s] = max(errors[s], abs(sums[j] * columns[s, j] - 1))
-            if errors[s] <= goal or sweep == 399 or (sweep % 10 == 0 and errors[s] > earlier / 2):
+            before, error = error, _sweep(matrix, a[s], b[s], columns[s], of_rows, of_columns)
+            if error <= goal or sweep == 399 or (sweep % 10 == 0 and not error < earlier / 2):
                 break
-            earlier = errors[s] if sweep % 10 == 0 else earlier
-            for j in range(width):
-                columns[s, j] = 1 / sums[j]
-                weights[j] = b[s, j] / sums[j]
+            earlier = error if sweep % 10 == 0 else earlier
+            if rate == 0 and error < _NEARLY_LINEAR and sweep > 3:
+                rate = min(error / before, 0.95)
+            _move(columns[s], of_columns[0], steps, rate)
+        errors[s] = error
         for i in range(height):
             for j in range(width):
-                matrix[i, j] *= rows[s, i] * columns[s, j]
+                matrix[i, j] *= rows[i] * columns[s, j]
+
+
+@inner
+def _sweep(matrix: Array, a: Array, b: Array, columns: Array, of_rows: Array, of_columns: Array) -> float:
+    """Find the factors that make the rows exact, and then the columns' sums. The result is their largest error."""
+    (height, width), rows, masses, sums, weights = matrix.shape, of_rows[0], of_rows[1], of_columns[0], of_columns[1]
+    for j in range(width):
+        weights[j], sums[j] = b[j] * columns[j], 0.0
+    multiply(rows, matrix, height, weights, width, False)
+    for i in range(height):
+        rows[i] = 1 / rows[i]
+        masses[i] = a[i] * rows[i]
+    add_rows(sums, 1.0, masses, matrix, width, 0)
+    for j in range(width):
+        sums[j] *= columns[j]
+        weights[j] = abs(sums[j] - 1)
+    return highest(weights, width)
+
+
+@inner
+def _move(columns: Array, sums: Array, steps: Array, rate: float) -> None:
+    """Sinkhorn's step, with the momentum that is best if its error falls at this `rate`: Polyak (1964)."""
+    root = np.sqrt(1 - rate)
+    length, momentum = 4 / (1 + root) ** 2, ((1 - root) / (1 + root)) ** 2
+    for j in range(len(columns)):
+        steps[j] = length * (1 / sums[j] - 1) + momentum * steps[j] if rate else 0.0
+        columns[j] *= max(1 + steps[j], 0.5) if rate else 1 / sums[j]
 
 
 def _newton_step(density: Array, a: Array, b: Array, errors: Array) -> Array:

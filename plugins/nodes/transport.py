@@ -8,11 +8,12 @@ import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Tensor
+from karush.core.backend import Backend
 from karush.core.errors import InputError, check_positive
 from karush.plugins.nodes.batching import Batch, Inputs
 from karush.plugins.nodes.host import Attached, HostNode, Plan
-from karush.plugins.nodes.implicit import Equation, times
-from karush.plugins.nodes.sinkhorn import RIDGE, find_potentials
+from karush.plugins.nodes.implicit import Equation, summed_like, times
+from karush.plugins.nodes.sinkhorn import RIDGE, find_density
 
 
 class OptimalTransport(HostNode):
@@ -40,29 +41,45 @@ class OptimalTransport(HostNode):
             raise InputError(
                 f"a and b must match the rows and columns of cost, but the shapes are {batch.sample_shapes}."
             )
-        equation = Equation(batch.backend, partial(_marginal_errors, sharpness), _solve)
+        backend = batch.backend
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             cost, a, b = (ops.astype(x, "float64") for x in inputs)
             total = ops.sum(a, -1, keepdims=True)
             a, b = a / total, b / ops.sum(b, -1, keepdims=True)
-            factors = [found[1], ops.stop_gradient(a), ops.stop_gradient(b)]
-            density = _density(sharpness, equation.root(found[0], factors, [cost, a, b]), cost)
+            density = backend.with_pullback(found[0], [cost, a, b], partial(_pullback, backend, sharpness), [])
             return density * (ops.expand_dims(a * total) * ops.expand_dims(b, 1)), None
 
-        findings = [((sum(shape),), "float64"), (shape, "float64")]
-        return Plan([given["cost"], *masses], partial(find_potentials, sharpness), findings, attach)
+        return Plan([given["cost"], *masses], partial(find_density, sharpness), [(shape, "float64")], attach)
 
 
-def _density(sharpness: float, potentials: Tensor, cost: Tensor) -> Tensor:
-    """The plan divided by a bᵀ. In this form a mass of zero needs no special case."""
-    f, g = ops.split(potentials, cost.shape[1:], -1)
-    return ops.exp(ops.expand_dims(f) + ops.expand_dims(g, 1) - sharpness * cost)
+def _pullback(
+    backend: Backend, sharpness: float, density: Tensor, cotangent: Tensor, inputs: Sequence[Tensor], wanted: Any
+) -> list[Tensor]:
+    """Of the density E = exp(f + g - sharpness * cost), where the potentials f and g make E b = 1 and Eᵀa = 1.
+
+    E is the plan divided by a bᵀ. In this form a mass of zero needs no special case.
+    """
+    (_, a, b), weighted = inputs, cotangent * density
+    right = ops.concat([ops.sum(weighted, 2), ops.sum(weighted, 1)], -1)
+    factors = [ops.stop_gradient(x) for x in (density, a, b)]
+    adjoint = Equation(backend, _adjoint_errors, lambda factors, right, flip: _solve(factors, right, not flip))
+    w = adjoint.root(_solve(factors, -right, True), factors, [right, density, a, b])
+    of_rows, of_columns = ops.split(w, density.shape[1:], -1)
+
+    def of_cost() -> Tensor:
+        left = ops.stack([of_rows, a + ops.zeros_like(of_rows)], 2) * -sharpness
+        spread = ops.matmul(left, ops.stack([b + ops.zeros_like(of_columns), of_columns], 1))
+        return spread * density - sharpness * weighted
+
+    each = of_cost, lambda: times(of_columns, ops.matrix_transpose(density)), lambda: times(of_rows, density)
+    return [summed_like(each[index](), inputs[index]) for index in wanted]
 
 
-def _marginal_errors(sharpness: float, potentials: Tensor, cost: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    density = _density(sharpness, potentials, cost)
-    return ops.concat([times(b, ops.matrix_transpose(density)), times(a, density)], -1) - 1
+def _adjoint_errors(w: Tensor, right: Tensor, density: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    of_rows, of_columns = ops.split(w, density.shape[1:], -1)
+    coupling = [a * times(of_columns, ops.matrix_transpose(density)), b * times(of_rows, density)]
+    return w + ops.concat(coupling, -1) + right
 
 
 def _solve(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
@@ -75,10 +92,10 @@ def _solve(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
 
 
 def _eliminate(density: Tensor, a: Tensor, b: Tensor, first: Tensor, second: Tensor, transpose: bool) -> list[Tensor]:
-    upper, lower = density * ops.expand_dims(b, 1), ops.matrix_transpose(density * ops.expand_dims(a))
-    # Adding a constant to f and taking it from g changes nothing. The term in b picks one constant.
-    schur = (1 + RIDGE) * ops.eye(density.shape[2], density) + ops.expand_dims(b, 1) - ops.matmul(lower, upper)
-    if transpose:
-        schur, upper, lower = map(ops.matrix_transpose, (schur, lower, upper))
-    g = ops.squeeze(ops.solve(schur, ops.expand_dims(second - times(first, ops.matrix_transpose(lower)))))
-    return [first - times(g, ops.matrix_transpose(upper)), g]
+    flipped, weights = ops.matrix_transpose(density), ops.expand_dims(b, 2 if transpose else 1)
+    # Adding a constant to f and taking it from g changes nothing. The 1 picks one constant.
+    coupling = 1 - ops.matmul(flipped, density * ops.expand_dims(a))
+    schur = (1 + RIDGE) * ops.eye(density.shape[2], density) + coupling * weights
+    reduced = second - (b * times(first, density) if transpose else times(a * first, density))
+    g = ops.squeeze(ops.solve(schur, ops.expand_dims(reduced)))
+    return [first - (a * times(g, flipped) if transpose else times(b * g, flipped)), g]
