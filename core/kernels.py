@@ -14,11 +14,13 @@ class Kernel:
 
     `forward(inputs, keep)` gives the outputs, and if asked to keep them, the arrays that `backward` needs.
     `backward(inputs, kept, gradients)`, if there is one, maps the outputs' gradients to the inputs'.
+    `pullback(inputs, gradients)` does that in `karush.ops`, for a compiler that cannot call the host.
     """
 
     formula: Callable[..., Sequence[Tensor]]
     forward: Callable[[Sequence[Array], bool], tuple[Sequence[Array], Sequence[Array]]]
     backward: Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], Sequence[Array]] | None = None
+    pullback: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]] | None = None
 
 
 class Kernels(ABC):

@@ -40,7 +40,7 @@ class Conditioner(Module):
                 self.add_parameter(f"weight{layer}", partial(_uniform, (fan_out, fan_in), scale))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return ops.matrix_transpose(network(ops.matrix_transpose(x), self.weights(x)))
+        return ops.matrix_transpose(layer_outputs(ops.matrix_transpose(x), self.weights(x))[-1])
 
     def weights(self, like: Tensor) -> list[Tensor]:
         """Each layer's matrix and then its bias."""
@@ -52,11 +52,24 @@ class Conditioner(Module):
         return weights
 
 
-def network(columns: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    """A conditioner with these `weights`, from (inputs, n) to (outputs, n)."""
+def layer_outputs(columns: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """`columns`, of shape (inputs, n), and what each layer of a conditioner with these `weights` makes of them."""
+    outputs = [columns]
     for at in range(0, len(weights), 2):
-        columns = ops.linear(weights[at], ops.relu(columns) if at else columns, weights[at + 1])
-    return columns
+        linear = ops.linear(weights[at], outputs[-1], weights[at + 1])
+        outputs.append(ops.relu(linear) if at + 2 < len(weights) else linear)
+    return outputs
+
+
+def pull_back(inputs: Sequence[Tensor], weights: Sequence[Tensor], d_output: Tensor) -> list[Tensor]:
+    """The gradients of the first of the layers' `inputs`, and of the `weights`."""
+    d_weights: list[Tensor] = []
+    for layer, given in reversed(list(enumerate(inputs))):
+        d_weights[:0] = d_output @ ops.matrix_transpose(given), ops.sum(d_output, 1, keepdims=True)
+        # Taking every row stops XLA from folding the transpose into a product that is half as fast.
+        d_output = ops.take(ops.matrix_transpose(weights[2 * layer]), np.arange(given.shape[0])) @ d_output
+        d_output = ops.where(given > 0, d_output, ops.zeros_like(given)) if layer else d_output
+    return [d_output, *d_weights]
 
 
 def make_conditioner(factory: Factory, inputs: int, outputs: int, hidden: Sequence[int]) -> Callable[[Tensor], Tensor]:

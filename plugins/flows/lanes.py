@@ -43,7 +43,7 @@ def inlined(function: Function) -> Function:
 def empty_panels(panels: int, rows: int, dtype: "np.dtype[Any]") -> Array:
     """An array of the shape (panels, rows, lanes), in which each set of lanes is one line of the cache."""
     memory = np.empty((panels * rows + 1) * BYTES, np.uint8)
-    skipped = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % BYTES
+    skipped = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % BYTES
     return np.ndarray((panels, rows, BYTES // dtype.itemsize), dtype, memory, skipped)
 
 
@@ -62,7 +62,7 @@ def from_panels(panels: Array, columns: int) -> Array:
     return panels.swapaxes(0, 1).reshape(rows, count * lanes)[:, :columns]
 
 
-class _Lanes(types.Type):  # type: ignore[misc]
+class _Lanes(types.Type):
     """Floats of this `dtype`, or a `mask` with a truth value for each of them."""
 
     def __init__(self, dtype: Any, mask: bool = False) -> None:

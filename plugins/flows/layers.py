@@ -10,8 +10,9 @@ from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError, check_count
 from karush.core.flow import Flow
-from karush.plugins.flows.conditioner import Conditioner, Factory, make_conditioner, network
-from karush.plugins.flows.spline import positive, spline
+from karush.plugins.flows.conditioner import Conditioner, Factory, layer_outputs, make_conditioner
+from karush.plugins.flows.spline import spline
+from karush.plugins.flows.spline_bin import positive
 from karush.plugins.models.inputs import table
 
 
@@ -131,7 +132,7 @@ class AffineCoupling(SplineCoupling):
         super().__init__(features, context=context, hidden=hidden, mask=mask, split=split, conditioner=conditioner)
 
     def _move(self, columns: Tensor, given: Tensor, weights: Sequence[Tensor], inverse: bool) -> tuple[Tensor, Tensor]:
-        raw_scale, shift = ops.split(network(given, weights), [columns.shape[0]] * 2)
+        raw_scale, shift = ops.split(layer_outputs(given, weights)[-1], [columns.shape[0]] * 2)
         scale = ops.sqrt(positive(raw_scale))
         log_det = ops.sum(ops.log(scale), 0)
         return ((columns - shift) / scale, -log_det) if inverse else (columns * scale + shift, log_det)

@@ -45,7 +45,9 @@ class LULinear(Bijector):
 
 def lu_matrices(layers: Sequence[LULinear], like: Tensor, inverse: bool) -> tuple[list[Tensor], Tensor]:
     """Each layer's matrix, and the sum of their log-determinants. Several cost as few operations as one."""
-    triangles, log_scale = (ops.stack([each.read(name, like) for each in layers]) for name in ("triangles", "log_scale"))
+    triangles, log_scale = (
+        ops.stack([each.read(name, like) for each in layers]) for name in ("triangles", "log_scale")
+    )
     free = ops.asarray(np.stack([each._free for each in layers]), like)
     fixed = np.stack([each._fixed for each in layers])
     left, upper = ops.unstack(triangles * free + ops.asarray(fixed, like), 1)

@@ -9,7 +9,17 @@ import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.plugins.flows.lanes import empty_panels, filled, from_panels, inlined, kernel, lane_sum, load, store, transpose_square
+from karush.plugins.flows.lanes import (
+    empty_panels,
+    filled,
+    from_panels,
+    inlined,
+    kernel,
+    lane_sum,
+    load,
+    store,
+    transpose_square,
+)
 
 _TILE = 6
 """Rows of a product that are summed at once. With AVX2 or NEON they fill three quarters of the registers."""

@@ -2,69 +2,24 @@
 
 The spline maps [-BOUND, BOUND] onto itself and is the identity outside. For K bins it has 3K - 1 unconstrained
 parameters: K widths, K heights and the slopes at the K - 1 inner knots. All zeros give the identity.
-The first four functions are plain arithmetic, so they run on tensors and also compile into `spline_kernel`.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+import attrs
 import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.dispatch import backend_of
 from karush.core.kernels import Kernel
-from karush.plugins.flows.conditioner import network
+from karush.plugins.flows.conditioner import layer_outputs, pull_back
+from karush.plugins.flows.spline_bin import BOUND, across_bin, bin_gradient, by_place, positive, positive_slope
 
-BOUND = 4.0
-REACH = 5 / 7
-KNEE = 4 * REACH
 _SMALLEST_COMPILED = 2048
 """Fewer entries than this do not repay the loading of Numba."""
-
-
-def positive(raw: Tensor, knee: float = KNEE, reach: float = REACH) -> Tensor:
-    """Like exp near 0, but cheaper, and bounded by 1/36 and 36 so that no bin or slope can degenerate."""
-    base, lean = knee + abs(raw), reach * raw
-    ratio = (base + lean) / (base - lean)
-    return ratio * ratio
-
-
-def rise(t: Tensor, chord: Tensor, first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
-    """The share of a bin's height reached at the share `t` of its width, and the slope there.
-
-    `chord` is the bin's height over its width, and `first` and `last` are the slopes at its ends.
-    """
-    u = 1 - t
-    below, above = t * (chord * t + first * u), u * (chord * u + last * t)
-    scale = 1 / (below + above)
-    relative = chord * scale
-    return below * scale, relative * relative * (last * t * t + 2 * chord * t * u + first * u * u)
-
-
-def run(share: Tensor, chord: Tensor, first: Tensor, last: Tensor) -> Tensor:
-    """The `t` at which `rise` reaches `share`: the root of a quadratic, in a form with no cancellation."""
-    rest = 1 - share
-    tilt, spread = rest * first - share * last, 4 * share * rest * chord * chord
-    lead = 2 * share * chord
-    return lead / (lead + (tilt + abs(tilt)) + spread / (abs(tilt) + ops.sqrt(tilt * tilt + spread)))
-
-
-def across_bin(
-    share: Tensor, source: Sequence[Tensor], target: Sequence[Tensor], first: Tensor, last: Tensor, inverse: bool
-) -> tuple[Tensor, Tensor]:
-    """The image of the point at a `share` of its bin, and the slope there. `first` and `last` are still raw.
-
-    `source` and `target` hold the bin's start and size on that side, and the total size of all bins.
-    """
-    first, last = positive(first, KNEE, REACH), positive(last, KNEE, REACH)
-    across, along = target[1] * source[2], source[1] * target[2]
-    chord = along / across if inverse else across / along
-    t = run(share, chord, first, last) if inverse else share
-    share, slope = rise(t, chord, first, last)
-    y = (target[0] + (t if inverse else share) * target[1]) * (2 * BOUND) / target[2] - BOUND
-    return y, 1 / slope if inverse else slope
 
 
 def spline(columns: Tensor, given: Tensor, *weights: Tensor, inverse: bool = False) -> Sequence[Tensor]:
@@ -81,31 +36,70 @@ def spline(columns: Tensor, given: Tensor, *weights: Tensor, inverse: bool = Fal
 
 
 def formula(columns: Tensor, given: Tensor, *weights: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-    """`spline` in array operations. Bins are on the leading axis, so that every operation runs along the batch."""
-    parameters, shape = network(given, weights), ops.shape(columns)
-    bins = (parameters.shape[0] // columns.shape[0] + 1) // 3
-    x, raw = ops.reshape(columns, (-1,)), ops.reshape(parameters, (3 * bins - 1, shape[0] * shape[1]))
+    """`spline` in array operations."""
+    found = _find_bins(columns, layer_outputs(given, weights)[-1], inverse)
+    y, slope = across_bin(*found.bin, inverse)
+    log_slope = ops.where(found.inside, ops.log(slope), ops.zeros_like(y))
+    return ops.where(found.inside, y, columns), ops.sum(log_slope, 0)
+
+
+def pullback(inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> list[Tensor]:
+    """The gradients of the inputs of `formula`, from those of its results. Autodiff would scatter and join."""
+    (columns, given, *weights), (d_y, d_log_det) = inputs, gradients
+    *layers, parameters = layer_outputs(given, weights)
+    found, zeros = _find_bins(columns, parameters, inverse=False), ops.zeros_like(columns)
+    d_inside = (ops.where(found.inside, each, zeros) for each in (d_y, d_log_det))
+    d_x, d_widths, d_heights, d_first, d_last = bin_gradient(found.x, *found.bin, *d_inside)
+    bins, rows = (found.raw.shape[0] + 1) // 3, np.arange(found.raw.shape[0])[:, None, None]
+    distance = ops.asarray(rows % bins, columns) - found.index
+    d_sizes = ops.where(rows < bins, by_place(distance, d_widths), by_place(distance, d_heights))
+    d_slopes = ops.where(distance == 0, d_last, ops.where(distance == -1, d_first, zeros))
+    d_raw = ops.where(rows < 2 * bins, d_sizes * positive_slope(found.raw), d_slopes)
+    d_parameters = ops.reshape(d_raw, ops.shape(parameters))
+    return [ops.where(found.inside, d_x, d_y), *pull_back(layers, weights, d_parameters)]
+
+
+@attrs.frozen(eq=False)
+class _Found:
+    """`x` is 0 where a column is not `inside`. `bin` has the arguments of `across_bin` for the bin at `index`."""
+
+    raw: Tensor
+    inside: Tensor
+    x: Tensor
+    index: Tensor
+    bin: tuple[Tensor, Sequence[Tensor], Sequence[Tensor], Tensor, Tensor]
+
+
+def _find_bins(columns: Tensor, parameters: Tensor, inverse: bool) -> _Found:
+    """Bins are on the leading axis, so that every operation runs along the batch."""
+    bins, shape = (parameters.shape[0] // columns.shape[0] + 1) // 3, ops.shape(columns)
+    raw, zeros = ops.reshape(parameters, (3 * bins - 1, *shape)), ops.zeros_like(columns)
     raw_widths, raw_heights, raw_slopes = ops.split(raw, (bins, bins, bins - 1))
-    running_sum, zeros = ops.asarray(np.tri(bins + 1, bins, -1), x), ops.zeros_like(x)
-    source, target = (running_sum @ positive(sizes) for sizes in (raw_widths, raw_heights))
-    source, target = (target, source) if inverse else (source, target)
-    inside, source_total = abs(x) < BOUND, source[bins]
-    place = (ops.where(inside, x, zeros) + BOUND) * source_total / (2 * BOUND)
-    ends = _ends_of_bin(source[1:bins] <= place)
+    source, target = map(_knots, (raw_heights, raw_widths) if inverse else (raw_widths, raw_heights))
+    inside = abs(columns) < BOUND
+    x = ops.where(inside, columns, zeros)
+    place = (x + BOUND) * source[bins] / (2 * BOUND)
+    index = ops.sum(ops.asarray(source[1:bins] <= place, columns), 0)
+    ends = _ends_of_bin(index)
     (left, right), (bottom, top) = ends(source), ends(target)
     first, last = ends(ops.concat([zeros[None], raw_slopes, zeros[None]]))
-    source, target = (left, right - left, source_total), (bottom, top - bottom, target[bins])
-    y, slope = across_bin(_into_unit_interval((place - left) / source[1]), source, target, first, last, inverse)
-    log_slope = ops.where(inside, ops.log(slope), zeros)
-    return ops.reshape(ops.where(inside, y, x), shape), ops.sum(ops.reshape(log_slope, shape), 0)
+    source, target = (left, right - left, source[bins]), (bottom, top - bottom, target[bins])
+    return _Found(raw, inside, x, index, (_into_unit_interval((place - left) / source[1]), source, target, first, last))
 
 
-def _ends_of_bin(passed: Tensor) -> Callable[[Tensor], list[Tensor]]:
-    """From the inner knots that each entry has `passed`, a function that picks a table's two values around it."""
-    count, index = ops.shape(passed)[1], ops.sum(ops.astype(passed, "int64"), 0)
-    start = index * ops.asarray(count, index) + ops.arange(count, index)
-    both = ops.concat([start, start + ops.asarray(count, index)])
-    return lambda table: ops.unstack(ops.reshape(ops.take(ops.reshape(table, (-1,)), both), (2, count)))
+def _knots(raw: Tensor) -> Tensor:
+    """Running sums from 0, as a product, which is the fastest way along a leading axis."""
+    bins, count, rows = ops.shape(raw)
+    running_sum = ops.asarray(np.tri(bins + 1, bins, -1), raw)
+    return ops.reshape(running_sum @ ops.reshape(positive(raw), (bins, count * rows)), (bins + 1, count, rows))
+
+
+def _ends_of_bin(index: Tensor) -> Callable[[Tensor], list[Tensor]]:
+    """A function that picks a table's two values around the bin of each entry."""
+    shape, index = ops.shape(index), ops.astype(ops.reshape(index, (-1,)), "int64")
+    count = ops.asarray(shape[0] * shape[1], index)
+    start = index * count + ops.arange(shape[0] * shape[1], index)
+    return lambda table: [ops.reshape(ops.take(ops.reshape(table, (-1,)), at), shape) for at in (start, start + count)]
 
 
 def _into_unit_interval(share: Tensor) -> Tensor:
@@ -121,6 +115,10 @@ def _kernel(inverse: bool) -> Kernel:
 
         return getattr(kernel, name)(*arguments)
 
+    # Once glibc has freed a chunk this large it keeps its heap, and stops paging in each step's arrays anew.
+    np.empty(2**25 - 2**16, np.uint8)
     if inverse:
         return Kernel(partial(formula, inverse=True), partial(compiled, "inverse"))
-    return Kernel(partial(formula, inverse=False), partial(compiled, "forward"), partial(compiled, "backward"))
+    return Kernel(
+        partial(formula, inverse=False), partial(compiled, "forward"), partial(compiled, "backward"), pullback
+    )

@@ -3,32 +3,32 @@
 The batch goes in blocks that fit in the cache, and each block in panels: see `lanes`.
 """
 
+import inspect
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import pairwise
 
 import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.plugins.flows import network_kernel
+from karush.core.errors import InputError
+from karush.plugins.flows import network_kernel, spline_bin
 from karush.plugins.flows.lanes import empty_panels, filled, from_panels, inlined, kernel, load, store, to_panels
-from karush.plugins.flows.spline import BOUND, KNEE, REACH, across_bin, positive, rise, run
+from karush.plugins.flows.spline_bin import BOUND, across_bin, bin_gradient, by_place, positive, positive_slope
 from karush.plugins.threads import map_blocks
 
 _BLOCK_CELLS = 2**18
 _FEWEST_BLOCK_ROWS = 256
 _FEWEST_BLOCKS_FOR_THREADS = 3
 
-for _shared in (positive, rise, run, across_bin):
+for _, _shared in inspect.getmembers(spline_bin, inspect.isfunction):
     inlined(_shared)
-
-# Once glibc has freed a chunk this large it keeps its heap, and stops paging in each step's arrays anew.
-np.empty(2**25 - 2**16, np.uint8)
 
 
 def forward(inputs: Sequence[Array], keep: bool, inverse: bool = False) -> tuple[list[Array], list[Array]]:
     """The results of `spline.spline(*inputs)`, and if asked to `keep` them, each block's panels for `backward`."""
-    columns, given, *weights = inputs
+    columns, given, *weights = _checked(inputs)
     results = np.empty((2 * len(columns), columns.shape[1]), columns.dtype)
 
     def block(rows: slice) -> list[Array]:
@@ -50,7 +50,7 @@ def backward(inputs: Sequence[Array], kept: Sequence[Array], gradients: Sequence
 
     def block(number: int) -> list[Array]:
         (x, *layers, raw), rows = kept[number * each : (number + 1) * each], blocks[number]
-        d_x, d_raw = np.empty_like(x), empty_panels(*raw.shape[:2], x.dtype)
+        d_x, d_raw = np.empty_like(x), empty_panels(len(raw), raw.shape[1], x.dtype)
         _pull_back(x, raw, to_panels(d_results[:, rows]), d_x, d_raw, _sizes(x, raw))
         d_first, d_weights = network_kernel.backward(layers, weights, d_raw)
         count = rows.stop - rows.start
@@ -62,6 +62,20 @@ def backward(inputs: Sequence[Array], kept: Sequence[Array], gradients: Sequence
 
 
 inverse = partial(forward, inverse=True)
+
+
+def _checked(inputs: Sequence[Array]) -> Sequence[Array]:
+    """The kernels check no index, and a conditioner may be the user's own."""
+    columns, given, *weights = inputs
+    widths = [len(each) for each in inputs[1::2]]
+    shapes = [shape for before, after in pairwise(widths) for shape in ((after, before), (after, 1))]
+    chained = [weight.shape for weight in weights] == shapes and given.shape[1:] == columns.shape[1:]
+    if not chained or widths[-1] % (3 * len(columns)) != 2 * len(columns):
+        raise InputError(
+            f"A spline of K bins needs (3K - 1) x {len(columns)} parameters for each of {columns.shape[1]} rows, but "
+            f"the shapes in its conditioner are {[each.shape[::-1] for each in inputs[1:]]}."
+        )
+    return inputs
 
 
 def _blocks(inputs: Sequence[Array]) -> list[slice]:
@@ -82,8 +96,8 @@ def _find_bin(x: Tensor, raw: Array, panel: int, column: int, side: int, sizes: 
     bins, zero = sizes.shape[1], filled(x, 0)
     columns, source_total, target_total = raw.shape[1] // (3 * bins - 1), zero, zero
     for k in range(bins):
-        width = positive(load(raw, panel, (side * bins + k) * columns + column), KNEE, REACH)
-        height = positive(load(raw, panel, ((1 - side) * bins + k) * columns + column), KNEE, REACH)
+        width = positive(load(raw, panel, (side * bins + k) * columns + column))
+        height = positive(load(raw, panel, ((1 - side) * bins + k) * columns + column))
         store(sizes, 0, k, width)
         store(sizes, 1, k, height)
         source_total, target_total = source_total + width, target_total + height
@@ -92,7 +106,11 @@ def _find_bin(x: Tensor, raw: Array, panel: int, column: int, side: int, sizes: 
     for k in range(bins):
         passed = knot <= place
         after = load(raw, panel, (2 * bins + k) * columns + column) if k < bins - 1 else zero
-        index, first, last = ops.where(passed, k, index), ops.where(passed, before, first), ops.where(passed, after, last)
+        index, first, last = (
+            ops.where(passed, k, index),
+            ops.where(passed, before, first),
+            ops.where(passed, after, last),
+        )
         left, width = ops.where(passed, knot, left), ops.where(passed, load(sizes, 0, k), width)
         bottom, height = ops.where(passed, level, bottom), ops.where(passed, load(sizes, 1, k), height)
         knot, level, before = knot + load(sizes, 0, k), level + load(sizes, 1, k), after
@@ -123,71 +141,13 @@ def _pull_back(columns: Array, raw: Array, d_results: Array, d_columns: Array, d
             inside = abs(x) < BOUND
             x, d_log_slope = ops.where(inside, x, 0), ops.where(inside, load(d_results, panel, count), 0)
             index, t, source, target, first, last = _find_bin(x, raw, panel, column, 0, sizes)
-            d_x, d_widths, d_heights, d_first, d_last = _bin_gradient(
+            d_x, d_widths, d_heights, d_first, d_last = bin_gradient(
                 x, t, source, target, first, last, ops.where(inside, d_y, 0), d_log_slope
             )
             store(d_columns, panel, column, ops.where(inside, d_x, d_y))
             for k in range(bins):
-                _spread(raw, panel, k * count + column, k - index, d_widths, d_raw)
-                _spread(raw, panel, (bins + k) * count + column, k - index, d_heights, d_raw)
+                for row, d_sizes in ((k * count + column, d_widths), ((bins + k) * count + column, d_heights)):
+                    store(d_raw, panel, row, by_place(k - index, d_sizes) * positive_slope(load(raw, panel, row)))
             for k in range(bins - 1):
                 d_slope = ops.where(index == k, d_last, ops.where(index == k + 1, d_first, 0))
                 store(d_raw, panel, (2 * bins + k) * count + column, d_slope)
-
-
-@inlined
-def _spread(raw: Array, panel: int, row: int, distance: Tensor, d_sizes: Tensor, d_raw: Array) -> None:
-    """Give a raw width or height its gradient, by whether it lies before, at or after the chosen bin."""
-    d_size = ops.where(distance < 0, d_sizes[0], ops.where(distance > 0, d_sizes[2], d_sizes[1]))
-    store(d_raw, panel, row, d_size * _positive_slope(load(raw, panel, row)))
-
-
-@inlined
-def _positive_slope(raw: Tensor) -> Tensor:
-    base, lean = KNEE + abs(raw), REACH * raw
-    below = base - lean
-    return 4 * KNEE * REACH * (base + lean) / (below * below * below)
-
-
-@inlined
-def _bin_gradient(
-    x: Tensor,
-    t: Tensor,
-    source: Tensor,
-    target: Tensor,
-    raw_first: Tensor,
-    raw_last: Tensor,
-    d_y: Tensor,
-    d_log_slope: Tensor,
-) -> Tensor:
-    """The gradients of `x`, of the widths and the heights before, at and after its bin, and of the two raw slopes."""
-    (_, width, widths), (bottom, height, heights) = source, target
-    first, last = positive(raw_first, KNEE, REACH), positive(raw_last, KNEE, REACH)
-    chord, d_bottom = height * widths / (width * heights), 2 * BOUND * d_y / heights
-    share = rise(t, chord, first, last)[0]
-    d_t, d_chord, d_first, d_last = _rise_gradient(t, share, chord, first, last, d_bottom * height, d_log_slope)
-    d_left, d_log_chord = -d_t / width, d_chord * chord
-    d_widths = d_log_chord / widths - d_left * (x + BOUND) / (2 * BOUND)
-    d_heights = -(d_log_chord + d_bottom * (bottom + share * height)) / heights
-    return (
-        -d_left * widths / (2 * BOUND),
-        (d_widths + d_left, d_widths + d_left * t - d_log_chord / width, d_widths),
-        (d_heights + d_bottom, d_heights + d_bottom * share + d_log_chord / height, d_heights),
-        d_first * _positive_slope(raw_first),
-        d_last * _positive_slope(raw_last),
-    )
-
-
-@inlined
-def _rise_gradient(
-    t: Tensor, share: Tensor, chord: Tensor, first: Tensor, last: Tensor, d_share: Tensor, d_log_slope: Tensor
-) -> Tensor:
-    """The gradients of the arguments of `rise`, from those of its `share` and of the log of its slope."""
-    u = 1 - t
-    scale = 1 / (chord * (t * t + u * u) + (first + last) * t * u)
-    d_below, d_above = (d_share * (1 - share) - 2 * d_log_slope) * scale, (-d_share * share - 2 * d_log_slope) * scale
-    d_top = d_log_slope / (last * t * t + 2 * chord * t * u + first * u * u)
-    d_t = d_below * (2 * chord * t + first * (u - t)) + d_above * (last * (u - t) - 2 * chord * u)
-    d_t += 2 * d_top * (last * t + chord * (u - t) - first * u)
-    d_chord = d_below * t * t + d_above * u * u + 2 * (d_top * t * u + d_log_slope / chord)
-    return d_t, d_chord, (d_below * t + d_top * u) * u, (d_above * u + d_top * t) * t

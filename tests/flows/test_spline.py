@@ -1,18 +1,38 @@
-"""The spline's formula, its compiled kernel, and the routes that torch takes between them."""
+"""The spline's formula, its compiled kernel, and the routes that each framework takes between them."""
+
+from itertools import pairwise
 
 import numpy as np
 import pytest
+import tensorflow as tf
+import threadpoolctl
 import torch
 
 import karush as ks
 from karush import flows, ops
-from karush.plugins.flows import spline, spline_kernel
+from karush.plugins.flows import spline, spline_bin, spline_kernel
 
 
 def case(spread=3.0, dtype="float64", rows=300, bins=6):
     random = np.random.default_rng(0)
     shapes = (2, rows), (2 * (3 * bins - 1), rows)
     return random.normal(0, 3, shapes[0]).astype(dtype), random.normal(0, spread, shapes[1]).astype(dtype)
+
+
+def conditioned(rows, inputs=3, hidden=(17, 7), dtype="float64"):
+    """No size is a multiple of the lanes or of a tile."""
+    random, widths = np.random.default_rng(1), (inputs, *hidden, 2 * (3 * 5 - 1))
+    shapes = [shape for before, after in pairwise(widths) for shape in ((after, before), (after, 1))]
+    weights = [random.normal(0, 0.4, shape) for shape in shapes]
+    return [each.astype(dtype) for each in (*np.split(random.normal(0, 2.5, (2 + inputs, rows)), [2]), *weights)]
+
+
+def by_autodiff(arrays):
+    """The results and gradients of the formula in float64, with no kernel and no analytic derivative."""
+    tensors = [torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in arrays]
+    moved, log_det = spline.formula(*tensors, inverse=False)
+    pulled = torch.autograd.grad((moved.sin().sum(0) + log_det).sum(), tensors)
+    return [each.detach().numpy() for each in (moved, log_det, *pulled)]
 
 
 def total(columns, *conditioner, inverse=False):
@@ -29,7 +49,7 @@ def gradients(backend, arrays, inverse=False):
 
 def test_one_bin_by_hand():
     # Two equal bins, with the slope d at the middle knot. Halfway along the second, the rise is (1 + d) / (3 + d).
-    slope = spline.positive(1.0)
+    slope = spline_bin.positive(1.0)
     moved, _ = spline.formula(np.array([[2.0]]), np.array([[0.0], [0], [0], [0], [1]]), inverse=False)
     assert moved[0, 0] == pytest.approx(4 * (1 + slope) / (3 + slope))
 
@@ -41,6 +61,66 @@ def test_the_kernel_equals_the_formula_on_every_backend(backend, inverse, bins):
     compiled = (spline_kernel.inverse if inverse else spline_kernel.forward)(arrays, False)[0]
     for ours, expected in zip(spline.formula(*map(backend.tensor, arrays), inverse=inverse), compiled, strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-10)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-11), ("float32", 2e-4)])
+@pytest.mark.parametrize("sizes", [(0,), (1,), (37,), (37, 0, ()), (37, 33, ())])
+def test_the_conditioner_in_the_kernel_equals_autodiff(backend, sizes, dtype, tolerance):
+    arrays = conditioned(*sizes, dtype=dtype)
+    ours = *spline.spline(*map(backend.tensor, arrays)), *gradients(backend, arrays)
+    for found, expected in zip(ours, by_autodiff(arrays), strict=True):
+        np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max(initial=1))
+
+
+def test_many_blocks_give_one_answer_on_any_number_of_threads():
+    arrays, torch_backend = conditioned(3001, hidden=(400,)), ks.get_backend(backend="torch")
+    with threadpoolctl.threadpool_limits(1):
+        alone = gradients(torch_backend, arrays)
+    with threadpoolctl.threadpool_limits(2):
+        shared = gradients(torch_backend, arrays)
+    for one, other, expected in zip(alone, shared, by_autodiff(arrays)[2:], strict=True):
+        np.testing.assert_array_equal(one, other)
+        np.testing.assert_allclose(one, expected, atol=1e-11 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("route", ["eager", "xla"])
+def test_tensorflow_has_first_second_and_forward_derivatives(route):
+    columns, *others = arrays = conditioned(3, hidden=(4,))
+
+    def derivatives(x):
+        def value(x):
+            return total(x, *map(tf.constant, others))
+
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = value(x)
+            first = inner.gradient(y, x)
+        with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as accumulator:
+            y = value(x)
+        return first, outer.gradient(first, x), accumulator.jvp(y)
+
+    signature = [tf.TensorSpec((2, None), tf.float64)]
+    run = derivatives if route == "eager" else tf.function(derivatives, signature, False, jit_compile=True)
+    first, second, forward = run(tf.constant(columns))
+    below, above = (by_autodiff([columns + step, *others])[2] for step in (-1e-6, 1e-6))
+    np.testing.assert_allclose(first, by_autodiff(arrays)[2], atol=1e-11)
+    np.testing.assert_allclose(second, (above - below) / 2e-6, atol=1e-6)
+    np.testing.assert_allclose(forward, np.sum(first, 0), atol=1e-11)
+
+
+@pytest.mark.parametrize("shapes", [[(10, 39)], [(9, 40)], [(3, 40), (10, 4), (10, 1)]])
+def test_the_kernel_refuses_shapes_that_would_take_it_out_of_bounds(shapes):
+    with pytest.raises(ks.InputError, match="x 2 parameters for each of 40 rows"):
+        spline_kernel.forward([np.zeros(shape) for shape in [(2, 40), *shapes]], keep=False)
+
+
+def test_the_pullback_in_ops_equals_autodiff():
+    arrays = conditioned(37)
+    moved, log_det, *expected = by_autodiff(arrays)
+    for found, wanted in zip(spline.pullback(arrays, (np.cos(moved), np.ones_like(log_det))), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-10)
 
 
 @pytest.mark.parametrize("inverse", [False, True])
