@@ -60,7 +60,7 @@ def test_adult_from_its_raw_files(command, backend, folder):
 
 def test_the_flag_comes_before_the_job_and_the_job_before_the_variable(fit, monkeypatch):
     used = []
-    monkeypatch.setattr(ConstrainedClassifier, "fit", lambda *_: used.append(ks.get_backend().name) or exit(0))
+    monkeypatch.setattr(ConstrainedClassifier, "fit_parts", lambda *_: used.append(ks.get_backend().name) or exit(0))
     monkeypatch.setenv("KARUSH_BACKEND", "tensorflow")
     fit(DATA + MODEL)
     fit('backend = "torch"\n' + DATA + MODEL)

@@ -5,6 +5,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from scipy import sparse
 
 import karush as ks
 from karush.tables.encoder import TableEncoder
@@ -122,3 +123,21 @@ def test_merged_spellings_and_left_out_columns_are_told():
 def test_features_do_not_depend_on_the_order_of_the_training_columns():
     table, backwards = as_table(pd.DataFrame(COLUMNS)), dict(reversed(COLUMNS.items()))
     np.testing.assert_array_equal(fitted(backwards).features(table), fitted(COLUMNS).features(table))
+
+
+def test_a_long_frame_gives_the_same_numbers_as_a_short_one():
+    long = pd.DataFrame({name: values * 600 for name, values in COLUMNS.items()})
+    for frame in (long, long.astype({"colour": "category"}), pl.from_pandas(long), pa.table(long)):
+        np.testing.assert_array_equal(fitted(COLUMNS).matrix(as_table(frame)), MATRIX * 600)
+    mixed = as_table(pd.DataFrame({"code": ["a"] * 2400 + [7]}))
+    assert TableEncoder.fit(mixed, {}).columns[0].levels == ["7", "a"]
+
+
+@pytest.mark.parametrize("cells", [50, 10**6])
+def test_a_sparse_matrix_is_its_dense_array(monkeypatch, cells):
+    monkeypatch.setattr("karush.tables.table.PART_CELLS", cells)
+    dense = np.random.default_rng(0).poisson(0.3, (100, 10)).astype(float)
+    table = as_table(sparse.csr_array(dense))
+    found = TableEncoder.fit(table, {}).features(table.take(slice(30, 200)))
+    np.testing.assert_allclose(found, ((dense - dense.mean(0)) / dense.std(0))[30:], atol=1e-6)
+    np.testing.assert_array_equal(fitted(dense).matrix(as_table(pd.DataFrame(dense))), dense)

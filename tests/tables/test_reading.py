@@ -61,7 +61,7 @@ SAME = {
 def read(tmp_path):
     def read(text, name="table.csv", **notation):
         (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
-        return reading.read_table(tmp_path / name, ["age", "zip"], Notation(**notation))
+        return reading.TableFile(tmp_path / name, ["age", "zip"], Notation(**notation)).first
 
     return read
 

@@ -25,7 +25,9 @@ app = typer.Typer(
 
 Backend = Annotated[str | None, Option(metavar="NAME", help="torch or tensorflow.")]
 Model = Annotated[Path, Argument(help="A model that `karush fit` or an estimator saved.")]
-Data = Annotated[Path, Argument(help="A CSV or Parquet file. Columns are matched by name.")]
+Data = Annotated[
+    Path, Argument(help="A CSV or Parquet file, or a folder of Parquet files. Columns are matched by name.")
+]
 Output = Annotated[Path | None, Option(help="A .csv or .parquet file. The default is CSV on standard output.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Decimal = Annotated[str | None, Option(metavar="MARK", help="The decimal mark, if the file does not show it: . or ,")]

@@ -1,19 +1,24 @@
 """`karush fit`: from a job file to a saved model and a report."""
 
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
 import attrs
+import numpy as np
 
 from karush.cli.job import Job, check_outputs, check_page, read_job
 from karush.cli.models import dropped_columns, estimator_for
-from karush.cli.using import assess, labelled
+from karush.cli.using import assess, labelled, weights_in
 from karush.core.dispatch import get_backend, use_backend
 from karush.core.errors import InfeasibleError, InputError
 from karush.estimators import ConstrainedClassifier
-from karush.estimators.base import TableEstimator
+from karush.estimators.base import Labelled, TableEstimator
+from karush.plugins.training.workers import workers
 from karush.report import Assessment, ClassifierAssessment, Report
-from karush.tables.reading import read_table
+from karush.tables.reading import TableFile
+from karush.tables.survey import survey
 from karush.tables.table import Table
 from karush.tables.writing import is_table
 from karush.terminal import Exit, show, show_json, tell
@@ -22,15 +27,20 @@ from karush.terminal import Exit, show, show_json, tell
 def run_job(path: Path, backend: str | None, as_json: bool) -> int:
     job = read_job(path)
     files = _Files.of(job, path)
-    chosen = get_backend(backend=backend or job.backend)
-    table = read_table(files.train, [*job.data.roles.values(), *job.data.drop], job.data.notation())
-    held_out = read_table(files.test, list(table.columns), job.data.notation()) if files.test else None
-    with use_backend(chosen):
-        estimator = _fit(job, table, held_out)
+    with use_backend(get_backend(backend=backend or job.backend)):
+        is_chief = workers().is_chief
+        if not is_chief:
+            warnings.simplefilter("ignore")
+        train = TableFile(files.train, [*job.data.roles.values(), *job.data.drop], job.data.notation())
+        held_out = TableFile(files.test, list(train.first.columns), job.data.notation()) if files.test else None
+        estimator = _fit(job, train, held_out)
+    if not is_chief:
+        # Even after an infeasible fit, or torchrun would stop the chief before its report.
+        return 0
     failure = _infeasibility(estimator)
     if not failure:
         estimator.save(files.model)
-    assessments, unusable = _assessments(estimator, table, held_out)
+    assessments, unusable = _assessments(estimator, train, held_out)
     report = Report(f"The job {path.name}", assessments, estimator.history_, estimator.constraint_names)
     report.save(files.report)
 
@@ -65,26 +75,39 @@ class _Files:
         return cls(train, test, model, report)
 
 
-def _fit(job: Job, table: Table, held_out: Table | None) -> TableEstimator:
-    estimator, roles = estimator_for(job, table), job.data.roles
-    features, y, weights = labelled(estimator, table, roles)
-    features = features.without(dropped_columns(job, estimator, table) & features.columns.keys())
+def _fit(job: Job, train: TableFile, held_out: TableFile | None) -> TableEstimator:
+    roles = job.data.roles
+    table = train.first if train.is_whole else survey((_counted(part, roles) for part in train), job.data.target)
+    estimator = estimator_for(job, table)
+    dropped = dropped_columns(job, estimator, table)
+
+    def rows_in(part: Table) -> Labelled:
+        rows = labelled(estimator, part, roles)
+        return attrs.evolve(rows, table=rows.table.without(dropped & rows.table.columns.keys()))
+
+    surveyed = rows_in(table)
     if held_out:
-        held_out.without([*features.columns, *roles.values()])  # A missing column shows now, and not after the fit.
-    estimator.fit(features, y, weights).roles_ = roles
+        # A missing column shows now, and not after the fit.
+        held_out.first.without([*surveyed.table.columns, *roles.values()])
+    estimator.fit_parts(surveyed, [surveyed] if train.is_whole else map(rows_in, train)).roles_ = roles
     return estimator
 
 
+def _counted(table: Table, roles: Mapping[str, str]) -> Table:
+    weights = weights_in(table, roles)
+    return table if weights is None else table.take(np.flatnonzero(weights))
+
+
 def _assessments(
-    estimator: TableEstimator, table: Table, held_out: Table | None
+    estimator: TableEstimator, train: TableFile, held_out: TableFile | None
 ) -> tuple[list[Assessment], str | None]:
     """Test rows that cannot be used do not cost the fit its report. The second result says what was wrong."""
-    assessments = [_as_training(estimator, assess(estimator, table, f"the training data, {table.source}"))]
+    assessments = [_as_training(estimator, assess(estimator, train, f"the training data, {train.first.source}"))]
     if held_out:
         try:
-            assessments.append(assess(estimator, held_out, f"the test data, {held_out.source}"))
+            assessments.append(assess(estimator, held_out, f"the test data, {held_out.first.source}"))
         except InputError as error:
-            return assessments, f"The report leaves out {held_out.source}: {error}"
+            return assessments, f"The report leaves out {held_out.first.source}: {error}"
     return assessments, None
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import attrs
 
 from karush.core.errors import InputError, check_choice, check_options
+from karush.tables.reading import is_parquet
 from karush.tables.table import Notation
 
 Section = TypeVar("Section")
@@ -68,6 +69,8 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
         for other in taken:
             if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
                 raise InputError(f"Writing {path} would overwrite {other}, which this command also uses.")
+            if is_parquet(path) and path.resolve().is_relative_to(other.resolve()):
+                raise InputError(f"Writing {path} would add to the rows of {other}, which this command reads.")
         taken.append(path)
 
 

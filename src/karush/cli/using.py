@@ -1,8 +1,7 @@
 """`karush predict`, `evaluate` and `sample`: the commands that use a saved model."""
 
-import gc
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -16,10 +15,10 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.storage import load
 from karush.estimators import ConstrainedClassifier, DIGLMClassifier, DIGLMRegressor
-from karush.estimators.base import TableEstimator, is_missing
+from karush.estimators.base import Labelled, TableEstimator, is_missing
 from karush.report import Assessment, Report
-from karush.tables.columns import plain_values
-from karush.tables.reading import Chunk, read_chunks, read_table
+from karush.tables.columns import distinct_values, plain_values
+from karush.tables.reading import Chunk, TableFile, read_chunks
 from karush.tables.table import Notation, Table
 from karush.tables.writing import Extended, is_table, write_chunks
 from karush.terminal import Exit, counting, show, show_json, tell
@@ -44,7 +43,6 @@ class Source:
 def predict(source: Source, output: Path | None, column: str, details: bool, as_json: bool) -> None:
     _check_output(output, as_json, source.model, source.data)
     estimator, unseen = source.estimator, _Unseen()
-    gc.freeze()  # Or every chunk's lists would make the collector walk the whole framework again.
 
     def extend(chunk: Chunk) -> Extended:
         added = {column: estimator.predict(chunk.table), **(estimator.details(chunk.table) if details else {})}
@@ -66,8 +64,8 @@ def evaluate(source: Source, target: str | None, page: Path | None, as_json: boo
     estimator.roles_ |= {"target": target} if target else {}
     if "target" not in estimator.roles_:
         raise InputError(f"{source.model} does not know the name of its label column. Pass --target.")
-    table = read_table(source.data, [*estimator.needed_columns, *estimator.roles_.values()], source.notation)
-    assessment = assess(estimator, table, source.data.name)
+    file = TableFile(source.data, [*estimator.needed_columns, *estimator.roles_.values()], source.notation)
+    assessment = assess(estimator, file, source.data.name)
     if page:
         Report(f"The model {source.model.name}", [assessment], estimator.history_, estimator.constraint_names).save(
             page
@@ -107,13 +105,20 @@ def sample(
         show_json({"rows": rows, "output": str(output)})
 
 
-def labelled(estimator: TableEstimator, table: Table, roles: Mapping[str, str]) -> tuple[Table, Array, Array | None]:
+def labelled(estimator: TableEstimator, table: Table, roles: Mapping[str, str]) -> Labelled:
     """The features, labels and weights in a table."""
     target = roles["target"]
     y = table.numbers(target) if is_regressor(estimator) else class_labels(table, target)
     if isinstance(estimator, ConstrainedClassifier) and (missing := is_missing(y)).any():
         raise table.error(target, int(missing.argmax()), "is no label. Remove the row if it holds units or totals.")
-    return table.without(roles.values()), y, table.numbers(roles["weights"]) if "weights" in roles else None
+    return Labelled(table.without(roles.values()), y, weights_in(table, roles))
+
+
+def weights_in(table: Table, roles: Mapping[str, str]) -> Array | None:
+    weights = table.numbers(roles["weights"]) if "weights" in roles else None
+    if weights is not None and not (fine := weights >= 0).all():
+        raise table.error(roles["weights"], int(fine.argmin()), "is no weight, which is a number of at least 0.")
+    return weights
 
 
 def class_labels(table: Table, target: str) -> Array:
@@ -125,17 +130,29 @@ def class_labels(table: Table, target: str) -> Array:
     return labels
 
 
-def assess(estimator: TableEstimator, table: Table, title: str) -> Assessment:
-    unseen = _Unseen()
-    unseen.note(estimator, table)
-    unseen.tell()
-    features, y, weights = labelled(estimator, table, estimator.roles_)
-    if (classes := getattr(estimator, "classes_", None)) is not None:
-        known = {None, *classes.tolist()}
-        for row, label in enumerate(plain_values(Table({"y": y}, table.places), "y", classes.tolist()).tolist()):
-            if label not in known:
-                raise table.error(estimator.roles_["target"], row, f"is not among the labels {classes.tolist()}.")
-    return estimator.assess(features, y, weights, title=title)
+def assess(estimator: TableEstimator, parts: Iterable[Table], title: str) -> Assessment:
+    def checked() -> Iterator[Labelled]:
+        unseen, has_weight = _Unseen(), False
+        for table in parts:
+            unseen.note(estimator, table)
+            rows = labelled(estimator, table, estimator.roles_)
+            _check_labels(estimator, table, rows.y)
+            has_weight |= rows.weights is None or bool(rows.weights.any())
+            yield rows
+        unseen.tell()
+        if not has_weight:
+            raise InputError("Every weight is zero, so no row is left.")
+
+    return estimator.assess_parts(checked(), title)
+
+
+def _check_labels(estimator: TableEstimator, table: Table, y: Array) -> None:
+    if hasattr(estimator, "classes_"):
+        classes = estimator.classes_.tolist()
+        labels, positions = distinct_values(Table({"y": y}, table.places), "y", classes)
+        if not (known := np.array([label in {None, *classes} for label in labels.tolist()])).all():
+            row = int(known[positions].argmin())
+            raise table.error(estimator.roles_["target"], row, f"is not among the labels {classes}.")
 
 
 @attrs.frozen

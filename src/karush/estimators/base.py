@@ -2,7 +2,8 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -18,13 +19,31 @@ from karush.core.errors import InputError
 from karush.core.solver import History
 from karush.core.storage import Record, Saveable, encode
 from karush.plugins.models.inputs import row_weights
+from karush.plugins.training.streams import spool
 from karush.report import Assessment, Report
-from karush.tables.columns import plain_values
+from karush.tables import coded
 from karush.tables.encoder import TableEncoder
 from karush.tables.table import Table, as_column, as_table
 
-_BLOCK_ROWS = 50_000
-_CHECKED_ROWS = 200
+_CHECKED_ROWS, _FEWEST_CHECKED = 200, 20
+
+
+@attrs.frozen(eq=False)
+class Labelled:
+    """Rows with their labels and weights. `given` is the table in the user's own form."""
+
+    table: Table
+    y: Array
+    weights: Array | None = None
+    given: Any = None
+
+    @property
+    def counted_labels(self) -> Array:
+        return self.y if self.weights is None else self.y[self.weights > 0]
+
+    def parts(self) -> Iterator["Labelled"]:
+        for rows in self.table.parts():
+            yield Labelled(self.table.take(rows), self.y[rows], None if self.weights is None else self.weights[rows])
 
 
 class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
@@ -53,9 +72,22 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
         """The columns that `predict` reads."""
         return self.encoder_.names if self.encoder_ else []
 
-    @abstractmethod
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        rows = self._begin(X, y, sample_weight)
+        self._fit(rows, self._parts(rows))
+        return self
+
+    def fit_parts(self, survey: Labelled, parts: Iterable[Labelled]) -> Self:
+        """Fit on rows that come in parts. The encoder learns from `survey`, which must have each of the labels."""
+        self._fit(self._begin(survey.table, survey.y, survey.weights), parts)
+        return self
+
     def assess(self, X: Any, y: Any, sample_weight: Any = None, *, title: str = "the rows given") -> Assessment:
         """What a report says of these labelled rows."""
+        return self.assess_parts(self._parts(self._labelled(X, y, sample_weight)), title)
+
+    @abstractmethod
+    def assess_parts(self, parts: Iterable[Labelled], title: str) -> Assessment: ...
 
     @abstractmethod
     def details(self, X: Any) -> dict[str, Array]:
@@ -99,10 +131,16 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
         return tags
 
-    def _begin(self, X: Any, y: Any, sample_weight: Any) -> tuple[Table, Array, Array | None]:
+    @abstractmethod
+    def _fit(self, survey: Labelled, parts: Iterable[Labelled]) -> None: ...
+
+    def _parts(self, rows: Labelled) -> Iterable[Labelled]:
+        return rows.parts()
+
+    def _begin(self, X: Any, y: Any, sample_weight: Any) -> Labelled:
         """Check the arguments of `fit`, and forget any earlier one."""
         self.model_: Any = None
         try:
@@ -117,7 +155,11 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
         if table.named:
             self.feature_names_in_ = np.array(list(table.columns), object)
         self.roles_ = {"target": y.name} if isinstance(getattr(y, "name", None), str) and y.name else {}
-        return table, self._labels(y, table.rows), weights_of(sample_weight, table.rows)
+        return Labelled(table, self._labels(y, table.rows), _weights(sample_weight, table.rows), X)
+
+    def _labelled(self, X: Any, y: Any, sample_weight: Any) -> Labelled:
+        table = self._table(X)
+        return Labelled(table, self._labels(y, table.rows), _weights(sample_weight, table.rows), X)
 
     def _labels(self, y: Any, rows: int) -> Array:
         if y is None:
@@ -143,27 +185,32 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
 
     def _by_blocks(self, function: Callable[[Table], Array], X: Any) -> Array:
         table = self._table(X)
-        self._warn_if_unlike(table.take(slice(_CHECKED_ROWS)))
-        starts = range(0, max(table.rows, 1), _BLOCK_ROWS)
-        return np.concatenate([function(table.take(slice(start, start + _BLOCK_ROWS))) for start in starts])
+        if table.rows >= _FEWEST_CHECKED:
+            self._warn_if_unlike(table.take(slice(_CHECKED_ROWS)))
+        parts = list(table.parts())
+        return np.concatenate([function(table.take(rows) if len(parts) > 1 else table) for rows in parts])
 
     def _warn_if_unlike(self, table: Table) -> None:
-        for name, unseen in self.encoder_.unseen(table).items() if self.encoder_ and table.rows >= 20 else ():
+        for name, unseen in self.encoder_.unseen(table).items() if self.encoder_ else ():
             if unseen.mean() > 0.5:
                 warnings.warn(
                     f"Most rows of the column {name!r} hold values or gaps that the fit never saw.", stacklevel=2
                 )
-
-    def _known_labels(self, y: Any, rows: int) -> Array:
-        """Labels as the fit spelt them."""
-        return plain_values(Table({"y": self._labels(y, rows)}, np.arange(rows)), "y", self.classes_.tolist())
 
     def _seed(self) -> int:
         given = self.random_state
         return int(given if isinstance(given, Integral) else check_random_state(given).randint(2**31))
 
 
-def weights_of(sample_weight: Any, rows: int) -> Array | None:
+def gathered(batches: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """One batch as it is. More go to temporary files, from which a fit reads only what it needs at the time."""
+    batches = iter(batches)
+    if len(first := list(islice(batches, 2))) == 1:
+        return first[0]
+    return spool(**dict.fromkeys(first[0]) | {"x": chain(first, batches)})
+
+
+def _weights(sample_weight: Any, rows: int) -> Array | None:
     if sample_weight is not None and not np.any(as_column(sample_weight)):
         raise InputError("Every sample_weight is zero, so no row is left.")
     return None if sample_weight is None else row_weights(as_column(sample_weight), rows)
@@ -174,6 +221,7 @@ def classes_of(y: Array) -> Array:
     known = y[~is_missing(y)]
     if y.dtype.kind == "O" and not any(isinstance(label, str) for label in known):
         known = np.array(known.tolist())
+    known = coded.distinct(known)[0] if known.dtype.kind == "O" else known
     check_classification_targets(known)
     if len(classes := np.unique(known)) < 2:
         raise InputError(f"A classifier needs two classes or more, but y has {len(classes)} class.")

@@ -1,6 +1,6 @@
 """A classifier for raw tables that meets stated requirements."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,11 +13,13 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.storage import Record
 from karush.estimators import wrapping
-from karush.estimators.base import TableEstimator, classes_of, weights_of
+from karush.estimators.base import Labelled, TableEstimator, classes_of, gathered
 from karush.plugins.models.mlp import MLP
+from karush.plugins.training import lazy
+from karush.plugins.training.spool import viewed
 from karush.report import ClassifierAssessment, group_rates
 from karush.tables import cells
-from karush.tables.columns import plain_values
+from karush.tables.columns import distinct_values, plain_values
 from karush.tables.encoder import TableEncoder
 from karush.tables.table import Table, without_columns
 
@@ -101,22 +103,6 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
     def constraint_names(self) -> tuple[str, ...]:
         return tuple(self.model_.candidates.constraints)
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        table, y, weights = self._begin(X, y, sample_weight)
-        problem, seed = self.problem, self._seed()
-        self.classes_ = classes_of(y if weights is None else y[weights > 0])
-        self.groups_ = self._find_groups(problem, table)
-        self.encoder_ = self._fit_encoder(table, weights)
-        data = rates.Dataset(self._features(table, X), y, self._groups(table, problem.columns), weights)
-        validation: Any = self.validation
-        if self.estimator is not None:
-            self.estimator_, data, validation = wrapping.fit(self.estimator, data, validation, self.confidence, seed)
-        self.unconstrained_ = None
-        if self.compare and problem.subject_to:
-            self.unconstrained_ = self._fit(rates.RateProblem(problem.minimize, maximize=problem.maximize), data, seed)
-        self.model_ = self._fit(problem, data, seed, validation=validation, confidence=self.confidence)
-        return self
-
     def predict(self, X: Any) -> Array:
         """A label for each row, the same in any order or batch."""
         return self._apply("predict", X).astype(self.classes_.dtype)
@@ -133,18 +119,16 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
 
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> rates.Verdict:
         """Count the objective and the constraints on these rows."""
-        verdict: rates.Verdict = self.model_.evaluate(**self._labelled(X, y, sample_weight))
+        verdict: rates.Verdict = self.model_.evaluate(**self._given(X, y, sample_weight))
         return verdict
 
     def certify(self, X: Any, y: Any, sample_weight: Any = None, *, confidence: float = 0.95) -> rates.Certificate:
         """Bound the constraints on the population, from rows that played no part in the fit."""
-        found: rates.Certificate = self.model_.certify(**self._labelled(X, y, sample_weight), confidence=confidence)
+        found: rates.Certificate = self.model_.certify(**self._given(X, y, sample_weight), confidence=confidence)
         return found
 
-    def assess(
-        self, X: Any, y: Any, sample_weight: Any = None, *, title: str = "the rows given"
-    ) -> ClassifierAssessment:
-        rows = self._labelled(X, y, sample_weight)
+    def assess_parts(self, parts: Iterable[Labelled], title: str) -> ClassifierAssessment:
+        rows = self._arguments(parts)
         verdict, decisions = self.model_.evaluate(**rows), self.model_.predict(rows["x"], groups=rows["groups"])
         groups = {name: rows["groups"][name] for name in self.model_.problem.sliced_by}
         by_group = group_rates(rows["y"], decisions, self.model_.classes, groups, rows["weights"])
@@ -169,8 +153,29 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
             loaded.estimator = loaded.estimator_ = architecture
         return loaded
 
-    def _find_groups(self, problem: rates.RateProblem, table: Table) -> dict[str, list[Any]]:
-        """For each group column, the values that its cells may spell: first as the problem or the labels do."""
+    def _fit(self, survey: Labelled, parts: Iterable[Labelled]) -> None:
+        problem, seed = self.problem, self._seed()
+        self.classes_ = classes_of(survey.counted_labels)
+        self.groups_ = self._named_groups(problem)
+        self._note_groups(survey.table)
+        self.encoder_ = self._fit_encoder(survey.table, survey.weights)
+
+        def noted() -> Iterator[Labelled]:
+            for part in parts:
+                self._note_groups(part.table)
+                yield part
+
+        data, validation = rates.Dataset(**self._arguments(noted())), self.validation
+        if self.estimator is not None:
+            self.estimator_, data, validation = wrapping.fit(self.estimator, data, validation, self.confidence, seed)
+        self.unconstrained_ = None
+        if self.compare and problem.subject_to:
+            free = rates.RateProblem(problem.minimize, maximize=problem.maximize)
+            self.unconstrained_ = self._train(free, data, seed)
+        self.model_ = self._train(problem, data, seed, validation=validation, confidence=self.confidence)
+
+    def _named_groups(self, problem: rates.RateProblem) -> dict[str, list[Any]]:
+        """For each group column, the values that the problem or the labels spell."""
         named: dict[str, list[Any]] = {name: [] for name in problem.columns}
         for rate in problem.rates:
             for name, values in (*rate.where, *([(rate.baseline, self.classes_.tolist())] if rate.baseline else [])):
@@ -179,10 +184,12 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
             raise InputError(
                 "An estimator's constraints name columns of X. For arrays or other data sets, use rates.fit."
             )
-        return {
-            name: list(dict.fromkeys([*known, *plain_values(table, name, known).tolist()]))
-            for name, known in named.items()
-        }
+        return named
+
+    def _note_groups(self, table: Table) -> None:
+        """The first spelling of each group stands for all later ones."""
+        for name, known in self.groups_.items():
+            self.groups_[name] = list(dict.fromkeys([*known, *distinct_values(table, name, known)[0].tolist()]))
 
     def _groups(self, table: Table, names: Sequence[str]) -> dict[str, Array]:
         return {name: plain_values(table, name, self.groups_[name]) for name in names}
@@ -201,7 +208,7 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
             return self.encoder_.features(table)
         return without_columns(X, wrapping.unwanted(self.estimator, table, () if self.use_groups else self.groups_))
 
-    def _fit(self, problem: rates.RateProblem, data: rates.Dataset, seed: int, **options: Any) -> rates.Classifier:
+    def _train(self, problem: rates.RateProblem, data: rates.Dataset, seed: int, **options: Any) -> rates.Classifier:
         for name in ("selector", "surrogate", "steps", "batch_size", "optimizer", "on_infeasible", "backend"):
             options[name] = getattr(self, name)
         outputs = len(self.classes_) if len(self.classes_) > 2 else 1
@@ -241,11 +248,26 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
         table = self._table(X)
         return self._by_blocks(apply, table) if self.encoder_ else apply(table)
 
-    def _labelled(self, X: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
-        table = self._table(X)
-        return {
-            "x": self._features(table, X),
-            "y": self._known_labels(y, table.rows),
-            "groups": self._groups(table, list(self.groups_)),
-            "weights": weights_of(sample_weight, table.rows),
-        }
+    def _parts(self, rows: Labelled) -> Iterable[Labelled]:
+        """An outside estimator takes all of its rows at once."""
+        return rows.parts() if self.estimator is None else [rows]
+
+    def _given(self, X: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
+        return self._arguments(self._parts(self._labelled(X, y, sample_weight)))
+
+    def _arguments(self, parts: Iterable[Labelled]) -> dict[str, Any]:
+        """The rows as `rates.fit` takes them. Many rows are kept compact, and become one-hot as they are read."""
+        encoder = self.encoder_ if self.estimator is None else None
+        rows = gathered(
+            {
+                "x": encoder.compact(part.table) if encoder else self._features(part.table, part.given),
+                "y": plain_values(Table({"y": part.y}, part.table.places), "y", self.classes_.tolist()),
+                "groups": self._groups(part.table, list(self.groups_)),
+                "weights": part.weights,
+            }
+            for part in parts
+        )
+        if encoder:
+            is_large = len(rows["x"]) * encoder.width * rows["x"].dtype.itemsize > lazy.MOST_BYTES
+            rows["x"] = lazy.lazily(encoder.expand, viewed(rows["x"]) if is_large else rows["x"])
+        return {**rows, "groups": rows["groups"] or {}}

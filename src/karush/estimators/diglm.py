@@ -2,8 +2,8 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
@@ -11,10 +11,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from karush.core.arrays import Array
 from karush.core.errors import unknown
-from karush.estimators.base import TableEstimator, classes_of, weights_of
+from karush.estimators.base import Labelled, TableEstimator, classes_of, gathered
 from karush.plugins.flows.spline_flow import SplineFlow
 from karush.plugins.models.diglm import DIGLM
 from karush.report import DensityAssessment
+from karush.tables.columns import distinct_values
 from karush.tables.encoder import TableEncoder
 from karush.tables.table import Table
 
@@ -62,32 +63,6 @@ class _DIGLMEstimator(TableEstimator):
     def needed_columns(self) -> list[str]:
         return [*super().needed_columns, *([self.offset] if self.offset else [])]
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        table, y, weights = self._begin(X, y, sample_weight)
-        usual_family = self._learn_labels(y if weights is None else y[weights > 0])
-        self.encoder_ = TableEncoder.fit(
-            table.without([self.offset] if self.offset else []), self.columns or {}, weights
-        )
-        names, kinds = zip(*self.encoder_.layout(), strict=True)
-        declared = {position: kind for position, kind in enumerate(kinds) if kind}
-        flow = SplineFlow(
-            len(names), self.layers, self.bins, self.hidden, columns=declared, names=names, layer=self.layer
-        )
-        model = DIGLM(flow, copy.deepcopy(self.family) or usual_family, link=self.link)
-        options = {
-            name: getattr(self, name)
-            for name in ("density_weight", "penalty", "steps", "batch_size", "optimizer", "validation")
-        }
-        self.model_ = model.fit(
-            y=self._encode_labels(y),
-            weights=weights,
-            seed=self._seed(),
-            backend=self.backend,
-            **self._inputs(table),
-            **options,
-        )
-        return self
-
     def score_samples(self, X: Any) -> Array:
         """log p(x) for each row, in the units of its columns."""
         return self._by_blocks(lambda table: self.model_.log_prob(self.encoder_.matrix(table)), X)
@@ -107,10 +82,29 @@ class _DIGLMEstimator(TableEstimator):
             columns[self.offset] = np.full(rows, offset)
         return columns, self._decode_labels(y)
 
-    def assess(self, X: Any, y: Any, sample_weight: Any = None, *, title: str = "the rows given") -> DensityAssessment:
-        table = self._table(X)
-        labels, weights = self._encode_labels(self._labels(y, table.rows)), weights_of(sample_weight, table.rows)
-        return DensityAssessment.of(title, self.model_, self.encoder_, y=labels, weights=weights, **self._inputs(table))
+    def assess_parts(self, parts: Iterable[Labelled], title: str) -> DensityAssessment:
+        return DensityAssessment.of(title, self.model_, self.encoder_, **self._arguments(parts))
+
+    def _fit(self, survey: Labelled, parts: Iterable[Labelled]) -> None:
+        usual_family = self._learn_labels(survey.counted_labels)
+        table = survey.table.without([self.offset] if self.offset else [])
+        self.encoder_ = TableEncoder.fit(table, self.columns or {}, survey.weights)
+        names, kinds = zip(*self.encoder_.layout(), strict=True)
+        declared = {position: kind for position, kind in enumerate(kinds) if kind}
+        flow = SplineFlow(
+            len(names), self.layers, self.bins, self.hidden, columns=declared, names=names, layer=self.layer
+        )
+        model = DIGLM(flow, copy.deepcopy(self.family) or usual_family, link=self.link)
+        options = {
+            name: getattr(self, name)
+            for name in ("density_weight", "penalty", "steps", "batch_size", "optimizer", "validation", "backend")
+        }
+        self.model_ = model.fit(**self._arguments(parts), seed=self._seed(), **options)
+
+    def _arguments(self, parts: Iterable[Labelled]) -> dict[str, Any]:
+        return gathered(
+            {**self._inputs(part.table), "y": self._encode_labels(part.y), "weights": part.weights} for part in parts
+        )
 
     def _inputs(self, table: Table) -> dict[str, Any]:
         return {"x": self.encoder_.matrix(table), "offset": table.numbers(self.offset) if self.offset else None}
@@ -153,10 +147,10 @@ class DIGLMClassifier(ClassifierMixin, _DIGLMEstimator):  # type: ignore[misc]
 
     def _encode_labels(self, y: Array) -> Array:
         codes = {None: np.nan} | {label: code for code, label in enumerate(self.classes_.tolist())}
-        labels = self._known_labels(y, len(y)).tolist()
-        if strangers := set(labels) - codes.keys():
+        labels, positions = distinct_values(Table({"y": y}, np.arange(len(y))), "y", self.classes_.tolist())
+        if strangers := set(labels.tolist()) - codes.keys():
             raise unknown("label", min(strangers, key=str), self.classes_)
-        return np.array([codes[label] for label in labels], float)
+        return np.array([codes[label] for label in labels.tolist()], float).take(positions)
 
     def _decode_labels(self, y: Array) -> Array:
         return np.asarray(self.classes_[y.astype(int)])

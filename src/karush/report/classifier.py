@@ -1,6 +1,7 @@
 """What a report says of a constrained classifier."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import attrs
@@ -9,8 +10,9 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.plugins.rates.certificate import Certificate
 from karush.plugins.rates.columns import read_column
-from karush.plugins.rates.intervals import clopper_pearson, effective_rows
+from karush.plugins.rates.intervals import clopper_pearson, effective_rows, weight_moments
 from karush.plugins.rates.verdict import CONFIDENCE, Verdict
+from karush.plugins.training.lazy import Values, filled, total
 from karush.report.page import Assessment
 
 MOST_GROUPS_SHOWN = 50
@@ -70,31 +72,45 @@ class ClassifierAssessment(Assessment):
 
 
 def group_rates(
-    y: Array, decisions: Array, classes: Array, groups: Mapping[str, Array], weights: Array | None
+    y: Values, decisions: Values, classes: Array, groups: Mapping[str, Values], weights: Values | None
 ) -> list[GroupRates]:
     """Rates for all rows, then for the largest groups of each column. `classes` ends with the positive one."""
-    weights = np.ones(len(y)) if weights is None else weights
-    everyone, positive, accepted = np.ones(len(y), bool), y == classes[-1], decisions == classes[-1]
-    events = {"Error": (y != decisions, everyone)}
-    if len(classes) == 2:
-        events["Positive decisions"] = accepted, everyone
-        events |= {"Recall": (accepted, positive), "False positive rate": (accepted, ~positive)}
+    weights = filled(y, 1.0) if weights is None else weights
 
-    def describe(column: str | None, group: Any, rows: Array) -> GroupRates:
-        rates = {name: _share(event[rows & among], weights[rows & among]) for name, (event, among) in events.items()}
-        return GroupRates(column, group, float(weights[rows].sum()), rates)
+    def describe(name: str | None, codes: Values, values: tuple[Any, ...]) -> list[GroupRates]:
+        moments = total(partial(_moments, classes, len(values)), codes, y, decisions, weights)
+        sizes = moments[0].sum((1, 2))
+        largest = np.sort(np.argsort(-sizes)[:MOST_GROUPS_SHOWN])
+        return [GroupRates(name, values[at], float(sizes[at]), _rates(moments[:, at], len(classes))) for at in largest]
 
-    found = [describe(None, None, everyone)]
+    found = describe(None, filled(y, 0), (None,))
     for name, values in groups.items():
         column = read_column(name, values, len(y))
-        largest = np.sort(np.argsort(-np.bincount(column.codes, weights))[:MOST_GROUPS_SHOWN])
-        found += [describe(name, column.values[code], column.codes == code) for code in largest]
+        found += describe(name, column.codes, column.values)
     return found
 
 
-def _share(event: Array, weights: Array) -> Share:
-    if not weights.any():
+def _moments(classes: Array, groups: int, codes: Array, y: Array, decisions: Array, weights: Array) -> Array:
+    """The `weight_moments` by group, by whether the label is positive, and by whether the decision is wrong."""
+    places = codes * 4 + (y == classes[-1]) * 2 + (y != decisions)
+    return np.array([np.bincount(places, each, 4 * groups) for each in weight_moments(weights)]).reshape(
+        -1, groups, 2, 2
+    )
+
+
+def _rates(moments: Array, classes: int) -> dict[str, Share]:
+    (_, false_alarms), (found, missed) = moments[0]
+    negatives, positives = moments.sum(2).T
+    rates = {"Error": _share(false_alarms + missed, negatives + positives)}
+    if classes == 2:
+        rates["Positive decisions"] = _share(false_alarms + found, negatives + positives)
+        rates |= {"Recall": _share(found, positives), "False positive rate": _share(false_alarms, negatives)}
+    return rates
+
+
+def _share(weight: float, among: Array) -> Share:
+    if not among[0]:
         return Share(np.nan, np.nan, np.nan)
-    value, trials = float(np.average(event, weights=weights)), effective_rows(weights)
+    value, trials = float(weight / among[0]), effective_rows(among)
     low, high = clopper_pearson(np.array(value * trials), np.array(trials), (1 - CONFIDENCE) / 2)
     return Share(value, float(low), float(high))

@@ -8,22 +8,15 @@ from typing import Any
 
 import attrs
 import numpy as np
-from sklearn.preprocessing import StandardScaler
 
 from karush.core.arrays import Array
-from karush.tables import cells
+from karush.tables import cells, coded
 from karush.tables.table import Table
 
 MOST_CATEGORIES = 100
 OTHER = "(other)"
-
-
-@attrs.frozen
-class Indicators:
-    """One-hot features, as each row's position among `width`. A position of `width` sets none."""
-
-    positions: Array
-    width: int
+_PERIODS = 12, 7, 24
+"""A date's month, weekday and hour."""
 
 
 @attrs.frozen(eq=False)
@@ -45,19 +38,10 @@ class Quantity:
         values = table.days(name) if kind == "date" else table.numbers(name)
         known = ~np.isnan(values)
         values, weights = (values[known], weights[known]) if known.any() else (np.zeros(1), np.ones(1))
-        scaler = StandardScaler().fit(values[:, None], sample_weight=weights)
-        median = np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
-        edges = _bin_edges(values, weights, bins)
-        return cls(
-            name,
-            kind,
-            float(median),
-            scaler.mean_[0],
-            scaler.scale_[0],
-            edges,
-            not known.all(),
-            bool((values == 0).any()),
-        )
+        distinct, mass = _masses(values, weights)
+        below = np.cumsum(mass)
+        median, edges = float(distinct[np.searchsorted(below, below[-1] / 2)]), _bin_edges(distinct, mass, bins)
+        return cls(name, kind, median, *_mean_and_scale(distinct, mass), edges, not known.all(), 0 in distinct)
 
     def read(self, table: Table) -> tuple[Array, Array]:
         """The values with gaps filled, and where the gaps were."""
@@ -65,19 +49,25 @@ class Quantity:
         missing = np.isnan(values)
         return np.where(missing, self.median, values), missing
 
-    def features(self, table: Table) -> Iterator[Array | Indicators]:
+    @property
+    def widths(self) -> list[int]:
+        """For each of `features`, the number of one-hot columns that it is a position in, or 0 if it is a number."""
+        bins = [len(self.edges) + 1] if len(self.edges) else []
+        return [0] * (1 + self.has_missing) + bins + [*_PERIODS] * (self.kind == "date")
+
+    def features(self, table: Table) -> Iterator[Array]:
         values, missing = self.read(table)
         yield (values - self.mean) / self.scale
         if self.has_missing:
             yield missing
         if len(self.edges):
-            yield Indicators(np.searchsorted(self.edges, values), len(self.edges) + 1)
+            yield self.edges.searchsorted(values)
         if self.kind == "date":
             day = np.floor(values).astype(np.int64)
             month = day.astype("datetime64[D]").astype("datetime64[M]").astype(np.int64)
             hour = np.round((values - day) * 86400).astype(np.int64) // 3600
-            for count, period in ((month, 12), (day, 7), (hour, 24)):
-                yield Indicators(np.where(missing, period, count % period), period)
+            for count, period in zip((month, day, hour), _PERIODS, strict=True):
+                yield np.where(missing, period, count % period)
 
     def unseen(self, table: Table) -> Array:
         return np.zeros(table.rows, bool) if self.has_missing else self.read(table)[1]
@@ -104,14 +94,27 @@ class Quantity:
         return values.astype(np.int64) if whole else np.where(missing, np.nan, values)
 
 
-def _bin_edges(values: Array, weights: Array, bins: int) -> Array:
+def _masses(values: Array, weights: Array) -> tuple[Array, Array]:
+    """The distinct values in order, and the weight of each."""
+    if (weights == 1).all():
+        return np.unique(values, return_counts=True)
+    distinct, positions = coded.distinct(values)
+    return distinct, np.bincount(positions, weights)
+
+
+def _mean_and_scale(values: Array, mass: Array) -> tuple[float, float]:
+    """A column that is constant up to rounding gets the scale 1."""
+    mean = np.average(values, weights=mass)
+    scale = np.sqrt(np.average((values - mean) ** 2, weights=mass))
+    return float(mean), float(scale if scale > 16 * np.finfo(float).eps * abs(mean) else 1)
+
+
+def _bin_edges(distinct: Array, mass: Array, bins: int) -> Array:
     """Quantiles in which a tied value fills at most one bin, so that a column of mostly zeros keeps its detail."""
-    distinct, positions = np.unique(values, return_inverse=True)
     if bins < 2 or len(distinct) < 3:
         return np.zeros(0)
     # Narrow bins would only memorise a small table.
-    bins = min(bins, int(weights.sum() // 30))
-    mass = np.bincount(positions, weights)
+    bins = min(bins, int(mass.sum() // 30))
     for _ in range(bins):
         mass = np.minimum(mass, mass.sum() / bins)
     last = np.unique(np.searchsorted(np.cumsum(mass), mass.sum() * (np.arange(1, bins) / max(bins, 1) - 1e-12)))
@@ -153,8 +156,12 @@ class Category:
         spellings, positions = table.categories(self.name)
         return np.array([self._codes.get(cells.fold(text), len(self.levels)) for text in spellings], int)[positions]
 
-    def features(self, table: Table) -> Iterator[Array | Indicators]:
-        yield Indicators(self.codes(table), len(self.levels))
+    @property
+    def widths(self) -> list[int]:
+        return [len(self.levels)]
+
+    def features(self, table: Table) -> Iterator[Array]:
+        yield self.codes(table)
 
     def unseen(self, table: Table) -> Array:
         return np.zeros(table.rows, bool) if self.has_other else np.equal(self.codes(table), len(self.levels))
@@ -171,6 +178,11 @@ class Category:
 
 def plain_values(table: Table, name: str, known: Iterable[Any] = ()) -> Array:
     """Labels or groups as Python values. A cell that spells one of `known` becomes that value."""
+    return np.take(*distinct_values(table, name, known))
+
+
+def distinct_values(table: Table, name: str, known: Iterable[Any] = ()) -> tuple[Array, Array]:
+    """`plain_values` for each spelling, and each row's position among them."""
     spellings, positions = table.categories(name)
     _tell_merged(name, spellings)
     usual = {cells.fold(cells.spelling(value)): value for value in reversed(list(known))}
@@ -186,7 +198,7 @@ def plain_values(table: Table, name: str, known: Iterable[Any] = ()) -> Array:
     ordered = [spellings[position] for position in np.argsort(-np.bincount(positions), kind="stable")]
     for text, value in zip(ordered, _alike(ordered).tolist(), strict=True):
         usual.setdefault(cells.fold(text), text if is_text and text else value)
-    return np.take(_array([usual[cells.fold(text)] for text in spellings]), positions)
+    return _array([usual[cells.fold(text)] for text in spellings]), positions
 
 
 def _alike(texts: list[str]) -> Array:

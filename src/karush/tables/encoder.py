@@ -3,6 +3,7 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from itertools import islice
 from typing import Any, Self
 
@@ -13,11 +14,12 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError, check_choice
 from karush.core.storage import Record
 from karush.tables.cells import fold
-from karush.tables.columns import Category, Indicators, Quantity
+from karush.tables.columns import Category, Quantity
 from karush.tables.table import Table
 
 KINDS = ("number", "continuous", "integer", "rounded", "zero_inflated", "inflated", "date", "categorical")
 MOST_CELLS = 2**31
+_NOWHERE = 2.0**50
 
 
 @attrs.frozen(eq=False)
@@ -32,9 +34,8 @@ class TableEncoder:
         for kind in kinds.values():
             check_choice("kind of column", kind, KINDS)
         declared = {table.name(name): kind for name, kind in kinds.items()}
-        if weights is None:
-            weights = np.ones(table.rows)
-        else:
+        weights = np.ones(table.rows) if weights is None else weights
+        if not weights.all():
             table, weights = table.take(weights > 0), weights[weights > 0]
         columns: list[Quantity | Category] = []
         for name in table.columns:
@@ -52,29 +53,46 @@ class TableEncoder:
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
 
+    @property
+    def width(self) -> int:
+        """The number of `features`."""
+        return int(np.maximum(self._widths, 1).sum())
+
     def features(self, table: Table) -> Array:
         """Inputs for a classifier: standardised numbers with their bins, and one-hot categories."""
-        # In order of name, so that the order of a file's columns does not change a fit.
-        columns = sorted(self.columns, key=lambda column: fold(column.name))
-        parts = [part for column in columns for part in column.features(table)]
-        widths = [part.width if isinstance(part, Indicators) else 1 for part in parts]
-        if table.rows * sum(widths) > MOST_CELLS:
+        if table.rows * self.width > MOST_CELLS:
             raise InputError(
-                f"{table.rows:,} rows of {sum(widths):,} features are above the limit of {MOST_CELLS:,} cells. "
+                f"{table.rows:,} rows of {self.width:,} features are above the limit of {MOST_CELLS:,} cells. "
                 "Use fewer rows, columns or bins."
             )
-        features = np.zeros((table.rows, sum(widths)), np.float32)
-        for part, start in zip(parts, np.cumsum([0, *widths[:-1]]), strict=True):
-            if isinstance(part, Indicators):
-                (rows,) = np.nonzero(part.positions < part.width)
-                features[rows, start + part.positions[rows]] = 1
-            else:
-                features[:, start] = np.clip(part, -1e30, 1e30)
+        return self.expand(self.compact(table))
+
+    def compact(self, table: Table) -> Array:
+        """`features` in a fraction of the room: the numbers, and then the place of each 1."""
+        parts = np.empty((len(self._widths), table.rows), np.float32)
+        with np.errstate(over="ignore"):
+            for place, part in enumerate(part for column in self._in_order for part in column.features(table)):
+                parts[place] = part
+        is_hot = self._widths > 0
+        numbers, positions = np.clip(parts[~is_hot], -1e30, 1e30), parts[is_hot].T
+        places = np.where(positions < self._widths[is_hot], positions + self._starts[is_hot], _NOWHERE)
+        return np.concatenate([numbers.T, places], 1, out=np.empty(parts.shape[::-1], np.float32))
+
+    def expand(self, compact: Array) -> Array:
+        """The `features` that rows of `compact` stand for."""
+        numbers, rows, width = self._starts[self._widths == 0], len(compact), self.width
+        if len(numbers) == width:
+            return compact
+        # A place beyond the features is clipped to a spare last entry.
+        flat = np.zeros(rows * width + 1, np.float32)
+        flat.put(compact[:, len(numbers) :].astype(np.int64) + width * np.arange(rows)[:, None], 1, mode="clip")
+        features = flat[:-1].reshape(rows, width)
+        features[:, numbers] = compact[:, : len(numbers)]
         return features
 
     def matrix(self, table: Table) -> Array:
         """Inputs for a flow: numbers in their own units, and the codes of categories."""
-        return np.column_stack([part for column in self.columns for part in column.encode(table)]).astype(float)
+        return np.ascontiguousarray(np.array([part for each in self.columns for part in each.encode(table)], float).T)
 
     def layout(self) -> list[tuple[str, str | None]]:
         """The name of each column of `matrix`, with its kind where the flow is not to infer it."""
@@ -103,3 +121,16 @@ class TableEncoder:
     @classmethod
     def from_record(cls, record: list[dict[str, Any]]) -> Self:
         return cls([(Category if "levels" in column else Quantity)(**column) for column in record])
+
+    @cached_property
+    def _in_order(self) -> list[Quantity | Category]:
+        """By name, so that the order of a file's columns does not change a fit."""
+        return sorted(self.columns, key=lambda column: fold(column.name))
+
+    @cached_property
+    def _widths(self) -> Array:
+        return np.array([width for column in self._in_order for width in column.widths], np.int32)
+
+    @cached_property
+    def _starts(self) -> Array:
+        return np.cumsum([0, *np.maximum(self._widths[:-1], 1)])

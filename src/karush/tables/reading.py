@@ -1,9 +1,11 @@
-"""Reads CSV and Parquet files, a chunk of rows at a time."""
+"""Reads CSV files, Parquet files and folders of them, a chunk of rows at a time."""
 
 import csv
 import io
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -15,10 +17,12 @@ from pyarrow import parquet
 
 from karush.core.errors import InputError
 from karush.tables.cells import fold
-from karush.tables.table import Notation, Table, as_table
+from karush.tables.table import Notation, Table, as_table, joined, part_rows
 
 CHUNK_CELLS = 100_000
 MOST_TITLE_LINES = 50
+_PARQUET_CHUNKS = 5
+"""How many times larger a chunk of Parquet is, as its cells are no Python objects."""
 _SEPARATORS = ",;\t|"
 
 
@@ -37,19 +41,40 @@ class Chunk:
     """A Parquet file's, which may describe a pandas index."""
 
 
-def read_table(path: Path, expected: Collection[str], notation: Notation) -> Table:
-    """The whole file. In a CSV file, the header is the line that names most of the `expected` columns."""
-    tables = [chunk.table for chunk in read_chunks(path, expected, notation)]
-    if not tables[0].rows:
-        raise InputError(f"{path} has no rows below its header.")
-    columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0].columns}
-    return attrs.evolve(tables[0], columns=columns, places=np.concatenate([table.places for table in tables]))
+class TableFile:
+    """A file's rows in parts of a bounded size, which can be gone through many times.
+
+    In a CSV file, the header is the line that names most of the `expected` columns.
+    """
+
+    def __init__(self, path: Path, expected: Collection[str], notation: Notation) -> None:
+        self._chunks = partial(read_chunks, path, expected, notation)
+        with closing(self._chunks()) as chunks:
+            self.first = next(_parts(chunks))
+            self.is_whole = next(chunks, None) is None
+            """Whether the `first` part is the only one."""
+        if not self.first.rows:
+            raise InputError(f"{path} has no rows below its header.")
+
+    def __iter__(self) -> Iterator[Table]:
+        return iter([self.first]) if self.is_whole else _parts(self._chunks())
 
 
-def read_chunks(path: Path, expected: Collection[str], notation: Notation) -> Iterator[Chunk]:
+def _parts(chunks: Iterable[Chunk]) -> Iterator[Table]:
+    tables, rows = [], 0
+    for chunk in chunks:
+        tables.append(chunk.table)
+        if (rows := rows + chunk.table.rows) >= part_rows(len(chunk.table.columns)):
+            part, tables, rows = joined(tables), [], 0
+            yield part
+    if tables:
+        yield joined(tables)
+
+
+def read_chunks(path: Path, expected: Collection[str], notation: Notation) -> Generator[Chunk, None, None]:
     """At least one chunk, which is empty only if the file has no rows."""
     try:
-        if is_parquet(path):
+        if is_parquet(path) or path.is_dir():
             yield from _parquet_chunks(path, notation)
         else:
             # Arrow decompresses by the file's extension.
@@ -64,15 +89,45 @@ def read_chunks(path: Path, expected: Collection[str], notation: Notation) -> It
 
 
 def _parquet_chunks(path: Path, notation: Notation) -> Iterator[Chunk]:
-    with parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-        names, done = file.schema_arrow.names, 0
-        _check_names(names)
-        batches = file.iter_batches(1 + CHUNK_CELLS // len(names), use_threads=False)
-        for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
-            rows = done + np.arange(len(batch))
-            table = attrs.evolve(as_table(pa.table(batch)), places=rows, source=path.name, notation=notation)
-            yield Chunk(list(zip(names, batch.columns, strict=True)), table, metadata=file.schema_arrow.metadata)
+    files, done, names = _parquet_files(path), 0, None
+    starts = np.cumsum([0, *(parquet.read_metadata(file).num_rows for file in files)]).tolist()
+    filled = {file: start for file, start, stop in zip(files, starts, starts[1:], strict=False) if stop > start}
+    places = tuple((start, str(file.relative_to(path))) for file, start in filled.items() if file != path)
+    for file in filled or list(files)[:1]:
+        for batch in _batches(file, files[file]):
+            if set(batch.column_names) != set(names := names or batch.column_names):
+                odd = min(set(batch.column_names) ^ set(names))
+                raise InputError(f"only one of {places[0][1]} and {file.relative_to(path)} has the column {odd!r}.")
+            batch, rows = batch.select(names), done + np.arange(len(batch))
+            table = attrs.evolve(as_table(batch), places=rows, source=path.name, notation=notation, files=places)
+            yield Chunk(list(zip(names, batch.columns, strict=True)), table, metadata=batch.schema.metadata)
             done += len(batch)
+
+
+def _parquet_files(path: Path) -> dict[Path, dict[str, Any]]:
+    """Each file, with the values that folders such as year=2024 give to all of its rows."""
+    if not path.is_dir():
+        return {path: {}}
+    from pyarrow import dataset
+
+    found = (file.relative_to(path) for file in sorted(path.rglob("*")) if is_parquet(file) and file.is_file())
+    # Spark and Hive keep unfinished files and checksums under such names.
+    names = [str(path / file) for file in found if not any(part.startswith((".", "_")) for part in file.parts)]
+    if not names:
+        raise InputError("it is a folder with no .parquet file.")
+    keys = dataset.dataset(names, partitioning="hive", partition_base_dir=str(path))
+    values = (dataset.get_partition_keys(each.partition_expression) for each in keys.get_fragments())
+    return dict(zip(map(Path, names), values, strict=True))
+
+
+def _batches(path: Path, constants: dict[str, Any]) -> Iterator[Any]:
+    with parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**18) as file:
+        _check_names(names := file.schema_arrow.names)
+        batches = file.iter_batches(1 + _PARQUET_CHUNKS * CHUNK_CELLS // len(names), use_threads=False)
+        for batch in map(pa.table, batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]):
+            for name in sorted(constants.keys() - names):
+                batch = batch.append_column(name, pa.repeat(constants[name], len(batch)))
+            yield batch
 
 
 def _csv_chunks(file: TextIO, source: str, expected: Collection[str], notation: Notation) -> Iterator[Chunk]:
@@ -81,7 +136,7 @@ def _csv_chunks(file: TextIO, source: str, expected: Collection[str], notation: 
     rows = _rows(chain(top[skipped:], file), separator, skipped, any(f'{separator} "' in line for line in top))
     _, header = next(rows)
     _check_names(header)
-    notation = attrs.evolve(notation, usual_decimal=None if separator == ";" else ".")
+    notation.usual_decimal = None if separator == ";" else "."
     size = 1 + CHUNK_CELLS // len(header)
     batch = list(islice(rows, size))
     while True:

@@ -1,7 +1,7 @@
 """Named columns from any frame, array or file, and their values as numbers, dates or categories."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date
 from typing import Any
@@ -9,14 +9,19 @@ from typing import Any
 import attrs
 import narwhals.stable.v2 as nw
 import numpy as np
+import pyarrow as pa
 from narwhals.exceptions import DuplicateError
+from scipy import sparse
 from sklearn.utils import check_array
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError, check_choice, unknown
-from karush.tables import cells
+from karush.tables import cells, coded
 
-_SAMPLE = 2000
+PART_CELLS = 2**21
+"""A larger table is encoded a part at a time."""
+
+_SAMPLE, _FEW_COLUMNS = 2000, 8
 _PLAIN_NUMBERS = re.compile(r"[-+\d.eE \n]*")
 
 
@@ -38,7 +43,8 @@ class Notation:
 
 @attrs.frozen(eq=False)
 class Table:
-    columns: dict[str, Array]
+    columns: dict[str, Any]
+    """Arrays, or the smaller forms in `coded`."""
     places: Array
     """Where each row is in its source, counted in `unit`."""
     unit: str = "Row"
@@ -47,6 +53,8 @@ class Table:
     categorical: frozenset[str] = frozenset()
     """The columns that the frame itself declares to be categories."""
     notation: Notation = attrs.Factory(Notation)
+    files: tuple[tuple[int, str], ...] = ()
+    """For a folder, the first place in each of its files."""
 
     @property
     def rows(self) -> int:
@@ -62,7 +70,7 @@ class Table:
         return matches[0]
 
     def __getitem__(self, name: str) -> Array:
-        return self.columns[self.name(name)]
+        return np.asarray(self.columns[self.name(name)])
 
     def without(self, names: Iterable[str]) -> "Table":
         dropped = set(map(self.name, names))
@@ -72,17 +80,25 @@ class Table:
         columns = {name: values[rows] for name, values in self.columns.items()}
         return attrs.evolve(self, columns=columns, places=self.places[rows])
 
+    def parts(self) -> Iterator[slice]:
+        """At least one slice, which together cover the rows."""
+        size = part_rows(len(self.columns))
+        return (slice(start, start + size) for start in range(0, max(self.rows, 1), size))
+
     def error(self, name: str, row: int, problem: str) -> InputError:
-        return InputError(f"{self.unit} {self.places[row]}, column {name!r}: {str(self[name][row])[:60]!r} {problem}")
+        place = self.places[row]
+        first, file = max((each for each in self.files if each[0] <= place), default=(0, ""))
+        where = f"{self.unit} {place - first}{f' of {file}' * bool(file)}, column {name!r}"
+        return InputError(f"{where}: {str(self[name][row])[:60]!r} {problem}")
 
     def kind(self, name: str) -> str:
         """Whether most of the column's cells are of the kind "number", "date" or "categorical"."""
-        values = self[name]
+        values = self.columns[self.name(name)]
         if name in self.categorical or values.dtype.kind == "b":
             return "categorical"
         if values.dtype.kind in "iufM":
             return "date" if values.dtype.kind == "M" else "number"
-        texts = [cells.fold(cells.spelling(value)) for value in values[:: 1 + self.rows // _SAMPLE]]
+        texts = [cells.fold(cells.spelling(value)) for value in np.asarray(values[:: 1 + self.rows // _SAMPLE])]
         texts = [text for text in texts if text not in cells.NO_VALUE]
         if not any(map(cells.is_code, texts)):
             for kind, read in (("number", cells.read_number), ("date", cells.read_date)):
@@ -92,16 +108,11 @@ class Table:
 
     def categories(self, name: str) -> tuple[list[str], Array]:
         """The spellings in a column, and each row's position among them."""
-        values = self[name]
-        if values.dtype.kind != "O":
-            distinct, positions = np.unique(values, return_inverse=True)
-            return list(map(cells.spelling, distinct)), positions
-        items = values.tolist()
         try:
-            position = {value: index for index, value in enumerate(dict.fromkeys(items))}
+            values, positions = coded.distinct(self.columns[self.name(name)])
         except TypeError as error:
             raise _CellTypeError(f"In column {name!r}, each argument must be a string or a number: {error}.") from error
-        return list(map(cells.spelling, position)), np.fromiter(map(position.__getitem__, items), np.int64, self.rows)
+        return list(map(cells.spelling, values)), positions
 
     def numbers(self, name: str) -> Array:
         """The column as float64, with NaN where a value is missing."""
@@ -150,7 +161,7 @@ class Table:
         """The convention that a column's cells show or, if they need one and show none, the other columns'."""
         if (own := _most_shown(readings)) or not any(map(_is_ambiguous, readings)):
             return own
-        texts = (each for values in self.columns.values() for each in values[:_SAMPLE] if isinstance(each, str))
+        texts = (each for own in self.columns.values() for each in np.asarray(own[:_SAMPLE]) if isinstance(each, str))
         return _most_shown([read(cells.fold(text)) for text in set(texts)])
 
     def _settle(
@@ -180,6 +191,18 @@ def _most_shown(readings: Collection[dict[str, float]]) -> str | None:
     return max(sorted(set(only)), key=only.count, default=None)
 
 
+def part_rows(columns: int) -> int:
+    return 1 + PART_CELLS // max(columns, 1)
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    """Tables from one source, one after another."""
+    if len(tables) == 1:
+        return tables[0]
+    columns = {name: coded.concatenate([table.columns[name] for table in tables]) for name in tables[0].columns}
+    return attrs.evolve(tables[0], columns=columns, places=np.concatenate([table.places for table in tables]))
+
+
 def as_table(data: Any) -> Table:
     """A pandas, Polars or Arrow frame keeps its column names. An array's columns are x0, x1 and so on."""
     if isinstance(data, Table):
@@ -189,16 +212,43 @@ def as_table(data: Any) -> Table:
     except DuplicateError as error:
         raise InputError(" ".join(str(error).split())) from error
     if not isinstance(frame, nw.DataFrame):
-        array = check_array(data, dtype=None, ensure_all_finite=False)
-        columns = {f"x{index}": _plain(column) for index, column in enumerate(array.T)}
-        return Table(columns, np.arange(len(array)), named=False)
-    named = any(isinstance(name, str) for name in frame.columns)
-    series = {str(each.name) if named else f"x{index}": each for index, each in enumerate(frame.iter_columns())}
+        return _from_array(check_array(data, accept_sparse="csc", dtype=None, ensure_all_finite=False))
+    schema = frame.schema
+    named, floats = any(isinstance(name, str) for name in schema), _float_columns(frame, schema)
     # Arrow stores a pandas index as a column, which would leak the order of the rows into the features.
-    series = {name: each for name, each in series.items() if not re.fullmatch(r"__index_level_\d+__", name)}
-    categorical = frozenset(name for name, each in series.items() if each.dtype in (nw.Categorical, nw.Enum))
-    columns = {name: _values(each) for name, each in series.items()}
+    names = {
+        own: str(own) if named else f"x{index}"
+        for index, own in enumerate(schema)
+        if not re.fullmatch(r"__index_level_\d+__", str(own))
+    }
+    categorical = frozenset(name for own, name in names.items() if isinstance(schema[own], nw.Categorical | nw.Enum))
+    columns = {name: floats[own] if own in floats else _column(frame.get_column(own)) for own, name in names.items()}
     return Table(columns, np.arange(len(frame)), named=named, categorical=categorical)
+
+
+def _from_array(array: Any) -> Table:
+    if sparse.issparse(array) and array.shape[0] <= part_rows(array.shape[1]):
+        array = array.toarray()
+    columns: Iterable[Any] = coded.sparse_columns(array) if sparse.issparse(array) else map(_plain, array.T)
+    return Table({f"x{index}": each for index, each in enumerate(columns)}, np.arange(array.shape[0]), named=False)
+
+
+def _float_columns(frame: Any, schema: Any) -> dict[str, Array]:
+    """For a few rows, a frame takes longer to hand out its columns one by one than to copy them all."""
+    found: dict[str, Array] = {}
+    for kind in (nw.Float32, nw.Float64) if len(frame) <= _SAMPLE else ():
+        places = [place for place, own in enumerate(schema.values()) if isinstance(own, kind)]
+        if len(places) > _FEW_COLUMNS and (block := (chosen := frame[:, places]).to_numpy()).dtype.kind == "f":
+            found |= zip(chosen.columns, block.T, strict=True)
+    return found
+
+
+def _column(series: Any) -> Any:
+    if len(series) > _SAMPLE and series.dtype in (nw.String, nw.Categorical, nw.Enum):
+        # A column of objects may only begin with text.
+        with suppress(pa.ArrowException, UnicodeError):
+            return coded.Coded.of(series.to_arrow()) or _values(series)
+    return _values(series)
 
 
 def as_column(data: Any) -> Array:
@@ -235,4 +285,6 @@ def without_columns(data: Any, positions: Collection[int]) -> Any:
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         return frame.drop([frame.columns[position] for position in positions]).to_native()
+    if sparse.issparse(data):
+        return data.tocsr()[:, np.delete(np.arange(data.shape[1]), list(positions))]
     return np.delete(data, list(positions), axis=1)
