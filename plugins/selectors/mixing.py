@@ -11,6 +11,8 @@ from karush.core.selector import TOLERANCE, Linearization
 
 _MOST_ROUNDS = 20
 _OPTIONS = {"primal_feasibility_tolerance": 1e-10, "presolve": False}
+_MOST_SIMPLEX_FAMILIES = 100
+"""With more, the interior-point method is faster. Its crossover ends on a vertex too."""
 
 
 def best_mixture(
@@ -56,11 +58,12 @@ def _solve(model: Linearization, families: Array) -> Array | None:
     )
     equalities = sums.shape[0] + width
     targets = np.concatenate([np.ones(sums.shape[0]), np.zeros(width), -model.offsets, np.zeros(excess.shape[0])])
+    method = "highs-ds" if sums.shape[0] <= _MOST_SIMPLEX_FAMILIES else "highs-ipm"
 
     def minimize(costs: Array, most_violation: float) -> Array | None:
         bounds = np.array([(0, np.inf)] * count + [(-np.inf, np.inf)] * (width + blocks) + [(0, most_violation)])
         rows = matrix[equalities:], targets[equalities:], matrix[:equalities], targets[:equalities]
-        result = linprog(costs, *rows, bounds, method="highs-ds", options=_OPTIONS)
+        result = linprog(costs, *rows, bounds, method=method, options=_OPTIONS)
         return np.asarray(result.x) if result.status == 0 else None
 
     objective = np.concatenate([np.zeros(count + width), model.output_of_block == 0, [0]])

@@ -68,9 +68,15 @@ class _Choices:
         sizes = np.bincount(problem.groups, minlength=len(problem.variables[0]))
         members = np.split(np.lexsort((problem.scores, problem.groups)), np.cumsum(sizes)[:-1])
         most = max(_LEAST_CUTS, _MOST_CUTS // len(members))
-        self._cuts, tables = zip(*(_options(problem, rows, most) for rows in members), strict=True)
-        self._tables = sparse.vstack(tables, "csr")
+        labels, weights, cells = map(np.asarray, (program.rows.labels, program.rows.weights, program.tally.cells))
+        typical = float(np.median(problem.scores))
+        options = (_options(problem.scores[at], labels[at], weights[at], cells[at], most, typical) for at in members)
+        self._cuts, counts, places = zip(*options, strict=True)
         self._families = np.repeat(np.arange(len(members)), [*map(len, self._cuts)])
+        starts = np.cumsum(np.append(0, np.array([each.shape[1] for each in counts])[self._families]))
+        entries = np.concatenate(counts, None), np.concatenate(places, None), starts
+        self._tables = sparse.csr_array(entries, (len(self._families), program.tally.size))
+        self._tables.eliminate_zeros()
         scales = sparse.diags_array(1 / program.sizes)
         rows = sparse.vstack([scales @ program.numerators, (scales @ program.denominators)[program.varies]])
         self._statistics = self._tables @ rows.T
@@ -94,15 +100,14 @@ class _Choices:
         return iter(np.transpose(picked))
 
 
-def _options(problem: ThresholdProblem, rows: Array, most: int) -> tuple[Array, sparse.coo_array]:
-    tally, scores = problem.program.tally, problem.scores[rows]
-    if not len(rows):
+def _options(
+    scores: Array, labels: Array, weights: Array, cells: Array, most: int, typical: float
+) -> tuple[Array, Array, Array]:
+    """From one group's sorted rows: its cuts, a row of counts for each, and the places of those in the table."""
+    if not len(scores):
         # The group is only among rows that are set aside, so it gets a threshold that is typical of the rest.
-        return np.array([np.median(problem.scores)]), sparse.coo_array((1, tally.size))
-    cuts = cut_points(scores, tally.rows.labels[rows], most)
-    cells, local = np.unique(tally.cells[rows], return_inverse=True)
-    counts = tables_at(cuts, scores, local, tally.rows.weights[rows], len(cells))
-    cut, cell, decision = np.nonzero(counts)
-    return cuts, sparse.coo_array(
-        (counts[cut, cell, decision], (cut, cells[cell] * 2 + decision)), (len(cuts), tally.size)
-    )
+        return np.array([typical]), np.zeros((1, 0)), np.zeros((1, 0), int)
+    cuts = cut_points(scores, labels, most)
+    cells, local = np.unique(cells, return_inverse=True)
+    counts = tables_at(cuts, scores, local, weights, len(cells)).reshape(len(cuts), -1)
+    return cuts, counts, np.broadcast_to((cells[:, None] * 2 + np.arange(2)).ravel(), counts.shape)
