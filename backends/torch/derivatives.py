@@ -29,6 +29,8 @@ class TorchDerivatives(Derivatives):
         return value, list(torch.autograd.grad(value, variables, create_graph=True, materialize_grads=True))
 
     def vjp(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], cotangent: Tensor) -> list[Tensor]:
+        if not _differentiating() and not torch.is_inference_mode_enabled():
+            return _last_vjp(function, inputs, cotangent)
         # Without a graph, the derivatives of `solve` and `det` use `lu_solve`, which is wrong under nested `vmap`s.
         with_graph = torch.is_grad_enabled() or _transforming()
         return list(torch.func.vjp(function, *inputs)[1](cotangent, create_graph=with_graph))
@@ -57,9 +59,11 @@ class TorchDerivatives(Derivatives):
     ) -> Tensor:
         if not _differentiating():
             return value
-        kind: Any = _TransformableWithPullback if _transforming() else _WithPullback
+        if _transforming():
+            return _TransformableWithPullback.apply(self.uncompiled(pullback), value.detach(), *inputs, *constants)
         pullback = pullback if on_host is None else partial(_pull_by_either, pullback, on_host)
-        return kind.apply(self.uncompiled(pullback), value.detach(), *inputs, *constants)
+        # Inside a list the value is no input, so it can be the output without a copy.
+        return _WithPullback.apply(self.uncompiled(pullback), [value.detach()], *inputs, *constants)
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
         return recording.record(function, inputs)
@@ -101,6 +105,16 @@ class TorchDerivatives(Derivatives):
         return list(call(*inputs))
 
 
+def _last_vjp(function: Callable[..., Tensor], inputs: Sequence[Tensor], cotangent: Tensor) -> list[Tensor]:
+    """Plain autograd costs less than `torch.func`, whose first use also imports the compiler."""
+    leaves = [(x.clone() if x.is_inference() else x.detach()).requires_grad_() for x in inputs]
+    with torch.enable_grad():
+        value = function(*leaves)
+    if not value.requires_grad:
+        return list(map(torch.zeros_like, inputs))
+    return list(torch.autograd.grad(value, leaves, cotangent, materialize_grads=True))
+
+
 def _beside(like: Tensor, array: Array, dtype: str) -> Tensor:
     tensor, wanted = torch.from_numpy(ops.from_host(array)), getattr(torch, dtype)
     return tensor if tensor.dtype is wanted and like.is_cpu else tensor.to(like.device, wanted)
@@ -140,7 +154,7 @@ class _WithPullback(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        return _save(ctx, inputs, inputs[1].clone())
+        return _save(ctx, inputs, inputs[1][0])
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:

@@ -35,9 +35,9 @@ def inlined(function: Function) -> Function:
     return cast("Function", numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
 
 
-def for_kernels(array: Array) -> Array:
-    """In float64, contiguous and writable. Numba would compile anew for any other kind of array."""
-    array = np.ascontiguousarray(array, float)
+def for_kernels(array: Array, dtype: Any = float) -> Array:
+    """Contiguous and writable. Numba would compile anew for any other kind of array."""
+    array = np.ascontiguousarray(array, dtype)
     return array if array.flags.writeable else array.copy()
 
 

@@ -73,15 +73,19 @@ def _find(ridge: float, tolerance: float, matrix: Array, target: Array, weights:
     return [np.where(finite, ~unique, Status.NOT_FINITE), residual, u, root @ root.mT]
 
 
-def _pseudo_inverse(matrices: Array, tolerance: float) -> tuple[Array, Array]:
+def _pseudo_inverse(triangles: Array, tolerance: float) -> tuple[Array, Array]:
     """The rank is judged on columns of unit length, so that their units do not matter."""
-    lengths = np.linalg.norm(matrices, axis=1, keepdims=True)
+    lengths = np.linalg.norm(triangles, axis=1, keepdims=True)
     lengths[lengths == 0] = 1
-    left, singular, right = np.linalg.svd(matrices / lengths)
-    kept = singular > tolerance
-    directions = (right / lengths).mT
-    inverse = directions * np.where(kept, 1 / singular, 0)[:, None] @ left.mT
-    for sample in np.flatnonzero(~kept.all(axis=1)):
-        flat = np.linalg.qr(directions[sample][:, ~kept[sample]])[0]
-        inverse[sample] -= flat @ (flat.T @ inverse[sample])
-    return inverse, np.asarray(kept.all(axis=1))
+    scaled = triangles / lengths
+    unique = (np.abs(np.einsum("bii->bi", scaled)) > tolerance).all(axis=1)
+    inverse = np.linalg.inv(np.where(unique[:, None, None], scaled, np.eye(scaled.shape[1])))
+    # This bounds the least singular value from below, which spares most samples the decomposition.
+    unique &= np.linalg.norm(inverse, axis=(1, 2)) * tolerance < 1
+    inverse /= lengths.mT
+    for sample in np.flatnonzero(~unique):
+        left, singular, right = np.linalg.svd(scaled[sample])
+        kept, directions = singular > tolerance, (right / lengths[sample]).T
+        flat, root = np.linalg.qr(directions[:, ~kept])[0], directions[:, kept] / singular[kept] @ left[:, kept].T
+        inverse[sample], unique[sample] = root - flat @ (flat.T @ root), kept.all()
+    return inverse, unique

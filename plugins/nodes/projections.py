@@ -1,6 +1,6 @@
 """Euclidean projections. The host finds the face that the answer lies on, and the derivative is that face's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
-from karush.plugins.node_solvers.compiled import inner, kernel, on_all_cores
+from karush.plugins.node_solvers.compiled import for_kernels, inlined, inner, kernel, on_all_cores
 from karush.plugins.node_solvers.dense import highest
 from karush.plugins.nodes.batching import Batch
 from karush.plugins.nodes.host import Attached, HostNode, Plan
@@ -41,7 +41,7 @@ class Simplex(Projection):
 
     def plan(self, batch: Batch) -> Plan:
         size, find = self._size(batch), partial(_threshold, float(self.radius), False, batch.dtype)
-        return Plan(batch.inputs, find, _face_findings(batch, size), _onto_face(batch))
+        return Plan(batch.inputs, find, _face_findings(batch, size), partial(_onto_face, batch))
 
 
 class Sparsemax(Simplex):
@@ -58,12 +58,12 @@ class L1Ball(Projection):
         size, radius = self._size(batch), float(self.radius)
 
         def find(x: Array) -> list[Array]:
-            code, residual, value, support, level, count = _threshold(radius, True, batch.dtype, np.abs(x))
-            return [code, residual, np.copysign(value, x), np.copysign(support * (level > 0), x), level, count]
+            code, residual, value, level = _threshold(radius, True, batch.dtype, np.abs(x))
+            return [code, residual, np.copysign(value, x, out=value), level]
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
-            value, level = _onto_face(batch)(inputs, found)
-            return ops.where(found[2] > 0, value, ops.astype(inputs[0], batch.dtype)), level
+            (value, level), outside = _onto_face(batch, inputs, found), found[1] > 0
+            return ops.where(outside, value, ops.astype(inputs[0], batch.dtype)), lambda: ops.where(outside, level(), 0)
 
         return Plan(batch.inputs, find, _face_findings(batch, size), attach)
 
@@ -109,32 +109,56 @@ def _closed_form(values: Array, on_kink: Array) -> list[Array]:
 
 
 def _face_findings(batch: Batch, size: int) -> list[tuple[Sequence[int], str]]:
-    return [((size,), batch.dtype), ((size,), batch.dtype), ((1,), batch.dtype), ((1,), batch.dtype)]
+    """The projection and t."""
+    return [((size,), batch.dtype), ((1,), batch.dtype)]
 
 
-def _onto_face(batch: Batch) -> Any:
-    """On a face with the normal s, of entries 0 or ±1, du = |s| (dx - s (s · dx) / (s · s))."""
+def _onto_face(batch: Batch, inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+    """On a face with the normal s = sign(u), du = |s| (dx - s (s · dx) / (s · s)) and dt = (s · dx) / (s · s)."""
+    (value, level), x, attached = found, ops.astype(inputs[0], batch.dtype), batch.backend.with_pullback
+    return attached(value, [x], _of_value, [], _of_value_on_host), lambda: attached(level, [x], _of_level, [value])
 
-    def of_value(_: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
-        _, signs, count = saved
-        signed = signs * cotangent
-        return [signs * (signed - ops.sum(signed, -1, keepdims=True) / count)]
 
-    def of_level(_: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
-        return [saved[1] * cotangent / saved[2]]
+def _normal(u: Tensor) -> tuple[Tensor, Tensor]:
+    signs = ops.sign(ops.stop_gradient(u))
+    return signs, ops.clip(ops.sum(signs * signs, -1, keepdims=True), 1.0)
 
-    def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
-        (value, signs, level, count), x = found, ops.astype(inputs[0], batch.dtype)
-        attached = partial(batch.backend.with_pullback, inputs=[x], constants=[signs, count])
-        return attached(value, pullback=of_value), lambda: attached(level, pullback=of_level)
 
-    return attach
+def _of_value(u: Tensor, cotangent: Tensor, *_: Any) -> list[Tensor]:
+    signs, count = _normal(u)
+    signed = signs * cotangent
+    return [signs * (signed - ops.sum(signed, -1, keepdims=True) / count)]
+
+
+def _of_level(_: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+    signs, count = _normal(saved[1])
+    return [signs * (cotangent / count)]
+
+
+def _of_value_on_host(u: Array, cotangent: Array, *_: Any) -> list[Array]:
+    _along_face(for_kernels(u, u.dtype), for_kernels(cotangent, u.dtype), gradient := np.empty(u.shape, u.dtype))
+    return [gradient]
+
+
+@kernel
+def _along_face(u: Array, cotangents: Array, gradients: Array) -> None:
+    for b in range(len(u)):
+        total, count = 0.0, 0
+        for i in range(u.shape[1]):
+            total, count = total + _sign(u[b, i]) * cotangents[b, i], count + (u[b, i] != 0)
+        for i in range(u.shape[1]):
+            gradients[b, i] = _sign(u[b, i]) * (_sign(u[b, i]) * cotangents[b, i] - total / max(count, 1))
+
+
+@inlined
+def _sign(x: float) -> float:
+    return 1.0 if x > 0 else -1.0 if x < 0 else 0.0
 
 
 def _threshold(radius: float, ball: bool, dtype: str, x: Array) -> list[Array]:
     """The codes, the residuals and the findings of `_face_findings`."""
     (samples, size), kind = x.shape, np.float32 if dtype == "float32" else np.float64
-    findings = [np.empty((samples, length), kind) for length in (size, size, 1, 1)]
+    findings = [np.empty((samples, length), kind) for length in (size, 1)]
     results = [np.empty(samples, int), np.empty(samples), *findings]
     on_all_cores(_threshold_batch, samples, 8 * size, x, radius, ball, *results, scratch=[size])
     return results
@@ -143,7 +167,7 @@ def _threshold(radius: float, ball: bool, dtype: str, x: Array) -> list[Array]:
 @kernel
 def _threshold_batch(first: int, last: int, *batch: Any) -> None:
     """Solve sum(max(x - t, 0)) = radius for t. For a ball, t is at least zero."""
-    x, radius, ball, codes, residuals, values, supports, levels, counts, candidates = batch
+    x, radius, ball, codes, residuals, values, levels, candidates = batch
     for b in range(first, last):
         top, valid = highest(x[b], x.shape[1]), True
         for i in range(x.shape[1]):
@@ -152,15 +176,12 @@ def _threshold_batch(first: int, last: int, *batch: Any) -> None:
         level = _michelot(x[b], top, radius, candidates) if valid and top > -np.inf else np.nan
         inside = ball and level + top < 0
         level, top = (0.0, 0.0) if inside else (level, top)
-        total, kinks, count = 0.0, 0, 0
+        total, kinks = 0.0, 0
         for i in range(x.shape[1]):
             gap = (x[b, i] - top) - level
-            value = gap if gap > 0 else 0.0
-            values[b, i], supports[b, i] = value, 1.0 if gap > 0 else 0.0
-            count += gap > 0
+            values[b, i] = value = gap if gap > 0 else 0.0
             total, kinks = total + value, kinks + (abs(gap) <= _KINK * radius)
         levels[b, 0], on_kink = level + top, (kinks > 0 and not inside) or (ball and abs(level + top) <= _KINK * radius)
-        counts[b, 0] = max(count, 1)
         codes[b] = Status.NOT_FINITE.value if np.isnan(level) else int(on_kink and total >= radius * (1 - _KINK))
         residuals[b] = np.inf if np.isnan(level) else 0.0 if inside else abs(total / radius - 1)
 

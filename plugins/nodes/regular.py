@@ -117,7 +117,20 @@ def invert(hessian: Array, jacobian: Array, factors: Any, inverse: Array, held: 
             add_multiple(row[size:], -triangle[j, i] / length, held[i, size:], count)
         row[size + order[j]] = -1 / length
     _multiply_out(whitening, held[:count], penalties, inverse)
+    if count == size:
+        _clear_at_vertex(hessian, inverse)
     return _is_accurate(hessian, jacobian, inverse, vectors)
+
+
+@inner
+def _clear_at_vertex(hessian: Array, inverse: Array) -> None:
+    """No force moves a vertex, and in an LP no limit moves its multipliers. The subtraction left rounding there."""
+    size, linear = len(hessian), True
+    for i in range(size):
+        clear(inverse[i], size)
+        linear &= largest(hessian[i], size) == 0
+    for i in range(size if linear else 0):
+        clear(inverse[size + i, size:], size)
 
 
 @inner

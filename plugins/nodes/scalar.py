@@ -1,6 +1,7 @@
 """Nodes whose answer follows from one number for each sample: soft top-k and robust pooling."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import attrs
@@ -18,6 +19,7 @@ from karush.plugins.nodes.implicit import Equation
 _Function: TypeAlias = Callable[[Tensor], Tensor]
 _ROOT_AND_INVERSE_SLOPE = [((1,), "float64"), ((1,), "float64")]
 _MOST_STEPS = 200
+_BLOCK = 16_000
 _FARTHEST = 1e50
 """Every penalty's slope is constant long before this distance, whose powers do not overflow."""
 
@@ -50,7 +52,8 @@ class SoftTopK(HostNode):
         def find(x: Array) -> list[Array]:
             def line(level: Array) -> tuple[Array, Array]:
                 u = share(level, x)
-                return k - _total(u), _total(u * (1 - u)) / temperature
+                # Far from the root the total is exponential in the level, so its logarithm is the straighter.
+                return np.log(k / (total := _total(u))), _total(u * (1 - u)) / (temperature * total)
 
             ordered = np.sort(x, axis=1)
             last_in, first_out = ordered[:, [-int(np.ceil(k))]], ordered[:, [-int(k) - 1]]
@@ -59,17 +62,17 @@ class SoftTopK(HostNode):
             first_out = np.where(first_out == -np.inf, last_in - 2 * margin, first_out)
             level = _rising_root(line, (last_in + first_out) / 2, first_out - margin, last_in + margin)
             error, slope = line(level)
-            residual = np.abs(error) / (k + slope * np.abs(level))
+            residual = np.abs(error) / (1 + slope * np.abs(level))
             code = np.where(np.isfinite(ordered[:, -1:]), Status.INFEASIBLE, Status.NOT_FINITE)
             code = np.where((residual <= TOLERANCE) & (code == Status.INFEASIBLE), Status.OPTIMAL, code)
-            return [code[:, 0], residual[:, 0], level, np.where(slope > 1e-100, 1 / slope, 0)]
+            return [code[:, 0], residual[:, 0], level, np.where(slope > 1e-100, 1 / (k * slope), 0)]
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             x = ops.astype(inputs[0], "float64")
             level = Equation(batch.backend, shortfall, _divide).root(found[0], found[1:], [x])
             return share(level, x), lambda: level
 
-        return Plan(batch.inputs, find, _ROOT_AND_INVERSE_SLOPE, attach)
+        return Plan(batch.inputs, partial(_in_blocks, find), _ROOT_AND_INVERSE_SLOPE, attach)
 
 
 @attrs.frozen
@@ -87,10 +90,12 @@ _PENALTIES = {
         lambda r: np.abs(r) <= 1,
     ),
     "pseudo_huber": _Penalty(
-        lambda r: np.hypot(1, r) - 1, lambda r: r / ops.sqrt(1 + r * r), lambda r: (1 + r * r) ** -1.5
+        lambda r: np.hypot(1, r) - 1,
+        lambda r: r / ops.sqrt(1 + r * r),
+        lambda r: 1 / (square := 1 + r * r) / np.sqrt(square),
     ),
     "welsch": _Penalty(
-        lambda r: -np.expm1(-r * r / 2),
+        lambda r: 1 - np.exp(-0.5 * r * r),
         lambda r: r * ops.exp(-r * r / 2),
         lambda r: (1 - r * r) * np.exp(-r * r / 2),
         convex=False,
@@ -148,7 +153,16 @@ class RobustPool(HostNode):
             u = Equation(batch.backend, slope, _divide).root(found[0], found[1:2], [x])
             return (u + _total(found[2] * (x - ops.stop_gradient(x))))[:, 0], None
 
-        return Plan(batch.inputs, find, [*_ROOT_AND_INVERSE_SLOPE, (batch.sample_shapes[0], "float64")], attach)
+        findings = [*_ROOT_AND_INVERSE_SLOPE, (batch.sample_shapes[0], "float64")]
+        return Plan(batch.inputs, partial(_in_blocks, find), findings, attach)
+
+
+def _in_blocks(find: Callable[[Array], list[Array]], x: Array) -> list[Array]:
+    """A search makes many passes, so it takes as many samples at a time as stay in the cache."""
+    if x.size <= _BLOCK:
+        return find(x)
+    blocks = np.array_split(x, min(x.size // _BLOCK + 1, len(x)))
+    return [np.concatenate(parts) for parts in zip(*map(find, blocks), strict=True)]
 
 
 def _neighbours(offsets: Array, flat: Array) -> Array:
@@ -162,13 +176,17 @@ def _neighbours(offsets: Array, flat: Array) -> Array:
 
 
 def _best_start(x: Array, penalty: _Penalty) -> Array:
-    """Each order statistic takes a few mean-shift steps, so that it is judged near the bottom of its valley."""
-    starts = np.sort(x, axis=1)[:, np.unique(np.linspace(0, x.shape[1] - 1, 33).astype(int))]
+    """Each start takes a few mean-shift steps, so that it is judged near the bottom of its valley.
+
+    The steps look at up to 129 order statistics, among them the starts. The judging looks at every entry.
+    """
+    ordered, places = np.sort(x, axis=1), np.linspace(0, x.shape[1] - 1, 129).astype(int)
+    thinned, starts = ordered[:, np.unique(places)], ordered[:, np.unique(places[::4])]
     totals = np.empty_like(starts)
     for column, u in enumerate(starts.T):
         for _ in range(3):
-            weights = 1 - penalty.value(u[:, None] - x)
-            u[:] = np.vecdot(weights, x) / weights.sum(axis=1)
+            weights = 1 - penalty.value(u[:, None] - thinned)
+            u[:] = np.vecdot(weights, thinned) / weights.sum(axis=1)
         totals[:, column] = penalty.value(u[:, None] - x).sum(axis=1)
     return np.take_along_axis(starts, np.nan_to_num(totals).argmin(axis=1, keepdims=True), axis=1)
 
