@@ -47,7 +47,7 @@ def race(
     The first call of a step is reported apart. For a `whole_fit` it counts like any other.
     """
     first = "" if whole_fit else " / ".join(_duration(_time(side, 1)[0]) for side in (ours, peer))
-    turns = [[_time(side, calls) for side in (ours, peer)] for _ in range(rounds)]
+    turns = [[_time(side, calls, whole_fit) for side in (ours, peer)] for _ in range(rounds)]
     our_time, peer_time = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
     quality = " / ".join(accuracy(result) for _, result in turns[-1]) if accuracy else ""
     cells = [job, _duration(our_time), f"{peer_name} {_duration(peer_time)}", f"{peer_time / our_time:.1f}x"]
@@ -60,7 +60,10 @@ def header() -> None:
     print("|---|---|---|---|---|---|", flush=True)
 
 
-def _time(function: Callable[[], object], calls: int) -> tuple[float, object]:
+def _time(function: Callable[[], object], calls: int, compiles: bool = False) -> tuple[float, object]:
+    # A later fit would reuse the first one's executable.
+    if compiles and (executables := sys.modules.get("karush.backends.tensorflow.executables")):
+        executables.PREFIX += "x"
     start = time.perf_counter()
     for _ in range(calls):
         result = function()

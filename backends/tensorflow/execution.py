@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from karush.backends.tensorflow import cluster, ops
+from karush.backends.tensorflow import cluster, executables, ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Carry, Execution, Step
 from karush.core.workers import Workers
@@ -26,12 +26,15 @@ class TensorFlowExecution(Execution):
         return _Compiled(function)
 
     def repeat(self, step: Step[Carry], capacity: int, total: int | None = None, like: Tensor = None) -> Step[Carry]:
-        @partial(_Compiled, repeats=total)
+        @partial(_Compiled, repeats=total, is_loop=True)
         def loop(carry: Carry, inputs: Mapping[str, Tensor], count: Tensor) -> Any:
             def body(index: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
-                return index + 1, step(carry, {name: tf.gather(rows, index) for name, rows in inputs.items()})
+                carry = step(carry, {name: tf.gather(rows, index) for name, rows in inputs.items()})
+                executables.forget_custom_gradients()
+                return index + 1, carry
 
-            return tf.while_loop(lambda index, _: index < count, body, (0, carry), parallel_iterations=1)[1]
+            with executables.capturing_all():
+                return tf.while_loop(lambda index, _: index < count, body, (0, carry), parallel_iterations=1)[1]
 
         def run(carry: Carry, inputs: Mapping[str, Array]) -> Any:
             # One shape for every call means one compilation.
@@ -72,21 +75,20 @@ def _mixed(bits: Tensor) -> Tensor:
 class _Compiled:
     """Traces once for each shape, and runs the trace under XLA unless XLA cannot run it or would not pay off."""
 
-    def __init__(self, function: Callable[..., Any], repeats: int | None = None) -> None:
-        self._repeats = repeats
+    def __init__(self, function: Callable[..., Any], repeats: int | None = None, is_loop: bool = False) -> None:
+        self._repeats, self._is_loop = repeats, is_loop
         self._graph = tf.function(function, autograph=False)
-        self._fused = tf.function(self._graph.__call__, autograph=False, jit_compile=True)
         self._chosen: Callable[..., Any] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
         if self._chosen:
             return self._chosen(*arguments)
-        operations = _operations(self._graph.get_concrete_function(*arguments))
+        operations = _operations(trace := self._graph.get_concrete_function(*arguments))
         leaves_device = any("PyFunc" in each.op or "Collective" in each.op for each in operations)
         if not leaves_device and not _is_brief(operations, self._repeats):
             try:
-                result = self._fused(*arguments)
-                self._chosen = self._fused
+                result = (fused := self._fused(trace))(*arguments)
+                self._chosen = fused
                 return result
             except tf.errors.InvalidArgumentError as error:
                 # XLA refuses while compiling, before anything has run.
@@ -94,6 +96,11 @@ class _Compiled:
                     raise
         self._chosen = self._graph
         return self._graph(*arguments)
+
+    def _fused(self, trace: Any) -> Any:
+        if self._is_loop:
+            return executables.executable(trace)
+        return tf.function(self._graph.__call__, autograph=False, jit_compile=True)
 
 
 def _operations(trace: Any) -> list[Any]:
