@@ -58,6 +58,9 @@ def asarray(value: Any, like: Tensor, name: str | None) -> Tensor:
         value = torch.from_numpy(from_host(value))
     if isinstance(value, Tensor):
         return value if value.dtype is wanted and value.device == like.device else value.to(like.device, wanted)
+    if like.is_cuda:
+        # A blocking copy of a constant would wait for all the work that is queued before it.
+        return torch.as_tensor(from_host(value), dtype=wanted).to(like.device, non_blocking=True)
     return torch.as_tensor(from_host(value), dtype=wanted, device=like.device)
 
 

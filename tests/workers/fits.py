@@ -138,3 +138,5 @@ if __name__ == "__main__":
     with scope, ks.use_backend(backend):
         for name in names:
             Path(folder, f"{name}-{ks.workers().rank}.json").write_text(json.dumps(run(name, Path(folder))))
+        # TensorFlow aborts a worker that outlives the chief's part in their work.
+        ks.workers().sum(ks.get_backend().tensor([0.0]))
