@@ -56,12 +56,12 @@ def is_code(text: str) -> bool:
     return text.isdigit() and (len(text) > 15 or (len(text) > 1 and text[0] == "0"))
 
 
-def mostly_readable(texts: list[str], read: Callable[[str], dict[str, float]]) -> bool:
+def mostly_readable(texts: Counter[str], read: Callable[[str], dict[str, float]]) -> bool:
     """Whether the cells that `read` cannot read look like slips. Otherwise the column holds codes."""
-    odd = Counter(text for text in texts if not read(text))
-    is_scale = len(set(texts)) <= 12 and min(odd.values(), default=0) >= 5  # 0, 1, 2, 3+
+    odd = Counter({text: count for text, count in texts.items() if not read(text)})
+    is_scale = len(texts) <= 12 and min(odd.values(), default=0) >= 5  # 0, 1, 2, 3+
     is_register = len(odd) > 20 and all(text.isdigit() or text in odd for text in texts)  # 113803, A/5 21171
-    return odd.total() < 0.4 * len(texts) and not is_scale and not is_register
+    return odd.total() < 0.4 * texts.total() and not is_scale and not is_register
 
 
 def read_number(text: str) -> dict[str, float]:

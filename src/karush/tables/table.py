@@ -1,6 +1,7 @@
 """Named columns from any frame, array or file, and their values as numbers, dates or categories."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date
@@ -98,8 +99,12 @@ class Table:
             return "categorical"
         if values.dtype.kind in "iufM":
             return "date" if values.dtype.kind == "M" else "number"
-        texts = [cells.fold(cells.spelling(value)) for value in np.asarray(values[:: 1 + self.rows // _SAMPLE])]
-        texts = [text for text in texts if text not in cells.NO_VALUE]
+        sample = Table({name: values}, self.places).take(slice(None, None, 1 + self.rows // _SAMPLE))
+        spellings, positions = sample.categories(name)
+        texts: Counter[str] = Counter()
+        for text, count in zip(map(cells.fold, spellings), np.bincount(positions).tolist(), strict=True):
+            if text not in cells.NO_VALUE:
+                texts[text] += count
         if not any(map(cells.is_code, texts)):
             for kind, read in (("number", cells.read_number), ("date", cells.read_date)):
                 if cells.mostly_readable(texts, read):
