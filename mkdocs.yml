@@ -41,6 +41,9 @@ nav:
       - diglm/flows.md
       - diglm/families.md
       - diglm/density.md
+  - Scaling up:
+      - scale/large-data.md
+      - scale/workers.md
   - Extending:
       - plugins/writing.md
       - plugins/composing.md

@@ -12,7 +12,7 @@ from karush.core.errors import InputError
 from karush.plugins.training.hashing import row_hashes, scramble
 from karush.plugins.training.lazy import Values, blocks
 from karush.plugins.training.spool import Spool, viewed
-from karush.plugins.training.streams import Path, flattened, nested, opened, plain, spool
+from karush.plugins.training.streams import Path, flattened, opened, plain, spool, spooled
 from karush.plugins.training.workers import current, require_same, sent, summed
 
 
@@ -34,9 +34,7 @@ def pooled(**arguments: Any) -> dict[str, Any]:
         for path, column in columns.items():
             for block in _received(column, source):
                 spools[path].append(block)
-    whole = {path: each.column() for path, each in spools.items()}
-    whole["x",].columns = names
-    return {**arguments, **nested(whole)}
+    return {**arguments, **spooled(spools, names)}
 
 
 def _digests(columns: Mapping[Path, Values]) -> Array:

@@ -7,7 +7,7 @@ rows, count them exactly and resume at any step.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,14 +44,25 @@ def spool(**arguments: Any) -> dict[str, Any]:
     if hasattr(stream, "cardinality") and stream.cardinality() == _ENDLESS:
         raise InputError("The stream never ends. Leave out its repeat(): a fit repeats the rows by itself.")
     spools: dict[Path, Spool] = {}
+    features: tuple[Any, ...] = ()
     # A loader that shuffles or augments then does so in the same way each time.
     with backend.seeded(0) if (backend := backend_of(stream)) else nullcontext():
-        for block in _batches(stream, list(arguments)):
+        for features, block in _batches(stream, list(arguments)):  # noqa: B007
             for path, values in block.items():
                 spools.setdefault(path, Spool(f"In the stream, {path[-1]}")).append(values)
     if not spools:
         raise InputError("The stream gave no rows. An iterator or a generator can be read only once.")
-    return {**arguments, **nested({path: each.column() for path, each in spools.items()})}
+    return {**arguments, **spooled(spools, features)}
+
+
+def spooled(spools: Mapping[Path, Spool], features: tuple[Any, ...]) -> dict[str, Any]:
+    """The arguments that the spools hold. `features` names the columns of x."""
+    columns = {path: each.column() for path, each in spools.items()}
+    columns["x",].columns = features
+    arguments: dict[str, Any] = defaultdict(dict)
+    for (name, *key), column in columns.items():
+        arguments[name] = {**arguments[name], key[0]: column} if key else column
+    return dict(arguments)
 
 
 def opened(x: Any) -> Values:
@@ -92,19 +103,13 @@ def flattened(arguments: Arguments) -> dict[Path, Any]:
     return columns
 
 
-def nested(columns: Mapping[Path, Any]) -> dict[str, Any]:
-    arguments: dict[str, Any] = defaultdict(dict)
-    for (name, *key), column in columns.items():
-        arguments[name] = {**arguments[name], key[0]: column} if key else column
-    return dict(arguments)
-
-
 def _is_shared(value: object) -> bool:
     return value is None or np.isscalar(value)
 
 
-def _batches(stream: Iterable[Any], names: Sequence[str]) -> Iterator[dict[Path, Array]]:
-    paths = None
+def _batches(stream: Iterable[Any], names: Sequence[str]) -> Iterator[tuple[tuple[Any, ...], dict[Path, Array]]]:
+    """Each batch's columns, after the names of its features if x is a data frame."""
+    first = None
     for number, batch in enumerate(stream):
         named = _named(batch, names)
         columns = {path: _decoded(host_array(value)) for path, value in flattened(named).items()}
@@ -115,9 +120,14 @@ def _batches(stream: Iterable[Any], names: Sequence[str]) -> Iterator[dict[Path,
                 f"Each part of a batch needs an entry for each of its rows, but batch {number} has the shapes "
                 f"{shapes}. Give a stream of batches, and not of single rows."
             )
-        if columns.keys() != (paths := paths or columns.keys()):
-            raise InputError(f"Batch {number} holds {[*shapes]}, but the first held {[path[-1] for path in paths]}.")
-        yield columns
+        features = tuple(getattr(named["x"], "columns", ()))
+        held = [*features, *sorted(path[-1] for path in columns)]
+        if held != (first := first or held):
+            raise InputError(f"Batch {number} holds {held}, but the first held {first}.")
+        # A frame of flags and numbers gives objects, which a spool would keep in memory.
+        with suppress(TypeError, ValueError):
+            columns["x",] = columns["x",].astype(float) if columns["x",].dtype.hasobject else columns["x",]
+        yield features, columns
 
 
 def _named(batch: Any, names: Sequence[str]) -> Arguments:

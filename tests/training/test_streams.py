@@ -1,6 +1,7 @@
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 import torch
@@ -61,6 +62,15 @@ def test_a_loader_that_shuffles_still_gives_one_fit_for_a_seed():
     shuffled = torch.utils.data.DataLoader(list(zip(x, y, strict=True)), 64, shuffle=True)
     first, second = (fit(shuffled, problem=rates.RateProblem(rates.error())) for _ in range(2))
     np.testing.assert_array_equal(first.history["batch_objective"], second.history["batch_objective"])
+
+
+def test_a_stream_of_frames_keeps_their_column_names():
+    x, y, _ = people(600)
+    frame = pd.DataFrame(x, columns=list("abcd")).astype({"d": bool})
+    found = fit(iter([(frame[:300], y[:300]), (frame[300:], y[300:])]), problem=rates.RateProblem(rates.error()))
+    np.testing.assert_array_equal(found.predict(frame[list("dcba")]), found.predict(x))
+    with pytest.raises(ks.InputError, match="the first held"):
+        fit(iter([(frame, y), (frame[list("dcba")], y)]))
 
 
 def test_rows_beyond_memory_are_counted_exactly_from_any_source(backend, little_memory, tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 
 import karush as ks
 from karush import flows, rates
+from karush.estimators import DIGLMClassifier
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(601, 3))
@@ -117,11 +118,16 @@ def disagreeing(_):
     rank = ks.workers().rank
     with ks.alone():
         rows = constrained(mlp(), X[rank:], Y[rank:], SITE[rank:], None, seed=rank).verdict.rows
-    try:
-        constrained(mlp(), X, Y, SITE, WEIGHTS, seed=rank)
-    except ks.InputError as error:
-        return {"error": str(error), "rows": rows}
-    return {}
+    errors = []
+    for fit in (
+        lambda: constrained(mlp(), X, Y, SITE, WEIGHTS, seed=rank),
+        lambda: DIGLMClassifier().fit(*shard(X, Y)),
+    ):
+        try:
+            fit()
+        except ks.InputError as error:
+            errors.append(str(error))
+    return {"errors": errors, "rows": rows}
 
 
 def run(name, folder):

@@ -1,5 +1,6 @@
 """What the estimators share: checks in scikit-learn's manner, the encoder, reports and the file."""
 
+import hashlib
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,7 @@ from karush.core.solver import History
 from karush.core.storage import Record, Saveable, encode
 from karush.plugins.models.inputs import row_weights
 from karush.plugins.training.streams import spool
+from karush.plugins.training.workers import current, require_same, together
 from karush.report import Assessment, Report
 from karush.tables import coded
 from karush.tables.encoder import TableEncoder
@@ -74,12 +76,12 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         rows = self._begin(X, y, sample_weight)
-        self._fit(rows, self._parts(rows))
+        self._fit_together(rows, self._parts(rows))
         return self
 
     def fit_parts(self, survey: Labelled, parts: Iterable[Labelled]) -> Self:
         """Fit on rows that come in parts. The encoder learns from `survey`, which must have each of the labels."""
-        self._fit(self._begin(survey.table, survey.y, survey.weights), parts)
+        self._fit_together(self._begin(survey.table, survey.y, survey.weights), parts)
         return self
 
     def assess(self, X: Any, y: Any, sample_weight: Any = None, *, title: str = "the rows given") -> Assessment:
@@ -136,6 +138,16 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
 
     @abstractmethod
     def _fit(self, survey: Labelled, parts: Iterable[Labelled]) -> None: ...
+
+    def _fit_together(self, survey: Labelled, parts: Iterable[Labelled]) -> None:
+        """Encoders that learnt from different shards would give one feature different meanings."""
+        with together(backend=self.backend, trains=getattr(self, "estimator", None) is None):
+            if current().size > 1:
+                digest = hashlib.sha256()
+                for column in (*survey.table.columns.values(), survey.y):
+                    digest.update(repr(np.asarray(column).tolist()).encode())
+                require_same(digest.digest(), "their tables, of which an estimator needs all rows on each")
+            self._fit(survey, parts)
 
     def _parts(self, rows: Labelled) -> Iterable[Labelled]:
         return rows.parts()
