@@ -1,37 +1,113 @@
-"""`glm.fit` beside scikit-learn's Newton solver. G1 is a Poisson GLM on 500,000 x 20."""
+"""`glm.fit` beside scikit-learn. G1 is a Poisson GLM on 500,000 x 20, against its Newton solver.
+
+`untuned` has every family, and tiny, wide, float32 and sparse inputs. `scaling` has ten times the rows.
+"""
 
 from harness import header, options, race
 
-OPTIONS = options(__doc__, ["G1", "untuned"])
+OPTIONS = options(__doc__, ["G1", "untuned", "scaling"])
+
+import tempfile  # noqa: E402
+import timeit  # noqa: E402
+import tracemalloc  # noqa: E402
+import warnings  # noqa: E402
+from functools import partial  # noqa: E402
 
 import numpy as np  # noqa: E402
-from sklearn.linear_model import GammaRegressor, LogisticRegression, PoissonRegressor  # noqa: E402
+from scipy import sparse  # noqa: E402
+from sklearn import linear_model  # noqa: E402
+from statsmodels import api as statsmodels  # noqa: E402
 
 from karush import glm  # noqa: E402
 
+NEWTON = {"solver": "newton-cholesky"}
 PEERS = {
-    "poisson": lambda: PoissonRegressor(alpha=0, solver="newton-cholesky"),
-    "gamma": lambda: GammaRegressor(alpha=0, solver="newton-cholesky"),
-    "bernoulli": lambda: LogisticRegression(C=np.inf, solver="newton-cholesky"),
+    "gaussian": partial(linear_model.Ridge, 0, solver="cholesky"),
+    "bernoulli": partial(linear_model.LogisticRegression, C=np.inf, **NEWTON),
+    "categorical": partial(linear_model.LogisticRegression, C=np.inf, **NEWTON),
+    "poisson": partial(linear_model.PoissonRegressor, alpha=0, **NEWTON),
+    "gamma": partial(linear_model.GammaRegressor, alpha=0, **NEWTON),
+    "inverse_gaussian": partial(linear_model.TweedieRegressor, power=3, alpha=0, **NEWTON),
+    "tweedie": partial(linear_model.TweedieRegressor, power=1.5, alpha=0, **NEWTON),
 }
+SOURCES = {
+    "gaussian": glm.Gaussian(dispersion=1.0),
+    "bernoulli": glm.Bernoulli(),
+    "categorical": glm.Categorical(4),
+    "poisson": glm.Poisson(),
+    "gamma": glm.Gamma(dispersion=0.5),
+    "inverse_gaussian": glm.InverseGaussian(dispersion=0.2),
+    "tweedie": glm.Tweedie(dispersion=1.0),
+    "negative_binomial": glm.NegativeBinomial(dispersion=0.5),
+}
+UNTUNED = [
+    *((family, 100_000, 20) for family in SOURCES),
+    ("poisson", 500, 5),
+    ("poisson", 20_000, 10),
+    ("poisson", 20_000, 200),
+    ("bernoulli", 200_000, 40),
+    ("gamma", 100_000, 100),
+    ("poisson", 200_000, 40, "float32"),
+    ("poisson", 100_000, 400, "sparse one-hot"),
+]
 
 
-def compare(job, family, rows, features):
-    random = np.random.default_rng(0)
-    x = random.normal(size=(rows, features))
-    eta = 0.5 + x @ random.normal(0, 0.7 / features**0.5, features)
-    y = {"poisson": glm.Poisson(), "gamma": glm.Gamma(dispersion=0.5), "bernoulli": glm.Bernoulli()}[family].sample(
-        eta, random
-    )
-    exact = PEERS[family]().set_params(tol=1e-12).fit(x, y).coef_.ravel()
+def data(family, rows, features, form="float64"):
+    random, outputs = np.random.default_rng(0), SOURCES[family].outputs
+    if form == "sparse one-hot":
+        groups = [np.eye(51)[:, 1:]] * (features // 50)
+        x = sparse.hstack([sparse.csr_array(group)[random.integers(51, size=rows)] for group in groups], "csr")
+    else:
+        x = random.standard_normal((rows, features), form)
+    coefficients = random.normal(0, 0.7 / (x.size / rows) ** 0.5, (features, outputs) if outputs else features)
+    return x, SOURCES[family].sample(0.5 + x @ coefficients, random)
+
+
+def peer_fit(family, x, y, **settings):
+    """scikit-learn has no negative binomial."""
+    if family not in PEERS:
+        return statsmodels.NegativeBinomial(y, statsmodels.add_constant(x)).fit(method="newton", disp=0).params[1:-1]
+    coefficients = PEERS[family](**settings).fit(x, y).coef_
+    return (coefficients[1:] - coefficients[0]).T if family == "categorical" else coefficients.ravel()
+
+
+def compare(job, family, rows, features, form="float64"):
+    x, y = data(family, rows, features, form)
+    with warnings.catch_warnings(action="ignore"):
+        exact = peer_fit(family, x.astype(float), y, tol=1e-12)
     race(
-        f"{job} {family} {rows:,} x {features}",
+        f"{job} {family} {rows:,} x {features}, {form}",
         lambda: glm.fit(x, y, family).coefficients,
-        "scikit-learn",
-        lambda: PEERS[family]().fit(x, y).coef_.ravel(),
-        rounds=5,
+        "scikit-learn" if family in PEERS else "statsmodels",
+        lambda: peer_fit(family, x, y),
+        rounds=5 if family in PEERS else 1,
         accuracy=lambda coefficients: f"error {np.abs(coefficients - exact).max():.0e}",
     )
+
+
+def one_row():
+    x, y = data("poisson", 1000, 20)
+    ours, peer = glm.fit(x, y, "poisson"), PEERS["poisson"]().fit(x, y)
+    race("Predict one row", lambda: ours.predict(x[:1]), "scikit-learn", lambda: peer.predict(x[:1]), calls=100)
+
+
+def scaling(family, mapped):
+    """The peak counts what NumPy allocates, above the input."""
+    cells, seconds = [], []
+    for rows in (200_000, 2_000_000):
+        x, y = data(family, rows, 20, "float32" if mapped else "float64")
+        with tempfile.TemporaryFile() as file:
+            if mapped:
+                x.tofile(file)
+                x = np.memmap(file, x.dtype, "r", shape=x.shape)
+            seconds.append(min(timeit.repeat(partial(glm.fit, x, y, family), number=1, repeat=3)))
+            tracemalloc.start()
+            glm.fit(x, y, family)
+            share = tracemalloc.get_traced_memory()[1] / (x.nbytes + y.nbytes)
+            tracemalloc.stop()
+        cells.append(f"{rows:,} rows in {seconds[-1]:.3f} s, peak {share:.2f} of the input")
+    form = "memory-mapped float32" if mapped else "float64"
+    print(f"{family}, {form}: {'; '.join(cells)}; {seconds[1] / seconds[0]:.1f} times the time", flush=True)
 
 
 if __name__ == "__main__":
@@ -39,5 +115,9 @@ if __name__ == "__main__":
     if "G1" in OPTIONS.jobs:
         compare("G1", "poisson", 500_000, 20)
     if "untuned" in OPTIONS.jobs:
-        for size in [("poisson", 500, 5), ("poisson", 20_000, 10), ("bernoulli", 200_000, 40), ("gamma", 100_000, 100)]:
-            compare("Fit", *size)
+        for case in UNTUNED:
+            compare("Fit", *case)
+        one_row()
+    if "scaling" in OPTIONS.jobs:
+        for case in [("poisson", False), ("bernoulli", False), ("poisson", True)]:
+            scaling(*case)

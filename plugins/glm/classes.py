@@ -12,7 +12,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_count
 from karush.plugins.glm.counts import log_count
 from karush.plugins.glm.family import Family, is_count
-from karush.plugins.glm.links import Link
+from karush.plugins.glm.links import Link, Logit
 
 MOST_CLASSES = 1000
 
@@ -24,6 +24,7 @@ class Binomial(Family):
     """
 
     label_columns = 2
+    canonical = Logit
 
     def __init__(self, link: str | Link = "logit", *, trials: int = 1) -> None:
         check_count("trials", trials)
@@ -58,9 +59,13 @@ class Binomial(Family):
         overall = (successes.sum() + 0.5) / (y.sum() + 1 if y.ndim == 2 else len(y) * self.trials + 1)
         return self.link.to_predictor((successes + overall) / (successes + failures + 1))
 
+    def score(self, eta: Array, y: Array) -> Array:
+        return self.working(eta, y)[0]
+
     def working(self, eta: Array, y: Array) -> tuple[Array, Array]:
-        successes, failures = self._outcomes(y)
-        chance, rest = np.exp(self.link.log_mean(eta)), np.exp(self.link.log_complement(eta))
+        (successes, failures), (chance, rest) = self._outcomes(y), self.link.chances(eta)
+        if type(self.link) is self.canonical:
+            return successes * rest - failures * chance, (successes + failures) * chance * rest
         slope = self.link.slope(eta, chance)
         ratio = (slope + 1e-300) / (chance * rest + 1e-300)
         return (successes * rest - failures * chance) * ratio, (successes + failures) * slope * ratio
@@ -80,6 +85,13 @@ class Bernoulli(Binomial):
     def __init__(self, link: str | Link = "logit") -> None:
         super().__init__(link)
         self.support = "0 and 1"
+
+    def valid(self, y: Array) -> Array:
+        binary: Array = (y == 0) | (y == 1)
+        return binary
+
+    def unit_deviance(self, eta: Tensor, y: Tensor) -> Tensor:
+        return -2 * self.link.log_mean((2 * y - 1) * eta) if self.link.symmetric else super().unit_deviance(eta, y)
 
     def saturated(self, y: Tensor) -> Tensor:
         return 0.0
@@ -116,19 +128,19 @@ class Categorical(Family):
         return is_count(y) if self.classes is None else np.isin(y, self.classes)
 
     def unit_mean(self, eta: Tensor) -> Tensor:
-        return ops.softmax(self._logits(eta))
+        return ops.matrix_transpose(ops.softmax(self._logits(eta), 0))
 
     def unit_variance(self, eta: Tensor, mean: Tensor) -> Tensor:
         return mean * (1 - mean)
 
     def unit_deviance(self, eta: Tensor, y: Tensor) -> Tensor:
-        return -2 * ops.sum(self._one_hot(y) * ops.log_softmax(self._logits(eta)), 1)
+        return -2 * ops.sum(self._one_hot(y) * ops.log_softmax(self._logits(eta), 0), 0)
 
     def saturated(self, y: Tensor) -> Tensor:
         return 0.0
 
     def most_likely(self, eta: Array) -> Array:
-        return np.array(self.classes, float)[self._logits(eta).argmax(1)]  # type: ignore[no-any-return]
+        return np.array(self.classes, float)[self._logits(eta).argmax(0)]  # type: ignore[no-any-return]
 
     def sample(self, eta: Array, random: np.random.Generator) -> Array:
         noise = random.gumbel(size=(len(eta), eta.shape[1] + 1))
@@ -136,13 +148,16 @@ class Categorical(Family):
 
     def start(self, y: Array) -> Array:
         one_hot = self._one_hot(y)
-        logits = np.log(one_hot + (one_hot.sum(0) + 0.5) / len(y))
-        return logits[:, 1:] - logits[:, :1]  # type: ignore[no-any-return]
+        logits = np.log(one_hot + (one_hot.sum(1, keepdims=True) + 0.5) / len(y))
+        return (logits[1:] - logits[0]).T  # type: ignore[no-any-return]
+
+    def score(self, eta: Array, y: Array) -> Array:
+        return (self._one_hot(y).T - self.unit_mean(eta))[:, 1:]  # type: ignore[no-any-return]
 
     def working(self, eta: Array, y: Array) -> tuple[Array, Array]:
         """The information is a matrix for each row."""
-        chances = self.unit_mean(eta)[:, 1:]
-        return self._one_hot(y)[:, 1:] - chances, chances[:, :, None] * (np.eye(eta.shape[1]) - chances[:, None, :])
+        chances = self.unit_mean(eta).T[1:]
+        return (self._one_hot(y)[1:] - chances).T, (chances * (np.eye(len(chances))[:, :, None] - chances[:, None])).T
 
     def _use(self, classes: Sequence[float]) -> None:
         if not 2 <= len(classes) <= MOST_CLASSES or len(set(classes)) < len(classes):
@@ -153,7 +168,8 @@ class Categorical(Family):
         self.support = f"the whole numbers {', '.join(map(str, self.classes[:20]))}"
 
     def _logits(self, eta: Tensor) -> Tensor:
-        return ops.concat([ops.zeros_like(eta[:, :1]), eta], 1)
+        """Classes are on the leading axis here and in `_one_hot`, so that every operation runs along the rows."""
+        return ops.stack([ops.zeros_like(eta[:, 0]), *ops.unstack(eta, 1)])
 
     def _one_hot(self, y: Tensor) -> Tensor:
-        return ops.asarray(ops.equal(y[:, None], ops.asarray(np.array(self.classes), y)), y)
+        return ops.asarray(ops.equal(y, ops.asarray(np.array(self.classes)[:, None], y)), y)

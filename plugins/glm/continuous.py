@@ -9,15 +9,18 @@ import scipy
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
+from karush.core.glm import GLM
 from karush.plugins.glm.family import Dispersed
-from karush.plugins.glm.links import TINY, Link, safe_exp
+from karush.plugins.glm.links import TINY, Identity, Link, Log, safe_exp
 
 _LOG_2_PI = math.log(2 * math.pi)
 _TERMS = 96
+_LOW_PEAKS = 1, 3, 8, 20, 50
 
 
 class Gaussian(Dispersed):
     support = "finite numbers"
+    canonical = Identity
 
     def __init__(self, link: str | Link = "identity", dispersion: float | None = None) -> None:
         super().__init__(link, dispersion)
@@ -33,6 +36,10 @@ class Gaussian(Dispersed):
 
     def distribution(self, eta: Array) -> Any:
         return scipy.stats.norm(self.mean(eta), np.sqrt(self.scale(eta)))
+
+
+def is_least_squares(family: GLM) -> bool:
+    return type(family) is Gaussian and type(family.link) is Identity
 
 
 class _Positive(Dispersed):
@@ -53,6 +60,12 @@ class _Positive(Dispersed):
     def valid(self, y: Array) -> Array:
         positive: Array = np.isfinite(y) & (y > 0)
         return positive
+
+    def working(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        if type(self.link) is not Log:
+            return super().working(eta, y)
+        information = safe_exp((2 - self.power) * eta) if self.power != 2 else np.ones_like(eta)
+        return y * safe_exp((1 - self.power) * eta) - information, information
 
 
 class Gamma(_Positive):
@@ -106,14 +119,35 @@ class Tweedie(_Positive):
 
         Its terms form a bell around `peak`. A wide bell is summed in strides, which is as exact at a fixed cost.
         """
-        shape, amount = (2 - self.power) / (self.power - 1), ops.where(y > 0, y, ops.ones_like(y))
-        peak = (amount ** (2 - self.power) / (self.scale(y) * (2 - self.power)))[..., None]
-        stride = ops.stop_gradient(ops.ceil(ops.sqrt(peak / (1 + shape)) / 5))
+        amount = ops.where(y > 0, y, ops.ones_like(y))
+        peak = amount ** (2 - self.power) / (self.scale(y) * (2 - self.power))
+        on_host = isinstance(peak, np.ndarray) and peak.ndim == 1
+        series = self._grouped_series(peak, y > 0) if on_host else self._strided_series(peak)
+        return ops.where(y > 0, series - ops.log(amount), ops.zeros_like(y))
+
+    def _grouped_series(self, peak: Array, wanted: Array) -> Array:
+        """Low peaks can all take the same few terms, whose factorials are then worked out once."""
+        series = np.zeros_like(peak)
+        for highest in _LOW_PEAKS:
+            rows, wanted = wanted & (peak < highest), wanted & ~(peak < highest)
+            last = highest + 2 + 8 * (highest * (self.power - 1)) ** 0.5 + 12 * (self.power - 1)
+            series[rows] = self._series(peak[rows], np.arange(1, last)[:, None])
+        series[wanted] = self._strided_series(peak[wanted])
+        return series
+
+    def _strided_series(self, peak: Tensor) -> Tensor:
+        stride = ops.stop_gradient(ops.ceil(ops.sqrt(peak * (self.power - 1)) / 5))
         first = ops.stop_gradient(ops.clip(ops.round(peak) - _TERMS // 2 * stride, 1.0))
-        counts = first + stride * ops.arange(_TERMS, y)
+        steps = ops.reshape(ops.arange(_TERMS, peak), (-1, *[1] * len(peak.shape)))
+        return self._series(peak, first + stride * steps) + ops.log(stride)
+
+    def _series(self, peak: Tensor, counts: Tensor) -> Tensor:
+        """The log of the sum of the terms for these `counts`, which lie along a leading axis."""
+        shape = (2 - self.power) / (self.power - 1)
         terms = counts * ((1 + shape) * ops.log(peak) + shape * math.log(shape))
-        terms = terms - ops.lgamma(counts + 1) - ops.lgamma(counts * shape) + ops.log(stride) - (1 + shape) * peak
-        return ops.where(y > 0, ops.logsumexp(terms, -1) - ops.log(amount), ops.zeros_like(y))
+        terms = terms - (ops.lgamma(counts + 1) + ops.lgamma(counts * shape))
+        top = ops.stop_gradient(ops.max(terms, 0))
+        return ops.log(ops.sum(ops.exp(terms - top), 0)) + (top - (1 + shape) * peak)
 
     def sample(self, eta: Array, random: np.random.Generator) -> Array:
         eta = np.asarray(eta, float)

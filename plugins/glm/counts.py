@@ -1,14 +1,16 @@
 """Families for counts that have no upper limit."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import scipy
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.plugins.glm.family import Dispersed, Family, is_count
-from karush.plugins.glm.links import Link, safe_exp
+from karush.plugins.glm.links import Link, Log, safe_exp
 
 
 class _Counts(Family):
@@ -22,6 +24,8 @@ class _Counts(Family):
 
 
 class Poisson(_Counts):
+    canonical = Log
+
     def __init__(self, link: str | Link = "log") -> None:
         super().__init__(link)
 
@@ -32,7 +36,7 @@ class Poisson(_Counts):
         return 2 * (y * (log_count(y) - self.link.log_mean(eta) - 1) + self.unit_mean(eta))
 
     def saturated(self, y: Tensor) -> Tensor:
-        return _poisson_saturated(y)
+        return _by_table(_poisson_saturated, y)
 
     def distribution(self, eta: Array) -> Any:
         return scipy.stats.poisson(self.mean(eta))
@@ -58,6 +62,9 @@ class NegativeBinomial(_Counts, Dispersed):
         return 2 * (y * (log_count(y) - log_mean) - (y + 1 / dispersion) * log_ratio)
 
     def saturated(self, y: Tensor) -> Tensor:
+        return _by_table(self._saturated, y)
+
+    def _saturated(self, y: Tensor) -> Tensor:
         """Poisson's, and a correction. For a large size that comes from Stirling's series, as lgamma would cancel."""
         size = 1 / self.current_dispersion(y)
         growth = ops.log1p(y / size)
@@ -72,6 +79,14 @@ class NegativeBinomial(_Counts, Dispersed):
 
 def _poisson_saturated(y: Tensor) -> Tensor:
     return y * (log_count(y) - 1) - ops.lgamma(y + 1)
+
+
+def _by_table(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
+    """`function(y)`, worked out once for each count where the host holds many small ones."""
+    if not (isinstance(y, np.ndarray) and y.size > 1000 and y.min() >= 0 and y.max() < y.size / 4):
+        return function(y)
+    counts = y.astype(np.intp)
+    return function(np.arange(y.max() + 1)).take(counts) if (counts == y).all() else function(y)
 
 
 def log_count(count: Tensor) -> Tensor:

@@ -1,19 +1,18 @@
 """A GLM's rows, and the sums over them that Newton's method needs."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import combinations_with_replacement
 from operator import add
 from typing import Any, Self
 
 import attrs
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from karush.core.arrays import Array
 from karush.core.glm import GLM
 from karush.plugins.glm import generic
+from karush.plugins.threads import map_blocks
 
 _BLOCK_CELLS = 2**18
 _FEWEST_BLOCKS_FOR_THREADS = 4
@@ -46,9 +45,12 @@ class Sums:
 
 @attrs.frozen(eq=False)
 class Design:
-    """Rows with a weight above 0. `centre` is taken from x, which keeps the information well conditioned."""
+    """Rows with a weight above 0. `centre` is taken from x, which keeps the information well conditioned.
 
-    x: Array
+    `x` is an array, a `Lazy` or a CSR matrix, and is only ever read in blocks.
+    """
+
+    x: Any
     y: Array
     weights: Array
     offset: Array
@@ -59,9 +61,14 @@ class Design:
     def width(self) -> int:
         return int(self.x.shape[1]) + self.intercept
 
+    @property
+    def cells(self) -> int:
+        """How many numbers a pass over x reads."""
+        return int(getattr(self.x, "nnz", len(self.y) * self.width))
+
     def every(self, stride: int) -> Self:
         """A subsample, weighted to stand for all the rows."""
-        x, y, weights, offset = (each[::stride].copy() for each in (self.x, self.y, self.weights, self.offset))
+        x, y, weights, offset = (each[::stride].astype(float) for each in (self.x, self.y, self.weights, self.offset))
         return attrs.evolve(self, x=x, y=y, weights=weights * stride, offset=offset)
 
     def total(self, term: Callable[[slice], Any], outputs: int = 1) -> Any:
@@ -71,71 +78,90 @@ class Design:
             with np.errstate(all="ignore"):
                 return term(rows)
 
-        size = max(_BLOCK_CELLS // max(self.width, outputs**2, 16), 2 * self.width)
+        size = max(_BLOCK_CELLS // max(self.cells // len(self.y), outputs**2, 16), 4 * self.width)
         blocks = [slice(start, start + size) for start in range(0, len(self.y), size)]
-        threads = _blas_threads() if len(blocks) >= _FEWEST_BLOCKS_FOR_THREADS else 1
-        if threads == 1:
-            return reduce(add, map(quietly, blocks))
-        with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-            return reduce(add, pool.map(quietly, blocks))
+        return reduce(add, map_blocks(quietly, blocks, _FEWEST_BLOCKS_FOR_THREADS))
 
-    def sums(self, family: GLM, unit: float, coefficients: Array | None, eta: Array) -> Sums:
-        """The sums at `coefficients`, whose linear predictor is written to `eta`.
+    def score(self, family: GLM, unit: float, coefficients: Array) -> Array:
+        """`Sums.score` alone, at a fraction of the cost."""
+
+        def term(rows: slice) -> Array:
+            x = self._block(rows)
+            slopes = generic.score(family, self._predictor(family, x, coefficients, rows), self.y[rows], unit)
+            return self._score(x, slopes.reshape(len(slopes), -1).T * self.weights[rows])
+
+        score: Array = self.total(term, family.outputs or 1)
+        return score
+
+    def sums(self, family: GLM, unit: float, coefficients: Array | None, eta: Array, gram: bool = True) -> Sums:
+        """The sums at `coefficients`, whose linear predictor is written to `eta`. Only `gram` gives the information.
 
         Without coefficients they are taken at `eta` as it is, and the score is that of a regression on it.
         """
-        sums: Sums = self.total(partial(self._block_sums, family, unit, coefficients, eta), family.outputs or 1)
+        sums: Sums = self.total(partial(self._block_sums, family, unit, coefficients, eta, gram), family.outputs or 1)
         return sums
 
-    def _block_sums(self, family: GLM, unit: float, coefficients: Array | None, eta: Array, rows: slice) -> Sums:
-        x = self.x[rows] - self.centre if self.centre.any() else self.x[rows].astype(float, copy=False)
-        y, weights, offset, eta, outputs = (
+    def _block_sums(
+        self, family: GLM, unit: float, coefficients: Array | None, eta: Array, gram: bool, rows: slice
+    ) -> Sums:
+        x, y, weights, eta, outputs = (
+            self._block(rows),
             self.y[rows],
             self.weights[rows],
-            self.offset[rows],
             eta[rows],
             family.outputs or 1,
         )
         if coefficients is not None:
-            matrix = coefficients.reshape(outputs, -1).T
-            linear = x.dot(matrix[1:]) + matrix[0] if self.intercept else x.dot(matrix)
-            np.add(linear.reshape(eta.shape), offset, out=eta)
+            eta[...] = self._predictor(family, x, coefficients, rows)
         slopes, curvatures = generic.working(family, eta, y, unit)
         slopes, curvatures = slopes.reshape(-1, outputs).T, curvatures.reshape(-1, outputs, outputs).T * weights
         if coefficients is None:
             curvatures = np.abs(curvatures) * np.eye(outputs)[:, :, None]
-            slopes = curvatures.sum(0) * (eta - offset).reshape(-1, outputs).T
+            slopes = curvatures.sum(0) * (eta - self.offset[rows]).reshape(-1, outputs).T
         else:
             slopes = slopes * weights
-        first = int(not self.intercept)
-        score = np.hstack([slopes.sum(1, keepdims=True), slopes.dot(x)])[:, first:].ravel()
+        deviance = float((weights * generic.deviance(family, eta, y)).sum())
+        information = self._information(x, curvatures) if gram else np.zeros(())
+        return Sums(deviance, self._score(x, slopes), information, np.abs(curvatures[0, 0]).sum())
+
+    def _block(self, rows: slice) -> Any:
+        return self.x[rows] - self.centre if self.centre.any() else self.x[rows].astype(float, copy=False)
+
+    def _predictor(self, family: GLM, x: Any, coefficients: Array, rows: slice) -> Array:
+        matrix = coefficients.reshape(family.outputs, -1).T if family.outputs else coefficients
+        eta: Array = x.dot(matrix[int(self.intercept) :])
+        eta += self.offset[rows] + matrix[0] if self.intercept else self.offset[rows]
+        return eta
+
+    def _score(self, x: Any, slopes: Array) -> Array:
+        score = np.concatenate([slopes.sum(1)[None], x.T.dot(slopes.T)])
+        return score[int(not self.intercept) :].T.ravel()
+
+    def _information(self, x: Any, curvatures: Array) -> Array:
+        outputs, first = len(curvatures), int(not self.intercept)
         information = np.empty((outputs, self.width) * 2)
         for one, other in combinations_with_replacement(range(outputs), 2):
             information[one, :, other] = information[other, :, one] = _gram(x, curvatures[one, other])[first:, first:]
-        deviance = float(weights @ generic.deviance(family, eta, y))
-        return Sums(deviance, score, information.reshape(len(score), -1), np.abs(curvatures[0, 0]).sum())
+        return information.reshape(outputs * self.width, -1)
 
 
-def _gram(x: Array, weights: Array) -> Array:
+def _gram(x: Any, weights: Array) -> Array:
     """[1 x]' diag(weights) [1 x]. Where one matrix times itself will do, BLAS does half the work.
 
     `dot` lets other threads run, which `@` does not for a small result.
     """
-    gram = np.empty((x.shape[1] + 1,) * 2)
+    gram, low, high = np.empty((x.shape[1] + 1,) * 2), weights.min(), weights.max()
     gram[0, 0] = weights.sum()
-    gram[0, 1:] = gram[1:, 0] = weights.dot(x)
-    if weights.min() >= 0:
-        scaled = x * np.sqrt(weights)[:, None]
-        gram[1:, 1:] = scaled.T.dot(scaled)
+    gram[0, 1:] = gram[1:, 0] = x.T.dot(weights)
+    if not isinstance(x, np.ndarray):
+        scaled = x.copy()
+        scaled.data *= np.repeat(weights, np.diff(x.indptr))
+        gram[1:, 1:] = x.T.tocsr().dot(scaled).toarray()
+    elif low == high:
+        gram[1:, 1:] = low * x.T.dot(x)
+    elif low >= 0 or high <= 0:
+        scaled = np.einsum("ij,i->ij", x, np.sqrt(np.abs(weights)))
+        gram[1:, 1:] = np.sign(low + high) * scaled.T.dot(scaled)
     else:
         gram[1:, 1:] = (x.T * weights).dot(x)
     return gram
-
-
-@cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
-
-
-def _blas_threads() -> int:
-    return min((int(library["num_threads"]) for library in _blas().info()), default=1)

@@ -24,6 +24,9 @@ class Family(GLM):
     A subclass writes those three terms. They are always worked out in float64, because large counts cancel.
     """
 
+    canonical: type[Link] | None = None
+    """The link under which the slope of the log-likelihood is y - mean."""
+
     def __init__(self, link: str | Link) -> None:
         self.link: Link = registry.resolve("link", link, Link)
 
@@ -68,11 +71,17 @@ class Family(GLM):
         """A linear predictor for each row, from its label pulled halfway to the mean of all."""
         return self.link.to_predictor((y + y.mean() + TINY) / 2)
 
+    def score(self, eta: Array, y: Array) -> Array:
+        """The first half of `working`."""
+        return y - self.unit_mean(eta) if type(self.link) is self.canonical else self.working(eta, y)[0]
+
     def working(self, eta: Array, y: Array) -> tuple[Array, Array]:
         """The slope of the log-likelihood in `eta`, and the expected information, at a scale of 1."""
         mean = self.unit_mean(eta)
+        if type(self.link) is self.canonical:
+            return y - mean, self.unit_variance(eta, mean)
         slope = self.link.slope(eta, mean)
-        # Both underflow together, where their ratio tends to 1 under the canonical link.
+        # Where both underflow, their ratio is taken as 1.
         ratio = (slope + _UNDERFLOW) / (self.unit_variance(eta, mean) + _UNDERFLOW)
         return (y - mean) * ratio, slope * ratio
 

@@ -11,21 +11,24 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError, SolveError, check_positive
 from karush.core.glm import GLM
 from karush.plugins.glm import generic
-from karush.plugins.glm.continuous import Gaussian
+from karush.plugins.glm.continuous import is_least_squares
 from karush.plugins.glm.counts import NegativeBinomial
 from karush.plugins.glm.design import Design
-from karush.plugins.glm.family import Dispersed, resolve_family
+from karush.plugins.glm.family import Dispersed, Family, resolve_family
 from karush.plugins.glm.irls import IRLS, Solution
-from karush.plugins.glm.links import Identity, Link
-from karush.plugins.glm.result import GLMResult
+from karush.plugins.glm.links import Link
+from karush.plugins.glm.result import GLMResult, features
 from karush.plugins.models import inputs
+from karush.plugins.training.lazy import is_lazy
+from karush.plugins.training.spool import viewed
+from karush.plugins.training.streams import spool
 
 _MOST_ROUNDS = 200
 
 
 def fit(
     x: Any,
-    y: Any,
+    y: Any = None,
     family: str | GLM = "gaussian",
     *,
     link: str | Link | None = None,
@@ -37,14 +40,23 @@ def fit(
 ) -> GLMResult:
     """Fit link(mean of y) = intercept + x coefficients + offset, for x of the shape (n, features).
 
+    `x` may be memory-mapped or sparse. It may also be a stream of batches (x, y), such as a torch `DataLoader`.
     `weights` are frequencies. `ridge` adds ridge |coefficients|² to the deviance. Columns that are collinear, or
     that separate the labels, get finite coefficients, and are named in a warning and in the result.
     """
     check_positive("ridge", ridge, or_zero=True)
     names = inputs.names_of(x) if names is None else tuple(names)
     family = resolve_family(family, link).on_host()
+    x, y, weights, offset = spool(x=x, y=y, weights=weights, offset=offset).values()
+    x = features(x, None, finite=False)
+    x = ops.to_numpy(x) if ops.is_tensor(x) else x
     design = _design(x, y, family, offset, weights, intercept, names)
-    family, solution = _solve(design, family, ridge)
+    try:
+        family, solution = _solve(design, family, ridge)
+    except SolveError:
+        # A cell that is not finite spoils every sum, so only a failure needs this pass over x.
+        inputs.check_finite("x", viewed(x), names)
+        raise
     rows = float(design.weights.sum())
     family, reported, dispersion = _with_dispersion(design, family, solution, rows)
     coefficients, covariance = _uncentred(design, solution, family.outputs or 1)
@@ -58,7 +70,7 @@ def fit(
         ridge=ridge,
         rows=rows,
         rank=solution.rank,
-        log_likelihood=_total(reported.log_likelihood, design, solution),
+        log_likelihood=_log_likelihood(reported, design, solution),
         deviance=float(solution.deviance),
         steps=solution.steps,
         collinear=_columns(solution.flat > 1e-4, design),
@@ -70,29 +82,34 @@ def fit(
 
 
 def _design(x: Any, y: Any, family: GLM, offset: Any, weights: Any, intercept: bool, names: inputs.Names) -> Design:
-    x = ops.to_numpy(inputs.table(x, None, finite=False))
-    if names is not None and len(names) != x.shape[1]:
-        raise InputError(f"names must have {x.shape[1]} entries, but has {len(names)}.")
-    if not len(x) or not (x.shape[1] or intercept):
+    count, width = x.shape
+    if names is not None and len(names) != width:
+        raise InputError(f"names must have {width} entries, but has {len(names)}.")
+    if not count or not (width or intercept):
         raise InputError(f"There is nothing to fit: x has the shape {x.shape}.")
-    inputs.check_finite("x", x, names)
-    weights = inputs.row_weights(weights, len(x))
-    used = slice(None) if weights.all() else weights > 0
-    y = inputs.host(inputs.per_row("y", y, len(x), family.label_columns))
+    if y is None:
+        raise InputError("The fit needs labels: y, or batches of (x, y).")
+    weights = np.broadcast_to(1.0, count) if weights is None else np.asarray(inputs.row_weights(weights, count))
+    used = slice(None) if weights.min() > 0 else np.flatnonzero(weights)
+    y = np.asarray(inputs.host(inputs.per_row("y", y, count, family.label_columns)))
     family.prepare(y[used])
-    inputs.labels(y, len(x), family, counted=weights > 0)
+    inputs.labels(y, count, family, counted=None if isinstance(used, slice) else weights > 0)
     offset = inputs.row_offset(offset, y, family)
-    offset = np.zeros((len(x), 1) if family.outputs else len(x)) if offset is None else inputs.host(offset)
-    x = x[used]
-    centre = _centre(x) if intercept else np.zeros(x.shape[1])
+    none = np.broadcast_to(0.0, (count, 1) if family.outputs else count)
+    offset = none if offset is None else np.asarray(inputs.host(offset))
+    if not isinstance(used, slice):
+        inputs.check_finite("x", viewed(x), names)
+        x = x[viewed(used) if is_lazy(x) else used]
+    centre = _centre(x) if intercept and not hasattr(x, "nnz") else np.zeros(width)
     return Design(x, y[used], weights[used], offset[used], centre, intercept)
 
 
-def _centre(x: Array) -> Array:
+def _centre(x: Any) -> Array:
     """A typical value of each column that lies far from 0 for its spread. A constant one becomes exactly zero."""
     some = np.sort(x[:: len(x) // 256 + 1].astype(float), 0)
     median = some[len(some) // 2]
-    return np.where(np.abs(median) > 4 * some.std(0), median, 0.0)
+    with np.errstate(all="ignore"):
+        return np.where(np.abs(median) > 4 * some.std(0), median, 0.0)
 
 
 def _solve(design: Design, family: GLM, ridge: float) -> tuple[GLM, Solution]:
@@ -102,7 +119,7 @@ def _solve(design: Design, family: GLM, ridge: float) -> tuple[GLM, Solution]:
     eta = np.zeros_like(rough := generic.start(family, design.y)) + (rough - design.offset).mean(0) + design.offset
     warm = None
     for rounds in range(_MOST_ROUNDS):
-        family = family.on_host(generic.fit_parameters(family, eta, design.y, design.weights))
+        family = family.on_host(generic.fit_parameters(family, eta, design.y, design.weights, near=rounds > 0))
         solution = IRLS(design, family, ridge).solve(warm)
         change = np.abs(solution.eta - eta).max() / (rough.std() or 1.0)
         if change < 1e-7 or (solution.runaway.any() and rounds > 2):
@@ -126,25 +143,35 @@ def _with_dispersion(design: Design, family: GLM, solution: Solution, rows: floa
             f"A dispersion needs more rows than the {solution.rank} coefficients, but there are {rows:g}. "
             "Weights count rows. Give the family a dispersion, or add rows."
         )
+    # By convention, least squares reports its maximum over the variance too.
+    if is_least_squares(family):
+        dispersion = max(solution.deviance, 0.0) / (rows - solution.rank)
+        return family.with_dispersion(dispersion), family.with_dispersion(solution.deviance / rows), dispersion
     unit = family.with_dispersion(1.0)
     pearson = _total(lambda eta, y: (y - unit.mean(eta)) ** 2 / unit.variance(eta), design, solution)
     fitted = family.with_dispersion(dispersion := pearson / (rows - solution.rank))
-    # By convention, least squares reports its maximum over the variance too.
-    least_squares = isinstance(family, Gaussian) and isinstance(family.link, Identity)
-    return fitted, family.with_dispersion(pearson / rows) if least_squares else fitted, dispersion
+    return fitted, fitted, dispersion
+
+
+def _log_likelihood(family: GLM, design: Design, solution: Solution) -> float:
+    if type(family).log_likelihood is not Family.log_likelihood or not isinstance(family, Family):
+        return _total(family.log_likelihood, design, solution)
+    saturated = _total(lambda _, y: family.saturated(y), design, solution)
+    return saturated - float(solution.deviance / 2 / family.scale(np.zeros(())))
 
 
 def _total(term: Any, design: Design, solution: Solution) -> float:
-    return float(design.total(lambda rows: design.weights[rows] @ term(solution.eta[rows], design.y[rows])))
+    return float(design.total(lambda rows: (design.weights[rows] * term(solution.eta[rows], design.y[rows])).sum()))
 
 
 def _uncentred(design: Design, solution: Solution, outputs: int) -> tuple[Array, Array]:
     """The coefficients of the user's own columns, with a column for each output, and their covariance."""
-    shift: Array = np.eye(design.width)
+    coefficients, width = solution.coefficients.reshape(outputs, -1).T.copy(), design.width
+    covariance = solution.covariance.reshape(outputs, width, outputs, width).copy()
     if design.intercept:
-        shift[0, 1:] = -design.centre
-    shift = np.kron(np.eye(outputs), shift)
-    return (shift @ solution.coefficients).reshape(outputs, -1).T, shift @ solution.covariance @ shift.T
+        for intercept_first in (coefficients, np.moveaxis(covariance, 1, 0), np.moveaxis(covariance, 3, 0)):
+            intercept_first[0] -= np.tensordot(design.centre, intercept_first[1:], 1)
+    return coefficients, covariance.reshape(outputs * width, -1)
 
 
 def _columns(involved: Array, design: Design) -> tuple[int, ...]:

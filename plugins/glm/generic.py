@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import scipy
@@ -14,6 +15,7 @@ from karush.plugins.glm.family import Family
 _DRAWS = 4000
 _RANK_DRAWS = 99
 _FIRST_LOOK = 2000
+_NUDGE = 1e-5
 
 
 def start(family: GLM, y: Array) -> Array:
@@ -37,42 +39,50 @@ def deviance(family: GLM, eta: Array, y: Array) -> Array:
     return rows
 
 
+def score(family: GLM, eta: Array, y: Array, unit: float) -> Array:
+    """The slope of the log-likelihood in `eta`. `unit` is a typical change in `eta`."""
+    if isinstance(family, Family):
+        return family.score(eta, y)
+    return _slope(lambda at: family.log_likelihood(at, y), eta, unit)
+
+
 def working(family: GLM, eta: Array, y: Array, unit: float) -> tuple[Array, Array]:
-    """The slope of the log-likelihood in `eta`, and the information. `unit` is a typical change in `eta`."""
+    """`score` and the information."""
     if isinstance(family, Family):
         return family.working(eta, y)
-
-    def slope(function: Callable[[Array], Array], at: Array) -> Array:
-        shifts = 1e-4 * unit * np.eye(family.outputs or 1)
-        slopes: Array = np.stack([function(at + shift) - function(at - shift) for shift in shifts], -1) / (2e-4 * unit)
-        return slopes if family.outputs else slopes[..., 0]
-
-    def score(at: Array) -> Array:
-        return slope(lambda point: family.log_likelihood(point, y), at)
-
-    return score(eta), -slope(score, eta)
+    return score(family, eta, y, unit), -_slope(lambda at: score(family, at, y, unit), eta, unit)
 
 
-def fit_parameters(family: GLM, eta: Array, y: Array, weights: Array) -> dict[str, Array]:
-    """The family's own parameters, such as a dispersion, at their most likely values for these predictions."""
+def fit_parameters(family: GLM, eta: Array, y: Array, weights: Array, near: bool = False) -> dict[str, Array]:
+    """The family's own parameters, such as a dispersion, at their most likely values for these predictions.
+
+    `near` says that they are close to those already.
+    """
     trial = family.on_host()
     if not (parameters := trial.parameters()):
         return {}
     ends = np.cumsum([parameter.size for parameter in parameters])
 
-    def loss(values: Array, rows: slice) -> float:
+    def assign(values: Array) -> None:
         for parameter, part in zip(parameters, np.split(values, ends), strict=False):
             parameter[...] = part.reshape(parameter.shape)
+
+    def loss(values: Array, rows: slice) -> float:
+        assign(values)
         mean = -np.average(trial.log_likelihood(eta[rows], y[rows]), weights=weights[rows])
         return float(mean) if np.isfinite(mean) else 1e300
 
     values = np.concatenate([parameter.ravel() for parameter in parameters])
     few, every = slice(None, None, len(y) // _FIRST_LOOK + 1), slice(None)
     with np.errstate(all="ignore"):
-        # Powell's line searches cross orders of magnitude, and BFGS then finds the last digits.
-        rough = scipy.optimize.minimize(loss, values, few, "Powell").x
-        values = min(values, rough, key=lambda each: loss(each, every))
-        loss(scipy.optimize.minimize(loss, values, every, "BFGS", "3-point", options={"gtol": 1e-7}).x, every)
+        if (best := _newton(lambda each: loss(each, every), values) if near else None) is None:
+            # Powell's line searches cross orders of magnitude, and the others then find the last digits.
+            rough = scipy.optimize.minimize(loss, values, few, "Powell").x
+            values = min(values, rough, key=lambda each: loss(each, every))
+            best = _newton(lambda each: loss(each, every), values)
+        if best is None:
+            best = scipy.optimize.minimize(loss, values, every, "BFGS", "3-point", options={"gtol": 1e-7}).x
+    assign(best)
     return trial.state()
 
 
@@ -85,7 +95,7 @@ def interval(family: GLM, eta: Array, level: float) -> tuple[Array, Array]:
     tails = np.array([1 - level, 1 + level]) / 2
     exact = family.distribution(eta) if isinstance(family, Family) else None
     if exact is not None:
-        return exact.ppf(tails[0]), exact.ppf(tails[1])
+        return _quantile(exact, tails[0]), _quantile(exact, tails[1])
     draws = (family.sample(np.full(_DRAWS, each), np.random.default_rng(0)) for each in eta)
     low, high = np.array([np.quantile(each, tails, method="inverted_cdf") for each in draws]).reshape(-1, 2).T
     return low, high
@@ -100,6 +110,35 @@ def ranks(family: GLM, eta: Array, y: Array) -> Array:
         below, tied = below + (drawn < y), tied + (drawn == y)
     places: Array = (below + random.random(len(y)) * (tied + 1)) / (_RANK_DRAWS + 1)
     return places
+
+
+def _slope(function: Callable[[Array], Array], eta: Array, unit: float) -> Array:
+    shifts = 1e-4 * unit * np.eye(eta.shape[1] if eta.ndim == 2 else 1)
+    slopes: Array = np.stack([function(eta + shift) - function(eta - shift) for shift in shifts], -1) / (2e-4 * unit)
+    return slopes if eta.ndim == 2 else slopes[..., 0]
+
+
+def _newton(loss: Callable[[Array], float], values: Array) -> Array | None:
+    """The minimum over a single parameter, if it is so near that short steps find it."""
+    for _ in range(8 if len(values) == 1 else 0):
+        below, at, above = (loss(values + shift) for shift in (-_NUDGE, 0.0, _NUDGE))
+        bend = below - 2 * at + above
+        if not bend > 1e-13 * abs(at) or abs(step := (below - above) / 2 / bend * _NUDGE) > 0.1:
+            break
+        values = values + step
+        if abs(step) < _NUDGE:
+            return values
+    return None
+
+
+def _quantile(distribution: Any, level: float) -> Array:
+    """SciPy gives NaN for counts beyond about 1e11, which are normal to the last digits that matter."""
+    found: Array = distribution.ppf(level)
+    if not np.isnan(found).any():
+        return found
+    return np.where(
+        np.isnan(found), np.round(distribution.mean() + scipy.special.ndtri(level) * distribution.std()), found
+    )
 
 
 def _solve_monotone(function: Callable[[Array], Array], target: Array) -> Array:

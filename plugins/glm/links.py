@@ -24,6 +24,9 @@ def safe_exp(x: Tensor) -> Tensor:
 class Link(ABC):
     """eta = g(mean). Override the two logarithms where the mean can round to 0 or 1."""
 
+    symmetric = False
+    """Whether the mean at -eta is 1 minus that at eta."""
+
     @abstractmethod
     def to_predictor(self, mean: Array) -> Array:
         """g, in NumPy."""
@@ -41,7 +44,11 @@ class Link(ABC):
 
     def log_complement(self, eta: Tensor) -> Tensor:
         """log(1 - mean)."""
-        return ops.log(ops.clip(1 - self.to_mean(eta), TINY))
+        return self.log_mean(-eta) if self.symmetric else ops.log(ops.clip(1 - self.to_mean(eta), TINY))
+
+    def chances(self, eta: Array) -> tuple[Array, Array]:
+        """The mean and 1 - mean, in NumPy, each with all its digits."""
+        return np.exp(self.log_mean(eta)), np.exp(self.log_complement(eta))
 
 
 class Power(Link):
@@ -100,6 +107,8 @@ class Log(Link):
 
 
 class Logit(Link):
+    symmetric = True
+
     def to_predictor(self, mean: Array) -> Tensor:
         return special.logit(mean)
 
@@ -113,11 +122,15 @@ class Logit(Link):
     def log_mean(self, eta: Tensor) -> Tensor:
         return -ops.softplus(-eta)
 
-    def log_complement(self, eta: Tensor) -> Tensor:
-        return -ops.softplus(eta)
+    def chances(self, eta: Array) -> tuple[Array, Array]:
+        odds = np.exp(np.clip(eta, -708, 708))
+        rest = 1 / (1 + odds)
+        return odds * rest, rest
 
 
 class Probit(Link):
+    symmetric = True
+
     def to_predictor(self, mean: Array) -> Tensor:
         return special.ndtri(mean)
 
@@ -134,8 +147,8 @@ class Probit(Link):
         tail = ops.log(series) - (square + ops.log(2 * math.pi * square)) / 2
         return ops.where(eta < -20, tail, ops.log(self.to_mean(ops.clip(eta, -21.0))))
 
-    def log_complement(self, eta: Tensor) -> Tensor:
-        return self.log_mean(-eta)
+    def chances(self, eta: Array) -> tuple[Array, Array]:
+        return special.ndtr(eta), special.ndtr(-eta)
 
 
 class CLogLog(Link):

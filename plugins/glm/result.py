@@ -13,6 +13,19 @@ from karush.core.storage import Record, Saveable
 from karush.plugins.glm import generic
 from karush.plugins.glm.family import Dispersed
 from karush.plugins.models import inputs
+from karush.plugins.training.spool import viewed
+
+
+def features(x: Any, width: int | None, names: inputs.Names = None, *, finite: bool = True) -> Any:
+    """As `inputs.table`, but a sparse matrix stays sparse, and a file or a table of integers is converted in blocks."""
+    if hasattr(x, "tocsr") and x.ndim == 2:
+        inputs.table(np.broadcast_to(np.zeros((), x.dtype), x.shape)[:1], width)
+        x = x.tocsr()
+        if finite and not np.isfinite(x.data).all():
+            inputs.check_finite("x", viewed(x), names)
+        return x
+    in_blocks = isinstance(x, np.ndarray) and x.ndim == 2 and (isinstance(x, np.memmap) or x.dtype.kind in "biu")
+    return inputs.table(viewed(x) if in_blocks and len(x) else x, width, names, finite=finite)
 
 
 @attrs.frozen(eq=False, kw_only=True, repr=False)
@@ -68,10 +81,16 @@ class GLMResult(Saveable):
         return [text.format(", ".join(map(self._label, columns))) for columns, text in causes if columns]
 
     def linear_predictor(self, x: Tensor, *, offset: Tensor = None) -> Tensor:
-        x = inputs.table(x, len(self.coefficients), self.names)
-        wide = ops.astype(x, "float64")
-        eta = ops.add(ops.matmul(wide, self.coefficients), self.intercept)
-        offset = inputs.row_offset(offset, wide, self.family, self.has_offset)
+        x = features(x, len(self.coefficients), self.names)
+        if hasattr(x, "nnz"):
+            product, x = x.dot(self.coefficients), np.zeros((), "float32" if x.dtype == "float32" else float)
+        else:
+            product, x = (
+                inputs.in_blocks(lambda rows: [ops.matmul(ops.astype(rows, "float64"), self.coefficients)], x)[0],
+                x[:1],
+            )
+        eta = ops.add(product, self.intercept)
+        offset = inputs.row_offset(offset, eta, self.family, self.has_offset)
         return ops.asarray(eta if offset is None else eta + ops.asarray(offset, eta), x)
 
     def predict(self, x: Tensor, *, offset: Tensor = None) -> Tensor:

@@ -102,3 +102,11 @@ def test_a_link_inverts_its_mean_and_knows_its_slope(name):
     np.testing.assert_allclose(
         link.slope(eta, mean), (link.to_mean(eta + 1e-6) - link.to_mean(eta - 1e-6)) / 2e-6, 1e-6
     )
+
+
+@pytest.mark.parametrize("mean", [1e12, 1e30])
+def test_the_interval_of_a_huge_count_is_normal(mean):
+    eta = np.log([3.0, mean])
+    ends = np.array(interval(glm.Poisson(), eta, 0.95))
+    np.testing.assert_array_equal(ends[:, 0], stats.poisson(3).interval(0.95))
+    np.testing.assert_allclose((ends[:, 1] - np.exp(eta[1])) / mean**0.5, [-1.96, 1.96], atol=0.2)
