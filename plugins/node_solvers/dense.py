@@ -54,9 +54,10 @@ def clear(target: Array, count: int) -> None:
 
 @inlined
 def largest(vector: Array, count: int) -> float:
-    result = 0.0
-    for i in range(count):
-        result = abs(vector[i]) if abs(vector[i]) > result else result
+    sizes = simd.zeros()
+    for i in range(0, count, WIDTH):
+        sizes = simd.greater(absolute(load(vector, i, count)), sizes)
+    result: float = simd.greatest(sizes)
     return result
 
 

@@ -113,17 +113,26 @@ def _absolute(_: Any, lanes: Any) -> Any:
     return lanes(lanes), lambda _, builder, __, x: _call(builder, f"fabs.v{lanes.width}f64", x[0].type, x[0])
 
 
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _greater(_: Any, a: Any, b: Any) -> Any:
+    """In each lane, a if it is above b, and otherwise b."""
+    return a(a, a), lambda _, builder, __, pair: _larger(builder, *pair)
+
+
 def _add_neighbours(builder: Any, a: Any, b: Any) -> Any:
     return builder.fadd(_pick(builder, a, b, (0, 4, 2, 6)), _pick(builder, a, b, (1, 5, 3, 7)))
 
 
-def _total(_: Any, lanes: Any) -> Any:
+def _reduction(combine: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         x = arguments[0]
-        halves = builder.fadd(_pick(builder, x, x, (0, 1)), _pick(builder, x, x, (2, 3)))
-        return builder.fadd(*(builder.extract_element(halves, _SMALL(index)) for index in (0, 1)))
+        halves = combine(builder, _pick(builder, x, x, (0, 1)), _pick(builder, x, x, (2, 3)))
+        return combine(builder, *(builder.extract_element(halves, _SMALL(index)) for index in (0, 1)))
 
-    return types.float64(_Lanes(WIDTH)), generate
+    return intrinsic(lambda _, lanes: (types.float64(_Lanes(WIDTH)), generate))
 
 
 def _totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
@@ -136,6 +145,6 @@ def _totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     return _Lanes(WIDTH)(*[_Lanes(WIDTH)] * 4), generate
 
 
-store, multiply_add, zeros, absolute, total, totals = map(
-    intrinsic, (_store, _multiply_add, _zeros, _absolute, _total, _totals)
-)
+store, multiply_add, zeros = map(intrinsic, (_store, _multiply_add, _zeros))
+absolute, greater, totals = map(intrinsic, (_absolute, _greater, _totals))
+total, greatest = _reduction(ir.IRBuilder.fadd), _reduction(_larger)

@@ -95,7 +95,11 @@ def _newton_round(problem: ConeProblem, found: Polished, samples: Array, outputs
         residual <= TOLERANCE, here.on_kink | loose[:, outputs].any(axis=1), Status.NOT_CONVERGED
     )
     moving = (residual > GOAL) & np.where(residual > TOLERANCE, residual < 0.1, residual < found.residual[samples] / 2)
-    found.residual[samples], found.inverse[samples], found.cases[samples] = residual, inverse, here.cases
+    found.residual[samples], found.cases[samples] = residual, here.cases
+    if len(samples) == len(found.code):
+        found.inverse = inverse
+    else:
+        found.inverse[samples] = inverse
     if moving.any():
         found.point[samples[moving]] = _chord_steps(here, point, inverse)[moving]
         found.code[samples[moving]] = Status.NOT_CONVERGED

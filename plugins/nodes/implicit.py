@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import attrs
+import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Tensor
@@ -69,6 +70,8 @@ def times(rows: Tensor, matrices: Tensor) -> Tensor:
     """Each row times its matrix, or times the one that they share."""
     if matrices.shape[0] == 1:
         return ops.matmul(rows, matrices[0])
+    if isinstance(rows, np.ndarray):
+        return (rows[:, None] @ matrices)[:, 0]
     return ops.squeeze(ops.matmul(ops.expand_dims(rows, 1), matrices), 1)
 
 
