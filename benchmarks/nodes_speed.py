@@ -1,42 +1,20 @@
 """Times nodes beside their peers, forward and backward. The peers run on torch or NumPy: none serves TensorFlow."""
 
+from functools import partial
+
 from harness import header, options, race
 
-chosen = options(__doc__, ["N1", "N2", "N3", "SOC"])
+chosen = options(__doc__, ["N1", "N2", "N3", "SOC", "nearby", "floor"])
 
 import cvxpy as cp  # noqa: E402
 import numpy as np  # noqa: E402
-import torch  # noqa: E402
+from nodes_cases import MinKL, planted_qps, step_of  # noqa: E402
 
 import karush as ks  # noqa: E402
 from karush import nodes, ops  # noqa: E402
 
 random = np.random.default_rng(0)
-
-
-def torch_step(function, arrays, weights):
-    inputs, weights = [torch.tensor(x, requires_grad=True) for x in arrays], torch.tensor(weights)
-
-    def step():
-        value = function(*inputs)
-        return value.detach(), *torch.autograd.grad(value, inputs, weights)
-
-    return step
-
-
-def tensorflow_step(function, arrays, weights):
-    import tensorflow as tf
-
-    inputs, weights = [tf.constant(x) for x in arrays], tf.constant(weights)
-
-    @tf.function
-    def step(*inputs):
-        with tf.GradientTape() as tape:
-            tape.watch(inputs)
-            value = function(*inputs)
-        return value, *tape.gradient(value, inputs, weights)
-
-    return lambda: step(*inputs)
+torch_step = partial(step_of, "torch")
 
 
 def compare(job, node, arrays, weights, peer_name, peer, exact, calls=1):
@@ -50,17 +28,8 @@ def compare(job, node, arrays, weights, peer_name, peer, exact, calls=1):
 
     for backend in chosen.backends:
         with ks.use_backend(backend):
-            ours = (torch_step if backend == "torch" else tensorflow_step)(node, arrays, weights)
+            ours = step_of(backend, node, arrays, weights)
             race(f"{job}, {backend}", ours, peer_name, peer, calls=calls, accuracy=accuracy)
-
-
-def planted_qps(samples, size):
-    factors, matrix = random.normal(size=(2, samples, size, size))
-    hessian = factors @ factors.mT / size + 0.1 * np.eye(size)
-    u, active = random.normal(size=(samples, size)), random.random((samples, size)) < 0.4
-    multipliers, slacks = random.uniform(0.1, 1, (2, samples, size)) * [active, ~active]
-    linear = -np.matvec(hessian, u) - np.vecmat(multipliers, matrix)
-    return [hessian, linear, matrix, np.matvec(matrix, u) + slacks], u
 
 
 def moreau_step(arrays, weights, method):
@@ -81,23 +50,14 @@ def moreau_step(arrays, weights, method):
     return step
 
 
-def n1():
-    for size in (10, 50, 100):
-        arrays, u = planted_qps(128, size)
+def n1(shapes=((128, 10), (128, 50), (128, 100))):
+    for samples, size in shapes:
+        arrays, u = planted_qps(random, samples, size)
         weights = random.normal(size=u.shape)
         peer = moreau_step(arrays, weights, "active_set")
-        compare(f"N1 128 QPs, n = {size}", nodes.QP(), arrays, weights, "Moreau", peer, [u], calls=1 + 200 // size**2)
-
-
-class MinKL(nodes.DeclarativeNode):
-    def objective(self, x, u):
-        return -ops.sum(x * ops.log(u))
-
-    def equalities(self, x, u):
-        return ops.sum(u) - 1
-
-    def start(self, x):
-        return ops.ones_like(x) / x.shape[0]
+        compare(
+            f"N1 {samples} QPs, n = {size}", nodes.QP(), arrays, weights, "Moreau", peer, [u], calls=1 + 2000 // size**2
+        )
 
 
 def cvxpy_layer(problem, parameters, variable):
@@ -107,35 +67,48 @@ def cvxpy_layer(problem, parameters, variable):
     return lambda *inputs: layer(*inputs)[0]
 
 
-def n2():
-    p, u = cp.Parameter(5, nonneg=True), cp.Variable(5)
-    layer = cvxpy_layer(cp.Problem(cp.Minimize(-p @ cp.log(u)), [cp.sum(u) == 1]), [p], u)
-    for samples in (100, 1000):
-        x, weights = random.uniform(0.1, 10, (samples, 5)), random.normal(size=(samples, 5))
+def n2(shapes=((100, 5), (1000, 5))):
+    for samples, size in shapes:
+        p, u = cp.Parameter(size, nonneg=True), cp.Variable(size)
+        layer = cvxpy_layer(cp.Problem(cp.Minimize(-p @ cp.log(u)), [cp.sum(u) == 1]), [p], u)
+        x, weights = random.uniform(0.1, 10, (samples, size)), random.normal(size=(samples, size))
         value = x / x.sum(1, keepdims=True)
         exact = value, (weights - (weights * value).sum(1, keepdims=True)) / x.sum(1, keepdims=True)
-        compare(f"N2 KL, batch {samples}", MinKL(), [x], weights, "cvxpylayers", torch_step(layer, [x], weights), exact)
+        peer = torch_step(layer, [x], weights)
+        compare(f"N2 KL, n = {size}, batch {samples}", MinKL(), [x], weights, "cvxpylayers", peer, exact, calls=3)
 
 
 def n3():
-    import entmax
-    import ot
+    sparsemax(128, 100)
+    transport(32, 100, (0.1, 0.02))
 
-    x, weights = random.normal(size=(2, 128, 100))
+
+def sparsemax(samples, size):
+    import entmax
+
+    x, weights = random.normal(size=(2, samples, size))
     exact = [each.numpy() for each in torch_step(entmax.sparsemax, [x], weights)()]
     x, weights = x.astype("float32"), weights.astype("float32")
     peer = torch_step(entmax.sparsemax, [x], weights)
-    compare("N3 sparsemax", nodes.Sparsemax(), [x], weights, "entmax", peer, exact, calls=50)
+    compare(f"N3 sparsemax, {samples} x {size}", nodes.Sparsemax(), [x], weights, "entmax", peer, exact, calls=50)
+
+
+def transport(samples, size, regularizations):
+    import ot
 
     def sinkhorn(cost, reg, tol=1e-9):
         return ot.solve_batch(cost, reg, method="sinkhorn", grad="autodiff", tol=tol, max_iter=10_000).plan
 
-    points = random.random((2, 32, 100, 2))
-    cost, weights = np.square(points[0][:, :, None] - points[1][:, None]).sum(-1), random.normal(size=(32, 100, 100))
-    for reg in (0.1, 0.02):
+    points = random.random((2, samples, size, 2))
+    cost, weights = (
+        np.square(points[0][:, :, None] - points[1][:, None]).sum(-1),
+        random.normal(size=(samples, size, size)),
+    )
+    for reg in regularizations:
         exact = [x.numpy() for x in torch_step(lambda cost, reg=reg: sinkhorn(cost, reg, 1e-14), [cost], weights)()]
         peer = torch_step(lambda cost, reg=reg: sinkhorn(cost, reg), [cost], weights)
-        compare(f"N3 transport, regularization {reg}", nodes.OptimalTransport(reg), [cost], weights, "POT", peer, exact)
+        job = f"N3 transport, {samples} x {size} x {size}, regularization {reg}"
+        compare(job, nodes.OptimalTransport(reg), [cost], weights, "POT", peer, exact)
 
 
 def soc():
@@ -167,6 +140,30 @@ def soc():
         compare(f"Second-order cones, 64 of n = {size}", node, arrays, weights, "cvxpylayers", peer, exact)
 
 
+def nearby():
+    n1([(128, 7), (64, 10), (256, 10), (128, 15), (100, 35), (32, 130)])
+    n2([(64, 5), (150, 3), (100, 10)])
+    for shape in ((64, 100), (256, 60), (128, 300)):
+        sparsemax(*shape)
+    for shape in ((64, 50), (16, 150)):
+        transport(*shape, [0.1])
+
+
+def floor():
+    """What the frameworks alone take: a call to the host that computes nothing, and a gradient of one product."""
+    import entmax
+
+    def nothing(*inputs):
+        backend, like = ks.get_backend(), inputs[-1]
+        (value,) = backend.host_call(lambda *x: [x[-1].copy()], inputs, [(like.shape, ops.dtype(like))])
+        return backend.with_pullback(value, inputs, lambda *_: [2 * x for x in inputs], [])
+
+    arrays, u = planted_qps(random, 128, 10)
+    compare("The floor of N1, n = 10", nothing, arrays, u, "Moreau", moreau_step(arrays, u, "active_set"), [], 20)
+    x = random.normal(size=(128, 100)).astype("float32")
+    compare("The floor of sparsemax", nothing, [x], x, "entmax", torch_step(entmax.sparsemax, [x], x), [], 50)
+
+
 header()
 for job in chosen.jobs:
-    {"N1": n1, "N2": n2, "N3": n3, "SOC": soc}[job]()
+    {"N1": n1, "N2": n2, "N3": n3, "SOC": soc, "nearby": nearby, "floor": floor}[job]()
