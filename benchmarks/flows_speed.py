@@ -2,11 +2,22 @@
 
 F1 is one Adam step, F2 a whole fit of the XOR problem, and F3 `log_prob` and `sample` on 100,000 rows.
 Both sides have four coupling layers of the same size. Karush's linear layers and standardisation come on top.
+`untuned` has other sizes, the other bijectors, one row and first calls. `scaling` has ten times the rows.
+`bound` times the conditioners' matrix products alone.
 """
 
 from harness import header, options, race
 
-OPTIONS = options(__doc__, ["F1", "F2", "F3", "untuned"])
+OPTIONS = options(__doc__, ["F1", "F2", "F3", "untuned", "scaling", "bound"])
+
+import os  # noqa: E402
+import subprocess  # noqa: E402
+import sys  # noqa: E402
+import tempfile  # noqa: E402
+import timeit  # noqa: E402
+import tracemalloc  # noqa: E402
+from functools import partial  # noqa: E402
+from itertools import pairwise  # noqa: E402
 
 import numpy as np  # noqa: E402
 
@@ -16,6 +27,17 @@ from karush import flows  # noqa: E402
 SIZES = [(2, 64, 16, 1024), (10, 64, 8, 1024), (42, 128, 8, 512)]
 UNTUNED = [(3, 32, 6, 64), (5, 96, 12, 3000), (200, 64, 8, 256)]
 ROWS = 100_000
+FIRST_CALL = """
+import time, numpy, karush
+flow = karush.flows.SplineFlow(10).build(backend="{backend}")
+x = flow.backend.tensor(numpy.ones((512, 10), "float32"))
+start = time.perf_counter()
+flow.log_prob(numpy.ones((1, 10)))
+print(f"one NumPy row {{time.perf_counter() - start:.3f}} s", end=", ")
+start = time.perf_counter()
+flow.backend.updater(karush.Optimizer("adam", 1e-3), flow.parameters()).descend(lambda: (flow.log_prob(x)[0], None))
+print(f"an eager step {{time.perf_counter() - start:.2f}} s")
+"""
 
 
 def rows(count, features):
@@ -61,8 +83,17 @@ class Torch:
         blocks = self.torch.tensor(x).split(4096)
         return self.torch.no_grad()(lambda: self.torch.cat([flow().log_prob(block) for block in blocks]).numpy())
 
-    def peer_sample(self, flow):
-        return self.torch.no_grad()(lambda: self.torch.cat([flow().sample((ROWS // 25,)) for _ in range(25)]).numpy())
+    def peer_sample(self, flow, blocks=25):
+        sizes = [(ROWS // 25,)] * blocks
+        return self.torch.no_grad()(lambda: self.torch.cat([flow().sample(size) for size in sizes]).numpy())
+
+    def other_flow(self, layer, features):
+        import zuko
+
+        if layer == "spline_coupling":
+            return self.flow(features, 64, 8)
+        kind = {"affine_coupling": zuko.flows.NICE, "autoregressive_spline": zuko.flows.NSF}.get(layer)
+        return kind and kind(features, transforms=4, hidden_features=(64, 64))
 
     def peer_xor(self, x, y, test_x, test_y, steps=3000):
         """A logistic head on the latent codes, with the recipe that suits it best."""
@@ -169,6 +200,73 @@ def predictions(backend, side):
         race(f"{name} sample", lambda f=ours: f.sample(ROWS), side.name, side.peer_sample(peer), rounds=3)
 
 
+def bijectors(backend, side, features=10):
+    """Each kind of layer in a flow of its own. Only the spline coupling has a peer on both frameworks."""
+    x, many = rows(512, features), rows(20_000, features)
+    for layer in ("spline_coupling", "affine_coupling", "autoregressive_spline", "elementwise_spline"):
+        ours = flows.SplineFlow(features, layer=layer).build(backend=backend, seed=0)
+        calls = {
+            "step": side.step(ours.log_prob, ours.parameters(), x),
+            "log_prob": partial(ours.log_prob, many),
+            "sample": partial(ours.sample, len(many)),
+            "one row": partial(ours.log_prob, x[:1]),
+        }
+        if backend == "torch" and (peer := side.other_flow(layer, features)):
+            theirs = [
+                side.peer_step(peer, x),
+                side.peer_log_prob(peer, many),
+                side.peer_sample(peer, blocks=5),
+                side.peer_log_prob(peer, x[:1]),
+            ]
+            for (name, call), other in zip(calls.items(), theirs, strict=True):
+                race(f"{layer} {backend} {name}", call, side.name, other, rounds=3)
+        else:
+            for name, call in calls.items():
+                print(f"| {layer} {backend} {name} | {1e3 * seconds(call):.3g} ms | | | | |", flush=True)
+
+
+def first_calls(backend):
+    with tempfile.TemporaryDirectory() as folder:
+        for cache in ("empty", "filled"):
+            print(f"First calls on {backend}, with Numba's cache {cache}: ", end="", flush=True)
+            script, settings = FIRST_CALL.format(backend=backend), {**os.environ, "NUMBA_CACHE_DIR": folder}
+            subprocess.run([sys.executable, "-c", script], env=settings, check=True)
+
+
+def seconds(call, repeat=4):
+    return min(timeit.repeat(call, number=1, repeat=repeat))
+
+
+def scaling(backend, side):
+    """The peak counts what NumPy allocates, as a multiple of the rows that go in or come out."""
+    flow = our_flow(10, 64, 8, backend)
+    small, large = (seconds(side.step(flow.log_prob, flow.parameters(), rows(n, 10)), 8) for n in (1024, 10_240))
+    print(f"{backend} step: {1e3 * small:.1f} ms for 1,024 rows, and {large / small:.1f} times that for 10,240")
+    x = rows(500_000, 10)
+    for name, call, size in [
+        ("log_prob", lambda n: flow.log_prob(x[:n]), x.nbytes),
+        ("sample", flow.sample, 8 * x.size),
+    ]:
+        small, large = (seconds(partial(call, n), 2) for n in (50_000, 500_000))
+        tracemalloc.start()
+        call(len(x))
+        peak = tracemalloc.get_traced_memory()[1] / size
+        tracemalloc.stop()
+        print(f"{backend} {name}: {1e3 * small:.0f} ms for 50,000 rows, and {large / small:.1f} times that", end="")
+        print(f" for 500,000, with a peak of {peak:.2f}", flush=True)
+
+
+def bound():
+    """By NumPy's BLAS, with no bias, ReLU or spline."""
+    for features, hidden, bins, batch in SIZES:
+        widths = features // 2, hidden, hidden, (features - features // 2) * (3 * bins - 1)
+        layers = [(rows(m, k), rows(k, batch), rows(m, batch)) for k, m in pairwise(widths)]
+        forward = 4 * sum(seconds(partial(np.dot, weight, x), 50) for weight, x, _ in layers)
+        backward = 4 * sum(seconds(partial(np.dot, *pair), 50) for w, x, d in layers for pair in [(w.T, d), (d, x.T)])
+        step, many = 1e3 * (forward + backward), 1e3 * forward * ROWS / batch
+        print(f"Products alone, {features} columns: {step:.1f} ms in F1, and {many:.0f} ms in F3", flush=True)
+
+
 def xor(backend):
     points = np.random.default_rng(0).uniform(-1, 1, (49_152, 2))
     x, test_x = np.split(points, [32_768])
@@ -193,7 +291,13 @@ if __name__ == "__main__":
             steps("F1", backend, side, SIZES)
         if "untuned" in OPTIONS.jobs:
             steps("Step", backend, side, UNTUNED)
+            bijectors(backend, side)
+            first_calls(backend)
         if "F2" in OPTIONS.jobs:
             xor(backend)
         if "F3" in OPTIONS.jobs:
             predictions(backend, side)
+        if "scaling" in OPTIONS.jobs:
+            scaling(backend, side)
+    if "bound" in OPTIONS.jobs:
+        bound()

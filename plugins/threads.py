@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
@@ -10,21 +12,42 @@ from threadpoolctl import ThreadpoolController
 Block = TypeVar("Block")
 Result = TypeVar("Result")
 
+_MOST_WAITING = 32
+"""How many results a thread may hold before the caller takes them."""
+_taken_over: ContextVar[int] = ContextVar("karush_threads", default=0)
 
-def map_blocks(function: Callable[[Block], Result], blocks: Sequence[Block], fewest: int = 2) -> Iterator[Result]:
-    """The results in order, whatever the number of threads. Below the `fewest` blocks, none is started."""
-    threads = min(_blas_threads(), len(blocks)) if len(blocks) >= fewest else 1
-    if threads <= 1:
+
+def map_blocks(function: Callable[[Block], Result], blocks: Sequence[Block]) -> Iterator[Result]:
+    """The results in order. Each thread gets a run of blocks, and the caller works too: waking a thread is slow."""
+    threads = min(_threads(), len(blocks)) if len(blocks) > 1 else 1
+    if threads == 1:
         yield from map(function, blocks)
         return
-    with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(function, blocks)
+    with ThreadPoolExecutor(threads - 1) as pool:
+        for start in range(0, len(blocks), threads * _MOST_WAITING):
+            wave = blocks[start : start + threads * _MOST_WAITING]
+            own, *others = (wave[len(wave) * at // threads : len(wave) * (at + 1) // threads] for at in range(threads))
+            waiting = [pool.submit(list, map(function, run)) for run in others]
+            yield from map(function, own)
+            for future in waiting:
+                yield from future.result()
+
+
+@contextmanager
+def in_place_of_blas() -> Iterator[None]:
+    """Give BLAS's threads to `map_blocks`. Its own would otherwise spin on the same cores after each product."""
+    token = _taken_over.set(_threads())
+    try:
+        with _blas().limit(limits=1):
+            yield
+    finally:
+        _taken_over.reset(token)
+
+
+def _threads() -> int:
+    return _taken_over.get() or min((int(library.num_threads) for library in _blas().lib_controllers), default=1)
 
 
 @cache
 def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
-
-
-def _blas_threads() -> int:
-    return min((int(library.num_threads) for library in _blas().lib_controllers), default=1)

@@ -1,14 +1,18 @@
 """Flows in sequence."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
+from operator import add
 from typing import Self
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.core.flow import Flow
-from karush.plugins.flows.layers import Bijector, map_columns
+from karush.plugins.flows.layers import Bijector, SplineCoupling, map_columns
 from karush.plugins.flows.linear import LULinear, lu_matrices
+from karush.plugins.flows.spline import spline
+from karush.plugins.flows.steps import Step, run_steps, with_weights
 from karush.plugins.models.inputs import in_blocks
 
 
@@ -25,15 +29,13 @@ class Chain(Bijector):
 
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         layers = self.layers[::-1] if inverse else self.layers
-        linear = [layer for layer in layers if type(layer) is LULinear]
-        matrices, total = lu_matrices(linear, columns, inverse) if linear else ([], None)
+        if (fused := _as_steps(layers, columns, context, inverse)) is not None:
+            return fused
+        total = None
         for layer in layers:
-            if type(layer) is LULinear:
-                columns = matrices.pop(0) @ columns
-                continue
             columns, log_det = map_columns(layer, columns, context, inverse)
             total = log_det if total is None else total + log_det
-        return columns, ops.broadcast_to(total, ops.shape(columns)[1:]) if len(linear) == len(layers) else total
+        return columns, total
 
     def prepare(self, x: Array, context: Array | None = None) -> Self:
         """Prepare each layer on what the layers before it make of `x`."""
@@ -41,3 +43,35 @@ class Chain(Bijector):
         for layer in self.layers[: max(needy, default=-1) + 1]:
             x = in_blocks(layer.prepare(x, context).to_latent, x, context)[0]
         return self
+
+
+def _as_steps(layers: Sequence[Flow], columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor] | None:
+    """The result of the usual chain, of LU layers and spline couplings, as one operation. None for any other."""
+    linear = [layer for layer in layers if type(layer) is LULinear]
+    couplings = [layer for layer in layers if isinstance(layer, SplineCoupling) and layer.is_step]
+    if len(linear) + len(couplings) < len(layers) or len({layer.context for layer in couplings}) != 1:
+        return None
+    matrices, constant = lu_matrices(linear, columns, inverse) if linear else ([], 0.0)
+    steps, weights = [], []
+    for layer in layers:
+        kept, own = layer.as_step(columns) if isinstance(layer, SplineCoupling) else (None, [matrices.pop(0)])
+        steps.append(Step(kept, len(own)))
+        weights += own
+    inputs = columns, couplings[0].context_columns(context, columns), *weights
+    columns, log_det = run_steps(steps, inputs, inverse, partial(_take_steps, steps, inverse))
+    return columns, log_det + constant
+
+
+def _take_steps(
+    steps: Sequence[Step], inverse: bool, columns: Tensor, context: Tensor, *weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    log_dets = []
+    for kept, own in with_weights(steps, weights):
+        if kept is None:
+            columns = own[0] @ columns
+            continue
+        staying, moving = ops.split(columns, (kept, columns.shape[0] - kept))
+        moved, log_det = spline(moving, ops.concat([staying, context]), *own, inverse=inverse)
+        columns = ops.concat([staying, moved])
+        log_dets.append(log_det)
+    return columns, reduce(add, log_dets)

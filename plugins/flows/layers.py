@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from numbers import Real
+from typing import cast
 
 import numpy as np
 
@@ -66,16 +67,20 @@ class _Conditioned(Bijector):
         moved, log_det = spline(columns, given, *weights, inverse=inverse)
         return moved, log_det
 
+    def context_columns(self, context: Tensor, columns: Tensor) -> Tensor:
+        """The context that goes with these columns, in their layout and dtype. It has no rows if none is read."""
+        if not self.context:
+            return ops.zeros((0, ops.shape(columns)[1]), columns)
+        if context is None:
+            raise InputError(f"This flow needs a context of the shape (rows, {self.context}).")
+        return ops.matrix_transpose(ops.asarray(table(context, self.context, name="context", finite=False), columns))
+
     def _conditioner(self, columns: Tensor, context: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         """The input and the weights of a network whose output is (parameters for each column x columns, n).
 
         A conditioner of the user's own is run here, which leaves a network with no layers.
         """
-        if self.context:
-            if context is None:
-                raise InputError(f"This flow needs a context of the shape (rows, {self.context}).")
-            context = ops.asarray(table(context, self.context, name="context", finite=False), columns)
-            columns = ops.concat([columns, ops.matrix_transpose(context)])
+        columns = ops.concat([columns, self.context_columns(context, columns)]) if self.context else columns
         if type(self.network) is Conditioner:
             return columns, self.network.weights(columns)
         return ops.asarray(ops.matrix_transpose(self.network(ops.matrix_transpose(columns))), columns), ()
@@ -112,6 +117,15 @@ class SplineCoupling(_Conditioned):
         moved, log_det = self._move(moving, *self._conditioner(kept, context), inverse)
         columns = ops.concat([kept, moved])
         return columns if self._order is None else ops.take(columns, np.argsort(self._order)), log_det
+
+    @property
+    def is_step(self) -> bool:
+        """Whether a `Step` does all that this layer does."""
+        return type(self) is SplineCoupling and type(self.network) is Conditioner and self._order is None
+
+    def as_step(self, like: Tensor) -> tuple[int, list[Tensor]]:
+        """How many columns the step keeps, and its weights."""
+        return self._kept, cast(Conditioner, self.network).weights(like)
 
 
 class AffineCoupling(SplineCoupling):

@@ -5,21 +5,16 @@ parameters: K widths, K heights and the slopes at the K - 1 inner knots. All zer
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import attrs
 import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Tensor
-from karush.core.dispatch import backend_of
-from karush.core.kernels import Kernel
 from karush.plugins.flows.conditioner import layer_outputs, pull_back
 from karush.plugins.flows.spline_bin import BOUND, across_bin, bin_gradient, by_place, positive, positive_slope
-
-_SMALLEST_COMPILED = 2048
-"""Fewer entries than this do not repay the loading of Numba."""
+from karush.plugins.flows.steps import Step, run_steps
 
 
 def spline(columns: Tensor, given: Tensor, *weights: Tensor, inverse: bool = False) -> Sequence[Tensor]:
@@ -28,11 +23,7 @@ def spline(columns: Tensor, given: Tensor, *weights: Tensor, inverse: bool = Fal
     The parameters, of shape ((3K - 1) d, n), are what a conditioner with these `weights` makes of `given`.
     """
     inputs = columns, given, *weights
-    if backend := backend_of(columns):
-        return backend.run_kernel(_kernel(inverse), *inputs)
-    if columns.size < _SMALLEST_COMPILED:
-        return formula(*inputs, inverse=inverse)
-    return _kernel(inverse).forward(inputs, False)[0]
+    return run_steps([Step(0, len(weights))], inputs, inverse, partial(formula, inverse=inverse), pullback)
 
 
 def formula(columns: Tensor, given: Tensor, *weights: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
@@ -105,20 +96,3 @@ def _ends_of_bin(index: Tensor) -> Callable[[Tensor], list[Tensor]]:
 def _into_unit_interval(share: Tensor) -> Tensor:
     # Only rounding puts a share outside, so its derivative stays.
     return share + ops.stop_gradient(ops.clip(share, 0, 1) - share)
-
-
-@cache
-def _kernel(inverse: bool) -> Kernel:
-    def compiled(name: str, *arguments: Any) -> Any:
-        # Imported late, because Numba is slow to load and a few rows never need it.
-        import karush.plugins.flows.spline_kernel as kernel
-
-        return getattr(kernel, name)(*arguments)
-
-    # Once glibc has freed a chunk this large it keeps its heap, and stops paging in each step's arrays anew.
-    np.empty(2**25 - 2**16, np.uint8)
-    if inverse:
-        return Kernel(partial(formula, inverse=True), partial(compiled, "inverse"))
-    return Kernel(
-        partial(formula, inverse=False), partial(compiled, "forward"), partial(compiled, "backward"), pullback
-    )

@@ -36,15 +36,15 @@ class Standardise(Bijector):
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         if inverse:
             restored = self.restore(columns)
-            return restored, -ops.sum(self._log_slopes(self._angle(columns)), 0)
+            return restored, -ops.sum(self._log_slopes(_log_cosh(self._angle(columns))), 0)
         standard, log_slopes = self.standardise(columns)
         return standard, ops.sum(log_slopes, 0)
 
     def standardise(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         """The new value and the log-slope of every cell."""
         centre, width, mean, spread = ops.unstack(self.read("statistics", columns))
-        angle = ops.asinh((columns - centre) / width)
-        return (angle - mean) / spread, self._log_slopes(angle)
+        angle, log_cosh = _asinh((columns - centre) / width)
+        return (angle - mean) / spread, self._log_slopes(log_cosh)
 
     def restore(self, standard: Tensor) -> Tensor:
         centre, width, _, _ = ops.unstack(self.read("statistics", standard))
@@ -54,9 +54,9 @@ class Standardise(Bijector):
         _, _, mean, spread = ops.unstack(self.read("statistics", standard))
         return standard * spread + mean
 
-    def _log_slopes(self, angle: Tensor) -> Tensor:
-        _, width, _, spread = ops.unstack(self.read("statistics", angle))
-        return -ops.log(width * spread) - _log_cosh(angle)
+    def _log_slopes(self, log_cosh: Tensor) -> Tensor:
+        _, width, _, spread = ops.unstack(self.read("statistics", log_cosh))
+        return -ops.log(width * spread) - log_cosh
 
 
 def set_buffer(module: Module, name: str, value: Array) -> None:
@@ -65,6 +65,15 @@ def set_buffer(module: Module, name: str, value: Array) -> None:
         module.load_state({name: value})
     else:
         module.add_buffer(name, value)
+
+
+def _asinh(x: Tensor) -> tuple[Tensor, Tensor]:
+    """asinh and the log of its cosh, from logarithms, which vectorise where asinh and cosh do not."""
+    sign = 1 - 2 * ops.asarray(x < 0, x)
+    size = x * sign
+    cosh = ops.maximum(size, ops.sqrt(1 + ops.square(ops.clip(size, max=1e9))))
+    log_cosh = ops.log(cosh)
+    return sign * (log_cosh + ops.log(1 + size / cosh)), log_cosh
 
 
 def _log_cosh(angle: Tensor) -> Tensor:

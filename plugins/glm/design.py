@@ -1,6 +1,7 @@
 """A GLM's rows, and the sums over them that Newton's method needs."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
 from itertools import combinations_with_replacement
 from operator import add
@@ -12,7 +13,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.glm import GLM
 from karush.plugins.glm import generic
-from karush.plugins.threads import map_blocks
+from karush.plugins.threads import in_place_of_blas, map_blocks
 
 _BLOCK_CELLS = 2**18
 _FEWEST_BLOCKS_FOR_THREADS = 4
@@ -78,9 +79,12 @@ class Design:
             with np.errstate(all="ignore"):
                 return term(rows)
 
-        size = max(_BLOCK_CELLS // max(self.cells // len(self.y), outputs**2, 16), 4 * self.width)
-        blocks = [slice(start, start + size) for start in range(0, len(self.y), size)]
-        return reduce(add, map_blocks(quietly, blocks, _FEWEST_BLOCKS_FOR_THREADS))
+        blocks = self._blocks(outputs)
+        return reduce(add, (map_blocks if len(blocks) >= _FEWEST_BLOCKS_FOR_THREADS else map)(quietly, blocks))
+
+    def threads(self, outputs: int) -> AbstractContextManager[None]:
+        """The context for calls of `total`. BLAS keeps its threads if there are too few blocks to share out."""
+        return in_place_of_blas() if len(self._blocks(outputs)) >= _FEWEST_BLOCKS_FOR_THREADS else nullcontext()
 
     def score(self, family: GLM, unit: float, coefficients: Array) -> Array:
         """`Sums.score` alone, at a fraction of the cost."""
@@ -100,6 +104,10 @@ class Design:
         """
         sums: Sums = self.total(partial(self._block_sums, family, unit, coefficients, eta, gram), family.outputs or 1)
         return sums
+
+    def _blocks(self, outputs: int) -> list[slice]:
+        size = max(_BLOCK_CELLS // max(self.cells // len(self.y), outputs**2, 16), 4 * self.width)
+        return [slice(start, start + size) for start in range(0, len(self.y), size)]
 
     def _block_sums(
         self, family: GLM, unit: float, coefficients: Array | None, eta: Array, gram: bool, rows: slice

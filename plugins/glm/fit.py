@@ -47,12 +47,13 @@ def fit(
     check_positive("ridge", ridge, or_zero=True)
     names = inputs.names_of(x) if names is None else tuple(names)
     family = resolve_family(family, link).on_host()
-    x, y, weights, offset = spool(x=x, y=y, weights=weights, offset=offset).values()
+    x, y, offset, weights = spool(x=x, y=y, offset=offset, weights=weights).values()
     x = features(x, None, finite=False)
     x = ops.to_numpy(x) if ops.is_tensor(x) else x
     design = _design(x, y, family, offset, weights, intercept, names)
     try:
-        family, solution = _solve(design, family, ridge)
+        with design.threads(family.outputs or 1):
+            family, solution = _solve(design, family, ridge)
     except SolveError:
         # A cell that is not finite spoils every sum, so only a failure needs this pass over x.
         inputs.check_finite("x", viewed(x), names)

@@ -10,7 +10,8 @@ import torch
 
 import karush as ks
 from karush import flows, ops
-from karush.plugins.flows import spline, spline_bin, spline_kernel
+from karush.plugins.flows import spline, spline_bin, steps_kernel
+from karush.plugins.flows.steps import Step
 
 
 def case(spread=3.0, dtype="float64", rows=300, bins=6):
@@ -58,7 +59,7 @@ def test_one_bin_by_hand():
 @pytest.mark.parametrize("bins", [2, 6])
 def test_the_kernel_equals_the_formula_on_every_backend(backend, inverse, bins):
     arrays = case(bins=bins)
-    compiled = (spline_kernel.inverse if inverse else spline_kernel.forward)(arrays, False)[0]
+    compiled = steps_kernel.forward([Step(0, 0)], inverse, arrays, keep=False)[0]
     for ours, expected in zip(spline.formula(*map(backend.tensor, arrays), inverse=inverse), compiled, strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-10)
 
@@ -70,6 +71,33 @@ def test_the_conditioner_in_the_kernel_equals_autodiff(backend, sizes, dtype, to
     ours = *spline.spline(*map(backend.tensor, arrays)), *gradients(backend, arrays)
     for found, expected in zip(ours, by_autodiff(arrays), strict=True):
         np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max(initial=1))
+
+
+@pytest.mark.parametrize(("features", "context"), [(1, 0), (3, 2)])
+def test_a_chain_in_one_kernel_equals_its_layers_in_turn(features, context):
+    def layers():
+        yield flows.LULinear(features, range(features)[::-1])
+        yield flows.SplineCoupling(features, context=context, hidden=(300,), bins=4)
+        yield flows.SplineCoupling(features, context=context, hidden=(), split=0.7)
+        yield flows.LULinear(features)
+
+    torch.manual_seed(0)
+    x, given = (torch.randn(3001, width, dtype=torch.float64, requires_grad=True) for width in (features, context))
+    chain = flows.Chain(list(layers())).build(x)
+    for parameter in chain.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+
+    def results(parts):
+        z, log_det = x, 0
+        for part in parts:
+            z, each = part.to_latent(z, given)
+            log_det = log_det + each
+        wanted = [x, given, *chain.parameters()]
+        return z, log_det, torch.autograd.grad(z.sin().sum() + log_det.square().sum(), wanted, materialize_grads=True)
+
+    torch.testing.assert_close(fused := results([chain]), results(chain.layers), rtol=1e-9, atol=1e-9)
+    with torch.no_grad():
+        torch.testing.assert_close(chain.from_latent(fused[0], given), (x, -fused[1]))
 
 
 def test_many_blocks_give_one_answer_on_any_number_of_threads():
@@ -112,8 +140,8 @@ def test_tensorflow_has_first_second_and_forward_derivatives(route):
 
 @pytest.mark.parametrize("shapes", [[(10, 39)], [(9, 40)], [(3, 40), (10, 4), (10, 1)]])
 def test_the_kernel_refuses_shapes_that_would_take_it_out_of_bounds(shapes):
-    with pytest.raises(ks.InputError, match="x 2 parameters for each of 40 rows"):
-        spline_kernel.forward([np.zeros(shape) for shape in [(2, 40), *shapes]], keep=False)
+    with pytest.raises(ks.InputError, match="does not fit its layer"):
+        spline.spline(*(torch.zeros(shape) for shape in [(2, 40), *shapes]))
 
 
 def test_the_pullback_in_ops_equals_autodiff():

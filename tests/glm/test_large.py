@@ -20,7 +20,7 @@ def table():
     random = np.random.default_rng(0)
     x, offset = random.normal([0, 0, 50], 1, (ROWS, 3)).astype("float32"), random.normal(0, 0.2, ROWS)
     y = random.poisson(np.exp(x @ [0.4, -0.3, 0.01] + offset)).astype(float)
-    return {"x": x, "y": y, "weights": random.integers(0, 3, ROWS).astype(float), "offset": offset}
+    return {"x": x, "y": y, "offset": offset, "weights": random.integers(0, 3, ROWS).astype(float)}
 
 
 def assert_same(result, expected):

@@ -1,0 +1,61 @@
+"""Runs of splines and matrices, which the host does in one kernel and a framework records as one operation."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from karush.core.arrays import Tensor
+from karush.core.dispatch import backend_of
+from karush.core.kernels import Kernel
+
+_SMALLEST_COMPILED = 2048
+"""Fewer entries than this do not repay the loading of Numba."""
+
+
+class Step(NamedTuple):
+    """Splines that move all but the `kept` first columns, given those and the context. With None, it is a matrix.
+
+    `weights` counts the step's arrays: a matrix and a bias for each layer of its conditioner, or else one.
+    """
+
+    kept: int | None
+    weights: int
+
+
+def with_weights(steps: Sequence[Step], weights: Sequence[Tensor]) -> Iterator[tuple[int | None, Sequence[Tensor]]]:
+    """Each step's `kept`, and its share of the `weights`."""
+    start = 0
+    for kept, count in steps:
+        yield kept, weights[start : start + count]
+        start += count
+
+
+def run_steps(
+    steps: Sequence[Step],
+    inputs: Sequence[Tensor],
+    inverse: bool,
+    formula: Callable[..., Sequence[Tensor]],
+    pullback: Callable[..., Sequence[Tensor]] | None = None,
+) -> Sequence[Tensor]:
+    """`formula(*inputs)`, which takes the `steps` on columns of shape (features, n), a context and all the weights."""
+    _keep_the_heap()
+    forward = partial(_compiled, "forward", steps, inverse)
+    if backend := backend_of(inputs[0]):
+        derivatives = (None, None) if inverse else (partial(_compiled, "backward", steps), pullback)
+        return backend.run_kernel(Kernel(formula, forward, *derivatives), *inputs)
+    return formula(*inputs) if inputs[0].size < _SMALLEST_COMPILED else forward(inputs, False)[0]
+
+
+def _compiled(name: str, *arguments: Any) -> Any:
+    # Imported late, because Numba is slow to load and a few rows never need it.
+    import karush.plugins.flows.steps_kernel as kernel
+
+    return getattr(kernel, name)(*arguments)
+
+
+@cache
+def _keep_the_heap() -> None:
+    """Once glibc has freed a chunk this large, it stops paging in the arrays of each training step anew."""
+    np.empty(2**25 - 2**16, np.uint8)
