@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import tracemalloc
 from functools import partial
 from pathlib import Path
 
@@ -196,23 +195,17 @@ def scaling(backend):
 
 
 def steady(backend):
-    header(f"Calls on {backend}, after 300", "Calls 1 to 500 add", "501 to 1,000 add", "Of that, Python's heap")
-    modes = [backend, "eager"] if backend == "tensorflow" else [backend]
+    header(f"Calls on {backend}, after 300", "Memory that calls 1 to 500 add", "501 to 1,000")
     for name in ("Sparsemax", "OptimalTransport", "QP", "Convex", "DeclarativeNode"):
         make, draw, _ = CASES[name]
-        for mode in modes:
+        for mode in [backend, "eager"] if backend == "tensorflow" else [backend]:
             step, marks = step_of(mode, make(5), draw(16, 5)), []
-            for calls in (300, 500, 400, 100):
-                if len(marks) == 3:
-                    tracemalloc.start()
+            for calls in (300, 500, 500):
                 for _ in range(calls):
                     step()
                 gc.collect()
                 marks.append(memory("VmRSS"))
-            heap = tracemalloc.get_traced_memory()[0]
-            tracemalloc.stop()
-            growth = marks[1] - marks[0], marks[3] - marks[1], heap
-            row(f"{name}, {mode}", *(f"{size / 1e6:.2f} MB" for size in growth))
+            row(f"{name}, {mode}", *(f"{size / 1e6:.2f} MB" for size in np.diff(marks)))
 
 
 for job in chosen.jobs:

@@ -12,8 +12,8 @@ Pullback: TypeAlias = Callable[[Tensor, Tensor, Sequence[Tensor], Sequence[int]]
 """From a result, its cotangent, the inputs followed by the constants, and the positions wanted, to cotangents."""
 
 NEEDS_VALUES = (
-    "A node's methods run on whole batches, so they cannot branch on a tensor's value or hand it to Python or NumPy. "
-    "Use ops.where for a branch, and ops.stack to build a vector."
+    "A node's methods run on whole batches, so they cannot branch on a tensor's value or hand it to Python, NumPy or "
+    "another node. Use ops.where for a branch, and ops.stack to build a vector."
 )
 
 

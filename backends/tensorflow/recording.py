@@ -110,6 +110,8 @@ class _Recorder:
     def _apply(self, kind: str, operands: list[Any], settings: Any, count: int) -> Sequence[Any]:
         if not any(isinstance(operand, tuple) for operand in operands):
             return _run(kind, list(map(_widened, operands)), settings)
+        if "PyFunc" in kind:
+            raise InputError(f"{NEEDS_VALUES} This one calls the host, which has no derivative.")
         # A constant exponent keeps the logarithm of the base out of the derivatives.
         sources = (self.source(x, fixed=kind == "Pow" and index == 1) for index, x in enumerate(operands))
         self.steps.append(_Step(kind, tuple(sources), settings))

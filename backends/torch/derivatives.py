@@ -13,7 +13,12 @@ from karush.backends.torch import ops, recording, tracing
 from karush.backends.torch.kernels import TorchKernels
 from karush.core.arrays import Array, Tensor
 from karush.core.derivatives import Derivatives, Program, Pullback
+from karush.core.errors import InputError
 
+_RANDOM = (
+    "A node's methods run many times in one solve, so they cannot draw random numbers, as dropout does in training. "
+    "Draw them outside the node and pass them as an input, or call eval() on the layer."
+)
 _MOST_TRACES = 32
 _HOST_DTYPES = torch.float32, torch.float64
 _on_host = TorchKernels().on_host
@@ -47,7 +52,15 @@ class TorchDerivatives(Derivatives):
         return value, rows.reshape((*value.shape, *x.shape))
 
     def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.func.vmap(function)
+        def mapped(*arguments: Tensor) -> Any:
+            try:
+                return torch.func.vmap(function)(*arguments)
+            except RuntimeError as error:
+                if "called random operation" not in str(error):
+                    raise
+                raise InputError(_RANDOM) from error
+
+        return mapped
 
     def with_pullback(
         self,
@@ -60,10 +73,10 @@ class TorchDerivatives(Derivatives):
         if not _differentiating():
             return value
         if _transforming():
-            return _TransformableWithPullback.apply(self.uncompiled(pullback), value.detach(), *inputs, *constants)
+            return _attach_in_transform(self.uncompiled(pullback), value.detach(), *inputs, *constants)
         pullback = pullback if on_host is None else partial(_pull_by_either, pullback, on_host)
         # Inside a list the value is no input, so it can be the output without a copy.
-        return _WithPullback.apply(self.uncompiled(pullback), [value.detach()], *inputs, *constants)
+        return _attach(self.uncompiled(pullback), [value.detach()], *inputs, *constants)
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
         return recording.record(function, inputs)
@@ -194,7 +207,7 @@ class _TransformableWithPullback(_WithPullback):
             return [x.sum(0) if axis is None else x.movedim(0, axis) for x, axis in pulled]
 
         value = value.expand(info.batch_size, *value.shape) if axes[1] is None else value.movedim(axes[1], 0)
-        return _TransformableWithPullback.apply(mapped, value, *inputs), 0  # type: ignore[no-untyped-call]
+        return _attach_in_transform(mapped, value, *inputs), 0
 
 
 class _HostCall(torch.autograd.Function):
@@ -218,4 +231,6 @@ class _HostCall(torch.autograd.Function):
         return tuple(result.unflatten(0, shape) for result in results), (0,) * len(results)
 
 
+_attach: Callable[..., Tensor] = _WithPullback.apply
+_attach_in_transform: Callable[..., Tensor] = _TransformableWithPullback.apply
 _call_host: Callable[..., tuple[Tensor, ...]] = _HostCall.apply

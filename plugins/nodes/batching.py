@@ -28,6 +28,7 @@ class Batch:
         self.dtype = max(floats, key=lambda name: name[-2:], default="float32" if tensors else "float64")
         # The names of the inputs that came with less than double precision.
         self.rounded = {name for name, each in zip(inputs, given, strict=True) if each.dtype in _SHORT_FLOATS}
+        self.integral = [name for name, each in zip(inputs, given, strict=True) if "float" not in each.dtype]
         self.like = tensors[0].x if tensors else backend.tensor(0.0, self.dtype)
         self.shape = _broadcast([each.leading for each in given], self.names)
         self.sample_shapes = [each.sample for each in given]

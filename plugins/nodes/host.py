@@ -28,7 +28,7 @@ ADVICE = {
     Status.NOT_FINITE: "its input, or the problem or its derivatives at the start, hold NaN or infinity",
     Status.INFEASIBLE: "it is infeasible: no point was found that meets the constraints",
     Status.UNBOUNDED: "it is unbounded: the objective keeps falling as u grows",
-    Status.NOT_A_MINIMUM: "the point found is a maximum or a saddle, so try another start, or starts=8",
+    Status.NOT_A_MINIMUM: "the point found is a maximum, a saddle or a plateau, so try another start, or starts=8",
     Status.NO_MULTIPLIERS: "no multipliers exist at the point found, so it has no derivative; restate the constraints",
     Status.NOT_CONVERGED: (
         "it did not converge, so try a better start, more iterations or another solver. If the answer lies on a kink "

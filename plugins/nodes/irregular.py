@@ -1,6 +1,6 @@
 """The second-order test and the derivative at a point that may be degenerate, for one sample at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations, islice
 
 import attrs
@@ -16,6 +16,7 @@ from karush.plugins.nodes.regular import FIRM, LOOSE, WEAK
 _RANK_TOLERANCE = 1e-10
 _MOST_FACES = 1024
 _PROBE_LENGTHS = (1e-1, 1e-2, 1e-3)
+_PLATEAU_LENGTHS = (0.2, 0.4, 0.6, 0.8, 1.0, 1.3, 1.6, 2.0)
 
 
 @attrs.frozen(eq=False)
@@ -122,12 +123,25 @@ class Point:
     def _finds_lower(self, directions: Array, face: Face, firm: Array) -> bool:
         """Where second derivatives cannot tell, as for u³, look for a lower feasible point nearby."""
         mixtures = directions @ np.random.default_rng(0).normal(size=(directions.shape[1], 8))
-        steps = np.concatenate([directions[:, :24], mixtures], axis=1).T * self._units
-        steps /= np.abs(steps).max(axis=1, keepdims=True)
-        lengths = self._reach * np.outer([1, -1], _PROBE_LENGTHS)
-        points = (self._u + lengths[..., None, None] * steps).reshape(-1, len(self._u))
+        inward = directions @ (directions.T @ (self._u / self._units)[:, None])
+        steps = np.concatenate([directions[:, :24], mixtures, inward], axis=1).T * self._units
+        steps /= np.abs(steps).max(axis=1, keepdims=True) + 1e-300
+        lower, higher = self._probe(steps, _PROBE_LENGTHS, face, firm)
+        # A lower point that is only found far away belongs to another valley.
+        if (lower.any(axis=1) & ~higher.any(axis=1)).any():
+            return True
+        level = ~(lower | higher).any(axis=1)
+        if firm.any() or not level.any():
+            return False
+        # Where a function saturates, its slope is lost in rounding. Such a plateau ends in a drop, with no rise first.
+        lower, higher = self._probe(steps, _PLATEAU_LENGTHS, face, firm)
+        return bool((level & (lower & ~np.logical_or.accumulate(higher, axis=1)).any(axis=1)).any())
+
+    def _probe(self, steps: Array, lengths: Sequence[float], face: Face, firm: Array) -> tuple[Array, Array]:
+        """Where the objective is lower, and where higher, at feasible points, by sign, length and step."""
+        points = (self._u + self._reach * np.outer([1, -1], lengths)[..., None, None] * steps).reshape(-1, len(self._u))
         problem, held = self._problem.take(np.zeros(len(points), int)), self._roles == FIRM
-        for _ in range(8):
+        for _ in range(8 if held.any() else 1):
             near = problem.expand(points, problem.no_multipliers())
             points = points - near.constraints[:, held] * self._row_units[firm] @ face.right_inverse.T * self._units
         margins = 1e-12 * self._reach * np.abs(self._local.jacobian[0]).sum(axis=1)
@@ -135,10 +149,8 @@ class Point:
         objective = self._local.objective[0]
         noise = 1e-14 * abs(objective) + 1e-11 * self._forces.sum() * self._reach
         noise += 1e-9 * np.abs(near.objective[feasible] - objective).max(initial=0) + 1e-15 * self._reach**2
-        lower = (feasible & (near.objective < objective - noise)).reshape(2, len(_PROBE_LENGTHS), -1)
-        # A lower point that is only found far away belongs to another valley.
-        higher = (feasible & (near.objective > objective + noise)).reshape(lower.shape)
-        return bool((lower.any(axis=1) & ~higher.any(axis=1)).any())
+        lower, higher = feasible & (near.objective < objective - noise), feasible & (near.objective > objective + noise)
+        return lower.reshape(2, len(lengths), -1), higher.reshape(2, len(lengths), -1)
 
 
 def lacks_multipliers(gradient: Array, rows: Array) -> bool:

@@ -13,6 +13,11 @@ def curves_alike(here: Expansion, there: Expansion) -> bool:
     return np.array_equal(here.hessian, there.hessian) and np.array_equal(here.jacobian, there.jacobian)
 
 
+def is_convex(local: Expansion) -> bool:
+    curvatures = np.linalg.eigvalsh(local.hessian[0])
+    return bool(curvatures[0] >= -_FLAT * curvatures[-1])
+
+
 def falls_forever(local: Expansion, equalities: int) -> bool:
     """Whether one sample's QP has a direction of descent that has no curvature and that no constraint blocks."""
     curvatures, directions = np.linalg.eigh(local.hessian[0])

@@ -15,7 +15,7 @@ from karush.plugins.node_solvers.base import Attempt, NodeProblem, NodeSolver
 from karush.plugins.node_solvers.newton import Newton
 from karush.plugins.node_solvers.scipy import Sample
 from karush.plugins.nodes.irregular import lacks_multipliers
-from karush.plugins.nodes.rays import curves_alike, falls_forever
+from karush.plugins.nodes.rays import curves_alike, falls_forever, is_convex
 from karush.plugins.nodes.rounding import Reconciled
 from karush.plugins.nodes.verification import Verified, verify
 
@@ -136,11 +136,15 @@ def diagnose(problem: NodeProblem, found: Verified) -> Verified:
 
 def _cause(sample: Sample, u: Array) -> Status:
     start = sample.problem.start[0]
-    if sample.problem.constraints and all(_stays_infeasible(sample, point) for point in (u, start)):
+    # Linear constraints that can be met can be met from the start, where no conflict is lost in the size of u.
+    points = (start,) if sample.problem.quadratic else (u, start)
+    if sample.problem.constraints and all(_stays_infeasible(sample, point) for point in points):
         return Status.INFEASIBLE
     ran_off = np.abs(u).max() > _FAR * max(np.abs(start).max(), 1)
     plunged = sample.at(u).objective[0] < -(_FAR**2) * max(abs(sample.at(start).objective[0]), 1)
-    if ran_off or plunged or _slides(sample, u):
+    # The minimum of an ill-conditioned convex QP is far away too. Only a ray shows that there is none.
+    convex = sample.problem.quadratic and is_convex(sample.at(start))
+    if ((ran_off or plunged) and not convex) or _slides(sample, u):
         return Status.UNBOUNDED
     return Status.NO_MULTIPLIERS if _at_cusp(sample, u) else Status.NOT_CONVERGED
 

@@ -56,7 +56,7 @@ def _screen(cost: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
 def _balance(costs: tuple[float, Array, Array], g: Array, a: Array, b: Array, goal: float) -> tuple[Array, Array]:
     """Improve g in place until the marginals are within `goal`. It returns the density and the error."""
     error, samples = np.full(len(a), np.inf), np.arange(len(a))
-    density, (height, width) = np.empty(0), costs[1].shape[1:]
+    density, (height, width) = np.empty((0, 0, 0)), costs[1].shape[1:]
     for _ in range(_MOST_ROUNDS):
         part, columns, errors = np.empty((len(samples), height, width)), np.ones_like(g[samples]), error[samples]
         _exponents(*costs, g, samples, part)

@@ -147,7 +147,15 @@ class _Reader:
 
 
 def _record(batch: Batch, function: Callable[..., list[Tensor]], sample: Sequence[Tensor]) -> tuple[Recording, Tensor]:
-    program = batch.backend.record(function, sample)
+    try:
+        program = batch.backend.record(function, sample)
+    except (TypeError, IndexError, RuntimeError) as error:
+        if batch.integral:
+            error.add_note(
+                f"A node's methods get {batch.integral[0]!r} as floats. "
+                "For an index write ops.astype(x, 'int64'), and for a mask x > 0."
+            )
+        raise
     return Recording(batch.backend, program.key, program.run), ops.expand_dims(program.captured, 0)
 
 

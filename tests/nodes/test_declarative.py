@@ -343,3 +343,22 @@ def test_an_objective_may_solve_a_linear_system_that_a_step_makes_singular(backe
 def test_bounds_for_each_variable_are_not_taken_for_lower_and_upper(backend):
     with pytest.raises(ks.InputError, match="not a pair for each variable"):
         node_of(distance, bounds=lambda x: [(0, 1), (0, 1)])(X[:, :2])
+
+
+def test_a_plateau_is_no_minimum_but_a_flat_floor_is(backend):
+    def far(x):
+        return x * 0 + 40
+
+    well = node_of(lambda x, u: -ops.exp(-distance(x, u)), far, {"on_failure": "mask"})
+    assert well.solve(X[0]).status == "not_a_minimum"
+    assert node_of(lambda x, u: ops.sum(ops.relu(x - u) ** 2), far).solve(X[0]).status == "degenerate"
+
+
+def test_a_node_inside_a_node_is_refused(backend):
+    with pytest.raises(ks.InputError, match="another node"):
+        node_of(lambda x, u: distance(nodes.Sparsemax()(x), u))(X)
+
+
+def test_an_integer_input_used_as_an_index_says_how_to_convert_it(backend):
+    with pytest.raises((TypeError, RuntimeError), match=r"ops\.astype"):
+        node_of(lambda x, u: ops.sum(u**2) + ops.sum(ops.take(u, x)))(np.array([0, 1, 1]))

@@ -223,3 +223,23 @@ def test_nested_vmaps_through_a_linear_system_need_no_graph():
     with torch.no_grad():
         jacobians = torch.func.vmap(torch.func.jacrev(Inverse()))(torch.tensor(x))
     np.testing.assert_allclose(jacobians, kl_answer(x)[1], atol=1e-12)
+
+
+def test_torch_dropout_in_a_method_is_named():
+    class Drops(MinKL):
+        def objective(self, x, u):
+            return super().objective(torch.nn.functional.dropout(x), u)
+
+    with pytest.raises(ks.InputError, match="dropout"):
+        Drops()(torch.tensor(X))
+
+
+def test_a_torch_trace_keeps_shapes_when_it_drops_ones_and_expansions():
+    def function(x, y):
+        wide = x[:, None].expand(2, 3) * torch.ones(2, 3, dtype=x.dtype)
+        return [wide, x[:, None] * torch.ones(2, 3), (wide + y).T.reshape(-1), x[None][..., None].squeeze(0) * 1]
+
+    traced, x = ks.get_backend(backend="torch").trace(function, after=0), torch.tensor(X)
+    with torch.no_grad():
+        for y in (x, 2 * x):
+            torch.testing.assert_close(traced(y[:, 0], y), function(y[:, 0], y))

@@ -226,3 +226,18 @@ def test_several_threads_give_the_same_answers(backend, monkeypatch):
 def test_a_mistake_is_named(backend, call, message):
     with pytest.raises(ks.InputError, match=message):
         call()
+
+
+def test_an_infeasible_program_with_a_ray_of_descent_is_infeasible():
+    random = np.random.default_rng(0)
+    factors, G, q = (random.normal(size=(6, *shape)) for shape in ((6, 3), (2, 6), (6,)))
+    G[:, 1] = -G[:, 0]
+    solution = nodes.QP(solver="newton", on_failure="mask").solve(factors @ factors.mT, q, G, np.array([1, -1.0001]))
+    assert set(solution.status) == {"infeasible"}
+
+
+def test_a_far_minimum_is_not_called_unbounded():
+    random = np.random.default_rng(0)
+    axes = np.linalg.qr(random.normal(size=(6, 8, 8)))[0]
+    solution = nodes.QP(on_failure="mask").solve(axes * np.logspace(0, -12, 8) @ axes.mT, random.normal(size=(6, 8)))
+    assert "unbounded" not in solution.status
