@@ -57,7 +57,7 @@ class Bounded(Weighted):
         self.add_parameter("limit", np.ones(3))
 
     def inequalities(self, x, u):
-        return u - 100 * self.read("limit", x)
+        return u - 1 - self.read("limit", x)
 
 
 ON_A_DEVICE = {
