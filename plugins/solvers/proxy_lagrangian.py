@@ -47,39 +47,50 @@ class ProxyLagrangian(IterativeSolver):
         count = len(problem.inequalities) + 2 * len(problem.equalities)
         like = problem.backend.scratch(problem.variables[0])
         weights = np.array([1 - _FIRST_SHARE * bool(count), *np.full(count, _FIRST_SHARE / max(count, 1))])
-        state = {"multipliers": ops.asarray(weights, like), "zero": ops.zeros((1,), like)}
+        # Player 0 is the objective, and the last ones are the equalities again, turned around.
+        own = np.arange(len(problem.constraints))
+        sources, signs = (
+            np.r_[0, own, own[len(problem.inequalities) :]],
+            np.r_[0, np.where(np.arange(count) < len(own), 1, -1)],
+        )
+        state = {
+            "multipliers": ops.asarray(weights, like),
+            "sources": ops.asarray(sources, like, "int64"),
+            "signs": ops.asarray(signs, like),
+            "ones": ops.ones((count + 1, 1), like),
+        }
         if self.regret == "swap" or (self.regret == "auto" and count <= MOST_SWAP_CONSTRAINTS):
             # Stored transposed, so that each distribution lies along the last axis.
             state["transitions"] = ops.asarray(np.tile(weights, (count + 1, 1)), like)
-        return {**state, **start_ascent(self.optimizer, ops.zeros((count,), like))}
+        return {**state, **start_ascent(self.optimizer, ops.zeros((count + 1,), like))}
 
     def step(self, state: State, evaluation: Evaluation) -> tuple[Tensor, State]:
         weights, count = state["multipliers"], evaluation.violations.shape[0]
         if not count:
             return evaluation.loss(ops.asarray(weights, evaluation.violations)), state
-        violations = ops.asarray(evaluation.violations, weights)
+        gradient = ops.take(ops.asarray(evaluation.violations, weights), state["sources"]) * state["signs"]
         if equalities := weights.shape[0] - 1 - count:
-            violations = ops.concat([violations, -violations[-equalities:]])
             signed = weights[-2 * equalities : -equalities] - weights[-equalities:]
             weights = ops.concat([weights[: -2 * equalities], signed])
-        change, moments = ascend(self.optimizer, state, violations)
-        played = self._play(state, ops.concat([state["zero"], change]))
+        change, moments = ascend(self.optimizer, state, gradient)
+        played = self._play(state, change)
         return evaluation.loss(ops.asarray(weights, evaluation.violations)), {**state, **moments, **played}
 
     def _play(self, state: State, change: Tensor) -> State:
-        weights = state["multipliers"]
+        # On small arrays, a product with ones costs less than a sum.
+        weights, ones = state["multipliers"], state["ones"]
         if "transitions" not in state:
-            return {"multipliers": self._move(weights, change)}
-        transitions = self._move(state["transitions"], weights[:, None] * change)
+            return {"multipliers": self._move(weights, change, ones)}
+        transitions = self._move(state["transitions"], weights[:, None] * change, ones)
         # The matrix moves little in a step, so one power iteration for each step tracks its stationary vector.
         weights = ops.matmul(weights, transitions)
-        return {"multipliers": weights / ops.sum(weights), "transitions": transitions}
+        return {"multipliers": weights / ops.matmul(weights, ones), "transitions": transitions}
 
-    def _move(self, distributions: Tensor, change: Tensor) -> Tensor:
+    def _move(self, distributions: Tensor, change: Tensor, ones: Tensor) -> Tensor:
         if self.update == "additive":
             return _onto_simplex(distributions + change * _ADDITIVE_SCALE)
         grown = distributions * ops.exp(change) + _LEAST_SHARE / distributions.shape[-1]
-        return grown / ops.sum(grown, -1, keepdims=True)
+        return grown / ops.matmul(grown, ones)
 
 
 def _onto_simplex(points: Tensor) -> Tensor:
