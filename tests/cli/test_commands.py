@@ -12,6 +12,7 @@ import pytest
 from people import FAIR, people, recall_gaps
 
 import karush as ks
+from karush.core.workers import Workers
 from karush.estimators import ConstrainedClassifier
 from karush.tables import reading
 
@@ -73,6 +74,12 @@ def test_an_infeasible_fit_reports_and_keeps_the_old_model(fit):
     result = fit('output = "model.karush"\n' + DATA + MODEL.replace(FAIR, 'recall() >= 0.99", "fpr() <= 0.01'))
     assert (result.code, Path("model.karush").read_bytes()) == (3, old)
     assert "<h1>The requirements do not hold" in Path("model.html").read_text()
+
+
+def test_only_the_chief_of_several_workers_writes_and_prints(fit, monkeypatch):
+    monkeypatch.setattr("karush.cli.fitting.workers", lambda: Workers(rank=1, size=2))
+    before, result = contents(), fit(DATA + MODEL.replace("300", "20").replace(FAIR, 'recall() >= 1", "fpr() <= 0'))
+    assert (result.code, result.out, result.err, contents()) == (0, "", "", before)
 
 
 def test_evaluate_gates_on_the_counted_requirement(command):

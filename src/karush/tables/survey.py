@@ -20,13 +20,16 @@ def survey(parts: Iterable[Table], target: str) -> Table:
 
     Values are followed only until a column has more than any model takes.
     """
-    share, sample, firsts = 1.0, list[Table](), list[Table]()
+    share, done, draws, sample, firsts = 1.0, 0, np.zeros(0), list[Table](), list[Table]()
     seen: dict[str, set[str]] = defaultdict(set)
     for part in parts:
         firsts = [joined([*firsts, _first_rows(part, target, seen)])]
-        sample = [joined([*sample, _thinned(part, share)])]
-        while sample[0].rows > part_rows(len(part.columns)):
-            sample = [_thinned(sample[0], share := share * 0.75)]
+        # Multiples of the golden ratio are evenly spread, and follow no period that the rows may have.
+        own = np.arange(done, done := done + part.rows) * _GOLDEN % 1
+        sample, draws = [joined([*sample, part.take(own < share)])], np.append(draws, own[own < share])
+        while len(draws) > part_rows(len(part.columns)):
+            kept = draws < (share := share * 0.75)
+            sample, draws = [sample[0].take(kept)], draws[kept]
     # Only what the sample lacks is added, or the top of the file would count for more than the rest.
     seen.clear()
     _first_rows(sample[0], target, seen)
@@ -37,11 +40,6 @@ def _first_rows(table: Table, target: str, seen: Mapping[str, set[str]]) -> Tabl
     limits = dict.fromkeys(table.columns, MOST_CATEGORIES) | {table.name(target): _MOST_LABELS}
     rows = [row for name, most in limits.items() for row in _news(table.columns[name], seen[name], most)]
     return table.take(np.unique(rows).astype(int))
-
-
-def _thinned(table: Table, share: float) -> Table:
-    """Multiples of the golden ratio are evenly spread, and follow no period that the rows may have."""
-    return table.take(np.flatnonzero(table.places * _GOLDEN % 1 < share))
 
 
 def _news(column: Any, seen: set[str], most: int) -> list[int]:
