@@ -35,7 +35,8 @@ def shape(x: Tensor) -> list[Any]:
 
 
 def to_numpy(x: Tensor) -> Array:
-    return np.asarray(x.numpy())
+    # A variable's own `numpy` takes twice as long.
+    return np.asarray((x.value() if isinstance(x, tf.Variable) and tf.executing_eagerly() else x).numpy())
 
 
 def convert(value: Any, wanted: Any) -> Tensor:

@@ -29,12 +29,20 @@ class Chain(Bijector):
 
     def map_columns(self, columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         layers = self.layers[::-1] if inverse else self.layers
-        if (fused := _as_steps(layers, columns, context, inverse)) is not None:
-            return fused
-        total = None
+        linear = [layer for layer in layers if type(layer) is LULinear]
+        matrices, total = lu_matrices(linear, columns, inverse) if linear else ([], 0.0)
+        couplings = [layer for layer in layers if isinstance(layer, SplineCoupling) and layer.is_step]
+        if len(linear) + len(couplings) == len(layers) and len({layer.context for layer in couplings}) == 1:
+            given = couplings[0].context_columns(context, columns)
+            columns, log_det = _as_steps(layers, matrices, columns, given, inverse)
+            return columns, log_det + total
+        total = total + ops.zeros(ops.shape(columns)[1:], columns)
         for layer in layers:
-            columns, log_det = map_columns(layer, columns, context, inverse)
-            total = log_det if total is None else total + log_det
+            if type(layer) is LULinear:
+                columns = matrices.pop(0) @ columns
+            else:
+                columns, log_det = map_columns(layer, columns, context, inverse)
+                total = total + log_det
         return columns, total
 
     def prepare(self, x: Array, context: Array | None = None) -> Self:
@@ -45,21 +53,16 @@ class Chain(Bijector):
         return self
 
 
-def _as_steps(layers: Sequence[Flow], columns: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor] | None:
-    """The result of the usual chain, of LU layers and spline couplings, as one operation. None for any other."""
-    linear = [layer for layer in layers if type(layer) is LULinear]
-    couplings = [layer for layer in layers if isinstance(layer, SplineCoupling) and layer.is_step]
-    if len(linear) + len(couplings) < len(layers) or len({layer.context for layer in couplings}) != 1:
-        return None
-    matrices, constant = lu_matrices(linear, columns, inverse) if linear else ([], 0.0)
+def _as_steps(
+    layers: Sequence[Flow], matrices: list[Tensor], columns: Tensor, context: Tensor, inverse: bool
+) -> Sequence[Tensor]:
+    """The usual chain, of LU layers with these `matrices` and of spline couplings, as one operation."""
     steps, weights = [], []
     for layer in layers:
         kept, own = layer.as_step(columns) if isinstance(layer, SplineCoupling) else (None, [matrices.pop(0)])
         steps.append(Step(kept, len(own)))
         weights += own
-    inputs = columns, couplings[0].context_columns(context, columns), *weights
-    columns, log_det = run_steps(steps, inputs, inverse, partial(_take_steps, steps, inverse))
-    return columns, log_det + constant
+    return run_steps(steps, (columns, context, *weights), inverse, partial(_take_steps, steps, inverse))
 
 
 def _take_steps(
