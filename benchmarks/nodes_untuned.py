@@ -195,12 +195,12 @@ def scaling(backend):
 
 
 def steady(backend):
-    header(f"Calls on {backend}, after 300", "Memory that calls 1 to 500 add", "501 to 1,000")
+    header(f"Calls on {backend}, after 600", "Memory that calls 1 to 500 add", "501 to 1,000")
     for name in ("Sparsemax", "OptimalTransport", "QP", "Convex", "DeclarativeNode"):
         make, draw, _ = CASES[name]
         for mode in [backend, "eager"] if backend == "tensorflow" else [backend]:
             step, marks = step_of(mode, make(5), draw(16, 5)), []
-            for calls in (300, 500, 500):
+            for calls in (600, 500, 500):
                 for _ in range(calls):
                     step()
                 gc.collect()

@@ -1,5 +1,6 @@
 """How the Numba kernels are compiled and spread over cores."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -13,6 +14,7 @@ from karush.core.arrays import Array
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPERATIONS_WORTH_A_THREAD = 2_000_000
+_BYTES_WORTH_ALIGNING = 100_000
 # Nothing compiled may allocate, so nothing counts references, which would cost more than the sums.
 _OPTIONS = {"no_cfunc_wrapper": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}, "_nrt": False}
 
@@ -39,6 +41,14 @@ def for_kernels(array: Array, dtype: Any = float) -> Array:
     """Contiguous and writable. Numba would compile anew for any other kind of array."""
     array = np.ascontiguousarray(array, dtype)
     return array if array.flags.writeable else array.copy()
+
+
+def allocate(shape: Sequence[int], dtype: Any = float, make: Callable[..., Array] = np.empty) -> Array:
+    """An array for the framework. A large one begins on a cache line, because TensorFlow copies any other."""
+    if (size := math.prod(shape) * np.dtype(dtype).itemsize) < _BYTES_WORTH_ALIGNING:
+        return make(shape, dtype)
+    memory = make(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
 def on_all_cores(

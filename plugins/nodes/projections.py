@@ -10,7 +10,7 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
-from karush.plugins.node_solvers.compiled import for_kernels, inlined, inner, kernel, on_all_cores
+from karush.plugins.node_solvers.compiled import allocate, for_kernels, inlined, inner, kernel, on_all_cores
 from karush.plugins.node_solvers.dense import highest
 from karush.plugins.nodes.batching import Batch
 from karush.plugins.nodes.host import Attached, HostNode, Plan
@@ -158,7 +158,7 @@ def _sign(x: float) -> float:
 def _threshold(radius: float, ball: bool, dtype: str, x: Array) -> list[Array]:
     """The codes, the residuals and the findings of `_face_findings`."""
     (samples, size), kind = x.shape, np.float32 if dtype == "float32" else np.float64
-    findings = [np.empty((samples, length), kind) for length in (size, 1)]
+    findings = [allocate((samples, length), kind) for length in (size, 1)]
     results = [np.empty(samples, int), np.empty(samples), *findings]
     on_all_cores(_threshold_batch, samples, 8 * size, x, radius, ball, *results, scratch=[size])
     return results

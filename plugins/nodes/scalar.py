@@ -1,7 +1,6 @@
 """Nodes whose answer follows from one number for each sample: soft top-k and robust pooling."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TypeAlias
 
 import attrs
@@ -19,7 +18,6 @@ from karush.plugins.nodes.implicit import Equation
 _Function: TypeAlias = Callable[[Tensor], Tensor]
 _ROOT_AND_INVERSE_SLOPE = [((1,), "float64"), ((1,), "float64")]
 _MOST_STEPS = 200
-_BLOCK = 16_000
 _FARTHEST = 1e50
 """Every penalty's slope is constant long before this distance, whose powers do not overflow."""
 
@@ -72,7 +70,7 @@ class SoftTopK(HostNode):
             level = Equation(batch.backend, shortfall, _divide).root(found[0], found[1:], [x])
             return share(level, x), lambda: level
 
-        return Plan(batch.inputs, partial(_in_blocks, find), _ROOT_AND_INVERSE_SLOPE, attach)
+        return Plan(batch.inputs, find, _ROOT_AND_INVERSE_SLOPE, attach)
 
 
 @attrs.frozen
@@ -154,15 +152,7 @@ class RobustPool(HostNode):
             return (u + _total(found[2] * (x - ops.stop_gradient(x))))[:, 0], None
 
         findings = [*_ROOT_AND_INVERSE_SLOPE, (batch.sample_shapes[0], "float64")]
-        return Plan(batch.inputs, partial(_in_blocks, find), findings, attach)
-
-
-def _in_blocks(find: Callable[[Array], list[Array]], x: Array) -> list[Array]:
-    """A search makes many passes, so it takes as many samples at a time as stay in the cache."""
-    if x.size <= _BLOCK:
-        return find(x)
-    blocks = np.array_split(x, min(x.size // _BLOCK + 1, len(x)))
-    return [np.concatenate(parts) for parts in zip(*map(find, blocks), strict=True)]
+        return Plan(batch.inputs, find, findings, attach)
 
 
 def _neighbours(offsets: Array, flat: Array) -> Array:

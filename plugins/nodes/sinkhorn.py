@@ -10,7 +10,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.node import Status
-from karush.plugins.node_solvers.compiled import inner, kernel, on_all_cores
+from karush.plugins.node_solvers.compiled import allocate, inner, kernel, on_all_cores
 from karush.plugins.node_solvers.dense import add_rows, clear, highest, multiply
 from karush.plugins.node_solvers.residual import GOAL, TOLERANCE
 from karush.plugins.nodes.implicit import times
@@ -58,7 +58,7 @@ def _balance(costs: tuple[float, Array, Array], g: Array, a: Array, b: Array, go
     error, samples = np.full(len(a), np.inf), np.arange(len(a))
     density, (height, width) = np.empty((0, 0, 0)), costs[1].shape[1:]
     for _ in range(_MOST_ROUNDS):
-        part, columns, errors = np.empty((len(samples), height, width)), np.ones_like(g[samples]), error[samples]
+        part, columns, errors = allocate((len(samples), height, width)), np.ones_like(g[samples]), error[samples]
         _exponents(*costs, g, samples, part)
         arguments = np.exp(part, out=part), a[samples], b[samples], goal, columns, errors
         on_all_cores(_scale, len(part), 100 * part[0].size, *arguments, scratch=[(2, height), (3, width)])

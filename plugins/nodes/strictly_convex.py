@@ -11,7 +11,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.node import Status
 from karush.plugins.node_solvers.active_set import solve_qp, workspace
-from karush.plugins.node_solvers.compiled import inner, kernel, on_all_cores
+from karush.plugins.node_solvers.compiled import allocate, inner, kernel, on_all_cores
 from karush.plugins.node_solvers.dense import largest_diagonal, set_multiple, whiten
 from karush.plugins.node_solvers.residual import GOAL, measure
 from karush.plugins.nodes.quadratic import QuadraticProblem, evaluate
@@ -26,8 +26,9 @@ def solve_strictly_convex(problem: QuadraticProblem) -> Verified:
     """A sample is optimal if it has a regular minimum that needs no polishing. Any other is left unconverged."""
     (samples, size), rows = problem.start.shape, problem.constraints
     width = size + min(size, rows)
+    inverse = allocate((samples, width, width), make=np.zeros)
     rest = np.empty(samples), np.empty((samples, size + rows)), np.zeros((samples, rows), bool)
-    found = Verified(np.empty(samples, int), np.empty(samples), *rest, np.zeros((samples, width, width)))
+    found = Verified(np.empty(samples, int), np.empty(samples), *rest, inverse)
     results = found.code, found.residual, found.objective, found.point, found.tight, found.inverse
     on_all_cores(_solve_range, samples, width**3, *problem.at_zero.arrays[1:], problem.equalities, *results)
     if found.inverse.size > _ENTRIES_WORTH_CROPPING and (used := size + found.tight.sum(axis=1).max()) < 0.7 * width:

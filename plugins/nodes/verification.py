@@ -6,7 +6,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.node import Status
 from karush.plugins.node_solvers.base import Attempt, Expansion, NodeProblem
-from karush.plugins.node_solvers.compiled import on_all_cores
+from karush.plugins.node_solvers.compiled import allocate, on_all_cores
 from karush.plugins.node_solvers.newton import iterate
 from karush.plugins.node_solvers.residual import GOAL, TOLERANCE
 from karush.plugins.nodes.implicit import times
@@ -92,7 +92,7 @@ class _Classified:
         """Which of the converged samples are regular minima, and the inverses of their KKT matrices."""
         samples, size = self.u.shape
         width = size + int(self._counts.max())
-        regular, inverse = converged.copy(), np.zeros((samples, width, width))
+        regular, inverse = converged.copy(), allocate((samples, width, width), make=np.zeros)
         arguments = self.local.jacobian, self.local.hessian, self.roles, regular, inverse, np.arange(size)
         on_all_cores(invert_batch, samples, width**3, *arguments, scratch=[(4, size, size), (size, width), (4, width)])
         return regular, inverse
