@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import attrs
 import numpy as np
@@ -35,6 +36,8 @@ class ThresholdScorer(Scorer):
     classes: Array
     columns: tuple[str, ...] = ()
     groups: tuple[Group, ...] = ()
+    _numbers: WeakKeyDictionary[Rows, Values] = attrs.field(init=False, factory=WeakKeyDictionary)
+    """Each member of a mixture asks for the groups of the same rows."""
 
     def read(self, data: Dataset, columns: Collection[str]) -> Rows:
         """The rows hold their scores in place of their features."""
@@ -55,7 +58,12 @@ class ThresholdScorer(Scorer):
             )
         return attrs.evolve(self, groups=groups)
 
-    def group_numbers(self, rows: Rows) -> Array:
+    def group_numbers(self, rows: Rows) -> Values:
+        if rows not in self._numbers:
+            self._numbers[rows] = self._look_up(rows)
+        return self._numbers[rows]
+
+    def _look_up(self, rows: Rows) -> Values:
         numbers, found = self._combinations(rows)
         known = {group: number for number, group in enumerate(self.groups)}
         if strangers := [group for group in found if group not in known]:

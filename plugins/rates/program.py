@@ -7,7 +7,7 @@ from scipy import sparse
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError
-from karush.core.selector import Linearization
+from karush.core.selector import TOLERANCE, Linearization
 from karush.plugins.rates.expressions import Comparison, Constraint, Criterion, Expression, Quotient, Rate
 from karush.plugins.rates.grouping import Grouping, KnownGroups
 from karush.plugins.rates.pieces import MOST_PIECES, Form, cleared, convex_form, interval
@@ -73,10 +73,14 @@ class Program:
 
     def excess(self, values: Array) -> tuple[Array, Array]:
         """The objective, and each constraint's excess."""
-        pieces = (self.slopes @ values.T).T + self.offsets
-        blocks = np.maximum.reduceat(pieces, self._block_starts, -1)
-        outputs = np.add.reduceat(blocks, self._output_starts, -1)
-        return outputs[..., 0], np.maximum.reduceat(outputs, self._constraint_starts, -1)[..., 1:]
+        outputs = self._stages(values)[-1]
+        return outputs[..., 0], _reduced(np.maximum, outputs, self._constraint_starts)[..., 1:]
+
+    def excess_slopes(self, values: Array, objective_weight: float) -> Array:
+        """The derivative in the terms of the weighted objective plus every output that is above 0."""
+        pieces, blocks, outputs = self._stages(values)
+        weights = np.append(objective_weight, outputs[1:] > TOLERANCE)[self.output_of_block][self.block_of_piece]
+        return np.asarray((weights * (pieces == blocks[self.block_of_piece])) @ self.slopes)
 
     def read(self, values: Array) -> tuple[Array, Array]:
         """The objective, and each constraint's violation."""
@@ -118,6 +122,12 @@ class Program:
         offsets = np.where(alone, _ABOVE_ZERO * (offsets > 0), offsets + factors @ ratios)
         return Linearization(statistics, slopes, offsets, self.block_of_piece, self.output_of_block)
 
+    def _stages(self, values: Array) -> tuple[Array, Array, Array]:
+        """The pieces, the blocks and the outputs."""
+        pieces = (self.slopes @ values.T).T + self.offsets
+        blocks = _reduced(np.maximum, pieces, self._block_starts)
+        return pieces, blocks, _reduced(np.add, blocks, self._output_starts)
+
     def _lay_out(self) -> None:
         outputs: list[Form] = [convex_form(self.objective)]
         owners = [0]
@@ -158,6 +168,10 @@ def _unique(pairs: Iterable[tuple[str, Comparison]]) -> dict[str, Comparison]:
         if named.setdefault(name, comparison) != comparison:
             raise InputError(f"Two constraints come out with the name {name!r}. Rename one, or its groups.")
     return named
+
+
+def _reduced(operation: np.ufunc, values: Array, starts: Array) -> Array:
+    return values if len(starts) == values.shape[-1] else operation.reduceat(values, starts, -1)
 
 
 def _runs(lengths: Iterable[int]) -> tuple[Array, Array]:

@@ -21,7 +21,7 @@ from karush.plugins.rates.program import Program, ratio
 from karush.plugins.rates.tally import Tally
 
 _LEAST_BUCKETS, _MOST_BUCKETS = 256, 4096
-_RESTARTS, _SWEEPS = 4, 6
+_RESTARTS, _SWEEPS, _PATIENCE = 4, 6, 20
 _MOST_ENTRIES = 2**16
 _OBJECTIVE_WEIGHT = 1e-4
 """The drawn objective should be no worse than the expected one, but the constraints come first."""
@@ -50,23 +50,34 @@ class _Draws:
         self._target, excess = program.excess(ratio(*program.counts(expected)))
         self.can_hold = bool(excess.max(initial=0) <= TOLERANCE)
         both = sparse.vstack([program.numerators, program.denominators], "csr")
-        self._settled, self.options = both @ settled, sparse.csr_array(tables @ both.T)
+        # Measured from each bucket's first turn, most changes are zero.
+        firsts = tables[np.arange(count * TURNS) // TURNS * TURNS]
+        self._settled = both @ (settled + tables[::TURNS].sum(0))
+        self.options = sparse.csr_array((tables - firsts) @ both.T)
+        self.options.eliminate_zeros()
 
     def counts(self, salt: Array) -> Array:
         return np.asarray(self._settled + self.options[np.arange(len(salt)) * TURNS + salt].sum(0))
 
+    def tangent(self, counts: Array) -> Array:
+        """What each bucket and turn adds to the penalty, to first order."""
+        values, bottoms = self._values(counts), np.split(counts, 2)[1]
+        is_worse = self._program.excess(values)[0] > self._target + TOLERANCE
+        slopes = ratio(self._program.excess_slopes(values, _OBJECTIVE_WEIGHT * is_worse)[: len(bottoms)], bottoms)
+        return np.asarray(self.options @ np.append(slopes, -slopes * values[: len(bottoms)])).reshape(-1, TURNS)
+
     def holds(self, salt: Array) -> bool:
-        return bool(self._excess(self.counts(salt))[1].max(initial=0) <= TOLERANCE)
+        return bool(self._program.excess(self._values(self.counts(salt)))[1].max(initial=0) <= TOLERANCE)
 
     def penalty(self, counts: Array) -> Array:
-        objective, excess = self._excess(counts)
+        objective, excess = self._program.excess(self._values(counts))
         shortfall = np.where(excess > TOLERANCE, excess, 0).sum(-1)
         return np.asarray(shortfall + _OBJECTIVE_WEIGHT * np.maximum(objective - self._target - TOLERANCE, 0))
 
-    def _excess(self, counts: Array) -> tuple[Array, Array]:
+    def _values(self, counts: Array) -> Array:
         rates = ratio(*np.split(counts, 2, -1))
         criteria = np.zeros((*rates.shape[:-1], len(self._program.criteria)))
-        return self._program.excess(np.concatenate([rates, criteria], -1))
+        return np.concatenate([rates, criteria], -1)
 
 
 def _tables(mixture: Mixture, tally: Tally, count: int) -> tuple[Any, ...]:
@@ -88,20 +99,28 @@ def _descend(salt: Array, draws: Sequence[_Draws]) -> float:
     penalty = float(sum(each.penalty(own) for each, own in zip(draws, counts, strict=True)))
     width = int(np.clip(_MOST_ENTRIES // (TURNS * len(counts[0])), 1, len(salt)))
     for _ in range(_SWEEPS):
-        before = penalty
-        for start in range(0, len(salt), width):
-            if penalty == 0:
-                return penalty
-            penalty = _improve(salt[start : start + width], start, draws, counts, penalty)
+        before, untried, misses = penalty, np.ones(len(salt), bool), 0
+        while penalty and misses < _PATIENCE and len(chosen := _promising(salt, draws, counts, untried)[:width]):
+            untried[chosen], turns = False, salt[chosen]
+            penalty = _improve(turns, chosen, draws, counts, penalty)
+            misses, salt[chosen] = (misses + 1) * (turns == salt[chosen]).all(), turns
         if penalty > 0.9 * before or all(each.holds(salt) for each in draws):
             break
     return penalty
 
 
-def _improve(turns: Array, start: int, draws: Sequence[_Draws], counts: list[Array], penalty: float) -> float:
-    """Take the best single change among some buckets, again and again."""
-    span = slice(start * TURNS, (start + len(turns)) * TURNS)
-    options = [each.options[span].toarray().reshape(len(turns), TURNS, -1) for each in draws]
+def _promising(salt: Array, draws: Sequence[_Draws], counts: Sequence[Array], untried: Array) -> Array:
+    """The buckets that some other turn may improve, best first."""
+    tangent = np.sum([each.tangent(own) for each, own in zip(draws, counts, strict=True)], 0)
+    gains = tangent[np.arange(len(salt)), salt] - reduce(np.minimum, tangent.T)
+    found = np.flatnonzero(untried & (gains > 0))
+    return found[np.argsort(-gains[found])]
+
+
+def _improve(turns: Array, chosen: Array, draws: Sequence[_Draws], counts: list[Array], penalty: float) -> float:
+    """Take the best single change among the `chosen` buckets, again and again."""
+    rows = (chosen[:, None] * TURNS + np.arange(TURNS)).ravel()
+    options = [each.options[rows].toarray().reshape(len(turns), TURNS, -1) for each in draws]
     for _ in turns:
         current = [each[np.arange(len(turns)), turns, None] for each in options]
         moved = [
