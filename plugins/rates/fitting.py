@@ -18,7 +18,7 @@ from karush.core.selector import CandidateSelector
 from karush.core.solver import Callback, Solver, Training
 from karush.plugins.rates.certificate import slack_needed
 from karush.plugins.rates.classifier import Classifier
-from karush.plugins.rates.defaults import Settings, multiplier_pace
+from karush.plugins.rates.defaults import Settings, haste_for, multiplier_pace
 from karush.plugins.rates.outside import ThresholdScorer
 from karush.plugins.rates.parts import Parts
 from karush.plugins.rates.problem import RateProblem
@@ -82,7 +82,9 @@ def fit(
         raise InputError(f"fit takes the model and then a rates.RateProblem, but got {problem!r:.200}.")
     check_choice("on_infeasible", on_infeasible, ("raise", "keep"))
     selector = registry.resolve("selector", selector, CandidateSelector)
-    solver = _solver(solver, multiplier_optimizer, steps)
+    is_untuned = isinstance(solver, str) and all(each is None for each in (steps, optimizer, multiplier_optimizer))
+    paced = partial(_solver, solver, multiplier_optimizer)
+    solver = paced(multiplier_pace(steps))
     common = Training(callback=callback, seed=seed, checkpoint=checkpoint)
     with together(model, x, backend, trains=solver.trains):
         data = Dataset(x, y, groups, weights, key).pooled()
@@ -92,7 +94,11 @@ def fit(
         if solver.trains:
             parts = split(partial(read_rows, classes))
             scorer = NetworkScorer.of(model, parts.training.rows, classes, data.x, backend, seed)
-            settings = Settings(steps=steps, batch_size=batch_size, optimizer=optimizer, snapshots=snapshots)
+            haste = haste_for(scorer.network.variables, parts.training) if is_untuned else 1.0
+            solver = solver if haste == 1 else paced(haste)
+            settings = Settings(
+                steps=steps, batch_size=batch_size, optimizer=optimizer, snapshots=snapshots, haste=haste
+            )
             route = Train(
                 problem, parts, solver, common, scorer, registry.resolve("surrogate", surrogate, Surrogate), settings
             )
@@ -108,12 +114,12 @@ def fit(
     return classifier if on_infeasible == "keep" else classifier.require_feasible()
 
 
-def _solver(given: str | Solver, multiplier_optimizer: str | Optimizer | None, steps: int | None) -> Solver:
+def _solver(given: str | Solver, multiplier_optimizer: str | Optimizer | None, pace: float) -> Solver:
     solver: Any = registry.resolve("solver", given, Solver)
     has_multipliers = attrs.has(type(solver)) and "optimizer" in attrs.fields_dict(type(solver))
     usual = solver.optimizer if has_multipliers and isinstance(given, str) else None
     if multiplier_optimizer is None and isinstance(usual, Optimizer):
-        multiplier_optimizer = attrs.evolve(usual, learning_rate=usual.learning_rate * multiplier_pace(steps))
+        multiplier_optimizer = attrs.evolve(usual, learning_rate=usual.learning_rate * pace)
     if multiplier_optimizer is not None:
         if not has_multipliers:
             raise InputError(f"{solver!r} has no multipliers for multiplier_optimizer={multiplier_optimizer!r}.")
