@@ -23,7 +23,7 @@ class TorchExecution(Execution):
 
         def run(carry: Carry, inputs: Mapping[str, Array]) -> Carry:
             columns = [
-                each.tolist() if each.ndim == 1 else torch.tensor(each, device=device) for each in inputs.values()
+                each.tolist() if each.ndim == 1 else torch.as_tensor(each, device=device) for each in inputs.values()
             ]
             for row in zip(*columns, strict=True):
                 carry = step(carry, dict(zip(inputs, row, strict=True)))

@@ -96,17 +96,18 @@ class FusedAdam(Updater):
         self._plain = [variable.detach() for variable in variables]
         self._means, self._squares = ([torch.zeros_like(each) for each in self._plain] for _ in range(2))
         self._count = torch.zeros((), dtype=torch.float32, device=variables[0].device)
-        self._one = torch.ones_like(self._count)
+        self._counter = self._count.numpy() if self._count.is_cpu else self._count
 
     def descend(self, loss: Callable[[], tuple[Tensor, Extra]], rate: Tensor = None) -> Extra:
         gradients, extra = self._gradients(loss)
+        self._counter += 1
         torch._fused_adamw_(
             self._plain,
             gradients,
             self._means,
             self._squares,
             [],
-            [self._count.add_(self._one)] * len(gradients),
+            [self._count] * len(gradients),
             lr=self._optimizer.learning_rate if rate is None else rate,
             beta1=0.9,
             beta2=0.999,

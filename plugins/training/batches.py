@@ -11,7 +11,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.core.problem import Batch
 from karush.plugins.training import lazy
-from karush.plugins.training.lazy import Values, is_lazy, row_bytes
+from karush.plugins.training.lazy import Values, is_lazy, joined, row_bytes
 
 _MOST_INPUT_BYTES = 2**23
 _PIECES = 512
@@ -84,7 +84,7 @@ class Minibatches:
             left = int(self._window_ends[window]) - place
             pieces.append({name: column[-left:][: last - at].copy() for name, column in self._open[1].items()})
             at += left
-        whole = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        whole = {name: joined([piece[name] for piece in pieces]) for name in pieces[0]}
         return {name: column.reshape(len(steps), self.size, *column.shape[1:]) for name, column in whole.items()}
 
     def take(self, drawn: Mapping[str, Tensor]) -> Batch:

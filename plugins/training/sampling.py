@@ -40,7 +40,9 @@ def _witnesses(table: Values, sample: Array) -> Iterator[Array]:
             if len(fractions := np.flatnonzero(block[at] % 1 > 0)):
                 whole.remove(at)
                 yield part.start + fractions[:1]
-        for at in [*levels]:
+        # One-hot columns are many, and hold only their extremes.
+        is_flag = ((block == low[:, None]) | (block == high[:, None])).all(1) & (extremes < 0).all(0)
+        for at in [at for at in levels if not is_flag[at]]:
             strangers = np.flatnonzero(~np.isin(block[at], levels[at]) & ~np.isnan(block[at]))
             new, firsts = np.unique(block[at, strangers], return_index=True)
             levels[at] = np.append(levels[at], new)
