@@ -170,7 +170,7 @@ class SplineFlow(Flow, Saveable):
     ) -> Self:
         """Maximise the likelihood, and keep the snapshot that is best on held-out rows.
 
-        `x` may be memory-mapped, or a stream of batches such as (x, context, weights).
+        `x` may be memory-mapped, or a stream of batches such as (x, context).
         `validation` is the share of rows to hold out, or the rows themselves: x, or (x, context).
         `penalty` is the strength of a prior that keeps a fit on few rows smooth.
         A second fit goes on from the parameters that the first one left.

@@ -45,9 +45,9 @@ def fit(
     that separate the labels, get finite coefficients, and are named in a warning and in the result.
     """
     check_positive("ridge", ridge, or_zero=True)
-    names = inputs.names_of(x) if names is None else tuple(names)
     family = resolve_family(family, link).on_host()
     x, y, offset, weights = spool(x=x, y=y, offset=offset, weights=weights).values()
+    names = (inputs.names_of(x) or None) if names is None else tuple(names)
     x = features(x, None, finite=False)
     x = ops.to_numpy(x) if ops.is_tensor(x) else x
     design = _design(x, y, family, offset, weights, intercept, names)

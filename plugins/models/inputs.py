@@ -63,7 +63,10 @@ def table(x: Any, features: int | None, names: Names = None, *, name: str = "x",
     if len(x.shape) == 1 and features in (1, None):
         x = x[:, None]
     if len(x.shape) != 2 or features not in (None, x.shape[1]):
-        raise InputError(f"{name} must have the shape (rows, {features or 'features'}), but got {tuple(x.shape)}.")
+        hint = " A stream must give batches, and not single rows." * (is_lazy(x) and x.ndim == 1)
+        raise InputError(
+            f"{name} must have the shape (rows, {features or 'features'}), but got {tuple(x.shape)}.{hint}"
+        )
     if finite and on_host(x):
         check_finite(name, x, names)
     return x

@@ -16,10 +16,10 @@ from karush.core.storage import FilePath, replacing
 from karush.plugins.rates.classifier import Classifier
 from karush.plugins.rates.fitting import fit
 from karush.plugins.rates.problem import RateProblem
-from karush.plugins.rates.rows import read_features
+from karush.plugins.rates.rows import Dataset, read_features
 from karush.plugins.rates.tables import table
 from karush.plugins.training.networks import current_values, holding
-from karush.plugins.training.streams import spool
+from karush.plugins.training.streams import is_stream, spool
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -86,6 +86,9 @@ def frontier(
     classifiers = []
     # Every fit needs the rows of a stream, which can be read only once.
     options |= spool(x=x, y=y, **{name: options.get(name) for name in ("groups", "weights", "key")})
+    if is_stream(options.get("validation")):
+        options["validation"] = Dataset(options["validation"]).pooled()
+    options["datasets"] = {name: each.pooled() for name, each in (options.get("datasets") or {}).items()}
     for bound in values.tolist():
         with _borrowed(model, options["x"], options.get("seed", 0)) as start:
             classifiers.append(fit(start, problem(bound), on_infeasible="keep", **options))

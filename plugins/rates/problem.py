@@ -41,6 +41,7 @@ from karush.plugins.rates.scorers import NetworkScorer
 from karush.plugins.rates.surrogates import Surrogate
 from karush.plugins.rates.text import parse
 from karush.plugins.rates.vocabulary import loss
+from karush.plugins.training.lazy import is_lazy
 
 
 def _objective(given: Any) -> Expression | None:
@@ -164,6 +165,11 @@ class RateProblem:
         for name, each in sets.items():
             needed = [*columns, *(column for rate in self.rates if rate.on == name for column in rate.columns)]
             own = attached if use_attached or each is attached.get(name or "") else {}
+            if is_lazy(each.x) and own.keys() & set(needed):
+                raise InputError(
+                    "A mask or a baseline that is an array cannot be matched to the rows of a stream or of shards. "
+                    "Put it among the groups, and name it: where='name' or baseline='name'."
+                )
             each = attrs.evolve(
                 each, groups={**{key: own[key] for key in needed if key in own}, **named_columns(each.groups)}
             )

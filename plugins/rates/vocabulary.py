@@ -181,7 +181,7 @@ def _rate(
     by, where = _names(options.get("by")), _conditions(options.get("where"), attached)
     on = _dataset_name(options.get("on"), attached)
     if kind in ("churn", "wins", "losses") and not isinstance(baseline, str):
-        baseline = _attach("baseline", vector("baseline", baseline, None), attached)
+        baseline = _attach("baseline", np.asarray(vector("baseline", baseline, None)), attached)
     return Rate(kind, by, where, on, label, per_class, baseline, beta, attached)
 
 
@@ -199,7 +199,7 @@ def _conditions(where: Any, attached: dict[str, Any]) -> tuple[tuple[str, tuple[
         return tuple((column, _allowed(column, where[column])) for column in _names(list(where)))
     if isinstance(where, str):
         return ((where, (True,)),)
-    if (mask := vector("where", where, None)).dtype != bool:
+    if (mask := np.asarray(vector("where", where, None))).dtype != bool:
         raise InputError(f"where takes a dict of group values or a boolean mask, but got the dtype {mask.dtype}.")
     return ((_attach("mask", mask, attached), (True,)),)
 

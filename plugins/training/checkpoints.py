@@ -22,7 +22,7 @@ from karush.core.solver import Snapshot, Solver, Training
 from karush.core.storage import FilePath, replacing
 from karush.plugins.training.batches import host_values
 from karush.plugins.training.lazy import blocks
-from karush.plugins.training.workers import anyone, current, sent
+from karush.plugins.training.workers import anyone, current, sent, sharing_errors
 
 
 @attrs.frozen(eq=False)
@@ -34,20 +34,20 @@ class Saved:
 
 
 class Checkpoints:
-    def __init__(self, folder: FilePath, identity: bytes) -> None:
-        self._folder, self._identity = Path(folder), np.frombuffer(identity, np.uint8)
-        if self._folder.is_file():
-            raise InputError(f"checkpoint must be a folder, but {self._folder} is a file.")
-        if current().is_chief:
-            self._folder.mkdir(parents=True, exist_ok=True)
+    def __init__(self, folder: FilePath | None, identity: bytes) -> None:
+        self._folder, self._identity = Path(folder or ""), np.frombuffer(identity, np.uint8)
+        with sharing_errors():
+            if current().is_chief:
+                self._make_folder()
 
     def write(self, number: int, saved: Saved, optimizer_state: Sequence[Array]) -> None:
-        if not current().is_chief:
-            return
         state = {f"state/{name}": value for name, value in saved.state.items()}
         scalars = {"step": np.array(saved.step), "batch_objective": np.array(saved.batch_objective)}
-        self._write(f"snapshot-{number}", {**_numbered(saved.snapshot), **state, **scalars})
-        self._write("latest", {**_numbered(optimizer_state), "count": np.array(number), "identity": self._identity})
+        latest = {**_numbered(optimizer_state), "count": np.array(number), "identity": self._identity}
+        with sharing_errors():
+            if current().is_chief:
+                self._write(f"snapshot-{number}", {**_numbered(saved.snapshot), **state, **scalars})
+                self._write("latest", latest)
 
     def snapshots(self) -> Iterator[Saved]:
         if not anyone(current().is_chief and self._path("latest").exists()):
@@ -66,6 +66,12 @@ class Checkpoints:
     def optimizer_state(self) -> list[Array]:
         return _listed(self._read("latest"))
 
+    def _make_folder(self) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"checkpoint must be a folder, but {self._folder} cannot be made one: {error}.") from error
+
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.safetensors"
 
@@ -75,7 +81,9 @@ class Checkpoints:
 
     def _read(self, name: str) -> dict[str, Array]:
         try:
-            return load(sent(self._path(name).read_bytes() if current().is_chief else b""))
+            with sharing_errors():
+                data = self._path(name).read_bytes() if current().is_chief else b""
+            return load(sent(data))
         except (OSError, SafetensorError) as error:
             raise InputError(f"Cannot resume from {self._path(name)}: it is missing or damaged ({error}).") from error
 

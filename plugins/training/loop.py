@@ -18,7 +18,16 @@ from karush.plugins.training.checkpoints import Checkpoints, Saved, identity
 from karush.plugins.training.feed import Feed
 from karush.plugins.training.progress import progress_bar
 from karush.plugins.training.snapshots import restore, take_snapshot
-from karush.plugins.training.workers import alone, anyone, averaged, current, from_chief, require_same, together
+from karush.plugins.training.workers import (
+    alone,
+    anyone,
+    averaged,
+    current,
+    from_chief,
+    require_same,
+    sharing_errors,
+    together,
+)
 
 State: TypeAlias = Mapping[str, Tensor]
 """A solver's own tensors. One named "multipliers" goes into the history."""
@@ -65,7 +74,8 @@ class Loop:
         self._snapshots: list[Snapshot] = []
         self._measurements: list[Measurement] = []
         self._records: list[dict[str, Any]] = []
-        self._checkpoints = None if training.checkpoint is None else Checkpoints(training.checkpoint, digest)
+        keeps = anyone(current().is_chief and training.checkpoint is not None)
+        self._checkpoints = Checkpoints(training.checkpoint, digest) if keeps else None
 
     def run(self) -> Run:
         steps = self._training.steps
@@ -81,7 +91,7 @@ class Loop:
                     with self._backend.seeded(self._feed.seed(first)):
                         self._state, total = run_steps((self._state, total), self._feed.inputs(chunk))
                     show(chunk.stop)
-                self._follow_chief()
+                self._follow_chief(has_stepped=True)
                 progress = Progress(stop, steps, self._record(stop, float(total) / (stop - start)))
                 self._save()
                 if self._should_stop(progress):
@@ -95,14 +105,19 @@ class Loop:
         require_same(digest, "their data, settings or model")
         self._follow_chief()
 
-    def _follow_chief(self) -> None:
+    def _follow_chief(self, has_stepped: bool = False) -> None:
         """Workers may start from other values, and each gathers running statistics from its own share."""
-        if self._is_shared:
-            restore(self._problem, from_chief(take_snapshot(self._problem)))
+        if not self._is_shared:
+            return
+        own = take_snapshot(self._problem)
+        restore(self._problem, chiefs := from_chief(own))
+        trained = zip(own[: len(self._problem.variables)], chiefs, strict=False)
+        if has_stepped and anyone(not all(np.allclose(*pair, 1e-3, 1e-4, equal_nan=True) for pair in trained)):
+            raise InputError("The workers took different steps. Give each the same optimizer and schedules.")
 
     def _should_stop(self, progress: Progress) -> bool:
         # A callback may use the model on one worker only.
-        with alone():
+        with sharing_errors(), alone():
             answers = [callback(progress) for callback in self._training.callback]
         return anyone(any(answer is True or answer is np.True_ for answer in answers))
 

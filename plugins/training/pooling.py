@@ -13,20 +13,22 @@ from karush.plugins.training.hashing import row_hashes, scramble
 from karush.plugins.training.lazy import Values, blocks
 from karush.plugins.training.spool import Spool, viewed
 from karush.plugins.training.streams import Path, flattened, opened, plain, spool, spooled
-from karush.plugins.training.workers import current, require_same, sent, summed
+from karush.plugins.training.workers import current, require_same, sent, sharing_errors, summed
 
 
 def pooled(**arguments: Any) -> dict[str, Any]:
     """As `spool`, with the workers' shards one after another. Rows that several hold in full count once."""
-    arguments, team = spool(**arguments), current()
-    if team.size == 1:
-        return arguments
-    columns = {path: viewed(opened(column)) for path, column in sorted(flattened(arguments).items())}
+    if (team := current()).size == 1:
+        return spool(**arguments)
+    with sharing_errors():
+        arguments = spool(**arguments)
+        columns = {path: viewed(opened(column)) for path, column in sorted(flattened(arguments).items())}
+        if len(set((lengths := {path[-1]: len(each) for path, each in columns.items()}).values())) > 1:
+            raise InputError(f"Every column needs the same number of rows, but got {lengths}.")
+        own = _digests(columns)
     names = tuple(getattr(arguments["x"], "columns", ()))
     require_same(repr((list(columns), names, [each.shape[1:] for each in columns.values()])).encode(), "their columns")
-    if len(lengths := {len(each) for each in columns.values()}) > 1:
-        raise InputError(f"Every column needs the same number of rows, but they have {sorted(lengths)}.")
-    digests = summed(np.outer(np.arange(team.size) == team.rank, _digests(columns)))
+    digests = summed(np.outer(np.arange(team.size) == team.rank, own))
     if (digests == digests[0]).all():
         return arguments
     spools = {path: Spool(path[-1]) for path in columns}

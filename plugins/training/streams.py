@@ -35,14 +35,12 @@ def is_stream(x: object) -> bool:
 def spool(**arguments: Any) -> dict[str, Any]:
     """The arguments as they are, unless `x` is a stream. Then each is what its batches hold, as a `Lazy`.
 
-    A batch is x alone, a tuple in the order of `arguments`, or a dict with some of their names.
+    A batch is x alone, a dict with some of their names, or a tuple of the first two and any groups.
     """
     if not is_stream(stream := arguments["x"]):
+        _refuse_lookalike(stream)
         return arguments
-    if beside := [name for name, value in arguments.items() if name != "x" and not _is_shared(value)]:
-        raise InputError(f"x is a stream, so {beside[0]} belongs in its batches, such as {{'x': x, {beside[0]!r}: …}}.")
-    if hasattr(stream, "cardinality") and stream.cardinality() == _ENDLESS:
-        raise InputError("The stream never ends. Leave out its repeat(): a fit repeats the rows by itself.")
+    _check_stream(stream)
     spools: dict[Path, Spool] = {}
     features: tuple[Any, ...] = ()
     # A loader that shuffles or augments then does so in the same way each time.
@@ -52,7 +50,11 @@ def spool(**arguments: Any) -> dict[str, Any]:
                 spools.setdefault(path, Spool(f"In the stream, {path[-1]}")).append(values)
     if not spools:
         raise InputError("The stream gave no rows. An iterator or a generator can be read only once.")
-    return {**arguments, **spooled(spools, features)}
+    found = spooled(spools, features)
+    for name, value in arguments.items():
+        if name != "x" and value is not None and (name in found or not np.isscalar(value)):
+            raise InputError(f"x is a stream, so {name} belongs in its batches alone, but got {name}={value!r:.100}.")
+    return {**arguments, **found}
 
 
 def spooled(spools: Mapping[Path, Spool], features: tuple[Any, ...]) -> dict[str, Any]:
@@ -69,7 +71,8 @@ def opened(x: Any) -> Values:
     """The values of a tensor, a data frame, a sparse matrix or a list: a `Lazy` if they are large, or else an array."""
     if not isinstance(x, Lazy | np.ndarray) and not hasattr(x, "tocsr"):
         x = host_array(x)
-    return viewed(x) if x.shape and is_large(x) else host_array(x)
+    x = viewed(x) if x.shape and is_large(x) else host_array(x)
+    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder())
 
 
 def host_array(data: Any) -> Array:
@@ -98,13 +101,28 @@ def flattened(arguments: Arguments) -> dict[Path, Any]:
     for name, value in arguments.items():
         if name == "groups" and (isinstance(value, Mapping) or hasattr(value, "columns")):
             columns |= {(name, key): value[key] for key in (value if isinstance(value, Mapping) else value.columns)}
-        elif not _is_shared(value):
+        elif value is not None and not np.isscalar(value):
             columns[name,] = value
     return columns
 
 
-def _is_shared(value: object) -> bool:
-    return value is None or np.isscalar(value)
+def _refuse_lookalike(x: Any) -> None:
+    if hasattr(x, "shape"):
+        return
+    is_of_batches = isinstance(x, list) and x and isinstance(x[0], tuple) and x[0] and np.ndim(x[0][0]) > 1
+    if callable(x) or backend_of(x) or is_of_batches:
+        raise InputError(
+            f"x must be an array or a stream of batches, but got a {type(x).__name__}. Put a torch Dataset in a "
+            "DataLoader, call a generator function, and give a list of batches as iter(batches)."
+        )
+
+
+def _check_stream(stream: Any) -> None:
+    cardinality = getattr(stream, "cardinality", None)
+    if (cardinality() if callable(cardinality) else cardinality) == _ENDLESS:
+        raise InputError("The stream never ends. Leave out its repeat(): a fit repeats the rows by itself.")
+    if getattr(getattr(stream, "sampler", None), "replacement", False):
+        raise InputError("The loader draws rows with replacement, so its counts are not the data's. Use weights.")
 
 
 def _batches(stream: Iterable[Any], names: Sequence[str]) -> Iterator[tuple[tuple[Any, ...], dict[Path, Array]]]:
@@ -112,14 +130,13 @@ def _batches(stream: Iterable[Any], names: Sequence[str]) -> Iterator[tuple[tupl
     first = None
     for number, batch in enumerate(stream):
         named = _named(batch, names)
-        columns = {path: _decoded(host_array(value)) for path, value in flattened(named).items()}
+        columns = {path: _values(path[-1], value) for path, value in flattened(named).items()}
         shapes = {path[-1]: column.shape for path, column in columns.items()}
         lengths = {shape[:1] for shape in shapes.values()}
-        if () in lengths or len(lengths) != 1 or any(map(np.isscalar, named.values())):
-            raise InputError(
-                f"Each part of a batch needs an entry for each of its rows, but batch {number} has the shapes "
-                f"{shapes}. Give a stream of batches, and not of single rows."
-            )
+        if () in lengths or any(map(np.isscalar, named.values())):
+            raise InputError(f"Give a stream of batches, and not of single rows: item {number} is {batch!r:.200}.")
+        if len(lengths) > 1:
+            raise InputError(f"The parts of batch {number} must have as many rows each, but have the shapes {shapes}.")
         features = tuple(getattr(named["x"], "columns", ()))
         held = [*features, *sorted(path[-1] for path in columns)]
         if held != (first := first or held):
@@ -131,22 +148,30 @@ def _batches(stream: Iterable[Any], names: Sequence[str]) -> Iterator[tuple[tupl
 
 
 def _named(batch: Any, names: Sequence[str]) -> Arguments:
-    if isinstance(batch, tuple | list) and len(batch) > len(names):
-        raise InputError(f"A batch may hold ({', '.join(names)}), but has {len(batch)} parts.")
+    # A third part could be weights, as in Keras, or an offset.
+    ordered = names[: 3 if "groups" in names else 2]
+    if isinstance(batch, tuple | list) and len(batch) > len(ordered):
+        raise InputError(
+            f"A batch that is a tuple holds ({', '.join(ordered)}), but got {len(batch)} parts. "
+            f"For more, make it a dict with some of {', '.join(names)}."
+        )
     named = dict(zip(names, batch, strict=False)) if isinstance(batch, tuple | list) else batch
     named = named if isinstance(named, Mapping) else {"x": batch}
     for name, value in named.items():
         check_choice("part of a batch", name, names)
-        if isinstance(value, Mapping) and name != "groups":
-            raise InputError(f"In a batch, {name} must be one array, but got a dict of {list(value)}.")
+        if name == "x" and isinstance(value, Mapping | tuple):
+            raise InputError(f"In a batch, x must be one array, but got a {type(value).__name__}. Join its parts.")
         if name == "groups" and value is not None and not isinstance(value, Mapping) and not hasattr(value, "columns"):
-            raise InputError(f"A batch is ({', '.join(names)}), where groups is a dict of named columns.")
+            raise InputError("In a batch (x, y, groups), groups is a dict of named columns. For weights, use a dict.")
     if "x" not in named:
         raise InputError(f"A batch needs the features as 'x', but has only {list(named)}.")
     return named
 
 
-def _decoded(values: Array) -> Array:
-    """TensorFlow gives text as bytes."""
-    is_bytes = values.dtype.kind in "OS" and values.size and isinstance(values.flat[0], bytes)
-    return np.strings.decode(values.astype(bytes), "utf-8") if is_bytes else values
+def _values(name: str, value: Any) -> Array:
+    values = None if ops.is_tensor(value) and not hasattr(value, "numpy") else host_array(value)
+    first = values.flat[0] if values is not None and values.size else None
+    if values is None or isinstance(first, np.ndarray | Mapping):
+        raise InputError(f"In a batch, {name} must be a dense array with rows of one shape, but got {value!r:.200}.")
+    # TensorFlow gives text as bytes.
+    return np.strings.decode(values.astype(bytes), "utf-8") if isinstance(first, bytes) else values

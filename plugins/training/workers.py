@@ -116,12 +116,30 @@ def anyone(flag: bool) -> bool:
     return bool(summed(np.array([int(flag)]))[0])
 
 
+@contextmanager
+def sharing_errors() -> Iterator[None]:
+    """A block with no exchange in it. If it fails on one worker it fails on all, and none is left waiting."""
+    try:
+        yield
+    except Exception as error:
+        _first_message(f"Worker {current().rank} failed with {type(error).__name__}: {error}")
+        raise
+    if message := _first_message(""):
+        raise KarushError(message)
+
+
 def require_same(digest: bytes, what: str) -> None:
     if anyone(sent(digest) != digest):
         raise InputError(
             f"The {current().size} workers differ in {what}. To share a fit, each makes the same call. "
             "To run a separate fit on each, put it in a block `with karush.alone():`."
         )
+
+
+def _first_message(own: str) -> str:
+    team = current()
+    ranks = np.flatnonzero(summed((np.arange(team.size) == team.rank) * len(own)))
+    return sent(own.encode(errors="replace"), int(ranks[0])).decode() if len(ranks) else ""
 
 
 @contextmanager

@@ -62,9 +62,9 @@ def test_a_stream_gives_the_fit_of_its_rows(table, source):
     if source == "torch":
         stream = torch.utils.data.DataLoader(torch.utils.data.StackDataset(**table), 1000)
     elif source == "tensorflow":
-        stream = tf.data.Dataset.from_tensor_slices(tuple(table.values())).batch(1000)
+        stream = tf.data.Dataset.from_tensor_slices(table).batch(1000)
     else:
-        stream = zip(*(np.array_split(column, 7) for column in table.values()), strict=True)
+        stream = ({name: column[at : at + 1700] for name, column in table.items()} for at in range(0, ROWS, 1700))
     assert_same(glm.fit(stream, family="poisson"), glm.fit(**table, family="poisson"))
 
 

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import recall_score, roc_auc_score
 
 import karush as ks
-from karush import flows, rates
+from karush import flows, glm, rates
 from karush.plugins.flows.rows import given, hold_out
 from karush.plugins.training import lazy
 
@@ -69,6 +69,8 @@ def test_a_stream_of_frames_keeps_their_column_names():
     frame = pd.DataFrame(x, columns=list("abcd")).astype({"d": bool})
     found = fit(iter([(frame[:300], y[:300]), (frame[300:], y[300:])]), problem=rates.RateProblem(rates.error()))
     np.testing.assert_array_equal(found.predict(frame[list("dcba")]), found.predict(x))
+    plain = glm.fit(iter([(frame, y)]))
+    np.testing.assert_allclose(plain.predict(frame[list("dcba")]), plain.predict(x), atol=1e-6)
     with pytest.raises(ks.InputError, match="the first held"):
         fit(iter([(frame, y), (frame[list("dcba")], y)]))
 
@@ -170,6 +172,12 @@ BAD_STREAMS = {
     "groups is a dict": lambda: iter([(X, Y, SITE)]),
     "the first held": lambda: iter([(X, Y), (X,)]),
     "and later of": lambda: iter([(X, Y), (X[:, :2], Y)]),
+    "as many rows each": lambda: iter([(X, Y[1:])]),
+    "make it a dict": lambda: iter([(X, Y, {"site": SITE}, Y)]),
+    "dense array": lambda: tf.data.Dataset.from_tensor_slices(tf.ragged.constant([[1.0], [1.0, 2.0]])).batch(2),
+    "in a DataLoader": lambda: torch.utils.data.TensorDataset(torch.tensor(X)),
+    "iter.batches": lambda: [(X, Y)],
+    "with replacement": lambda: torch.utils.data.DataLoader(X, sampler=torch.utils.data.WeightedRandomSampler(Y, 9)),
     "must be one array": lambda: iter([({"a": X}, Y)]),
 }
 
@@ -183,6 +191,31 @@ def test_a_bad_stream_is_refused_with_its_cause(message):
 def test_columns_beside_a_stream_are_refused():
     with pytest.raises(ks.InputError, match="y belongs in its batches"):
         fit(iter([X]), Y)
+    with pytest.raises(ks.InputError, match="y='bernoulli'"):
+        glm.fit(iter([(X, Y)]), "bernoulli")
+
+
+def test_an_array_mask_follows_a_large_array_and_is_refused_beside_a_stream(little_memory):
+    x, y, site = people(6000)
+    problem = rates.RateProblem(rates.error(), {"north": rates.recall(where=site != "south") >= 0.8})
+    found = fit(x.astype(">f4"), y, problem=problem)
+    recall = recall_score(y, found.predict(x), sample_weight=site != "south")
+    assert found.verdict.decisions.violations["north"] == pytest.approx(0.8 - recall, abs=1e-12)
+    with pytest.raises(ks.InputError, match="Put it among the groups"):
+        fit(in_batches(x=x, y=y), problem=problem)
+
+
+def test_a_frontier_reads_its_generators_once():
+    x, y, _ = people(900)
+    streams = {"x": in_batches(x=x, y=y), "validation": in_batches(x=x[:500], y=y[:500])}
+    found = rates.frontier(
+        ks.MLP(()),
+        lambda floor: rates.RateProblem(rates.error(), [rates.recall() >= floor]),
+        bounds=[0.8, 0.9],
+        steps=50,
+        **streams,
+    )
+    assert [(each.verdict.rows, each.validation_verdict.rows) for each in found.classifiers] == [(900, 500)] * 2
 
 
 @pytest.mark.parametrize(

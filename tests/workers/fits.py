@@ -65,7 +65,7 @@ def same_rows(_):
 
 def shards(_):
     x, y, site, weights = shard(X, Y, SITE, WEIGHTS)
-    stream = iter([(x, y, {"site": site}, weights)])
+    stream = iter([{"x": x, "y": y, "groups": {"site": site}, "weights": weights}])
     problem = rates.RateProblem(maximize=rates.roc_auc(), subject_to=PROBLEM.subject_to)
     return outcome(rates.fit(mlp(), problem, stream, snapshots=4, validation=0.4, on_infeasible="keep", **SHORT))
 
@@ -103,8 +103,8 @@ def whole(_):
 
 def resumed(folder, callback=None):
     steps = []
-    # Each worker names another folder, as if they had no disk in common.
-    own = folder / f"checkpoint-{ks.workers().rank}"
+    # The other worker names no folder, or one of its own, as if they had no disk in common.
+    own = folder / f"checkpoint-{ks.workers().rank}" if callback or ks.workers().is_chief else None
     callbacks = [lambda progress: steps.append(progress.step), callback]
     return outcome(constrained(own_model(), X, Y, SITE, WEIGHTS, checkpoint=own, callback=callbacks)) | {"steps": steps}
 
@@ -116,18 +116,21 @@ def killed(folder):
 
 def disagreeing(_):
     rank = ks.workers().rank
-    with ks.alone():
-        rows = constrained(mlp(), X[rank:], Y[rank:], SITE[rank:], None, seed=rank).verdict.rows
-    errors = []
-    for fit in (
-        lambda: constrained(mlp(), X, Y, SITE, WEIGHTS, seed=rank),
-        lambda: DIGLMClassifier().fit(*shard(X, Y)),
-    ):
+    own_rate = ks.Optimizer("sgd", 0.1, lambda _: 1 + rank)
+    calls = {
+        "seed": lambda: constrained(mlp(), X, Y, SITE, WEIGHTS, seed=rank),
+        "table": lambda: DIGLMClassifier().fit(*shard(X, Y)),
+        "length": lambda: constrained(mlp(), X, Y[rank:], SITE, WEIGHTS),
+        "rate": lambda: constrained(mlp(), X, Y, SITE, WEIGHTS, optimizer=own_rate),
+    }
+    errors = {}
+    for name, call in calls.items():
         try:
-            fit()
-        except ks.InputError as error:
-            errors.append(str(error))
-    return {"errors": errors, "rows": rows}
+            call()
+        except ks.KarushError as error:
+            errors[name] = str(error)
+    with ks.alone():
+        return {**errors, "rows": constrained(mlp(), X[rank:], Y[rank:], SITE[rank:], None, seed=rank).verdict.rows}
 
 
 def run(name, folder):

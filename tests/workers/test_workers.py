@@ -86,6 +86,8 @@ def test_only_the_chief_writes(ran):
 def test_different_calls_are_refused_unless_each_worker_fits_alone(ran):
     results = ran.results("disagreeing")
     assert [each["rows"] for each in results] == [601, 600]
-    for seeds, tables in (each["errors"] for each in results):
-        assert "workers differ in their data, settings or model" in seeds
-        assert "an estimator needs all rows" in tables
+    for errors in results:
+        assert "workers differ in their data, settings or model" in errors["seed"]
+        assert "an estimator needs all rows" in errors["table"]
+        assert "the same number of rows" in errors["length"]
+        assert "took different steps" in errors["rate"]

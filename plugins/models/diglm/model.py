@@ -161,7 +161,7 @@ class DIGLM(Module, Saveable):
     ) -> Self:
         """Minimise the loss, and keep the snapshot that is best on held-out rows.
 
-        `x` may be memory-mapped, or a stream of batches such as (x, y, offset, weights).
+        `x` may be memory-mapped, or a stream of batches such as (x, y).
         `density_weight` is a number, by default 1 / features, or a function of the share of steps done.
         `validation` is the share of rows to hold out, or the rows themselves: (x, y), or a dict that may also
         have "offset" and "weights". `penalty` is the strength of a prior that keeps a fit on few rows smooth.

@@ -20,7 +20,7 @@ from karush.core.errors import InputError
 from karush.core.solver import History
 from karush.core.storage import Record, Saveable, encode
 from karush.plugins.models.inputs import row_weights
-from karush.plugins.training.streams import spool
+from karush.plugins.training.streams import is_stream, spool
 from karush.plugins.training.workers import current, require_same, together
 from karush.report import Assessment, Report
 from karush.tables import coded
@@ -159,6 +159,10 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
             self._validate_params()
         except ValueError as error:
             raise InputError(str(error)) from error
+        if is_stream(X):
+            raise InputError(
+                "An estimator takes a table. Give a stream to rates.fit or DIGLM.fit, or a file to karush fit."
+            )
         table = as_table(X)
         if table.rows < 2:
             raise InputError(f"A fit needs at least 2 rows, but got n_samples={table.rows}.")
