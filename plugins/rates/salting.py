@@ -62,7 +62,7 @@ class _Draws:
     def tangent(self, counts: Array) -> Array:
         """What each bucket and turn adds to the penalty, to first order."""
         values, bottoms = self._values(counts), np.split(counts, 2)[1]
-        is_worse = self._program.excess(values)[0] > self._target + TOLERANCE
+        is_worse = bool(self._program.excess(values)[0] > self._target + TOLERANCE)
         slopes = ratio(self._program.excess_slopes(values, _OBJECTIVE_WEIGHT * is_worse)[: len(bottoms)], bottoms)
         return np.asarray(self.options @ np.append(slopes, -slopes * values[: len(bottoms)])).reshape(-1, TURNS)
 
