@@ -82,16 +82,11 @@ class GLMResult(Saveable):
 
     def linear_predictor(self, x: Tensor, *, offset: Tensor = None) -> Tensor:
         x = features(x, len(self.coefficients), self.names)
-        if hasattr(x, "nnz"):
-            product, x = x.dot(self.coefficients), np.zeros((), "float32" if x.dtype == "float32" else float)
-        else:
-            product, x = (
-                inputs.in_blocks(lambda rows: [ops.matmul(ops.astype(rows, "float64"), self.coefficients)], x)[0],
-                x[:1],
-            )
-        eta = ops.add(product, self.intercept)
+        is_sparse = hasattr(x, "nnz")
+        eta = ops.add(x.dot(self.coefficients) if is_sparse else inputs.in_blocks(self._product, x)[0], self.intercept)
         offset = inputs.row_offset(offset, eta, self.family, self.has_offset)
-        return ops.asarray(eta if offset is None else eta + ops.asarray(offset, eta), x)
+        like = inputs.numbers("x", x.data[:0]) if is_sparse else x[:0]
+        return ops.asarray(eta if offset is None else eta + ops.asarray(offset, eta), like)
 
     def predict(self, x: Tensor, *, offset: Tensor = None) -> Tensor:
         """The mean of y."""
@@ -143,6 +138,9 @@ class GLMResult(Saveable):
     @property
     def _errors(self) -> Array:
         return np.sqrt(np.abs(np.diag(self.covariance))).reshape(self.estimates.shape, order="F")  # type: ignore[no-any-return]
+
+    def _product(self, x: Tensor) -> list[Tensor]:
+        return [ops.matmul(ops.astype(x, "float64"), self.coefficients)]
 
     def _label(self, column: int) -> str:
         return "the intercept" if column < 0 else inputs.column_label(column, self.names)

@@ -56,7 +56,9 @@ def test_the_inverse_undoes_the_map_and_the_log_determinant_is_the_jacobians(
     x, context = random.normal(0, 2.5, (40, features)).astype(dtype), random.normal(size=(40, 2)).astype(dtype)
     z, log_det = flow.to_latent(backend.tensor(x), context)
     back, inverse_log_det = flow.from_latent(z, context)
-    jacobian = jacobians(backend, lambda x: flow.to_latent(x, np.repeat(context, features, 0))[0], x)
+    # The reference is in float64, because autodiff in float32 loses most digits of a tiny slope.
+    wide = x.astype(float)
+    jacobian = jacobians(backend, lambda x: flow.to_latent(x, np.repeat(context, features, 0))[0], wide)
     assert ops.dtype(z) == ops.dtype(log_det) == dtype
     # Rounding z moves x by this much, so no inverse can do better than a small multiple of it.
     rounding = (
@@ -65,6 +67,9 @@ def test_the_inverse_undoes_the_map_and_the_log_determinant_is_the_jacobians(
     assert (np.abs(ops.to_numpy(back) - x).max(1) < 100 * rounding).all()
     # The determinant of a rounded Jacobian is itself only as good as its condition allows.
     tolerance = 100 * np.finfo(dtype).eps * (100 + np.linalg.cond(jacobian))
+    # In a sharp bend, the slope moves this much when x or a knot is rounded.
+    shift = 8 * np.finfo(dtype).eps
+    tolerance += np.abs(np.subtract(*(flow.to_latent(wide + each, context)[1] for each in (shift, -shift))))
     assert (np.abs(ops.to_numpy(log_det) - np.linalg.slogdet(jacobian)[1]) < tolerance).all()
     assert (np.abs(ops.to_numpy(log_det + inverse_log_det)) < tolerance + 1e4 * rounding).all()
 
