@@ -38,9 +38,9 @@ def inlined(function: Function) -> Function:
 
 
 def for_kernels(array: Array, dtype: Any = float) -> Array:
-    """Contiguous and writable. Numba would compile anew for any other kind of array."""
+    """Contiguous, aligned and writable. Numba would compile anew for any other kind of array."""
     array = np.ascontiguousarray(array, dtype)
-    return array if array.flags.writeable else array.copy()
+    return array if array.flags.carray else array.copy()
 
 
 def allocate(shape: Sequence[int], dtype: Any = float, make: Callable[..., Array] = np.empty) -> Array:

@@ -101,7 +101,9 @@ def add_rows(target: Array, sign: float, weights: Array, matrix: Array, count: i
     """Add sign * Mᵀ weights, with a row for each weight. In `lower` columns, M is zero above the diagonal."""
     for j in range(0, count, WIDE):
         sums = load_wide(target, j, count)
-        for i in range(j if min(j + WIDE, count) <= lower else 0, len(weights)):
+        first = j if min(j + WIDE, count) <= lower else 0
+        # An unsigned index spares Numba the test for a negative one.
+        for i in range(np.uint64(first), np.uint64(len(weights))):
             sums = multiply_add(sign * weights[i], load_wide(matrix[i], j, count), sums)
         store(target, j, count, sums)
 

@@ -28,7 +28,7 @@ class Iterates:
 
     def __init__(self, u: Array, multipliers: Array, phase: int) -> None:
         self.size = u.shape[1]
-        self.point = np.concatenate([u, multipliers], axis=1)
+        self.point = np.ascontiguousarray(np.concatenate([u, multipliers], axis=1))
         self.progress = np.zeros(len(u), _PROGRESS)
         self.progress["phase"], self.progress["residual"] = phase, np.inf
         # The last accepted point, the step from it, and the weights of the merit function.

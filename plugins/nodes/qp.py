@@ -15,7 +15,7 @@ from karush.plugins.node_solvers.base import NodeSolver, take_rows
 from karush.plugins.node_solvers.compiled import for_kernels
 from karush.plugins.nodes.batching import Batch, Inputs
 from karush.plugins.nodes.host import Attached, Plan
-from karush.plugins.nodes.implicit import Equation, solve_tight_rows, times
+from karush.plugins.nodes.implicit import Equation, solve_tight_rows, summed_like, times
 from karush.plugins.nodes.qp_kernels import outer_products, solve_adjoint
 from karush.plugins.nodes.quadratic import QuadraticProblem
 from karush.plugins.nodes.rounding import ROUNDING, exactly_dependent, exactly_singular
@@ -127,14 +127,14 @@ class _Conditions:
         vectors, matrices = {"q": du, "b": -db, "h": -dh}, {"Q": (u / 2, du / 2), "A": (of_a, db), "G": (of_g, dh)}
         right = ops.stack([du, u], 1)
 
-        def sensitivity(name: str, shared: bool) -> Tensor:
+        def sensitivity(name: str, x: Tensor) -> Tensor:
             if name in vectors:
-                return ops.sum(vectors[name], 0, keepdims=True) if shared else vectors[name]
+                return summed_like(vectors[name], x)
             left = ops.stack(matrices[name], 1)
-            merge = partial(_merge_samples, shared)
+            merge = partial(_merge_samples, x.shape[0] == 1)
             return ops.matmul(ops.matrix_transpose(merge(left)), merge(right))
 
-        return [sensitivity(self.names[index], inputs[index].shape[0] == 1) for index in wanted]
+        return [sensitivity(self.names[index], inputs[index]) for index in wanted]
 
     def on_host(self, z: Array, cotangent: Array, saved: Sequence[Array], wanted: Sequence[int]) -> list[Array]:
         """The backward pass by kernels: a framework's products of small matrices are all overhead."""
@@ -145,8 +145,8 @@ class _Conditions:
         )
         firsts = {"Q": 0, "q": 0, "A": size, "b": size, "G": size + equalities, "h": size + equalities}
 
-        def sensitivity(name: str, shape: tuple[int, ...]) -> Array:
-            if len(shape) == 3:
+        def sensitivity(name: str, x: Array) -> Array:
+            if len(shape := x.shape) == 3:
                 outer_products(
                     z,
                     w,
@@ -155,10 +155,10 @@ class _Conditions:
                     gradient := (np.zeros if shape[0] == 1 else np.empty)(shape),
                 )
                 return gradient
-            part = (w if name == "q" else -w)[:, firsts[name] : firsts[name] + shape[1]]
-            return part.sum(0, keepdims=True) if shape[0] == 1 else part
+            part: Array = summed_like((w if name == "q" else -w)[:, firsts[name] : firsts[name] + shape[1]], x)
+            return part
 
-        return [sensitivity(self.names[index], saved[index].shape) for index in wanted]
+        return [sensitivity(self.names[index], saved[index]) for index in wanted]
 
 
 def _merge_samples(shared: bool, pairs: Tensor) -> Tensor:
