@@ -32,7 +32,7 @@ def draw_puzzles(solutions, boards, count, random):
     return (answers * given).reshape(-1, 64), answers.reshape(-1, 64)
 
 
-def main(steps=300):
+def main(steps=450):
     random, boards = np.random.default_rng(0), all_boards()
     seen, unseen = np.split(random.permutation(boards), [240])
     rules = ks.get_backend().variable(random.normal(size=(40, 64)) / 8)
