@@ -6,6 +6,7 @@ import tempfile
 import time
 import warnings
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import harness
@@ -24,7 +25,8 @@ from karush.estimators import ConstrainedClassifier, DIGLMClassifier, DIGLMRegre
 
 EQUAL_RECALL = "recall(by='group') >= recall() - 0.1"
 PROBLEM = rates.RateProblem("error()", [EQUAL_RECALL])
-DIGLM_STEPS = 100
+DIGLM = {"steps": 100, "layers": 2}
+"""Short and shallow, so that the time is mostly what surrounds the training."""
 JOB = """
 [data]
 train = "rows.csv"
@@ -62,12 +64,11 @@ def fit(x, y, groups, model=None, **options):
     return rates.fit(model or ks.MLP(hidden=()), PROBLEM, x, y, groups=groups, on_infeasible="keep", **options)
 
 
-def three_estimators(x, y):
+def three_estimators(y):
     amounts = y + np.random.default_rng(1).normal(size=len(y))
-    constraints = [EQUAL_RECALL] if "group" in getattr(x, "columns", ()) else ["recall() >= 0.8"]
-    yield ConstrainedClassifier(subject_to=constraints, on_infeasible="keep"), y
-    yield DIGLMClassifier(steps=DIGLM_STEPS), y
-    yield DIGLMRegressor(steps=DIGLM_STEPS), amounts
+    yield ConstrainedClassifier(subject_to=[EQUAL_RECALL], on_infeasible="keep"), y
+    yield DIGLMClassifier(**DIGLM), y
+    yield DIGLMRegressor(**DIGLM), amounts
 
 
 def commands(folder):
@@ -80,7 +81,7 @@ def commands(folder):
     x.assign(y=y).to_csv(folder / "rows.csv", index=False)
     x[:1].to_csv(folder / "row.csv", index=False)
     (folder / "constrained.toml").write_text(f'{JOB}kind = "constrained"\nsubject_to = ["{EQUAL_RECALL}"]')
-    (folder / "diglm.toml").write_text(f'{JOB}kind = "diglm"\nsteps = {DIGLM_STEPS}')
+    (folder / "diglm.toml").write_text(JOB + 'kind = "diglm"\nsteps = {steps}\nlayers = {layers}'.format(**DIGLM))
     backend = "--backend", ks.get_backend().name
     framework = [sys.executable, "-c", f"import {backend[1]}"]
     show("Importing the framework alone", partial(subprocess.run, framework, check=True, capture_output=True))
@@ -133,24 +134,26 @@ def many_groups(folder):
         show(f"1,000 groups, {name}: load", partial(ks.load, folder / "model.karush"))
 
 
-def use_estimators(label, x, y, folder, whole=False):
-    for estimator, labels in three_estimators(x, y):
+def use_estimators(label, x, y, folder, count=2, files=True):
+    for estimator, labels in islice(three_estimators(y), count):
         name = f"{type(estimator).__name__}, {label}"
         show(f"{name}: fit", partial(estimator.fit, x, labels))
         show(f"{name}: predict", partial(estimator.predict, x))
         show(f"{name}: predict one row", partial(estimator.predict, x[:1]), 10)
-        if whole:
+        if files:
             show(f"{name}: save", partial(estimator.save, folder / "model.karush"))
             show(f"{name}: load", partial(ks.load, folder / "model.karush"))
-            show(f"{name}: report", lambda: estimator.report(x, labels).save(folder / "page.html"))  # noqa: B023
-        if not whole and isinstance(estimator, DIGLMClassifier):
-            return
+            show(f"{name}: report", partial(write_report, estimator, x, labels, folder / "page.html"))
+
+
+def write_report(estimator, x, y, path):
+    estimator.report(x, y).save(path)
 
 
 def wide(folder):
     x, y, groups = arrays(10_000, features=200)
     show("rates.fit, 200 features", lambda: fit(x, y, groups, ks.MLP()))
-    use_estimators("200 features", *frame(10_000, features=200), folder)
+    use_estimators("200 features", *frame(10_000, features=200), folder, files=False)
 
 
 def one_hot(_):
@@ -167,12 +170,12 @@ def one_hot(_):
 
 
 def small_estimators(folder):
-    use_estimators("200 rows", *frame(200), folder, whole=True)
+    use_estimators("200 rows", *frame(200), folder, count=3)
 
 
 def large(folder):
     x, y = frame(200_000)
-    use_estimators("200,000 rows", x, y, folder, whole=True)
+    use_estimators("200,000 rows", x, y, folder)
 
 
 JOBS = {
