@@ -24,6 +24,8 @@ from karush.plugins.training.spool import viewed
 from karush.plugins.training.streams import spool
 
 _MOST_ROUNDS = 200
+_EDGE = 1e-5
+"""As a share of the linear predictor's range."""
 
 
 def fit(
@@ -58,6 +60,7 @@ def fit(
         # A cell that is not finite spoils every sum, so only a failure needs this pass over x.
         inputs.check_finite("x", viewed(x), names)
         raise
+    _refuse_edge(design, family, solution.eta)
     rows = float(design.weights.sum())
     family, reported, dispersion = _with_dispersion(design, family, solution, rows)
     coefficients, covariance = _uncentred(design, solution, family.outputs or 1)
@@ -127,6 +130,22 @@ def _solve(design: Design, family: GLM, ridge: float) -> tuple[GLM, Solution]:
             return family, solution
         eta, warm = solution.eta, None if solution.runaway.any() else solution.coefficients
     raise SolveError(f"The parameters of the {type(family).__name__} family did not settle.")
+
+
+def _refuse_edge(design: Design, family: GLM, eta: Array) -> None:
+    """Where a link lets a mean reach 0 or 1, the information is infinite there, and Newton's steps stop short."""
+    if family.outputs or not isinstance(family, Family):
+        return
+    ends, spread = [eta.argmin(), eta.argmax()], float(np.ptp(eta))
+    beyond, y = eta[ends] + _EDGE * spread * np.array([-1, 1]), design.y[ends]
+    with np.errstate(all="ignore"):
+        is_edge = (family.working(beyond, y)[1] * spread**2 > 1e20) & (family.unit_deviance(beyond, y) < 1e-20)
+        is_edge &= family.unit_variance(beyond, family.unit_mean(beyond)) < 1e-20
+    if is_edge.any():
+        raise SolveError(
+            f"The best fit puts some means on the edge of what the {type(family).__name__} family allows, where it "
+            f"has no standard errors. Use its default link in place of {type(family.link).__name__}."
+        )
 
 
 def _only_scales(family: GLM) -> bool:

@@ -201,3 +201,14 @@ def test_an_outside_family_reaches_the_maximum_likelihood(counts):
     assert result.log_likelihood == pytest.approx(-expected.fun)
     low, high = result.interval(x, 0.8)
     assert ((low < y) & (y < high)).mean() == pytest.approx(0.8, abs=0.05)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("family", "link"), [("poisson", "identity"), ("bernoulli", "identity"), ("bernoulli", "log")])
+def test_a_maximum_on_the_edge_of_the_means_is_refused(family, link, seed):
+    random = np.random.default_rng(seed)
+    x = random.uniform(0, 1, (400, 2))
+    mean = np.clip(x @ [3, -1] - 0.5, 0, None) if link == "identity" else np.exp(x @ [3, -1] - 1.5)
+    y = random.poisson(mean) if family == "poisson" else random.random(400) < mean
+    with pytest.raises(ks.SolveError, match="default link"):
+        glm.fit(x, y, family, link=link)
