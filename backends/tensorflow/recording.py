@@ -17,6 +17,8 @@ from karush.core.errors import InputError
 _Source: TypeAlias = tuple[str, Any]
 """Where an operand comes from: an earlier value, a captured one, or a constant that is part of the program."""
 
+_RENAMED = {("Squeeze", "squeeze_dims"): "axis"}
+
 
 @attrs.frozen
 class _Step:
@@ -104,7 +106,7 @@ class _Recorder:
             return [value] if len(operands) == 1 else self._apply("GatherV2", [value, operands[1], np.int32(0)], (), 1)
         if any(attribute.type == "func" for attribute in operation.op_def.attr):
             raise InputError(f"{NEEDS_VALUES} This one holds the control flow {kind}.")
-        settings = tuple((name, _frozen(operation.get_attr(name))) for name in _settings(kind))
+        settings = tuple((keyword, _frozen(operation.get_attr(name))) for name, keyword in _settings(kind).items())
         return self._apply(kind, operands, settings, len(operation.outputs))
 
     def _apply(self, kind: str, operands: list[Any], settings: Any, count: int) -> Sequence[Any]:
@@ -143,10 +145,11 @@ def _definition(kind: str) -> Any:
 
 
 @cache
-def _settings(kind: str) -> list[str]:
-    """The attributes of an operation that do not follow from its operands."""
+def _settings(kind: str) -> dict[str, str]:
+    """The attributes of an operation that do not follow from its operands, each with its keyword in Python."""
     parameters = inspect.signature(getattr(tf.raw_ops, kind)).parameters
-    return [attribute.name for attribute in _definition(kind).attr if attribute.name in parameters]
+    keywords = {each.name: _RENAMED.get((kind, each.name), each.name) for each in _definition(kind).attr}
+    return {name: keyword for name, keyword in keywords.items() if keyword in parameters}
 
 
 def _run(kind: str, operands: Sequence[Tensor], settings: Sequence[tuple[str, Any]]) -> list[Tensor]:

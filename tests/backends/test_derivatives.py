@@ -89,3 +89,9 @@ def test_other_operations_or_indices_make_another_key(backend):
 def test_reading_a_value_while_recording_is_refused(backend, function):
     with pytest.raises(ks.InputError, match="cannot branch"):
         backend.record(function, [backend.tensor(X)])
+
+
+def test_a_recorded_squeeze_keeps_the_other_axes_of_length_one(backend):
+    x = backend.tensor(X.reshape(1, 3, 1))
+    program = backend.record(lambda x: [ops.squeeze(x)], [x])
+    assert tuple(program.run(program.captured, x)[0].shape) == (1, 3)
