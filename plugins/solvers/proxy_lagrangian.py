@@ -11,7 +11,7 @@ from karush.core.problem import Evaluation, Problem
 from karush.plugins.solvers.ascent import ascend, multiplier_optimizer, start_ascent
 from karush.plugins.training.loop import IterativeSolver, State
 
-MOST_SWAP_CONSTRAINTS = 128
+MOST_SWAP_CONSTRAINTS = 32
 
 _OPTIMIZER = Optimizer("rmsprop", 0.02)
 _FIRST_SHARE = 0.1
@@ -32,7 +32,7 @@ class ProxyLagrangian(IterativeSolver):
 
     With `regret="swap"`, λ is the stationary vector of a column-stochastic matrix, which each step moves along
     (0, g) λᵀ. With "external", λ itself moves along (0, g). The matrix costs m² for m constraints, so "auto" means
-    swap up to 128 of them. An equality counts as two inequalities.
+    swap up to 32 of them. An equality counts as two inequalities.
     """
 
     regret: str = "auto"
