@@ -11,10 +11,10 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.plugins.models.inputs import host, names_of
 from karush.plugins.training.hashing import row_hashes
+from karush.plugins.training.host import opened
 from karush.plugins.training.lazy import Values, filled, is_large, is_lazy, lazily, sample_of
 from karush.plugins.training.pooling import pooled
 from karush.plugins.training.spool import computed, positions, viewed
-from karush.plugins.training.streams import opened
 
 Rows: TypeAlias = Mapping[str, Values]
 """Checked columns in float64: "x" and "weights", and any of "context", "y" and "offset". All or none are lazy."""

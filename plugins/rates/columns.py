@@ -9,9 +9,9 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.plugins.rates.expressions import Value
+from karush.plugins.training.host import opened, plain
 from karush.plugins.training.lazy import Values, blocks, is_lazy, joined, lazily
 from karush.plugins.training.spool import computed
-from karush.plugins.training.streams import opened, plain
 
 ABSENT = -1
 """The code for a row of a data set that lacks the column."""

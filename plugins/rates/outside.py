@@ -22,10 +22,10 @@ from karush.plugins.rates.rows import Dataset, Rows, hashes_of, read_features, r
 from karush.plugins.rates.scorers import Scorer
 from karush.plugins.rates.scoring import as_scores, score
 from karush.plugins.rates.tally import MOST_GROUPS, Group
+from karush.plugins.training.host import host_array, opened, plain
 from karush.plugins.training.lazy import Values, filled, is_lazy, lazily
 from karush.plugins.training.networks import as_network
 from karush.plugins.training.spool import computed
-from karush.plugins.training.streams import host_array, opened, plain
 
 
 @attrs.frozen(eq=False)

@@ -13,10 +13,10 @@ from karush.plugins.rates.columns import ABSENT, Column, join, read_column, vect
 from karush.plugins.rates.expressions import Value
 from karush.plugins.rates.hashing import key_hashes
 from karush.plugins.training.hashing import row_hashes
+from karush.plugins.training.host import opened, plain
 from karush.plugins.training.lazy import Values, blocks, filled, first_true, is_lazy, joined
 from karush.plugins.training.pooling import pooled
 from karush.plugins.training.spool import computed, positions, viewed
-from karush.plugins.training.streams import opened, plain
 
 MOST_CLASSES = 250
 

@@ -18,8 +18,8 @@ from karush.core.errors import InputError, unknown
 from karush.plugins.rates.columns import ABSENT, Column, combinations
 from karush.plugins.rates.expressions import Rate, Value
 from karush.plugins.rates.rows import Rows
+from karush.plugins.training.host import plain
 from karush.plugins.training.lazy import Values, total
-from karush.plugins.training.streams import plain
 
 MOST_GROUPS = 5000
 

@@ -24,7 +24,7 @@ from karush.plugins.rates.expressions import (
     expression,
 )
 from karush.plugins.rates.rows import Dataset, read_features
-from karush.plugins.training.streams import plain
+from karush.plugins.training.host import plain
 
 
 class Slice(TypedDict, total=False):

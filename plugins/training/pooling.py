@@ -10,9 +10,10 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.plugins.training.hashing import row_hashes, scramble
+from karush.plugins.training.host import opened, plain
 from karush.plugins.training.lazy import Values, blocks
 from karush.plugins.training.spool import Spool, viewed
-from karush.plugins.training.streams import Path, flattened, opened, plain, spool, spooled
+from karush.plugins.training.streams import Path, flattened, spool, spooled
 from karush.plugins.training.workers import current, require_same, sent, sharing_errors, summed
 
 

@@ -21,12 +21,14 @@ from karush.plugins.training.streams import is_stream
 
 _ALONE = Workers()
 _current: ContextVar[Workers | None] = ContextVar("karush_workers", default=None)
+_started: ContextVar[Workers] = ContextVar("karush_started_workers", default=_ALONE)
+"""Unlike the current ones, these stay as they are in a callback and in a block that fits alone."""
 
 
 def workers() -> Workers:
-    """The processes that a fit would share its work with: those of `torchrun`, or of the strategy in scope."""
+    """This process among those of `torchrun`, or of the strategy in scope."""
     with together():
-        return current()
+        return _started.get()
 
 
 @contextmanager
@@ -53,7 +55,9 @@ def together(
         own = [get_backend(model, None if is_stream(x) else x, backend=backend)] if trains else []
         backends = {each.name: each for each in (*own, *_imported())}.values()
         found = [stack.enter_context(each.workers(launch=chosen is None)) for each in backends]
-        stack.enter_context(_among(chosen or next((each for each in found if each.size > 1), _ALONE)))
+        team = next((each for each in found if each.size > 1), _started.get())
+        stack.callback(_started.reset, _started.set(team))
+        stack.enter_context(_among(chosen or team))
         if current().size > 1:
             stack.enter_context(use_backend(current().backend))
         yield

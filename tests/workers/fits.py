@@ -110,8 +110,11 @@ def resumed(folder, callback=None):
 
 
 def killed(folder):
-    rank = ks.workers().rank
-    resumed(folder, lambda progress: rank == 1 and progress.step == 20 and os.kill(os.getpid(), signal.SIGKILL))
+    def die(progress):
+        if ks.workers().rank == 1 and progress.step == 20:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    resumed(folder, die)
 
 
 def disagreeing(_):
