@@ -6,7 +6,7 @@ Both sides have four coupling layers of the same size. Karush's linear layers an
 `bound` times the conditioners' matrix products alone.
 """
 
-from harness import header, options, race
+from harness import header, options, placed, race
 
 OPTIONS = options(__doc__, ["F1", "F2", "F3", "untuned", "scaling", "bound"])
 
@@ -44,8 +44,13 @@ def rows(count, features):
     return np.random.default_rng(0).normal(size=(count, features)).astype("float32")
 
 
+def on_device(x, backend):
+    """NumPy rows for the CPU, and else a tensor."""
+    return x if OPTIONS.device == "cpu" else ks.get_backend(backend=backend).tensor(x, "float32").to(OPTIONS.device)
+
+
 def our_flow(features, hidden, bins, backend):
-    return flows.SplineFlow(features, 4, bins, (hidden, hidden)).build(backend=backend, seed=0)
+    return placed(flows.SplineFlow(features, 4, bins, (hidden, hidden)), seed=0).build(backend=backend, seed=0)
 
 
 class Torch:
@@ -54,17 +59,19 @@ class Torch:
     def __init__(self):
         import torch
 
-        self.torch = torch
+        self.torch, self.tensor = torch, partial(torch.tensor, device=OPTIONS.device)
+        # On the CPU, blocks are faster for Zuko than all rows at once.
+        self.block = ROWS // 25 if OPTIONS.device == "cpu" else ROWS
 
     def flow(self, features, hidden, bins):
         import zuko
 
         self.torch.manual_seed(0)
         spline = {"univariate": zuko.transforms.MonotonicRQSTransform, "shapes": [(bins,), (bins,), (bins - 1,)]}
-        return zuko.flows.NICE(features, transforms=4, hidden_features=(hidden, hidden), **spline)
+        return zuko.flows.NICE(features, transforms=4, hidden_features=(hidden, hidden), **spline).to(OPTIONS.device)
 
     def step(self, log_prob, parameters, x):
-        optimizer, x = self.torch.optim.Adam(parameters, 1e-3, fused=True), self.torch.tensor(x)
+        optimizer, x = self.torch.optim.Adam(parameters, 1e-3, fused=True), self.tensor(x)
 
         def step():
             optimizer.zero_grad()
@@ -79,13 +86,12 @@ class Torch:
         return self.step(lambda x: flow().log_prob(x), flow.parameters(), x)
 
     def peer_log_prob(self, flow, x):
-        # In blocks, which is faster for Zuko than all rows at once.
-        blocks = self.torch.tensor(x).split(4096)
-        return self.torch.no_grad()(lambda: self.torch.cat([flow().log_prob(block) for block in blocks]).numpy())
+        blocks = self.tensor(x).split(self.block)
+        return self.torch.no_grad()(lambda: self.torch.cat([flow().log_prob(block) for block in blocks]).cpu())
 
-    def peer_sample(self, flow, blocks=25):
-        sizes = [(ROWS // 25,)] * blocks
-        return self.torch.no_grad()(lambda: self.torch.cat([flow().sample(size) for size in sizes]).numpy())
+    def peer_sample(self, flow, count=ROWS):
+        sizes = [(min(self.block, count),)] * max(count // self.block, 1)
+        return self.torch.no_grad()(lambda: self.torch.cat([flow().sample(size) for size in sizes]).cpu())
 
     def other_flow(self, layer, features):
         import zuko
@@ -93,12 +99,12 @@ class Torch:
         if layer == "spline_coupling":
             return self.flow(features, 64, 8)
         kind = {"affine_coupling": zuko.flows.NICE, "autoregressive_spline": zuko.flows.NSF}.get(layer)
-        return kind and kind(features, transforms=4, hidden_features=(64, 64))
+        return kind and kind(features, transforms=4, hidden_features=(64, 64)).to(OPTIONS.device)
 
     def peer_xor(self, x, y, test_x, test_y, steps=3000):
         """A logistic head on the latent codes, with the recipe that suits it best."""
         torch, flow = self.torch, self.flow(2, 64, 8)
-        head = torch.nn.Linear(2, 1)
+        head = torch.nn.Linear(2, 1, device=OPTIONS.device)
         head.weight.data *= 2 / head.weight.data.norm()
         optimizer = torch.optim.Adam([{"params": flow.parameters()}, {"params": head.parameters()}], fused=True)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.005, 0.1], total_steps=steps, pct_start=0.1)
@@ -109,9 +115,9 @@ class Torch:
             label_nll = torch.nn.functional.binary_cross_entropy_with_logits(logits, y)
             return logits, label_nll, (z.square().sum(1) / 2 - log_det).mean() + np.log(2 * np.pi)
 
-        x, y, test_x, test_y = (torch.tensor(each, dtype=torch.float32) for each in (x, y, test_x, test_y))
+        x, y, test_x, test_y = (self.tensor(each, dtype=torch.float32) for each in (x, y, test_x, test_y))
         x, test_x = x * 3**0.5, test_x * 3**0.5
-        for step, batch in enumerate(torch.randint(len(x), (steps, 512))):
+        for step, batch in enumerate(torch.randint(len(x), (steps, 512), device=x.device)):
             _, label_nll, feature_nll = terms(x[batch], y[batch])
             optimizer.zero_grad()
             (label_nll + min(0.1 + 4.5 * step / steps, 1) * feature_nll).backward()
@@ -196,7 +202,13 @@ def predictions(backend, side):
             side.flow(features, hidden, bins),
         )
         name = f"F3 {backend} {features, hidden, bins}"
-        race(f"{name} log_prob", lambda f=ours, x=x: f.log_prob(x), side.name, side.peer_log_prob(peer, x), rounds=3)
+        race(
+            f"{name} log_prob",
+            partial(ours.log_prob, on_device(x, backend)),
+            side.name,
+            side.peer_log_prob(peer, x),
+            rounds=3,
+        )
         race(f"{name} sample", lambda f=ours: f.sample(ROWS), side.name, side.peer_sample(peer), rounds=3)
 
 
@@ -204,7 +216,7 @@ def bijectors(backend, side, features=10):
     """Each kind of layer in a flow of its own. Only the spline coupling has a peer on both frameworks."""
     x, many = rows(512, features), rows(20_000, features)
     for layer in ("spline_coupling", "affine_coupling", "autoregressive_spline", "elementwise_spline"):
-        ours = flows.SplineFlow(features, layer=layer).build(backend=backend, seed=0)
+        ours = placed(flows.SplineFlow(features, layer=layer), seed=0).build(backend=backend, seed=0)
         calls = {
             "step": side.step(ours.log_prob, ours.parameters(), x),
             "log_prob": partial(ours.log_prob, many),
@@ -215,7 +227,7 @@ def bijectors(backend, side, features=10):
             theirs = [
                 side.peer_step(peer, x),
                 side.peer_log_prob(peer, many),
-                side.peer_sample(peer, blocks=5),
+                side.peer_sample(peer, len(many)),
                 side.peer_log_prob(peer, x[:1]),
             ]
             for (name, call), other in zip(calls.items(), theirs, strict=True):
@@ -273,7 +285,7 @@ def xor(backend):
     y, test_y = np.split(points.prod(1) < 0, [32_768])
 
     def ours():
-        model = ks.DIGLM(flows.SplineFlow(2)).fit(x, y, density_weight=1.0, backend=backend)
+        model = ks.DIGLM(flows.SplineFlow(2)).fit(on_device(x, backend), y, density_weight=1.0, backend=backend)
         return ((model.predict(test_x) > 0.5) == test_y).mean(), model.loss(test_x, test_y)
 
     def describe(result):

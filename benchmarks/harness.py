@@ -8,27 +8,38 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+DEVICE = "cpu"
+"""Where both sides' torch tensors and models go."""
+
 
 def options(description: str, jobs: list[str]) -> argparse.Namespace:
     """Read the command line. Call this before importing a framework, which reads its thread count once."""
+    global DEVICE
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(jobs)} (default: all)")
     parser.add_argument("--backend", choices=["torch", "tensorflow"], help="default: both")
     parser.add_argument("--data", type=Path, help="the folder with the UCI tables")
     parser.add_argument("--threads", type=int, default=1, help="for both sides (default: 1)")
+    parser.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
     chosen = parser.parse_args()
     if unknown := set(chosen.jobs) - set(jobs):
         parser.error(f"unknown job {min(unknown)}")
     chosen.jobs = chosen.jobs or jobs
-    chosen.backends = [chosen.backend] if chosen.backend else ["torch", "tensorflow"]
+    DEVICE = chosen.device
+    chosen.backends = [chosen.backend] if chosen.backend else ["torch", "tensorflow"] if DEVICE == "cpu" else ["torch"]
     for library in ("OMP", "OPENBLAS", "MKL", "NUMBA", "RAYON"):
         os.environ[f"{library}_NUM_THREADS"] = str(chosen.threads)
     os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = str(chosen.threads)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # XLA sizes its own thread pool by the cores that the process may use.
-    if sys.platform == "linux":
+    if sys.platform == "linux" and DEVICE == "cpu":
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: chosen.threads])
     return chosen
+
+
+def placed(model, **options):
+    """A Karush model, built on the device if one was chosen."""
+    return model if DEVICE == "cpu" else model.build(sys.modules["torch"].zeros((), device=DEVICE), **options)
 
 
 def race(
@@ -67,6 +78,8 @@ def _time(function: Callable[[], object], calls: int, compiles: bool = False) ->
     start = time.perf_counter()
     for _ in range(calls):
         result = function()
+    if DEVICE != "cpu":
+        sys.modules["torch"].accelerator.synchronize()
     return (time.perf_counter() - start) / calls, result
 
 

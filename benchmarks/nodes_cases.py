@@ -1,5 +1,6 @@
 """The problems and the steps that the benchmarks of nodes share."""
 
+import harness
 import numpy as np
 
 from karush import nodes, ops
@@ -37,8 +38,8 @@ def step_of(mode, function, arrays, weights=None):
 def _torch_step(function, arrays, weights):
     import torch
 
-    inputs = [torch.tensor(x, requires_grad=True) for x in arrays]
-    weights = None if weights is None else torch.tensor(weights)
+    inputs = [torch.tensor(x, requires_grad=True, device=harness.DEVICE) for x in arrays]
+    weights = None if weights is None else torch.tensor(weights, device=harness.DEVICE)
 
     def step():
         value = function(*inputs)

@@ -22,7 +22,7 @@ def compare(job, node, arrays, weights, peer_name, peer, exact, calls=1):
 
     def accuracy(result):
         errors = (
-            np.abs(np.asarray(x) - right).max() / np.abs(right).max() for x, right in zip(result, exact, strict=False)
+            np.abs(ops.to_numpy(x) - right).max() / np.abs(right).max() for x, right in zip(result, exact, strict=False)
         )
         return ", ".join(f"{name} {error:.0e}" for name, error in zip(("value", "gradient"), errors, strict=False))
 
@@ -87,7 +87,7 @@ def sparsemax(samples, size):
     import entmax
 
     x, weights = random.normal(size=(2, samples, size))
-    exact = [each.numpy() for each in torch_step(entmax.sparsemax, [x], weights)()]
+    exact = [ops.to_numpy(each) for each in torch_step(entmax.sparsemax, [x], weights)()]
     x, weights = x.astype("float32"), weights.astype("float32")
     peer = torch_step(entmax.sparsemax, [x], weights)
     compare(f"N3 sparsemax, {samples} x {size}", nodes.Sparsemax(), [x], weights, "entmax", peer, exact, calls=50)
@@ -105,7 +105,9 @@ def transport(samples, size, regularizations):
         random.normal(size=(samples, size, size)),
     )
     for reg in regularizations:
-        exact = [x.numpy() for x in torch_step(lambda cost, reg=reg: sinkhorn(cost, reg, 1e-14), [cost], weights)()]
+        exact = [
+            ops.to_numpy(x) for x in torch_step(lambda cost, reg=reg: sinkhorn(cost, reg, 1e-14), [cost], weights)()
+        ]
         peer = torch_step(lambda cost, reg=reg: sinkhorn(cost, reg), [cost], weights)
         job = f"N3 transport, {samples} x {size} x {size}, regularization {reg}"
         compare(job, nodes.OptimalTransport(reg), [cost], weights, "POT", peer, exact)
@@ -134,7 +136,7 @@ def soc():
         problem = cp.Problem(cp.Minimize(cp.norm(matrix @ u - target)), [cp.norm(u) <= 0.5, u >= 0])
         arrays = [random.normal(size=(64, *parameter.shape)) for parameter in (matrix, target)]
         weights = random.normal(size=(64, size))
-        exact = [x.numpy() for x in torch_step(Smooth(), arrays, weights)()[:2]]
+        exact = [ops.to_numpy(x) for x in torch_step(Smooth(), arrays, weights)()[:2]]
         peer = torch_step(cvxpy_layer(problem, [matrix, target], u), arrays, weights)
         node = nodes.Convex(problem, [matrix, target], [u])
         compare(f"Second-order cones, 64 of n = {size}", node, arrays, weights, "cvxpylayers", peer, exact)

@@ -39,15 +39,16 @@ def cooper_steps(model, x, y, group, count, slack):
     import cooper
     import torch
 
-    x, y = torch.tensor(x), torch.tensor(y, dtype=torch.float32)
-    members = torch.nn.functional.one_hot(torch.tensor(group), count).T * y
+    device = next(model.parameters()).device
+    x, y, group = (torch.tensor(each, device=device) for each in (x, y.astype(np.float32), group))
+    members = torch.nn.functional.one_hot(group, count).T * y
     contrast = y / y.sum() - members / members.sum(1, keepdim=True)
 
     class Problem(cooper.ConstrainedMinimizationProblem):
         def __init__(self):
             super().__init__()
             self.recalls = cooper.Constraint(
-                multiplier=cooper.multipliers.DenseMultiplier(num_constraints=count),
+                multiplier=cooper.multipliers.DenseMultiplier(num_constraints=count, device=device),
                 constraint_type=cooper.ConstraintType.INEQUALITY,
                 formulation_type=cooper.formulations.Lagrangian,
             )

@@ -39,7 +39,8 @@ def torch_model(features=10, hidden=16):
     import torch
 
     torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(features, hidden), torch.nn.ReLU(), torch.nn.Linear(hidden, 1))
+    layers = torch.nn.Linear(features, hidden), torch.nn.ReLU(), torch.nn.Linear(hidden, 1)
+    return torch.nn.Sequential(*layers).to(harness.DEVICE)
 
 
 def sandwich(backend):
@@ -80,7 +81,7 @@ def whole_adult(backend, rows=None):
     train = rates.Dataset(train.x[:rows], train.y[:rows], train.groups[:rows])
 
     def ours():
-        model = ks.MLP(hidden=())
+        model = harness.placed(ks.MLP(hidden=()), seed=0)
         return rates.fit(
             model, adult.PROBLEM, train.x, train.y, groups=train.groups, backend=backend
         ).decision_probability

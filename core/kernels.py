@@ -1,7 +1,7 @@
 """The part of a `Backend` that swaps a formula for compiled host code, where that is faster."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import attrs
 
@@ -15,12 +15,14 @@ class Kernel:
     `forward(inputs, keep)` gives the outputs, and if asked to keep them, the arrays that `backward` needs.
     `backward(inputs, kept, gradients)`, if there is one, maps the outputs' gradients to the inputs'.
     `pullback(inputs, gradients)` does that in `karush.ops`, for a compiler that cannot call the host.
+    `key` promises that these read only their arguments, and is equal for kernels that compute the same map.
     """
 
     formula: Callable[..., Sequence[Tensor]]
     forward: Callable[[Sequence[Array], bool], tuple[Sequence[Array], Sequence[Array]]]
     backward: Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], Sequence[Array]] | None = None
     pullback: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]] | None = None
+    key: Hashable = None
 
 
 class Kernels(ABC):

@@ -1,3 +1,4 @@
+import copy
 import os
 import signal
 import sys
@@ -21,9 +22,33 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where torch's tensors and new parameters go, such as cuda")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device(request):
+    """Karush's own tensors are not moved, so one that fails to follow the parameters is an error."""
+    if (chosen := request.config.getoption("--device")) == "cpu":
+        yield chosen
+        return
+    kind = type(ks.get_backend(backend="torch"))
+    make = kind.variable
+
+    def variable(self, value, trainable=True, device=None):
+        return make(self, value, trainable, device or chosen)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kind, "variable", variable)
+        yield chosen
+
+
 @pytest.fixture(params=["torch", "tensorflow"])
-def backend(request):
+def backend(request, device):
     with ks.use_backend(request.param) as chosen:
+        if request.param == "torch" and device != "cpu":
+            on_host, chosen = chosen.tensor, copy.copy(chosen)
+            chosen.tensor = lambda *given, **options: on_host(*given, **options).to(device)
         yield chosen
 
 

@@ -1,7 +1,7 @@
 """Compilation, loops and randomness on TensorFlow."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from karush.backends.tensorflow import cluster, executables, ops
+from karush.backends.tensorflow import cluster, executables
+from karush.core import noise
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Carry, Execution, Step
 from karush.core.workers import Workers
@@ -43,16 +44,7 @@ class TensorFlowExecution(Execution):
 
         return run
 
-    def uniform(self, shape: Sequence[int], seed: Tensor, like: Tensor) -> Tensor:
-        # TensorFlow's own generators give other draws under XLA than in the plain graph that several workers run.
-        places = tf.cast(tf.range(tf.reduce_prod(tf.cast(shape, tf.int64))), tf.uint64)
-        bits = _mixed(_mixed(tf.cast(ops.convert(seed, tf.int64), tf.uint64)) + places * np.uint64(0x9E3779B97F4A7C15))
-        digits = np.finfo(like.dtype.as_numpy_dtype).nmant
-        steps = tf.cast(tf.bitwise.right_shift(bits, np.uint64(64 - digits)), like.dtype)
-        return tf.reshape((steps + 0.5) * 2.0**-digits, shape)
-
-    def normal(self, shape: Sequence[int], seed: Tensor, like: Tensor) -> Tensor:
-        return tf.math.ndtri(self.uniform(shape, seed, like))
+    uniform, normal = staticmethod(noise.uniform), staticmethod(noise.normal)
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         # Keras layers share no random state: each keeps its own among the model's variables.
@@ -63,13 +55,6 @@ class TensorFlowExecution(Execution):
 
     def no_gradients(self) -> AbstractContextManager[Any]:
         return nullcontext()
-
-
-def _mixed(bits: Tensor) -> Tensor:
-    """The output function of SplitMix64."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        bits = tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, np.uint64(shift))) * np.uint64(factor)
-    return bits
 
 
 class _Compiled:

@@ -1,13 +1,16 @@
-"""Loops and randomness on torch, which runs eagerly: `torch.compile` costs more than a short fit."""
+"""Loops and randomness on torch. Nothing uses `torch.compile`, which costs more than a short fit."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from karush.backends.torch import cluster
-from karush.core.arrays import Array, Tensor
+from karush.backends.torch.loops import GraphLoop, run_eagerly
+from karush.core import noise
+from karush.core.arrays import Tensor
 from karush.core.backend import Carry, Execution, Step
 from karush.core.workers import Workers
 
@@ -19,23 +22,11 @@ class TorchExecution(Execution):
         return function
 
     def repeat(self, step: Step[Carry], capacity: int, total: int | None = None, like: Tensor = None) -> Step[Carry]:
-        device = None if like is None else like.device
+        if like is not None and like.is_cuda:
+            return GraphLoop(step, capacity, like.device)
+        return partial(run_eagerly, step, None if like is None else like.device)
 
-        def run(carry: Carry, inputs: Mapping[str, Array]) -> Carry:
-            columns = [
-                each.tolist() if each.ndim == 1 else torch.as_tensor(each, device=device) for each in inputs.values()
-            ]
-            for row in zip(*columns, strict=True):
-                carry = step(carry, dict(zip(inputs, row, strict=True)))
-            return carry
-
-        return run
-
-    def uniform(self, shape: Sequence[int], seed: Tensor, like: Tensor) -> Tensor:
-        return torch.rand(tuple(shape), **_drawing(seed, like))
-
-    def normal(self, shape: Sequence[int], seed: Tensor, like: Tensor) -> Tensor:
-        return torch.randn(tuple(shape), **_drawing(seed, like))
+    uniform, normal = staticmethod(noise.uniform), staticmethod(noise.normal)
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -55,8 +46,3 @@ class TorchExecution(Execution):
 
     def no_gradients(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
-
-
-def _drawing(seed: Tensor, like: Tensor) -> dict[str, Any]:
-    generator = torch.Generator(like.device).manual_seed(int(seed))
-    return {"generator": generator, "dtype": like.dtype, "device": like.device}

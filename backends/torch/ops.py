@@ -15,6 +15,7 @@ from torch.linalg import cholesky, diagonal, eigh, inv, slogdet
 from torch.nn.functional import silu
 from torch.special import ndtri
 
+from karush.backends.torch.executables import sent as _sent
 from karush.core.arrays import Array
 
 equal, cumulative_sum, stop_gradient, shape = torch.eq, torch.cumsum, torch.detach, Tensor.size
@@ -59,8 +60,7 @@ def asarray(value: Any, like: Tensor, name: str | None) -> Tensor:
     if isinstance(value, Tensor):
         return value if value.dtype is wanted and value.device == like.device else value.to(like.device, wanted)
     if like.is_cuda:
-        # A blocking copy of a constant would wait for all the work that is queued before it.
-        return torch.as_tensor(from_host(value), dtype=wanted).to(like.device, non_blocking=True)
+        return _sent(torch.as_tensor(from_host(value), dtype=wanted, device="cpu"), like.device)
     return torch.as_tensor(from_host(value), dtype=wanted, device=like.device)
 
 

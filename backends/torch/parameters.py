@@ -108,7 +108,7 @@ class FusedAdam(Updater):
             self._squares,
             [],
             [self._count] * len(gradients),
-            lr=self._optimizer.learning_rate if rate is None else rate,
+            lr=self._optimizer.learning_rate if rate is None else _in_float32(rate),
             beta1=0.9,
             beta2=0.999,
             weight_decay=self._optimizer.weight_decay,
@@ -124,6 +124,10 @@ class FusedAdam(Updater):
     def load_state(self, state: Sequence[Array]) -> None:
         for tensor, value in zip((self._count, *self._means, *self._squares), state, strict=True):
             tensor.copy_(ops.asarray(value, tensor, None))
+
+
+def _in_float32(rate: Tensor) -> Tensor:
+    return rate.float() if isinstance(rate, torch.Tensor) else rate
 
 
 class TorchUpdater(Updater):

@@ -43,8 +43,8 @@ def run_steps(
     _keep_the_heap()
     forward = partial(_compiled, "forward", steps, inverse)
     if backend := backend_of(inputs[0]):
-        derivatives = (None, None) if inverse else (partial(_compiled, "backward", steps), pullback)
-        return backend.run_kernel(Kernel(formula, forward, *derivatives), *inputs)
+        backward, pullback = (None, None) if inverse else (partial(_compiled, "backward", steps), pullback)
+        return backend.run_kernel(Kernel(formula, forward, backward, pullback, (*steps, inverse)), *inputs)
     return formula(*inputs) if inputs[0].size < _SMALLEST_COMPILED else forward(inputs, False)[0]
 
 

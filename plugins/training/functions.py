@@ -40,7 +40,7 @@ class FunctionProblem(Problem):
         self.variables = list(variables)
         self.inequalities, self.equalities = tuple(inequalities), tuple(equalities)
         backend = get_backend(*self.variables, *data.values())
-        self.data = {name: backend.tensor(column) for name, column in data.items()}
+        self.data = {name: self._beside_variables(backend.tensor(column)) for name, column in data.items()}
         self._terms = [("objective", objective), *inequalities.items(), *equalities.items()]
 
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
@@ -50,6 +50,9 @@ class FunctionProblem(Problem):
             proxies.append(self._scalar(name, term.proxy, batch) if isinstance(term, Proxied) else values[-1])
         true = ops.stop_gradient(ops.stack(values))
         return Evaluation(true[0], true[1:], lambda weights: ops.vecdot(weights, ops.stack(proxies)))
+
+    def _beside_variables(self, column: Tensor) -> Tensor:
+        return ops.asarray(column, self.variables[0], ops.dtype(column)) if self.variables else column
 
     def _scalar(self, name: str, function: Function, batch: Batch) -> Tensor:
         value = ops.asarray(function(batch), self.variables[0])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from karush.core.arrays import Array
+from karush.core.noise import split_mix
 
 _BLOCK = 2**16
 
@@ -21,8 +22,5 @@ def row_hashes(x: Array, keys: Array) -> Array:
 
 
 def scramble(bits: Array) -> Array:
-    """The output function of SplitMix64 (Steele, Lea and Flood, 2014)."""
-    bits = bits + np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(bits ^ (bits >> np.uint64(31)))
+    """Unsigned bits that look unrelated to these."""
+    return np.asarray(split_mix(bits.view(np.int64))).view(np.uint64)

@@ -38,10 +38,6 @@ def steps(monkeypatch):
     monkeypatch.setattr(Loop, "run", run)
     monkeypatch.setattr("karush.plugins.rates.bound._inspect", lambda *_: None)
     monkeypatch.setattr(torch, "_fused_adamw_", lambda _, gradients, *__, **___: found.update(gradients=gradients))
-    # The meta device has no generator of its own.
-    monkeypatch.setattr(
-        "karush.backends.torch.execution._drawing", lambda _, like: {"dtype": like.dtype, "device": like.device}
-    )
     yield
     problem = found["problem"]
     held = *found["state"].values(), found["total"], *found["gradients"], *problem.buffers, *problem.data.values()

@@ -1,0 +1,106 @@
+"""Replays work on a CUDA device as one graph, which spares Python's dispatch and a launch for each operation."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOST_SHARED = 16
+_CALLS_TO_REPAY = 3
+_lock = threading.RLock()
+_constants: ContextVar[tuple[list[Tensor], Any] | None] = ContextVar("karush_constants", default=None)
+"""In a capture: the tensors that its graph must keep alive, and a stream that is not being captured."""
+_shared: OrderedDict[Hashable, "Executable | int"] = OrderedDict()
+"""The most recent keys, each with its executable or its count of calls."""
+
+
+class Executable:
+    """The device's share of `function`, on copies of `inputs`. The function must have run once in `warming_up`."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+        self._graph, self._constants, device = torch.cuda.CUDAGraph(), list[Tensor](), inputs[0].device
+        with torch.inference_mode(False):
+            self.inputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in inputs]
+        token = _constants.set((self._constants, torch.cuda.current_stream(device)))
+        try:
+            with _lock, warming_up(device), _capturing(self._graph, device):
+                self.outputs = function(*self.inputs)
+        finally:
+            _constants.reset(token)
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+
+@contextmanager
+def warming_up(device: torch.device) -> Iterator[None]:
+    """Work on the stream that captures use, and with backward passes on this thread."""
+    usual, side = torch.cuda.current_stream(device), _side_stream(device)
+    with torch.cuda.stream(side), torch.autograd.set_multithreading_enabled(False):
+        side.wait_stream(usual)
+        try:
+            yield
+        finally:
+            usual.wait_stream(side)
+
+
+def sent(host: Tensor, device: torch.device) -> Tensor:
+    """A constant on the device. A blocking copy would wait for all the work that is queued before it."""
+    if (capture := _constants.get()) is None:
+        return host.to(device, non_blocking=True)
+    with torch.cuda.stream(capture[1]):
+        capture[0].append(host.to(device, non_blocking=True))
+    return capture[0][-1]
+
+
+def replayed(key: Hashable, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
+    """`function(*inputs)` with no derivative, for a function that reads only its inputs. Equal keys share a graph."""
+    device, precision = inputs[0].device, getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    key = key, torch.cuda.current_stream(device), precision, inputs[0].dtype, *[x.shape for x in inputs]
+    with _lock:
+        if torch.cuda.is_current_stream_capturing() or torch.cuda.current_stream(device) == _side_stream(device):
+            return function(*inputs)
+        known = _shared.pop(key, 0)
+        if known == _CALLS_TO_REPAY:
+            with warming_up(device):
+                function(*inputs)
+            known = Executable(function, inputs)
+        _shared[key] = known + 1 if isinstance(known, int) else known
+        if len(_shared) > _MOST_SHARED:
+            _shared.popitem(last=False)
+        if isinstance(known, Executable):
+            torch._foreach_copy_(known.inputs, inputs)
+            known.replay()
+            return [x.clone() for x in known.outputs]
+    return function(*inputs)
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.clone_state()
+    graph.capture_begin(capture_error_mode="relaxed")
+    try:
+        yield
+        graph.capture_end()
+    except BaseException:
+        with suppress(RuntimeError):
+            graph.capture_end()
+        # A capture that fails leaves the generator waiting for its end.
+        generator.graphsafe_set_state(state)
+        raise
+
+
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return _stream_of(threading.get_ident(), device)
+
+
+@cache
+def _stream_of(thread: int, device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
