@@ -1,5 +1,6 @@
 """Times nodes beside their peers, forward and backward. The peers run on torch or NumPy: none serves TensorFlow."""
 
+from contextlib import nullcontext
 from functools import partial
 
 from harness import header, options, race
@@ -97,7 +98,9 @@ def transport(samples, size, regularizations):
     import ot
 
     def sinkhorn(cost, reg, tol=1e-9):
-        return ot.solve_batch(cost, reg, method="sinkhorn", grad="autodiff", tol=tol, max_iter=10_000).plan
+        # POT makes its first scaling on torch's default device.
+        with nullcontext() if cost.is_cpu else cost.device:
+            return ot.solve_batch(cost, reg, method="sinkhorn", grad="autodiff", tol=tol, max_iter=10_000).plan
 
     points = random.random((2, samples, size, 2))
     cost, weights = (

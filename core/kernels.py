@@ -30,6 +30,10 @@ class Kernels(ABC):
     def on_host(self, x: Tensor) -> bool:
         """Whether `x` holds plain values in the host's memory: it is on no device and in no trace or transform."""
 
+    def can_read(self, x: Tensor) -> bool:
+        """Whether `x` may be checked: it is on the host, or on a device but in no trace and in no step of a fit."""
+        return self.on_host(x)
+
     @abstractmethod
     def run_kernel(self, kernel: Kernel, *inputs: Tensor) -> Sequence[Tensor]:
         """`kernel.formula(*inputs)`, with every derivative that the formula has, by the fastest route."""

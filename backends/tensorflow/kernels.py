@@ -15,6 +15,9 @@ class TensorFlowKernels(Kernels):
     def on_host(self, x: Tensor) -> bool:
         return tf.executing_eagerly() and "CPU" in getattr(x, "device", "")
 
+    def can_read(self, x: Tensor) -> bool:
+        return bool(tf.executing_eagerly())
+
     def run_kernel(self, kernel: Kernel, *inputs: Tensor) -> Sequence[Tensor]:
         if forwardprop_util.pack_tangents(list(inputs)).tangents:
             return kernel.formula(*inputs)

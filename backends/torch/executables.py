@@ -21,7 +21,7 @@ _shared: OrderedDict[Hashable, "Executable | int"] = OrderedDict()
 
 
 class Executable:
-    """The device's share of `function`, on copies of `inputs`. The function must have run once in `warming_up`."""
+    """The device's share of `function`, on copies of `inputs`. The function must have run before."""
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
         self._graph, self._constants, device = torch.cuda.CUDAGraph(), list[Tensor](), inputs[0].device
@@ -29,25 +29,13 @@ class Executable:
             self.inputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in inputs]
         token = _constants.set((self._constants, torch.cuda.current_stream(device)))
         try:
-            with _lock, warming_up(device), _capturing(self._graph, device):
+            with _lock, _capturing(self._graph, device):
                 self.outputs = function(*self.inputs)
         finally:
             _constants.reset(token)
 
     def replay(self) -> None:
         self._graph.replay()
-
-
-@contextmanager
-def warming_up(device: torch.device) -> Iterator[None]:
-    """Work on the stream that captures use, and with backward passes on this thread."""
-    usual, side = torch.cuda.current_stream(device), _side_stream(device)
-    with torch.cuda.stream(side), torch.autograd.set_multithreading_enabled(False):
-        side.wait_stream(usual)
-        try:
-            yield
-        finally:
-            usual.wait_stream(side)
 
 
 def sent(host: Tensor, device: torch.device) -> Tensor:
@@ -61,15 +49,13 @@ def sent(host: Tensor, device: torch.device) -> Tensor:
 
 def replayed(key: Hashable, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
     """`function(*inputs)` with no derivative, for a function that reads only its inputs. Equal keys share a graph."""
+    if torch.cuda.is_current_stream_capturing():
+        return function(*inputs)
     device, precision = inputs[0].device, getattr(torch.backends.cuda.matmul, "fp32_precision", None)
     key = key, torch.cuda.current_stream(device), precision, inputs[0].dtype, *[x.shape for x in inputs]
     with _lock:
-        if torch.cuda.is_current_stream_capturing() or torch.cuda.current_stream(device) == _side_stream(device):
-            return function(*inputs)
         known = _shared.pop(key, 0)
         if known == _CALLS_TO_REPAY:
-            with warming_up(device):
-                function(*inputs)
             known = Executable(function, inputs)
         _shared[key] = known + 1 if isinstance(known, int) else known
         if len(_shared) > _MOST_SHARED:
@@ -84,23 +70,23 @@ def replayed(key: Hashable, function: Callable[..., Sequence[Tensor]], *inputs: 
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
     generator = torch.cuda.default_generators[device.index]
-    state = generator.clone_state()
-    graph.capture_begin(capture_error_mode="relaxed")
-    try:
-        yield
-        graph.capture_end()
-    except BaseException:
-        with suppress(RuntimeError):
+    state, stream = generator.clone_state(), _capture_stream(device)
+    with torch.cuda.stream(stream), torch.autograd.set_multithreading_enabled(False):
+        # cuBLAS keeps a workspace for each thread and stream, which must not lie in one graph's memory.
+        ones = torch.ones((2, 2), device=device)
+        torch.addmm(ones[0], ones, ones) @ ones
+        graph.capture_begin(capture_error_mode="relaxed")
+        try:
+            yield
             graph.capture_end()
-        # A capture that fails leaves the generator waiting for its end.
-        generator.graphsafe_set_state(state)
-        raise
-
-
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return _stream_of(threading.get_ident(), device)
+        except BaseException:
+            with suppress(RuntimeError):
+                graph.capture_end()
+            # A capture that fails leaves the generator waiting for its end.
+            generator.graphsafe_set_state(state)
+            raise
 
 
 @cache
-def _stream_of(thread: int, device: torch.device) -> torch.cuda.Stream:
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

@@ -7,6 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from karush.backends.torch.executables import replayed
+from karush.backends.torch.loops import stepping
 from karush.core.arrays import Array, Tensor
 from karush.core.kernels import Kernel, Kernels
 
@@ -17,6 +18,11 @@ _MOST_REPLAYED_ENTRIES = 2**17
 class TorchKernels(Kernels):
     def on_host(self, x: Tensor) -> bool:
         return _are_plain([x]) and x.is_cpu
+
+    def can_read(self, x: Tensor) -> bool:
+        if not _are_plain([x]) or x.is_meta:
+            return False
+        return x.is_cpu or not (stepping.get() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
     def run_kernel(self, kernel: Kernel, *inputs: Tensor) -> Sequence[Tensor]:
         is_plain = _are_plain(inputs) and {x.dtype for x in inputs} in ({torch.float32}, {torch.float64})

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from karush.backends.torch.executables import Executable, warming_up
+from karush.backends.torch.executables import Executable
 from karush.core.arrays import Array
 from karush.core.backend import Step
 
@@ -18,6 +19,8 @@ _STATELESS_PACKAGES = {"karush", "torch", "numpy", "attr", "attrs", *sys.stdlib_
 _STATEFUL_MODULES = ("torch.optim", "torch.distributed", "torch._dynamo", "torch.nn.parallel", "torch.jit")
 _TRIES = 2
 """The first step in a process may also run imports."""
+stepping = ContextVar("karush_stepping", default=False)
+"""Whether a fit's steps are being queued on a device, which they must not wait for."""
 
 
 def run_eagerly(step: Step[Any], device: torch.device | None, carry: Any, inputs: Mapping[str, Array]) -> Any:
@@ -36,11 +39,18 @@ class GraphLoop:
         self._executable: Executable | None = None
 
     def __call__(self, carry: Any, inputs: Mapping[str, Array]) -> Any:
+        token = stepping.set(True)
+        try:
+            return self._run(carry, inputs)
+        finally:
+            stepping.reset(token)
+
+    def _run(self, carry: Any, inputs: Mapping[str, Array]) -> Any:
         if self._watch.is_outdated() if self._executable else self._tries < _TRIES:
             self._tries += 1
             self._watch, self._executable = _Watch(), None
             first = {name: rows[:1] for name, rows in inputs.items()}
-            with warming_up(self._device), self._watch.watching():
+            with self._watch.watching():
                 carry = run_eagerly(self._step, self._device, carry, first)
             inputs = {name: rows[1:] for name, rows in inputs.items()}
             if self._watch.can_replay and all(isinstance(x, Tensor) and x.is_cuda for x in tree_leaves(carry)):
@@ -87,7 +97,8 @@ class _Watch:
         usual = sys.getprofile()
         sys.setprofile(usual or self._note)
         try:
-            yield
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
         finally:
             sys.setprofile(usual)
         self._settings = self._current_settings()

@@ -24,7 +24,7 @@ from karush.plugins.flows.conditioner import Factory
 from karush.plugins.flows.fitting import Likelihood, Placement, train
 from karush.plugins.flows.rows import Rows, canonical, counted, given, hold_out, without_copies
 from karush.plugins.flows.table_model import TableModel
-from karush.plugins.models.inputs import Names, host, in_blocks, names_of, row_weights, table
+from karush.plugins.models.inputs import Names, host, names_of, row_weights, table
 from karush.plugins.training.lazy import is_lazy
 from karush.plugins.training.sampling import representative
 from karush.plugins.training.workers import alone, together
@@ -98,27 +98,25 @@ class SplineFlow(Flow, Saveable):
 
     def to_latent(self, x: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
         """z and log |det dz/dx|. Discrete columns pass through as they are, and condition the rest."""
-        z, log_det = in_blocks(partial(self.ready(x).transform, inverse=False), *self.checked(x, context))
+        z, log_det = self.ready(x).map_rows(partial(TableModel.transform, inverse=False), *self.checked(x, context))
         return z, log_det
 
     def from_latent(self, z: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
-        x, log_det = in_blocks(partial(self.ready(z).transform, inverse=True), *self.checked(z, context))
+        x, log_det = self.ready(z).map_rows(partial(TableModel.transform, inverse=True), *self.checked(z, context))
         return x, log_det
 
     def log_prob(self, x: Tensor, context: Tensor = None) -> Tensor:
         """log p(x) for each row. See `log_prob_is_bound`."""
         x, context = self.checked(x, context)
-        model = self.ready(x).suited_to(x)
-        return in_blocks(lambda *block: [model.log_prob(*block)], x, context)[0]
+        return self.ready(x).map_rows(lambda model, *block: [model.log_prob(*block)], x, context)[0]
 
     def sample(self, rows: int, *, context: Array | None = None, seed: int | None = None) -> Array:
         """New rows, in float64. `context` has one row for each, or one for all."""
         check_count("rows", rows, least=0)
-        model, random = self.ready().suited_to(np.empty((rows, 0))), np.random.default_rng(seed)
+        model = self.ready()
         like = np.zeros((rows, 0), ops.dtype(self.parameters()[0]))
         wanted = self._context(None if context is None else host(context), like)
-        samples: Array = in_blocks(lambda block: [model.sample(block, random)], like if wanted is None else wanted)[0]
-        return samples
+        return model.sample(like if wanted is None else wanted, np.random.default_rng(seed))
 
     def is_outlier(self, x: Tensor, false_alarm_rate: float = 0.05, *, context: Tensor = None) -> Array:
         """Which rows have a density that only this share of held-out rows fell to. A NaN or infinite cell counts."""

@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 import attrs
@@ -16,9 +18,10 @@ from karush.plugins.flows.columns import Layout
 from karush.plugins.flows.discrete import Discrete
 from karush.plugins.flows.layers import map_columns
 from karush.plugins.flows.standardise import Standardise
-from karush.plugins.models.inputs import BLOCK_ROWS, in_blocks
+from karush.plugins.models.inputs import BLOCK_ROWS, in_blocks, on_host
 
 _LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
+_DEVICE_CELLS = 2**20
 _POINTS = 8
 """How many points of a cell estimate its probability."""
 
@@ -59,12 +62,17 @@ class TableModel(Module):
             given = self._given(x[rows].T, None if context is None else context[rows])
             self.body.prepare(self._standard(x[rows].T, None)[0].T, given)
 
-    def suited_to(self, x: Tensor) -> Self:
-        """For many NumPy rows, a copy that holds arrays, so that each variable leaves its framework only once."""
-        if ops.is_tensor(x) or len(x) <= 2 * BLOCK_ROWS:
-            return self
-        arrays = {id(variable): ops.to_numpy(variable) for variable in self.variables().values()}
-        return copy.deepcopy(self, {**arrays, id(self.backend): self.backend, id(self.layout): self.layout})
+    def map_rows(self, function: Callable[..., Sequence[Tensor]], *columns: Tensor) -> list[Tensor]:
+        """`function(model, *block)` on blocks of the rows. NumPy rows are sent to the device of the parameters."""
+        if ops.is_tensor(columns[0]) or (device := self._on_device()) is None:
+            return in_blocks(partial(function, self._suited_to(columns[0])), *columns)
+
+        def there(*block: Array | None) -> list[Array]:
+            sent = (None if each is None else ops.asarray(each, device, ops.dtype(each)) for each in block)
+            return list(map(ops.to_numpy, function(self, *sent)))
+
+        with get_backend(device).no_gradients():
+            return in_blocks(there, *columns, rows=self._device_rows)
 
     def noise(self, x: Tensor, seed: Tensor = None) -> Tensor:
         """Noise for the rows `x`, if they need any. Without a seed it is evenly spread, and the same each time."""
@@ -113,13 +121,41 @@ class TableModel(Module):
 
     def sample(self, context: Array, random: np.random.Generator) -> Array:
         """A row in float64 for each row of `context`, which may have no columns. The layers run in its dtype."""
+        if (device := self._on_device()) is None:
+            model = self._suited_to(context)
+            return np.asarray(in_blocks(lambda block: [model._draw(block, random, None)], context)[0])
+        with get_backend(device).no_gradients():
+            drawn = in_blocks(lambda block: [self._draw(block, random, device)], context, rows=self._device_rows)
+        return np.asarray(drawn[0])
+
+    def _draw(self, context: Array, random: np.random.Generator, device: Tensor) -> Array:
         one_hot = self.discrete.sample(context, random) if self.discrete else context[:, :0]
-        numeric = random.standard_normal((len(self.layout.numeric), len(context)), context.dtype)
-        if self.standardise and self.body:
-            given = np.hstack([one_hot, context])
-            standard = map_columns(self.body, numeric, given if given.shape[1] else None, inverse=True)[0]
-            numeric = self.standardise.restore(standard.astype(float))
-        return self.layout.valid_rows(numeric, one_hot)
+        shape = len(self.layout.numeric), len(context)
+        if not (self.standardise and self.body):
+            return self.layout.valid_rows(np.empty(shape), one_hot)
+        if device is None:
+            z = random.standard_normal(shape, context.dtype)
+        else:
+            z = get_backend(device).normal(shape, random.integers(2**63), ops.asarray(0, device, "float64"))
+        z, given = ops.astype(z, ops.dtype(context)), np.hstack([one_hot, context])
+        standard = map_columns(self.body, z, ops.asarray(given, z) if given.shape[1] else None, inverse=True)[0]
+        return self.layout.valid_rows(ops.to_numpy(self.standardise.restore(ops.astype(standard, "float64"))), one_hot)
+
+    def _on_device(self) -> Tensor:
+        """A variable, if they are not on the host."""
+        variable = next(iter((self.standardise or self).variables().values()), None)
+        return None if on_host(variable) else variable
+
+    @property
+    def _device_rows(self) -> int:
+        return max(_DEVICE_CELLS // len(self.layout.columns), 1)
+
+    def _suited_to(self, x: Tensor) -> Self:
+        """For many NumPy rows, a copy that holds arrays, so that each variable leaves its framework only once."""
+        if ops.is_tensor(x) or len(x) <= 2 * BLOCK_ROWS:
+            return self
+        arrays = {id(variable): ops.to_numpy(variable) for variable in self.variables().values()}
+        return copy.deepcopy(self, {**arrays, id(self.backend): self.backend, id(self.layout): self.layout})
 
     def _beside(self, given: Tensor, standard: Tensor) -> Tensor:
         if not self.discrete:

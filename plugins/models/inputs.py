@@ -146,14 +146,14 @@ def _on_numpy(x: Tensor) -> Values:
     return x if is_lazy(x) else ops.to_numpy(x)
 
 
-def in_blocks(function: Callable[..., Sequence[Tensor]], *columns: Tensor) -> list[Tensor]:
+def in_blocks(function: Callable[..., Sequence[Tensor]], *columns: Tensor, rows: int = BLOCK_ROWS) -> list[Tensor]:
     """Apply a row-wise function to blocks that fit in the cache. Traces and devices get all rows at once."""
     first = columns[0]
-    if not on_host(first) or first.shape[0] <= BLOCK_ROWS:
+    if not on_host(first) or first.shape[0] <= rows:
         return list(function(*(np.asarray(each) if is_lazy(each) else each for each in columns)))
     # Once glibc has freed a chunk this large it keeps its heap, and stops paging in each block's arrays anew.
     np.empty(2**24, np.uint8)
-    pieces = [_pieces(column, range(0, first.shape[0], BLOCK_ROWS)) for column in columns]
+    pieces = [_pieces(column, range(0, first.shape[0], rows)) for column in columns]
     results = [function(*block) for block in zip(*pieces, strict=True)]
     return [ops.concat(parts) for parts in zip(*results, strict=True)]
 

@@ -83,7 +83,7 @@ def test_tensors_come_back_as_they_went_in(classifier):
     x = xor(5, 1)[0]
     for method in (classifier.predict, classifier.variance, classifier.log_prob, classifier.latent):
         result = method(classifier.backend.tensor(x, "float32"))
-        assert (ks.get_backend(result), ops.dtype(result)) == (classifier.backend, "float32")
+        assert (ks.get_backend(result).name, ops.dtype(result)) == (classifier.backend.name, "float32")
         np.testing.assert_allclose(ops.to_numpy(result), method(x), atol=1e-3)
     assert classifier.predict(x[:0]).shape == (0,)
 

@@ -61,7 +61,7 @@ def test_the_kernel_equals_the_formula_on_every_backend(backend, inverse, bins):
     arrays = case(bins=bins)
     compiled = steps_kernel.forward([Step(0, 0)], inverse, arrays, keep=False)[0]
     for ours, expected in zip(spline.formula(*map(backend.tensor, arrays), inverse=inverse), compiled, strict=True):
-        np.testing.assert_allclose(ours, expected, atol=1e-10)
+        np.testing.assert_allclose(ops.to_numpy(ours), expected, atol=1e-10)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-11), ("float32", 2e-4)])
@@ -70,7 +70,7 @@ def test_the_conditioner_in_the_kernel_equals_autodiff(backend, sizes, dtype, to
     arrays = conditioned(*sizes, dtype=dtype)
     ours = *spline.spline(*map(backend.tensor, arrays)), *gradients(backend, arrays)
     for found, expected in zip(ours, by_autodiff(arrays), strict=True):
-        np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max(initial=1))
+        np.testing.assert_allclose(ops.to_numpy(found), expected, atol=tolerance * np.abs(expected).max(initial=1))
 
 
 @pytest.mark.parametrize(("features", "context"), [(1, 0), (3, 2)])

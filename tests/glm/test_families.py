@@ -27,11 +27,11 @@ def test_moments_and_likelihood_match_scipy(backend, name):
     family, expected = FAMILIES[name]
     y = expected.rvs(random_state=0).astype(float)
     eta = backend.tensor(ETA)
-    np.testing.assert_allclose(family.mean(eta), expected.mean())
-    np.testing.assert_allclose(family.variance(eta), expected.var())
+    np.testing.assert_allclose(ops.to_numpy(family.mean(eta)), expected.mean())
+    np.testing.assert_allclose(ops.to_numpy(family.variance(eta)), expected.var())
     log_density = getattr(expected.dist, "pmf", None) and expected.logpmf(y)
     np.testing.assert_allclose(
-        family.log_likelihood(eta, y), expected.logpdf(y) if log_density is None else log_density
+        ops.to_numpy(family.log_likelihood(eta, y)), expected.logpdf(y) if log_density is None else log_density
     )
 
 
@@ -90,7 +90,7 @@ def test_extreme_predictors_give_finite_likelihoods(backend, family, dtype):
 )
 def test_extreme_values_are_right_in_float32(backend, family, eta, y, expected):
     eta, y = (backend.tensor([each], "float32") for each in (eta, y))
-    np.testing.assert_allclose(family.log_likelihood(eta, y), expected, rtol=1e-6, atol=1e-9)
+    np.testing.assert_allclose(ops.to_numpy(family.log_likelihood(eta, y)), expected, rtol=1e-6, atol=1e-9)
 
 
 @pytest.mark.parametrize("name", [name for name in ks.available("link") if name != "power"])

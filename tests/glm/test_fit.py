@@ -157,7 +157,7 @@ def test_a_result_is_saved_and_loaded(counts, family, tmp_path):
 def test_a_tensor_in_gives_a_differentiable_tensor(counts, backend):
     result, x = glm.fit(*counts, "poisson"), backend.tensor(counts[0][:4])
     slopes = backend.vjp(result.predict, [x], backend.tensor(np.ones(4)))[0]
-    np.testing.assert_allclose(slopes, result.predict(counts[0][:4])[:, None] * result.coefficients)
+    np.testing.assert_allclose(ks.ops.to_numpy(slopes), result.predict(counts[0][:4])[:, None] * result.coefficients)
 
 
 def test_the_fit_loads_no_framework():

@@ -58,8 +58,10 @@ def test_a_redundant_equality_in_float32_changes_nothing(backend):
     A, Q, q = np.concatenate([A, A.sum(1, keepdims=True) / 3], 1), np.eye(4, dtype="float32"), normal(1, 5, 4)
     b = np.matvec(A, normal(2, 5, 4))
     full, short = {"A": backend.tensor(A, "float32"), "b": b}, {"A": A[:, :2], "b": b[:, :2]}
-    np.testing.assert_allclose(QP(Q, q, **full), QP(Q, q, **short), atol=1e-5)
-    np.testing.assert_allclose(*(QP.jacobian(Q, q, **each, argument="q") for each in (full, short)), atol=1e-5)
+    np.testing.assert_allclose(ops.to_numpy(QP(Q, q, **full)), QP(Q, q, **short), atol=1e-5)
+    np.testing.assert_allclose(
+        *(ops.to_numpy(QP.jacobian(Q, q, **each, argument="q")) for each in (full, short)), atol=1e-5
+    )
 
 
 def test_constraints_may_conflict_by_their_rounding_and_no_more():

@@ -45,7 +45,9 @@ def test_dropout_and_batch_norm(backend, tmp_path):
     best = classifier.reselect("best")
     assert type(best.model) is type(model)
     assert best.model is not model
-    np.testing.assert_array_equal(ops.to_numpy(best.model(backend.tensor(X, "float32")))[:, 0] > 0, best.predict(X))
+    np.testing.assert_array_equal(
+        ops.to_numpy(best.model(ks.get_backend().tensor(X, "float32")))[:, 0] > 0, best.predict(X)
+    )
 
     classifier.save(path := tmp_path / "own.karush")
     np.testing.assert_array_equal(ks.load(path, architecture=network(backend)).predict(X), decided)

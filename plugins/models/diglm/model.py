@@ -62,7 +62,7 @@ class DIGLM(Module, Saveable):
         model, head = self.ready(x)
         x = self.flow.checked(x)[0]
         offset = inputs.row_offset(offset, x, self.family, self.has_offset)
-        return inputs.in_blocks(lambda rows, known: [head(model.encode(rows), known, rows)], x, offset)[0]
+        return model.map_rows(lambda own, rows, known: [head(own.encode(rows), known, rows)], x, offset)[0]
 
     def predict(self, x: Tensor, *, offset: Tensor = None) -> Tensor:
         """The mean of y: for Bernoulli the chance of a 1, and for classes a column of chances for each."""
@@ -77,8 +77,7 @@ class DIGLM(Module, Saveable):
 
     def latent(self, x: Tensor) -> Tensor:
         """The latent codes, with a column for each numeric column of x."""
-        model = self.ready(x)[0]
-        return inputs.in_blocks(lambda rows: [model.encode(rows).z], self.flow.checked(x)[0])[0]
+        return self.ready(x)[0].map_rows(lambda model, rows: [model.encode(rows).z], self.flow.checked(x)[0])[0]
 
     def log_prob(self, x: Tensor) -> Tensor:
         """log p(x). It is a lower bound where `flow.log_prob_is_bound` says so."""

@@ -89,7 +89,7 @@ class Quantity:
         if self.kind == "date":
             unit, per_day = ("D", 1) if (values == values.round()).all() else ("s", 86400)
             moments = (values * per_day).round().astype(np.int64).astype(f"datetime64[{unit}]")
-            return np.where(missing, np.datetime64("NaT"), moments)
+            return np.where(missing, np.datetime64("NaT", "D"), moments)
         whole = not missing.any() and ((values == values.round()) & (abs(values) < 2**53)).all()
         return values.astype(np.int64) if whole else np.where(missing, np.nan, values)
 
