@@ -10,7 +10,7 @@ from karush.plugins.rates.program import Program, ratio
 
 @attrs.frozen(eq=False, kw_only=True)
 class Variants:
-    """Copies of snapshots with `shifts` added to their scores."""
+    """Copies of snapshots with `shifts` added to their scores: a number each, or a row with one for each class."""
 
     origins: Array
     shifts: Array
@@ -52,12 +52,10 @@ class RateCandidates(Candidates):
     def tightened(self, margins: Array) -> "RateCandidates":
         return self.of(self.program, self.numerators, self.denominators, margins)
 
-    def with_variants(self) -> "RateCandidates":
+    def with_variants(self, variants: Variants) -> "RateCandidates":
         """The snapshots, followed by their variants."""
-        if self.variants is None:
-            return self
-        numerators = np.concatenate([self.numerators, self.variants.numerators])
-        return self.of(self.program, numerators, np.concatenate([self.denominators, self.variants.denominators]))
+        numerators = np.concatenate([self.numerators, variants.numerators])
+        return self.of(self.program, numerators, np.concatenate([self.denominators, variants.denominators]))
 
     def mix(self, weights: Array) -> tuple[float, Array]:
         values = ratio(weights @ self.numerators, weights @ self.denominators)

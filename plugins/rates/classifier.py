@@ -68,7 +68,7 @@ class Classifier(Saveable):
         return list(zip(mixture.weights.tolist(), models, strict=True))
 
     @property
-    def shifts(self) -> list[float]:
+    def shifts(self) -> list[float | Array]:
         """What each of the `members` adds to its model's scores. It is 0 wherever the model's bias could take it."""
         return [self._mixture.scorer.shift(member) for member in self._mixture.members]
 
@@ -77,7 +77,7 @@ class Classifier(Saveable):
         """The one snapshot that makes every decision, as a copy of the model that was passed in."""
         if (count := len(self._mixture.weights)) > 1:
             raise InputError(f"This classifier mixes {count} snapshots. Use reselect('best').model, or members.")
-        if self.shifts[0]:
+        if np.any(self.shifts[0]):
             raise InputError("This classifier shifts its model's scores. Use reselect('best').model.")
         return self.members[0][1]
 

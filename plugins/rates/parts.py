@@ -41,6 +41,11 @@ class Parts:
     certifying: Rows | None
     provenance: Provenance
 
+    @property
+    def binding(self) -> list[Program]:
+        """The rows on which the constraints must hold. The selector follows the last."""
+        return [self.checked, *([self.validation] if self.validation else [])]
+
     @classmethod
     def of(
         cls,

@@ -18,6 +18,7 @@ from karush.core.storage import Record
 from karush.plugins.rates.expressions import Criterion
 from karush.plugins.rates.rows import Dataset, Rows, read_rows
 from karush.plugins.rates.scoring import criterion_value, decide, output_with, score
+from karush.plugins.training.lazy import Values, lazily
 from karush.plugins.training.networks import as_network, assign_values, current_values, holding
 from karush.plugins.training.sampling import representative
 from karush.plugins.training.spool import positions
@@ -49,8 +50,8 @@ class Scorer(ABC):
     def model(self, values: Snapshot, alone: bool) -> Any:
         """What a candidate stands for. If it is `alone`, this may be the model that was passed in."""
 
-    def shift(self, values: Snapshot) -> float:
-        """What a candidate adds to the scores of its `model`."""
+    def shift(self, values: Snapshot) -> float | Array:
+        """What a candidate adds to the scores of its `model`. With more than two classes, it may differ by class."""
         return 0.0
 
     @abstractmethod
@@ -88,7 +89,7 @@ class NetworkScorer(Scorer):
         backend = get_backend(model)
         network = as_network(model, example, backend, like=backend.tensor(values[0]))
         saved, own = ([np.shape(each) for each in side] for side in (values, current_values(network)))
-        if saved not in (own, [*own, ()]):
+        if saved not in (own, [*own, ()], [*own, classes.shape]):
             raise InputError(f"its parameters have the shapes {saved!r:.200}, but the architecture has {own!r:.200}.")
         assign_values(network, values[: len(own)])
         network.refresh()
@@ -105,8 +106,15 @@ class NetworkScorer(Scorer):
     def size(self) -> int:
         return len(self.network.variables) + len(self.network.buffers)
 
-    def shift(self, values: Snapshot) -> float:
-        return float(values[-1]) if len(values) > self.size else 0.0
+    def shift(self, values: Snapshot) -> float | Array:
+        if len(values) == self.size:
+            return 0.0
+        return values[-1] if np.ndim(values[-1]) else float(values[-1])
+
+    def scores(self, values: Snapshot, rows: Rows) -> Values:
+        """Without the candidate's shift."""
+        with holding(self.network, values[: self.size]):
+            return score(self.network, rows.x, len(self.classes))
 
     def decide(self, values: Snapshot, rows: Rows, chosen: Array | None = None) -> Array:
         def scores_of(places: Array | None) -> Array:
@@ -124,7 +132,8 @@ class NetworkScorer(Scorer):
 
     def criteria(self, values: Snapshot, rows: Rows, criteria: Sequence[Criterion]) -> list[float]:
         with holding(self.network, values[: self.size]):
-            scores = score(self.network, rows.x, len(self.classes)).astype(float) + self.shift(values)
+            unshifted = score(self.network, rows.x, len(self.classes))
+            scores = lazily(lambda block: block.astype(float) + self.shift(values), unshifted)
             return [criterion_value(criterion, self.network, rows, scores) for criterion in criteria]
 
     def model(self, values: Snapshot, alone: bool) -> Any:
@@ -153,10 +162,10 @@ class NetworkScorer(Scorer):
         return output_with(self.network, values[: self.size], self.example)
 
 
-def _near_ties(scores: Array, shift: float) -> Array:
+def _near_ties(scores: Array, shift: float | Array) -> Array:
     top = None if scores.ndim == 1 else np.partition(scores, -2, 1)
     gaps = np.abs(scores) if top is None else top[:, -1] - top[:, -2]
-    scale = 1 + abs(shift) if top is None else 1 + np.abs(top[:, -1])
+    scale = 1 + float(np.abs(shift).max()) + (0 if top is None else np.abs(top[:, -1]))
     # Many exact ties come from the model's structure, and not from rounding.
     is_structural = (gaps == 0) & (np.count_nonzero(gaps == 0) > _MOST_EXACT_TIES)
     return np.flatnonzero((gaps < _NEAR_TIE * np.finfo(scores.dtype).eps * scale) & ~is_structural)

@@ -1,6 +1,8 @@
 """From a solver's run to a classifier whose drawn decisions meet the constraints too."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import chain
 
 import attrs
 import numpy as np
@@ -10,7 +12,8 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.selector import TOLERANCE, CandidateSelector
 from karush.core.solver import Run, Snapshot
-from karush.plugins.rates.candidates import RateCandidates
+from karush.plugins.rates.candidates import RateCandidates, Variants
+from karush.plugins.rates.class_shifts import find_shifts
 from karush.plugins.rates.classifier import Classifier, verdict_on
 from karush.plugins.rates.criteria import ignores_threshold
 from karush.plugins.rates.mixture import Mixture
@@ -18,7 +21,7 @@ from karush.plugins.rates.parts import Parts
 from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.program import ratio
 from karush.plugins.rates.salting import salted
-from karush.plugins.rates.scorers import Scorer
+from karush.plugins.rates.scorers import NetworkScorer, Scorer
 from karush.plugins.selectors.best import Best
 
 _ROUNDS = 6
@@ -40,7 +43,7 @@ class Attempt:
         return float(self.shortfall.max(initial=TOLERANCE))
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Selection:
     problem: RateProblem
     scorer: Scorer
@@ -56,8 +59,9 @@ class Selection:
     def choose(self, given: str | CandidateSelector) -> tuple[RateCandidates, Attempt]:
         selector = registry.resolve("selector", given, CandidateSelector)
         tried = []
-        for candidates, snapshots in self._offers(selector):
-            for attempt in self._attempts(selector, candidates, snapshots):
+        for candidates, snapshots, proven in self._offers(selector):
+            singles = (self._try(np.eye(1, len(snapshots), index)[0], snapshots) for index in proven)
+            for attempt in chain(self._attempts(selector, candidates, snapshots), singles):
                 if attempt.worst <= TOLERANCE:
                     return candidates, self._or_single(selector, candidates, snapshots, attempt)
                 tried.append((candidates, attempt))
@@ -78,20 +82,43 @@ class Selection:
             reselect=self.classifier,
         )
 
-    def _offers(self, selector: CandidateSelector) -> Iterator[tuple[RateCandidates, list[Snapshot]]]:
+    def _offers(self, selector: CandidateSelector) -> Iterator[tuple[RateCandidates, list[Snapshot], list[int]]]:
+        """Candidates, their snapshots, and those to try by themselves if the selector's choices fail."""
         candidates = self.run.candidates
         if not isinstance(candidates, RateCandidates):
             raise InputError("The solver must build its candidates with the problem's own `candidates` method.")
         snapshots: list[Snapshot] = [snapshot[: self.size] for snapshot in self.run.snapshots]
         # The best single candidate is used as a model by itself, so its shift has to fit into the model.
         is_wanted = selector.takes_variants and not (isinstance(selector, Best) and self.bias is None)
-        variants = candidates.variants if is_wanted else None
-        # If the objective cannot tell a useless threshold from a good one, shifting is a last resort.
-        if variants is None or ignores_threshold(candidates.program.criteria):
-            yield candidates, snapshots
+        variants, is_binary = candidates.variants if is_wanted else None, len(self.scorer.classes) == 2
+        # Shifting is a last resort if it takes a search, or if the objective cannot tell a useless threshold.
+        if variants is None or not is_binary or ignores_threshold(candidates.program.criteria):
+            yield candidates, snapshots, []
         if variants is not None:
+            variants = variants if is_binary else self._class_variants
             pairs = zip(variants.origins, variants.shifts, strict=True)
-            yield candidates.with_variants(), snapshots + [_shifted(snapshots[at], self.bias, by) for at, by in pairs]
+            shifted = [_shifted(snapshots[at], self.bias, by) for at, by in pairs]
+            # The selector sees one set of rows, while the search's best has met the constraints on all of them.
+            yield candidates.with_variants(variants), snapshots + shifted, [] if is_binary else [len(snapshots)]
+
+    @cached_property
+    def _class_variants(self) -> Variants:
+        """Snapshots with a shift for each class, best first. The closest to feasible are searched first."""
+        assert isinstance(self.scorer, NetworkScorer)
+        order = np.argsort(np.maximum(self.run.candidates.violations, 0).sum(1), kind="stable")
+        snapshots = {index: self.run.snapshots[index][: self.size] for index in order.tolist()}
+        programs = self.parts.binding
+        found = find_shifts(self.scorer, snapshots, programs, self.margins, np.random.default_rng(self.seed))
+        singles = [
+            Mixture(self.scorer, [_shifted(snapshots[each.origin], self.bias, each.by_class)], np.ones(1))
+            for each in found
+        ]
+        numerators, denominators = programs[-1].counts(
+            np.array([single.tables(programs[-1])[0] for single in singles]),
+            np.array([single.criteria(programs[-1]) for single in singles]),
+        )
+        origins, shifts = np.array([each.origin for each in found]), np.array([each.by_class for each in found])
+        return Variants(origins=origins, shifts=shifts, numerators=numerators, denominators=denominators)
 
     def _attempts(
         self, selector: CandidateSelector, candidates: RateCandidates, snapshots: Sequence[Snapshot]
@@ -138,7 +165,7 @@ class Selection:
         return weights, tightened.margins
 
     def _try(self, weights: Array, snapshots: Sequence[Snapshot]) -> Attempt:
-        programs = [self.parts.checked, *([self.parts.validation] if self.parts.validation else [])]
+        programs = self.parts.binding
         mixture = Mixture(
             self.scorer, [snapshots[index] for index in np.flatnonzero(weights).tolist()], weights[weights > 0]
         )
@@ -158,10 +185,10 @@ def _select(selector: CandidateSelector, candidates: RateCandidates) -> Array:
     return np.asarray(weights / weights.sum())
 
 
-def _shifted(snapshot: Snapshot, bias: int | None, shift: float) -> Snapshot:
+def _shifted(snapshot: Snapshot, bias: int | None, shift: float | Array) -> Snapshot:
     """With two outputs, the score is the second minus the first."""
     if bias is None:
         return [*snapshot, np.array(shift)]
     moved = np.array(snapshot[bias])
-    moved.reshape(-1)[-1] += shift
+    moved.reshape(-1)[-np.size(shift) :] += shift
     return [*snapshot[:bias], moved, *snapshot[bias + 1 :]]
