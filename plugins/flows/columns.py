@@ -10,11 +10,11 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_choice, unknown
 from karush.plugins.models.inputs import Names, column_label
+from karush.plugins.training.sampling import MOST_LEVELS
 
 DISCRETE = ("binary", "categorical", "constant")
 INFLATED = ("zero_inflated", "inflated")
 KINDS = ("continuous", "rounded", "integer", *INFLATED, *DISCRETE)
-MOST_LEVELS = 4096
 _MOST_INFERRED_LEVELS = 32
 _FEWEST_REPEATS = 10
 _FEW_LEVELS = 8

@@ -11,7 +11,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import backend_of
 from karush.core.errors import InputError
 from karush.core.glm import GLM
-from karush.plugins.training.lazy import Lazy, Values, blocks, filled, first_true, is_lazy, lazily
+from karush.plugins.training.lazy import Lazy, Values, filled, first_not_finite, first_true, is_lazy, lazily
 from karush.plugins.training.streams import is_stream
 
 BLOCK_ROWS = 4000
@@ -32,6 +32,11 @@ def names_of(x: object) -> tuple[str, ...] | None:
     """The column names of a data frame."""
     columns = getattr(x, "columns", None)
     return tuple(columns) if columns is not None and all(isinstance(name, str) for name in columns) else None
+
+
+def with_columns(frame: Any, names: Sequence[str]) -> Any:
+    """These columns of a data frame, or of a `Lazy` that was made from one, in this order."""
+    return frame[:, [*map(frame.columns.index, names)]] if is_lazy(frame) else frame[list(names)]
 
 
 def numbers(name: str, values: Any) -> Tensor:
@@ -58,7 +63,7 @@ def table(x: Any, features: int | None, names: Names = None, *, name: str = "x",
     if names is not None and (given := names_of(x)) and given != tuple(names):
         if missing := [column for column in names if column not in given]:
             raise InputError(f"{name} lacks the column {missing[0]!r}. It has: {', '.join(given[:20])}.")
-        x = x[:, [*map(given.index, names)]] if is_lazy(x) else x[list(names)]
+        x = with_columns(x, names)
     x = numbers(name, x)
     if len(x.shape) == 1 and features in (1, None):
         x = x[:, None]
@@ -73,12 +78,10 @@ def table(x: Any, features: int | None, names: Names = None, *, name: str = "x",
 
 
 def check_finite(name: str, values: Tensor, names: Names = None) -> None:
-    values = _on_numpy(values)
-    for part in blocks(values):
-        if not (finite := np.isfinite(block := values[part])).all():
-            place = np.unravel_index(finite.argmin(), block.shape)
-            column = f", {column_label(int(place[1]), names)}" if values.ndim == 2 else ""
-            raise InputError(f"{name} must be finite, but row {part.start + place[0]}{column} is {block[place]}.")
+    if found := first_not_finite(_on_numpy(values)):
+        place, value = found
+        column = f", {column_label(place[1], names)}" if len(place) == 2 else ""
+        raise InputError(f"{name} must be finite, but row {place[0]}{column} is {value}.")
 
 
 def per_row(name: str, values: Any, rows: int | None, columns: int = 1) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.plugins.rates.expressions import Value
+from karush.plugins.training.coding import dictionary_codes
 from karush.plugins.training.host import opened, plain
 from karush.plugins.training.lazy import Values, blocks, is_lazy, joined, lazily
 from karush.plugins.training.spool import computed
@@ -57,12 +58,11 @@ def read_column(name: str, data: Any, rows: int) -> Column:
 def _distinct(name: str, array: Array) -> tuple[Iterable[Any], Array]:
     if array.dtype.kind in "biuf":
         return np.unique(array, return_inverse=True)
-    entries = (array.astype("datetime64[us]") if array.dtype.kind == "M" else array).tolist()
+    seen: dict[Any, int] = {}
     try:
-        seen = {entry: code for code, entry in enumerate(dict.fromkeys(entries))}
+        return seen, dictionary_codes(array.astype("datetime64[us]") if array.dtype.kind == "M" else array, seen)
     except TypeError as error:
         raise InputError(f"{name} must hold single values, such as text or numbers ({error}).") from error
-    return seen, np.fromiter(map(seen.__getitem__, entries), np.int64, len(entries))
 
 
 def in_order(values: Sequence[Value]) -> tuple[Value, ...]:

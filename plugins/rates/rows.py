@@ -9,12 +9,13 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError, unknown
+from karush.plugins.models.inputs import names_of, with_columns
 from karush.plugins.rates.columns import ABSENT, Column, join, read_column, vector
 from karush.plugins.rates.expressions import Value
 from karush.plugins.rates.hashing import key_hashes
 from karush.plugins.training.hashing import row_hashes
 from karush.plugins.training.host import opened, plain
-from karush.plugins.training.lazy import Values, blocks, filled, first_true, is_lazy, joined
+from karush.plugins.training.lazy import Values, blocks, filled, first_not_finite, first_true, is_lazy, joined
 from karush.plugins.training.pooling import pooled
 from karush.plugins.training.spool import computed, positions, viewed
 
@@ -176,18 +177,16 @@ def read_features(data: Any) -> Values:
     if x.ndim == 0:
         raise InputError(f"x needs a row for each example, but got {data!r}.")
     x = x[:, None] if x.ndim == 1 else x
-    for part in blocks(x) if x.dtype.kind == "f" else ():
-        if not np.isfinite(block := x[part]).all():
-            row, *column = np.argwhere(~np.isfinite(block))[0].tolist()
-            place = f"row {part.start + row}, column {', '.join(map(str, column))}"
-            raise InputError(f"x must be finite, but has {block[row, *column]} at {place}.")
+    if x.dtype.kind == "f" and (found := first_not_finite(x)):
+        (row, *column), value = found
+        raise InputError(f"x must be finite, but has {value} at row {row}, column {', '.join(map(str, column))}.")
     return x
 
 
 def feature_names(x: Any) -> tuple[str, ...]:
     """A data frame's column names, if they are distinct text."""
-    names = tuple(getattr(x, "columns", ()))
-    return names if all(isinstance(name, str) for name in names) and len(set(names)) == len(names) else ()
+    names = names_of(x) or ()
+    return names if len(set(names)) == len(names) else ()
 
 
 def by_name(reader: Reader, features: Sequence[str]) -> Reader:
@@ -199,8 +198,7 @@ def by_name(reader: Reader, features: Sequence[str]) -> Reader:
             return reader(data, columns)
         if missing := [name for name in features if name not in found]:
             raise InputError(f"x needs the columns of the fit. {unknown('column', missing[0], found)}")
-        ordered = data.x[:, [*map(found.index, features)]] if is_lazy(data.x) else data.x[list(features)]
-        return reader(attrs.evolve(data, x=ordered), columns)
+        return reader(attrs.evolve(data, x=with_columns(data.x, features)), columns)
 
     return read
 

@@ -13,7 +13,7 @@ from karush.core.network import Network
 from karush.plugins.rates.criteria import AUCS, area, mean_loss
 from karush.plugins.rates.expressions import Criterion
 from karush.plugins.rates.rows import Rows
-from karush.plugins.training.lazy import Values, is_lazy, lazily
+from karush.plugins.training.lazy import Values, first_not_finite, is_lazy, lazily
 from karush.plugins.training.networks import current_values, holding
 from karush.plugins.training.spool import stored
 from karush.plugins.training.workers import across_workers
@@ -49,8 +49,8 @@ def score(network: Network, x: Tensor, classes: int, chosen: Array | None = None
     pieces = (across_workers(run, x[part]) for part in parts)
     with get_backend(network.model).no_gradients():
         scores = stored(pieces) if is_lazy(x) else np.concatenate([*pieces])
-    if not np.isfinite(scores).all():
-        row = np.argwhere(~np.isfinite(np.asarray(scores)))[0, 0]
+    if found := first_not_finite(scores):
+        row = found[0][0]
         raise InputError(f"The model's score for row {row if chosen is None else chosen[row]} is {scores[row]}.")
     return scores
 

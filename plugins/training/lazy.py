@@ -135,6 +135,15 @@ def first_true(mask: Values) -> int | None:
     return next((part.start + int(found.argmax()) for part in blocks(mask) if (found := mask[part]).any()), None)
 
 
+def first_not_finite(values: Values) -> tuple[list[int], Any] | None:
+    """The position along each axis of the first NaN or infinity, and its value."""
+    for part in blocks(values):
+        if not (finite := np.isfinite(block := values[part])).all():
+            row, *rest = map(int, np.unravel_index(finite.argmin(), block.shape))
+            return [part.start + row, *rest], block[row, *rest]
+    return None
+
+
 def filled(like: Values, value: Any) -> Values:
     """`value` for each row of `like`."""
     if not is_lazy(like):

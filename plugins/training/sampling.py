@@ -7,7 +7,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.plugins.training.lazy import Values, blocks, is_lazy, sample_of
 
-_MOST_LEVELS = 4096
+MOST_LEVELS = 4096
 """A column with more distinct values than this is not discrete."""
 
 
@@ -26,7 +26,7 @@ def representative(*columns: Values) -> list[Array]:
 def _witnesses(table: Values, sample: Array) -> Iterator[Array]:
     """The rows with each column's extremes, its rare levels, and a fraction among whole numbers."""
     columns = sample.reshape(len(sample), -1).T
-    levels = {at: found for at, column in enumerate(columns) if len(found := np.unique(column)) <= _MOST_LEVELS}
+    levels = {at: found for at, column in enumerate(columns) if len(found := np.unique(column)) <= MOST_LEVELS}
     whole = {at for at, column in enumerate(columns) if not (column % 1 > 0).any()} - levels.keys()
     low, high = np.fmin.reduce(columns, 1), np.fmax.reduce(columns, 1)
     extremes = np.full((2, len(columns)), -1)
@@ -46,7 +46,7 @@ def _witnesses(table: Values, sample: Array) -> Iterator[Array]:
             strangers = np.flatnonzero(~np.isin(block[at], levels[at]) & ~np.isnan(block[at]))
             new, firsts = np.unique(block[at, strangers], return_index=True)
             levels[at] = np.append(levels[at], new)
-            if len(levels[at]) > _MOST_LEVELS:
+            if len(levels[at]) > MOST_LEVELS:
                 del levels[at]
-            yield part.start + strangers[firsts[:_MOST_LEVELS]]
+            yield part.start + strangers[firsts[:MOST_LEVELS]]
     yield extremes[extremes >= 0]

@@ -15,6 +15,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.plugins.training import lazy
+from karush.plugins.training.coding import dictionary_codes
 from karush.plugins.training.lazy import Lazy, Values, Where, blocks, is_lazy, joined, lazily, row_bytes
 
 _SKIPPED_BYTES = 2**14
@@ -111,7 +112,7 @@ class _File:
         weakref.finalize(self, self._file.close)
 
     def append(self, block: Array) -> None:
-        block = self._coded(block) if self.dtype.hasobject else block
+        block = dictionary_codes(block, self._objects) if self.dtype.hasobject else block
         before = self._file.tell()
         if (before + block.nbytes) // lazy.BLOCK_BYTES > before // lazy.BLOCK_BYTES:
             _require_room()
@@ -122,12 +123,6 @@ class _File:
         read = partial(_in_runs, self._read, row_bytes(self._empty))
         column = Lazy((self._rows, *self._empty.shape[1:]), self._empty.dtype, read)
         return lazily(np.fromiter(self._objects, object).take, column) if self.dtype.hasobject else column
-
-    def _coded(self, block: Array) -> Array:
-        entries = block.ravel().tolist()
-        for entry in dict.fromkeys(entries):
-            self._objects.setdefault(entry, len(self._objects))
-        return np.fromiter(map(self._objects.__getitem__, entries), np.int64, len(entries)).reshape(block.shape)
 
     def _read(self, start: int, stop: int) -> Array:
         rows = np.empty((stop - start, *self._empty.shape[1:]), self._empty.dtype)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from karush.core.arrays import Array
+from karush.plugins.training.coding import dictionary_codes
 from karush.plugins.training.lazy import Lazy, Where
 
 
@@ -48,9 +49,9 @@ def distinct(column: Any) -> tuple[Array, Array]:
     if column.dtype.kind != "O":
         values = np.unique(column := np.asarray(column))
         return values, np.searchsorted(values, column)
-    items = column.tolist()
-    position = {value: index for index, value in enumerate(dict.fromkeys(items))}
-    return np.fromiter(position, object), np.fromiter(map(position.__getitem__, items), np.int64, len(items))
+    seen: dict[Any, int] = {}
+    codes = dictionary_codes(column, seen)
+    return np.fromiter(seen, object), codes
 
 
 def concatenate(columns: Sequence[Any]) -> Any:
