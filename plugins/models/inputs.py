@@ -24,6 +24,11 @@ def on_host(x: Tensor) -> bool:
     return backend is None or backend.on_host(x)
 
 
+def _can_read(x: Tensor) -> bool:
+    backend = backend_of(x)
+    return backend is None or backend.can_read(x)
+
+
 def column_label(column: int, names: Names) -> str:
     return f"column {column}" if names is None else f"column {names[column]!r}"
 
@@ -72,12 +77,14 @@ def table(x: Any, features: int | None, names: Names = None, *, name: str = "x",
         raise InputError(
             f"{name} must have the shape (rows, {features or 'features'}), but got {tuple(x.shape)}.{hint}"
         )
-    if finite and on_host(x):
+    if finite and _can_read(x):
         check_finite(name, x, names)
     return x
 
 
 def check_finite(name: str, values: Tensor, names: Names = None) -> None:
+    if not on_host(values) and ops.all(ops.isfinite(values)):
+        return
     if found := first_not_finite(_on_numpy(values)):
         place, value = found
         column = f", {column_label(place[1], names)}" if len(place) == 2 else ""
@@ -119,7 +126,7 @@ def row_offset(offset: Any, like: Tensor, family: GLM, expected: bool | None = N
         shared: Any = offset
         offset = filled(like, shared) if is_lazy(like) else ops.full((ops.shape(like)[0],), shared, like)
     offset = per_row("offset", offset, like.shape[0], family.outputs or 1)
-    if on_host(offset):
+    if _can_read(offset):
         check_finite("offset", offset)
     return offset[:, None] if family.outputs and len(offset.shape) == 1 else offset
 
@@ -127,7 +134,7 @@ def row_offset(offset: Any, like: Tensor, family: GLM, expected: bool | None = N
 def labels(y: Any, rows: int | None, family: GLM, *, unlabelled: bool = False, counted: Array | None = None) -> Tensor:
     """`y`, checked against the family's support in the `counted` rows. NaN may mark an `unlabelled` row."""
     y = per_row("y", y, rows, family.label_columns)
-    if on_host(y):
+    if _can_read(y):
         values, kind = _on_numpy(y), type(family).__name__
         with np.errstate(invalid="ignore"):
             bad = ~(lazily(family.valid, values) | (unlabelled & is_unlabelled(values)))
