@@ -1,10 +1,10 @@
 """`rates.fit`: data, a problem and a model in, and a classifier with its verdict out."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import attrs
 import numpy as np
@@ -82,36 +82,73 @@ def fit(
         raise InputError(f"fit takes the model and then a rates.RateProblem, but got {problem!r:.200}.")
     check_choice("on_infeasible", on_infeasible, ("raise", "keep"))
     selector = registry.resolve("selector", selector, CandidateSelector)
-    is_untuned = isinstance(solver, str) and all(each is None for each in (steps, optimizer, multiplier_optimizer))
-    paced = partial(_solver, solver, multiplier_optimizer)
-    solver = paced(multiplier_pace(steps))
+    settings = Settings(steps=steps, batch_size=batch_size, optimizer=optimizer, snapshots=snapshots)
+    solving = _Solving.of(solver, multiplier_optimizer, settings)
     common = Training(callback=callback, seed=seed, checkpoint=checkpoint)
-    with together(model, x, backend, trains=solver.trains):
+    with together(model, x, backend, trains=solving.solver.trains):
         data = Dataset(x, y, groups, weights, key).pooled()
         classes = find_classes(data.y, positive)
         split = partial(Parts.of, problem, classes, data, datasets, validation, confidence, seed)
-        route: Route
-        if solver.trains:
+        if solving.solver.trains:
             parts = split(partial(read_rows, classes))
             scorer = NetworkScorer.of(model, parts.training.rows, classes, data.x, backend, seed)
-            haste = haste_for(scorer.network.variables, parts.training) if is_untuned else 1.0
-            solver = solver if haste == 1 else paced(haste)
-            settings = Settings(
-                steps=steps, batch_size=batch_size, optimizer=optimizer, snapshots=snapshots, haste=haste
-            )
-            route = Train(
-                problem, parts, solver, common, scorer, registry.resolve("surrogate", surrogate, Surrogate), settings
-            )
+            route = _training_route(problem, parts, solving, common, scorer, surrogate)
         else:
-            by = getattr(solver, "by", None)
-            fixed = ThresholdScorer(model, classes, problem.sliced_by if by is None else by)
-            parts = split(fixed.read, fixed.columns)
-            route = Threshold(problem, parts, solver, common, fixed.for_groups_in(parts.given.rows))
-        classifier = route.run(_margins(route, confidence)).classifier(selector)
-        route.finish(classifier)
-        if confidence is not None and parts.certifying is not None:
-            classifier = _certified(classifier, parts.certifying, confidence)
+            route = _threshold_route(problem, split, solving.solver, common, model, classes)
+        classifier = _follow(route, selector, confidence)
     return classifier if on_infeasible == "keep" else classifier.require_feasible()
+
+
+@attrs.frozen
+class _Solving:
+    """The solver and the settings. `at_pace` makes the solver anew, unless the user has tuned any of it."""
+
+    solver: Solver
+    settings: Settings
+    at_pace: Callable[[float], Solver] | None
+
+    @classmethod
+    def of(cls, solver: str | Solver, multiplier_optimizer: str | Optimizer | None, settings: Settings) -> Self:
+        tuning = settings.steps, settings.optimizer, multiplier_optimizer
+        is_untuned = isinstance(solver, str) and all(each is None for each in tuning)
+        at_pace = partial(_solver, solver, multiplier_optimizer)
+        return cls(at_pace(multiplier_pace(settings.steps)), settings, at_pace if is_untuned else None)
+
+    def hastened(self, haste: float) -> Self:
+        if self.at_pace is None or haste == 1:
+            return self
+        return attrs.evolve(self, solver=self.at_pace(haste), settings=attrs.evolve(self.settings, haste=haste))
+
+
+def _training_route(
+    problem: RateProblem,
+    parts: Parts,
+    solving: _Solving,
+    common: Training,
+    scorer: NetworkScorer,
+    surrogate: str | Surrogate,
+) -> Route:
+    solving = solving.hastened(haste_for(scorer.network.variables, parts.training))
+    resolved = registry.resolve("surrogate", surrogate, Surrogate)
+    return Train(problem, parts, solving.solver, common, scorer, resolved, solving.settings)
+
+
+def _threshold_route(
+    problem: RateProblem, split: Callable[..., Parts], solver: Solver, common: Training, model: Any, classes: Array
+) -> Route:
+    by = getattr(solver, "by", None)
+    scorer = ThresholdScorer(model, classes, problem.sliced_by if by is None else by)
+    parts = split(scorer.read, scorer.columns)
+    return Threshold(problem, parts, solver, common, scorer.for_groups_in(parts.given.rows))
+
+
+def _follow(route: Route, selector: CandidateSelector, confidence: float | None) -> Classifier:
+    """Find candidates, select among them, and certify the result on any rows that were set aside for that."""
+    classifier = route.run(_margins(route, confidence)).classifier(selector)
+    route.finish(classifier)
+    if confidence is None or route.parts.certifying is None:
+        return classifier
+    return _certified(classifier, route.parts.certifying, confidence)
 
 
 def _solver(given: str | Solver, multiplier_optimizer: str | Optimizer | None, pace: float) -> Solver:
@@ -140,5 +177,5 @@ def _margins(route: Route, confidence: float | None) -> Array:
 def _certified(classifier: Classifier, rows: Rows, confidence: float) -> Classifier:
     certificate = classifier.certify_rows(rows, confidence)
     if not certificate.certified and classifier.verdict.feasible:
-        warnings.warn(f"The classifier meets its constraints on these rows, but:\n{certificate}", stacklevel=3)
+        warnings.warn(f"The classifier meets its constraints on these rows, but:\n{certificate}", stacklevel=4)
     return attrs.evolve(classifier, certificate=certificate)
