@@ -25,8 +25,9 @@ from karush.plugins.flows.fitting import Likelihood, Placement, train
 from karush.plugins.flows.rows import Rows, canonical, counted, given, hold_out, without_copies
 from karush.plugins.flows.table_model import TableModel
 from karush.plugins.models.inputs import Names, host, in_blocks, names_of, row_weights, table
-from karush.plugins.training.lazy import is_lazy
+from karush.plugins.training.lazy import is_large, is_lazy
 from karush.plugins.training.sampling import representative
+from karush.plugins.training.spool import viewed
 from karush.plugins.training.workers import alone, together
 
 MOST_FEATURES = 4096
@@ -141,10 +142,15 @@ class SplineFlow(Flow, Saveable):
             self.adopt_names(x)
         with alone():
             rows = self._rows(**given(x=x, context=context, weights=None))
+        return self.prepare_checked(rows, place)
+
+    def prepare_checked(self, rows: Rows, place: Placement) -> Self:
+        """`prepare`, for the rows of a fit, which have been checked already."""
         kinds = declared_kinds(self.columns, self.features, self.names)
         if self._default_bins and not self.backend and len(rows["x"]) >= 5000 * self.features:
             self._architecture, self.model = attrs.evolve(self._architecture, bins=16), None
-        shown = representative(*(rows[name] for name in ("x", "context") if name in rows))
+        kept_as = viewed if is_large(rows["x"]) else np.asarray
+        shown = representative(*(kept_as(rows[name]) for name in ("x", "context") if name in rows))
         model = self._use(Layout.describe(without_copies(shown[0]), kinds, self.names))
         place.build(self)
         model.prepare(shown[0], shown[1] if self.context else None)
@@ -184,7 +190,7 @@ class SplineFlow(Flow, Saveable):
             else:
                 parts = validation if isinstance(validation, tuple) else (validation,)
                 held = self._rows(**given(**dict(zip_longest(data, parts))))
-            self.prepare(rows["x"], rows.get("context"), place=Placement.of(self, x, backend, dtype, seed))
+            self.prepare_checked(rows, Placement.of(self, x, backend, dtype, seed))
             problem = Likelihood(self, self.ready(), rows, penalty)
             self.history = train(
                 problem,

@@ -270,7 +270,7 @@ class DIGLM(Module, Saveable):
         return hold_out(rows, validation, unlabelled if scarce else None)
 
     def _prepare(self, rows: Rows, place: Placement) -> None:
-        self.flow.prepare(rows["x"], place=place)
+        self.flow.prepare_checked(rows, place)
         self._match_head()
         place.build(self)
         known = _labelled(rows)
