@@ -103,14 +103,20 @@ class Classifier(Saveable):
         datasets: Mapping[str, Dataset] | None = None,
     ) -> Verdict:
         """Count the objective and the constraints on these rows. A group that they lack is `unchecked`."""
-        program = self.problem.program(self._rows(Dataset(x, y, groups, weights, key), datasets), self.classes)
-        program.require_rows("rows given")
-        absent = (
-            ", ".join(map(str, group))
-            for tree, found in program.groups.items()
-            for group in {*map(tuple, self._provenance.groups.get(tree, ()))} - {*found}
-        )
-        return attrs.evolve(verdict_on(self.problem, self._mixture, program), unchecked=tuple(sorted({*absent})))
+        program = self._program(Dataset(x, y, groups, weights, key), datasets)
+        return self._verdict(program, self._mixture.tables(program))
+
+    def examine(self, data: Dataset) -> tuple[Verdict, Array, Callable[[float], Certificate]]:
+        """From one pass: the verdict, the labels for rows of weight above 0, and `certify` for any confidence."""
+        program = self._program(data, None)
+        tables, decisions = self._mixture.tables_and_decisions(program)
+
+        def certificate(confidence: float) -> Certificate:
+            check_confidence(confidence)
+            self._require_new(program.rows)
+            return self.certify_rows(program.rows, confidence, decisions)
+
+        return self._verdict(program, tables), self.classes[decisions], certificate
 
     def certify(
         self,
@@ -126,15 +132,15 @@ class Classifier(Saveable):
         """Bound the constraints on the population that these rows are independent draws from."""
         check_confidence(confidence)
         rows = self._rows(Dataset(x, y, groups, weights, key), datasets)
-        for code, name in enumerate(rows.sources.values):
-            place = "these rows" if name is None else f"the rows of the data set {name!r}"
-            self._provenance.sketch.require_new(rows.hashes[positions(rows.sources.codes == code)], place)
+        self._require_new(rows)
         return self.certify_rows(rows, confidence)
 
-    def certify_rows(self, rows: Rows, confidence: float) -> Certificate:
+    def certify_rows(self, rows: Rows, confidence: float, decisions: Array | None = None) -> Certificate:
         """`certify`, for rows that are already read and known to be new."""
         program = self.problem.program(rows, self.classes, self._provenance.groups)
-        return certify(program, program.tally.table(self._mixture.decide(rows)), confidence)
+        return certify(
+            program, program.tally.table(self._mixture.decide(rows) if decisions is None else decisions), confidence
+        )
 
     def reselect(self, selector: str | CandidateSelector, *, on_infeasible: str = "keep") -> "Classifier":
         """The classifier that another selector makes of the same snapshots. Look at its `verdict`."""
@@ -204,6 +210,25 @@ class Classifier(Saveable):
         parts = [f"Classifier on {count} snapshot{'s' * (count > 1)}", self.verdict, self.certificate]
         return "\n".join(str(part) for part in parts if part)
 
+    def _program(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> Program:
+        program = self.problem.program(self._rows(data, datasets), self.classes)
+        program.require_rows("rows given")
+        return program
+
+    def _verdict(self, program: Program, tables: Array) -> Verdict:
+        absent = (
+            ", ".join(map(str, group))
+            for tree, found in program.groups.items()
+            for group in {*map(tuple, self._provenance.groups.get(tree, ()))} - {*found}
+        )
+        verdict = verdict_on(self.problem, self._mixture, program, tables)
+        return attrs.evolve(verdict, unchecked=tuple(sorted({*absent})))
+
+    def _require_new(self, rows: Rows) -> None:
+        for code, name in enumerate(rows.sources.values):
+            place = "these rows" if name is None else f"the rows of the data set {name!r}"
+            self._provenance.sketch.require_new(rows.hashes[positions(rows.sources.codes == code)], place)
+
     def _advice(self, verdict: Verdict) -> str:
         if self.certificate and not self.certificate.certified:
             return (
@@ -246,9 +271,10 @@ class Classifier(Saveable):
         return self.problem.read(self._reader, data, datasets, self.columns, is_training)
 
 
-def verdict_on(problem: RateProblem, mixture: Mixture, program: Program) -> Verdict:
+def verdict_on(problem: RateProblem, mixture: Mixture, program: Program, tables: Array | None = None) -> Verdict:
+    tables = mixture.tables(program) if tables is None else tables
     sign = 1.0 if problem.maximize is None else -1.0
-    return judge(program, mixture.tables(program), mixture.criteria(program), problem.goal, sign)
+    return judge(program, tables, mixture.criteria(program), problem.goal, sign)
 
 
 def _is_tensor(x: Any) -> bool:

@@ -1,6 +1,6 @@
 """A stochastic classifier: each row's hash picks one of several deterministic ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -36,11 +36,15 @@ class Mixture:
 
     def tables(self, program: Program) -> Array:
         """The expected table of counts, and the table of the decisions that are drawn."""
-        tables = np.zeros((2, program.tally.size))
-        for tally in program.tally.blocks():
-            expected, decisions = self.outcomes(tally, self._draw(tally.rows))
-            tables += expected, tally.table(decisions)
-        return tables
+        return np.asarray(sum(tables for tables, _ in self._counted_blocks(program)))
+
+    def tables_and_decisions(self, program: Program) -> tuple[Array, Array]:
+        """`tables` and `decide` from one pass."""
+        tables, decisions = np.zeros((2, program.tally.size)), []
+        for counts, own in self._counted_blocks(program):
+            tables += counts
+            decisions.append(own)
+        return tables, np.concatenate(decisions)
 
     def outcomes(self, tally: Tally, drawn: Array) -> tuple[Array, Array]:
         """The expected table of some rows, and the decisions of the members `drawn` for them along the last axis."""
@@ -57,6 +61,11 @@ class Mixture:
             return np.zeros(0)
         values = [self.scorer.criteria(member, program.rows, program.criteria) for member in self.members]
         return np.asarray(self.weights @ np.array(values))
+
+    def _counted_blocks(self, program: Program) -> Iterator[tuple[Array, Array]]:
+        for tally in program.tally.blocks():
+            expected, decisions = self.outcomes(tally, self._draw(tally.rows))
+            yield np.array([expected, tally.table(decisions)]), decisions
 
     def _decide(self, rows: Rows) -> Array:
         drawn = self._draw(rows)

@@ -12,6 +12,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import karush as ks
 from karush.estimators import ConstrainedClassifier
+from karush.plugins.rates.scorers import NetworkScorer
 
 FRAME, FRESH = people(), people(6000, seed=1)
 X, Y = FRAME.drop(columns="hired"), FRAME["hired"]
@@ -74,6 +75,18 @@ def test_the_rates_in_a_report_are_the_counted_ones(fitted):
     assert (group.group, group.rows) == ("Female", len(women))
     assert group.rates["Recall"].value == pytest.approx(np.mean(decided[women["hired"] == "yes"] == "yes"))
     assert group.rates["False positive rate"].value == pytest.approx(np.mean(decided[women["hired"] == "no"] == "yes"))
+
+
+def test_an_assessment_scores_each_row_once_for_each_member(fitted, monkeypatch):
+    weights, y = np.arange(len(FRESH)) % 3, FRESH["hired"]
+    verdict, certificate = fitted.evaluate(FRESH, y, weights), fitted.certify(FRESH, y, weights)
+    recall = np.average(fitted.predict(FRESH) == "yes", weights=weights * (y == "yes"))
+    calls, decide = [], NetworkScorer.decide
+    monkeypatch.setattr(NetworkScorer, "decide", lambda own, *rest: calls.append(own) or decide(own, *rest))
+    assessment = fitted.assess(FRESH, y, weights)
+    assert (assessment.verdict, assessment.certificate) == (verdict, certificate)
+    assert assessment.groups[0].rates["Recall"].value == pytest.approx(recall)
+    assert len(calls) == np.count_nonzero(fitted.model_.weights) + np.count_nonzero(fitted.unconstrained_.weights)
 
 
 def test_it_works_in_pipelines_searches_and_cross_validation():

@@ -129,12 +129,15 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
 
     def assess_parts(self, parts: Iterable[Labelled], title: str) -> ClassifierAssessment:
         rows = self._arguments(parts)
-        verdict, decisions = self.model_.evaluate(**rows), self.model_.predict(rows["x"], groups=rows["groups"])
+        verdict, decisions, certify = self.model_.examine(rates.Dataset(**rows))
+        if len(decisions) < len(rows["y"]):
+            # A row of weight 0 counts for nothing, so any label may stand in its place.
+            decisions = decisions[np.cumsum(np.asarray(rows["weights"]) > 0) - 1]
         groups = {name: rows["groups"][name] for name in self.model_.problem.sliced_by}
         by_group = group_rates(rows["y"], decisions, self.model_.classes, groups, rows["weights"])
         unconstrained = self.unconstrained_.evaluate(**rows).decisions.objective if self.unconstrained_ else None
         try:
-            certificate, remark = self.model_.certify(**rows, confidence=self.confidence or 0.95), ""
+            certificate, remark = certify(self.confidence or 0.95), ""
         except InputError as error:
             certificate, remark = None, str(error)
         unchecked = [name for name in self.verdict_.violations if name not in verdict.violations]
