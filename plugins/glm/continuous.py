@@ -16,6 +16,7 @@ from karush.plugins.glm.links import TINY, Identity, Link, Log, safe_exp
 _LOG_2_PI = math.log(2 * math.pi)
 _TERMS = 96
 _LOW_PEAKS = 1, 3, 8, 20, 50
+_LEAST_SUM = 1e-250
 
 
 class Gaussian(Dispersed):
@@ -126,28 +127,39 @@ class Tweedie(_Positive):
         return ops.where(y > 0, series - ops.log(amount), ops.zeros_like(y))
 
     def _grouped_series(self, peak: Array, wanted: Array) -> Array:
-        """Low peaks can all take the same few terms, whose factorials are then worked out once."""
-        series = np.zeros_like(peak)
+        """Low peaks can all take the same few terms, which makes the series a polynomial."""
+        series, rest = np.zeros_like(peak), np.flatnonzero(wanted)
         for highest in _LOW_PEAKS:
-            rows, wanted = wanted & (peak < highest), wanted & ~(peak < highest)
-            last = highest + 2 + 8 * (highest * (self.power - 1)) ** 0.5 + 12 * (self.power - 1)
-            series[rows] = self._series(peak[rows], np.arange(1, last)[:, None])
-        series[wanted] = self._strided_series(peak[wanted])
+            if len(rows := rest[is_low := peak[rest] < highest]):
+                series[rows], rest = self._polynomial_series(peak[rows], highest), rest[~is_low]
+        if len(rest := np.append(rest, np.flatnonzero(np.isnan(series)))):
+            series[rest] = self._strided_series(peak[rest])
         return series
+
+    def _polynomial_series(self, peak: Array, highest: int) -> Array:
+        """By Horner's rule, in units of the terms at the `highest` peak. NaN where that underflows."""
+        last = highest + 2 + 8 * (highest * (self.power - 1)) ** 0.5 + 12 * (self.power - 1)
+        terms = self._log_terms(np.array(float(highest)), np.arange(1, last))
+        log_ratio = np.log(peak / highest) / (self.power - 1)
+        ratio, total = np.exp(log_ratio), np.zeros_like(peak)
+        for coefficient in np.exp(terms - terms.max())[::-1]:
+            total *= ratio
+            total += coefficient
+        log_total = np.log(np.where(total > _LEAST_SUM, total, np.nan))
+        return np.asarray(log_total + log_ratio + terms.max() - peak / (self.power - 1))
 
     def _strided_series(self, peak: Tensor) -> Tensor:
         stride = ops.stop_gradient(ops.ceil(ops.sqrt(peak * (self.power - 1)) / 5))
         first = ops.stop_gradient(ops.clip(ops.round(peak) - _TERMS // 2 * stride, 1.0))
         steps = ops.reshape(ops.arange(_TERMS, peak), (-1, *[1] * len(peak.shape)))
-        return self._series(peak, first + stride * steps) + ops.log(stride)
+        terms = self._log_terms(peak, first + stride * steps)
+        top = ops.stop_gradient(ops.max(terms, 0))
+        return ops.log(ops.sum(ops.exp(terms - top), 0)) + (top - peak / (self.power - 1)) + ops.log(stride)
 
-    def _series(self, peak: Tensor, counts: Tensor) -> Tensor:
-        """The log of the sum of the terms for these `counts`, which lie along a leading axis."""
+    def _log_terms(self, peak: Tensor, counts: Tensor) -> Tensor:
         shape = (2 - self.power) / (self.power - 1)
         terms = counts * ((1 + shape) * ops.log(peak) + shape * math.log(shape))
-        terms = terms - (ops.lgamma(counts + 1) + ops.lgamma(counts * shape))
-        top = ops.stop_gradient(ops.max(terms, 0))
-        return ops.log(ops.sum(ops.exp(terms - top), 0)) + (top - (1 + shape) * peak)
+        return terms - (ops.lgamma(counts + 1) + ops.lgamma(counts * shape))
 
     def sample(self, eta: Array, random: np.random.Generator) -> Array:
         eta = np.asarray(eta, float)

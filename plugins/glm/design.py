@@ -133,6 +133,8 @@ class Design:
         return Sums(deviance, self._score(x, slopes), information, np.abs(curvatures[0, 0]).sum())
 
     def _block(self, rows: slice) -> Any:
+        if hasattr(self.x, "indptr"):
+            return _sparse_rows(self.x, rows)
         return self.x[rows] - self.centre if self.centre.any() else self.x[rows].astype(float, copy=False)
 
     def _predictor(self, family: GLM, x: Any, coefficients: Array, rows: slice) -> Array:
@@ -151,6 +153,14 @@ class Design:
         for one, other in combinations_with_replacement(range(outputs), 2):
             information[one, :, other] = information[other, :, one] = _gram(x, curvatures[one, other])[first:, first:]
         return information.reshape(outputs * self.width, -1)
+
+
+def _sparse_rows(x: Any, rows: slice) -> Any:
+    """SciPy's own slice tests the column of every entry, twice."""
+    starts = x.indptr[rows.start : rows.stop + 1]
+    entries = slice(starts[0], starts[-1])
+    parts = x.data[entries].astype(float), x.indices[entries], starts - starts[0]
+    return type(x)(parts, (len(starts) - 1, x.shape[1]))
 
 
 def _gram(x: Any, weights: Array) -> Array:

@@ -22,6 +22,7 @@ _RANK_TOLERANCE = 1e-13
 _STRIDES = 4, 16
 _MOST_SUBSAMPLE_CELLS = 2**23
 _FEWEST_CELLS_TO_COAST = 2**15
+_MOST_INVERTED_WHOLE = 48
 _NEAR = 0.02
 """Below this gain, the likelihood is close enough to a quadratic for steps that do not check the deviance."""
 _SLOW = 0.1
@@ -83,8 +84,10 @@ class IRLS:
         scale = first.precision * self._unit**2
         for steps in range(1, _MOST_STEPS + 1):
             current = point.sums.information
-            root = np.eye(basis.shape[1]) if current is first.information else _positive_root(basis.T @ current @ basis)
-            whitened, factor = root @ (point.sums.score @ basis @ root), basis @ root
+            whitened, factor = point.sums.score @ basis, basis
+            if current is not first.information:
+                root = _positive_root(basis.T @ current @ basis)
+                whitened, factor = root @ (whitened @ root), basis @ root
             step, covariance = basis @ whitened, factor @ factor.T
             gain, length = step @ point.sums.score / scale, whitened @ whitened / scale
             # The information along the step has all but gone, and yet the step is not small.
@@ -216,10 +219,21 @@ def _positive_root(information: Array) -> Array:
 def _inverse_root(matrix: Array) -> Array | None:
     """R with R R' = inverse(matrix), if that is far from singular. It costs less than the eigenvalues."""
     try:
-        root: Array = np.linalg.inv(np.linalg.cholesky(matrix)).T
+        root: Array = _lower_inverse(np.linalg.cholesky(matrix)).T
     except np.linalg.LinAlgError:
         return None
     return root if np.square(root).sum() * np.trace(matrix) < 0.01 / _RANK_TOLERANCE else None
+
+
+def _lower_inverse(lower: Array) -> Array:
+    """By halves, as NumPy's inverse cannot use the zeros, and SciPy's would wake a second pool of BLAS threads."""
+    if len(lower) <= _MOST_INVERTED_WHOLE:
+        return np.asarray(np.linalg.inv(lower))
+    half, inverse = len(lower) // 2, np.zeros_like(lower)
+    inverse[:half, :half] = first = _lower_inverse(lower[:half, :half])
+    inverse[half:, half:] = second = _lower_inverse(lower[half:, half:])
+    inverse[half:, :half] = -second @ (lower[half:, :half] @ first)
+    return inverse
 
 
 def _corrected(covariance: Array, step: Array, change: Array) -> Array:

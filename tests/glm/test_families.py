@@ -62,6 +62,16 @@ def test_the_tweedie_law_has_total_one_and_the_right_mean(power, dispersion):
     assert integrate.trapezoid((density * y * y)[1:], log_y) == pytest.approx(np.exp(0.5), abs=1e-6)
 
 
+@pytest.mark.parametrize("power", [1.001, 1.02, 1.2, 1.5, 1.9, 1.999])
+def test_the_tweedie_density_is_a_poisson_mixture_of_gammas(power):
+    peaks, counts = np.geomspace(0.6, 70, 200), np.arange(1, 400)[:, None]
+    y, dispersion = peaks / 10, 0.1 / (2 - power)
+    amounts = stats.gamma.logpdf(y, counts * (2 - power) / (power - 1), scale=dispersion * (power - 1))
+    expected = special.logsumexp(stats.poisson.logpmf(counts, 10) + amounts, 0)
+    found = glm.Tweedie(dispersion=dispersion, power=power).log_likelihood(np.zeros(200), y)
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("family", [*(family for family, _ in FAMILIES.values()), TWEEDIE])
 def test_extreme_predictors_give_finite_likelihoods(backend, family, dtype):
