@@ -11,7 +11,7 @@ from karush.backends.torch.loops import stepping
 from karush.core.arrays import Array, Tensor
 from karush.core.kernels import Kernel, Kernels
 
-_MOST_REPLAYED_ENTRIES = 2**17
+_MOST_REPLAYED_ENTRIES = 2**20
 """Above this the device is busy enough, and a graph would only hold its memory."""
 
 

@@ -178,15 +178,17 @@ class Layout:
         return ops.take(parts, np.argsort(np.r_[self.numeric, self.discrete]))
 
     def valid_rows(self, numeric: Array, one_hot: Array) -> Array:
-        """The table that a draw of both parts stands for."""
+        """The table that a draw of both parts stands for. `numeric` has a row for each draw, and may be overwritten."""
         values = np.broadcast_to(self._levels.T, one_hot.shape)[one_hot > 0].reshape(len(one_hot), len(self.sizes))
         if self.is_bound:
-            rounded = np.where(self.whole, np.round(numeric), numeric)
-            numeric = np.where(self.at_spike(rounded), rounded + np.sign(numeric - rounded), rounded)
-        rows = np.empty((len(one_hot), len(self.columns)))
-        rows[:, self.discrete] = values[:, : len(self.discrete)]
-        for place, draws in zip(self.numeric, numeric, strict=True):
-            rows[:, place] = self.columns[place].valid(draws)
+            rounded = np.where(self.whole, np.round(numeric.T), numeric.T)
+            numeric = np.where(self.at_spike(rounded), rounded + np.sign(numeric.T - rounded), rounded).T
+        rows = numeric
+        if len(self.discrete):
+            rows = np.empty((len(one_hot), len(self.columns)))
+            rows[:, self.numeric], rows[:, self.discrete] = numeric, values[:, : len(self.discrete)]
+        for place in (place for place in self.numeric if self.columns[place] != Column()):
+            rows[:, place] = self.columns[place].valid(rows[:, place])
         spikes = self._spikes[self.inflated]
         rows[:, self._flagged] = np.where(values[:, len(self.discrete) :], spikes, rows[:, self._flagged])
         return rows

@@ -132,14 +132,16 @@ class TableModel(Module):
         one_hot = self.discrete.sample(context, random) if self.discrete else context[:, :0]
         shape = len(self.layout.numeric), len(context)
         if not (self.standardise and self.body):
-            return self.layout.valid_rows(np.empty(shape), one_hot)
+            return self.layout.valid_rows(np.empty(shape[::-1]), one_hot)
         if device is None:
             z = random.standard_normal(shape, context.dtype)
         else:
             z = get_backend(device).normal(shape, random.integers(2**63), ops.asarray(0, device, "float64"))
         z, given = ops.astype(z, ops.dtype(context)), np.hstack([one_hot, context])
         standard = map_columns(self.body, z, ops.asarray(given, z) if given.shape[1] else None, inverse=True)[0]
-        return self.layout.valid_rows(ops.to_numpy(self.standardise.restore(ops.astype(standard, "float64"))), one_hot)
+        # Flattening lays the values out by rows, before they leave the device.
+        flat = ops.reshape(ops.matrix_transpose(self.standardise.restore(ops.astype(standard, "float64"))), (-1,))
+        return self.layout.valid_rows(np.require(ops.to_numpy(flat), requirements="W").reshape(shape[::-1]), one_hot)
 
     def _on_device(self) -> Tensor:
         """A variable, if they are not on the host."""
