@@ -1,6 +1,7 @@
 """The second-order test and the derivative at a point that may be degenerate, for one sample at a time."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import combinations, islice
 
 import attrs
@@ -9,8 +10,9 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.node import Status
 from karush.plugins.node_solvers.base import Expansion, NodeProblem
-from karush.plugins.node_solvers.residual import TOLERANCE
-from karush.plugins.nodes.rays import curves_alike, falls_forever
+from karush.plugins.node_solvers.residual import GOAL, TOLERANCE
+from karush.plugins.nodes.feasibility import FAR, linear_rows_conflict
+from karush.plugins.nodes.rays import curves_alike, falls_forever, merged
 from karush.plugins.nodes.regular import FIRM, LOOSE, WEAK
 
 _RANK_TOLERANCE = 1e-10
@@ -62,10 +64,12 @@ class Point:
     def status(self, settled: bool) -> Status:
         """`settled` says that the curvature held still while the point was polished."""
         quadratic, weak = self._problem.quadratic, self._roles[self._tight] == WEAK
+        if self._reach > FAR and linear_rows_conflict(self._problem, self._local.jacobian[0], self._tight):
+            return Status.INFEASIBLE
         if not quadratic and lacks_multipliers(self._local.gradient[0] * self._units, self._jacobian):
             return Status.NO_MULTIPLIERS
         widest = self._face_of(~weak) if weak.any() else self._face
-        if self._hides_a_slope(widest):
+        if self._hides_a_ray() or self._hides_a_slope(widest):
             return Status.NOT_CONVERGED
         independent = len(weak) + len(self._face.curvatures) == len(self._u)
         # Dependent constraints leave a choice of multipliers, and so of Hessians. Then only probing can tell.
@@ -91,12 +95,32 @@ class Point:
     def _face_of(self, rows: Array) -> Face:
         return Face.of(self._hessian, self._jacobian[rows], _RANK_TOLERANCE)
 
+    @cached_property
+    def _start(self) -> Expansion:
+        return self._problem.expand(self._problem.start, self._multipliers[None] * self._tight)
+
+    def _hides_a_ray(self) -> bool:
+        """Whether a ray of descent shows at the start, with a slope that is lost among the forces at u."""
+        start, local, equalities = self._start, self._local, self._problem.equalities
+        pushing = np.where(np.arange(len(self._roles)) < equalities, self._multipliers, self._multipliers.clip(0))
+        forces = self._forces + np.abs(local.hessian[0]) @ np.abs(self._u)
+        doubt = np.abs(local.gradient[0] + pushing @ local.jacobian[0]) + GOAL * forces
+        terms = np.abs(start.gradient[0]) + np.abs(start.hessian[0]) @ np.abs(self._problem.start[0])
+        doubt, terms, slope = (np.linalg.norm(x * self._units) for x in (doubt, terms, start.gradient[0]))
+        # At a start that is already a minimum, the slope is rounding.
+        if not (doubt > TOLERANCE * terms and slope > 1e-6 * terms):
+            return False
+        if curves_alike(start, local):
+            return falls_forever(start, equalities)
+        # Two expansions prove nothing about the rest of the problem, so the whole gradient must have been lost.
+        return bool(doubt > 1e-3 * terms) and falls_forever(merged(start, local, equalities), 2 * equalities)
+
     def _hides_a_slope(self, face: Face) -> bool:
         """Whether a flat direction leads downhill. Far along it the slope is lost in rounding, but not at the start."""
         flat = face.directions[:, face.curvatures == 0]
         if not flat.size:
             return False
-        start = self._problem.expand(self._problem.start, self._multipliers[None] * self._tight)
+        start = self._start
         hessian, jacobian, multipliers = start.hessian[0], start.jacobian[0], self._multipliers * self._tight
         slopes = ((start.gradient[0] + multipliers @ jacobian) * self._units) @ flat
         downhill = -(flat @ slopes) * self._units
@@ -104,10 +128,6 @@ class Point:
         terms += np.abs(hessian) @ np.abs(self._problem.start[0])
         hiding = np.abs(self._local.hessian[0]) @ np.abs(self._u)
         least, most = (10 * TOLERANCE * np.linalg.norm(sizes * self._units) for sizes in (terms, hiding))
-        # Further out the multipliers are rounding too, and may cancel the slope.
-        lost = most > 1e2 * np.linalg.norm(start.gradient[0] * self._units)
-        if lost and curves_alike(start, self._local) and falls_forever(start, self._problem.equalities):
-            return True
         straight = abs(downhill @ hessian @ downhill) <= 10 * _RANK_TOLERANCE * self._scale * (slopes @ slopes)
         return bool(straight and least < np.linalg.norm(slopes) < most)
 

@@ -28,6 +28,7 @@ from karush.plugins.node_solvers.residual import TOLERANCE, measure, pull
 
 LOOSE, WEAK, FIRM = range(3)
 """A constraint has slack, or is tight with a zero multiplier, or is held by its multiplier."""
+_MOST_AMPLIFICATION = 1e14
 
 
 @kernel
@@ -119,7 +120,16 @@ def invert(hessian: Array, jacobian: Array, factors: Any, inverse: Array, held: 
     _multiply_out(whitening, held[:count], penalties, inverse)
     if count == size:
         _clear_at_vertex(hessian, inverse)
-    return _is_accurate(hessian, jacobian, inverse, vectors)
+    return _is_curved(hessian, inverse) and _is_accurate(hessian, jacobian, inverse, vectors)
+
+
+@inner
+def _is_curved(hessian: Array, inverse: Array) -> bool:
+    """Whether the least curvature is more than rounding. Cholesky's pivots can be sound for a singular matrix."""
+    amplification = 0.0
+    for i in range(len(hessian)):
+        amplification += abs(hessian[i, i]) * inverse[i, i]
+    return bool(amplification < _MOST_AMPLIFICATION)
 
 
 @inner

@@ -14,9 +14,10 @@ from karush.core.node import Status
 from karush.plugins.node_solvers.base import Attempt, NodeProblem, NodeSolver
 from karush.plugins.node_solvers.newton import Newton
 from karush.plugins.node_solvers.scipy import Sample
+from karush.plugins.nodes.feasibility import linear_rows_conflict
 from karush.plugins.nodes.irregular import lacks_multipliers
 from karush.plugins.nodes.rays import curves_alike, falls_forever, is_convex
-from karush.plugins.nodes.rounding import Reconciled
+from karush.plugins.nodes.rounding import ROUNDING, Reconciled
 from karush.plugins.nodes.verification import Verified, verify
 
 _FAR = 1e9
@@ -96,6 +97,10 @@ def _reconcile(problem: NodeProblem, best: Verified) -> None:
     samples = np.flatnonzero(~best.ok)
     reached = best.point[samples, : problem.start.shape[1]]
     reconciled, close = Reconciled.near(attrs.evolve(problem.take(samples), start=reached), reached)
+    for index in np.flatnonzero(close):
+        # Far enough out, any conflict is within the rounding of u.
+        one = Sample(problem.take(samples[index, None]))
+        close[index] = not linear_rows_conflict(one.problem, one.at(reached[index]).jacobian[0], rounding=4 * ROUNDING)
     if close.any():
         other = _descend(reconciled.take(np.flatnonzero(close)), Newton())
         best.replace(samples[close], other, other.ok)
@@ -136,9 +141,7 @@ def diagnose(problem: NodeProblem, found: Verified) -> Verified:
 
 def _cause(sample: Sample, u: Array) -> Status:
     start = sample.problem.start[0]
-    # Linear constraints that can be met can be met from the start, where no conflict is lost in the size of u.
-    points = (start,) if sample.problem.quadratic else (u, start)
-    if sample.problem.constraints and all(_stays_infeasible(sample, point) for point in points):
+    if sample.problem.constraints and _is_infeasible(sample, u):
         return Status.INFEASIBLE
     ran_off = np.abs(u).max() > _FAR * max(np.abs(start).max(), 1)
     plunged = sample.at(u).objective[0] < -(_FAR**2) * max(abs(sample.at(start).objective[0]), 1)
@@ -147,6 +150,15 @@ def _cause(sample: Sample, u: Array) -> Status:
     if ((ran_off or plunged) and not convex) or _slides(sample, u):
         return Status.UNBOUNDED
     return Status.NO_MULTIPLIERS if _at_cusp(sample, u) else Status.NOT_CONVERGED
+
+
+def _is_infeasible(sample: Sample, u: Array) -> bool:
+    problem, start = sample.problem, sample.problem.start[0]
+    if problem.quadratic:
+        return linear_rows_conflict(problem, sample.at(start).jacobian[0])
+    if (u != start).all() and linear_rows_conflict(problem, sample.at(u).jacobian[0]):
+        return True
+    return all(_stays_infeasible(sample, point) for point in (u, start))
 
 
 def _slides(sample: Sample, u: Array) -> bool:

@@ -9,6 +9,7 @@ from karush.plugins.node_solvers.base import Attempt, Expansion, NodeProblem
 from karush.plugins.node_solvers.compiled import allocate, on_all_cores
 from karush.plugins.node_solvers.newton import iterate
 from karush.plugins.node_solvers.residual import GOAL, TOLERANCE
+from karush.plugins.nodes.feasibility import allowances
 from karush.plugins.nodes.implicit import times
 from karush.plugins.nodes.irregular import Point
 from karush.plugins.nodes.regular import LOOSE, classify_batch, invert_batch
@@ -55,6 +56,7 @@ def verify(problem: NodeProblem, attempt: Attempt) -> Verified:
         # Unless the curvature is constant, one step is taken even at the answer, to see whether it holds still.
         at = _Classified(problem, iterate(problem, attempt, _POLISHING_STEPS, GOAL, int(not problem.quadratic)))
         converged = (at.residual <= TOLERANCE) & np.isfinite(at.local.objective) & _near(first.u, at.u)
+        converged &= at.is_feasible(problem.equalities)
 
     tight, (regular, inverse) = at.roles != LOOSE, at.invert(converged)
     settled = regular if problem.quadratic else _settled(first.local, at.local, inverse, at.forces, at.u)
@@ -87,6 +89,16 @@ class _Classified:
         arguments = self.u, self.multipliers, *self.local.arrays[1:], problem.equalities
         results = self.residual, self.forces, self.roles, self._counts
         on_all_cores(classify_batch, samples, size * (size + rows), *arguments, *results, scratch=[rows, (2, size)])
+
+    def is_feasible(self, equalities: int) -> Array | bool:
+        """The residual says as much, unless u is large and polishing fell short of its goal."""
+        passed = (self.residual <= GOAL) | (np.abs(self.u).max(axis=1) <= 1)
+        if passed.all():
+            return True
+        values, allowed = self.local.constraints, allowances(self.local.jacobian, self.u, GOAL)
+        values = np.where(np.arange(values.shape[1]) < equalities, np.abs(values), values)
+        feasible: Array = passed | (values <= allowed).all(axis=1)
+        return feasible
 
     def invert(self, converged: Array) -> tuple[Array, Array]:
         """Which of the converged samples are regular minima, and the inverses of their KKT matrices."""
