@@ -5,15 +5,17 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.node import Status
-from karush.plugins.node_solvers.base import Attempt
+from karush.plugins.node_solvers.base import Attempt, NodeSolver
 from karush.plugins.node_solvers.conic import ConeProblem
 from karush.plugins.node_solvers.residual import GOAL, TOLERANCE
 from karush.plugins.nodes.cones import CONES
+from karush.plugins.nodes.feasibility import allowances
 from karush.plugins.nodes.implicit import times
 from karush.plugins.nodes.inversion import invert
 
 _MOST_ROUNDS = 25
 _CHORD_STEPS = 8
+_GAP_WEIGHT = 1e-3
 
 
 @attrs.define(eq=False)
@@ -26,6 +28,10 @@ class Polished:
     cases: Array
     """Each cone's case, repeated on its rows."""
 
+    def replace(self, samples: Array, other: "Polished") -> None:
+        for name in attrs.fields_dict(Polished):
+            getattr(self, name)[samples] = getattr(other, name)
+
 
 class _Conditions:
     """P x + c + Aᵀy = 0, and the equations of each cone in s = b - A x and y, in the cases that hold at `point`."""
@@ -37,8 +43,9 @@ class _Conditions:
         reach = np.maximum(np.abs(x).max(axis=1, keepdims=True), 1e-5)
         force = np.abs(np.concatenate([times(x, problem.P), problem.c, 1e-5 * weight], 1)).max(axis=1, keepdims=True)
         self.units = np.concatenate([np.broadcast_to(reach, x.shape), force / lengths], axis=1)
+        gap = _duality_gap(problem, x, gradient, s, y)
         s, y, self.cases = s / (reach * lengths), y * lengths / force, np.zeros(s.shape)
-        errors, margins = [np.abs(gradient) / force], [np.ones_like(force)]
+        errors, margins = [np.abs(gradient) / force, _GAP_WEIGHT * gap], [np.ones_like(force)]
         for kind, rows in problem.cones.blocks:
             cases, error, margin = CONES[kind].locate(s[:, rows], y[:, rows])
             self.cases[:, rows], errors, margins = cases[..., None], [*errors, error], [*margins, margin]
@@ -69,6 +76,47 @@ class _Conditions:
     def _parts(self, point: Array) -> tuple[Array, Array, Array]:
         problem, x, y = self._problem, point[:, : self._size], point[:, self._size :]
         return times(x, problem.P) + problem.c + times(y, problem.A), problem.b - times(x, problem.A.mT), y
+
+
+def _duality_gap(problem: ConeProblem, x: Array, gradient: Array, s: Array, y: Array) -> Array:
+    """As a share of its terms. Far along -log(x) the slope vanishes, but the slope times the distance does not."""
+    gap = np.vecdot(np.abs(x), np.abs(gradient)) + np.abs(np.vecdot(s, y))
+    x, y, b = np.abs(x), np.abs(y), np.abs(problem.b)
+    forces = np.abs(problem.c) + times(x, np.abs(problem.P)) + times(y, np.abs(problem.A))
+    floor = 1e-3 * problem.units[0][:, 0] + 1e-8 * b.max(axis=1, initial=0) * y.max(axis=1, initial=0)
+    share: Array = gap / (np.vecdot(x, forces) + np.vecdot(b, y) + floor)
+    return share[:, None]
+
+
+def solve_and_polish(problem: ConeProblem, solver: NodeSolver, outputs: Array) -> Polished:
+    """Beside a large x, the residual misses a thin slack. An answer that breaks one is solved again around itself."""
+    found, size = polish(problem, solver.solve(problem), outputs), problem.c.shape[1]
+    if len(samples := _breaking(problem, found)):
+        centre = found.point[samples, :size]
+        rest = problem.take(samples)
+        around = attrs.evolve(rest, c=rest.c + times(centre, rest.P), b=rest.b - times(centre, rest.A.mT))
+        mended = polish(around, solver.solve(around), outputs)
+        mended.point[:, :size] += centre
+        # The units of the small correction would take a soft direction for a flat one.
+        there = _Conditions(rest, mended.point)
+        there.cases = mended.cases
+        mended.inverse = invert(there.matrix(), there.units)[0]
+        found.replace(samples, mended)
+        found.code[_breaking(problem, found)] = Status.NOT_CONVERGED
+    return found
+
+
+def _breaking(problem: ConeProblem, found: Polished) -> Array:
+    """The samples that passed, though they break a constraint by more than its allowance."""
+    x = found.point[:, : problem.c.shape[1]]
+    suspect = (found.code <= Status.DEGENERATE) & (np.abs(x).max(axis=1) > 1)
+    broken = np.zeros_like(suspect)
+    if suspect.any():
+        s, allowed = problem.b - times(x, problem.A.mT), allowances(problem.A, x)
+        for kind, rows in problem.cones.blocks:
+            slacks = s[:, rows] * (TOLERANCE / allowed[:, rows].max(axis=2, keepdims=True))
+            broken |= (CONES[kind].locate(slacks, np.zeros_like(slacks))[1] > TOLERANCE).any(axis=1)
+    return np.flatnonzero(suspect & broken)
 
 
 def polish(problem: ConeProblem, attempt: Attempt, outputs: Array) -> Polished:

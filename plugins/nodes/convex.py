@@ -18,8 +18,9 @@ from karush.core.storage import Record, Saveable
 from karush.plugins.node_solvers.base import NodeSolver
 from karush.plugins.node_solvers.conic import ConeSizes
 from karush.plugins.nodes.batching import Batch
+from karush.plugins.nodes.cone_existence import review
 from karush.plugins.nodes.cone_form import ConeForm
-from karush.plugins.nodes.cone_polish import polish
+from karush.plugins.nodes.cone_polish import solve_and_polish
 from karush.plugins.nodes.cones import CONES
 from karush.plugins.nodes.host import Attached, Plan
 from karush.plugins.nodes.implicit import Equation, solve_by_inverse
@@ -86,14 +87,13 @@ class Convex(SolverNode, Saveable):
         outputs = np.setdiff1d(np.concatenate(self._form.outputs, axis=None), 0) - 1
         defaults = [create("node_solver", "cvxpy", **options) for options in _DEFAULT_SOLVERS]
         first, *others = choose_solvers(self.solver, problem, defaults)
-        found = polish(problem, first.solve(problem), outputs)
+        found = solve_and_polish(problem, first, outputs)
         doubted = found.code > Status.DEGENERATE
         for solver in others:
             if len(samples := np.flatnonzero(doubted)):
-                retried = polish(rest := problem.take(samples), solver.solve(rest), outputs)
-                for name in attrs.fields_dict(type(found)):
-                    getattr(found, name)[samples] = getattr(retried, name)
+                found.replace(samples, solve_and_polish(problem.take(samples), solver, outputs))
             doubted = found.code == Status.NOT_CONVERGED
+        review(problem, found)
         return list(attrs.astuple(found, recurse=False))
 
 
