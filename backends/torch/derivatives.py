@@ -38,6 +38,8 @@ class TorchDerivatives(Derivatives):
             return _last_vjp(function, inputs, cotangent)
         # Without a graph, the derivatives of `solve` and `det` use `lu_solve`, which is wrong under nested `vmap`s.
         with_graph = torch.is_grad_enabled() or _transforming()
+        # A backward pass gets the wrappers of a transform that has ended. torch fails on one that is wrapped again.
+        inputs = [torch._C._functorch.unwrap_if_dead(x) for x in inputs]
         return list(torch.func.vjp(function, *inputs)[1](cotangent, create_graph=with_graph))
 
     def jvp(self, function: Callable[[Tensor], Tensor], x: Tensor, tangent: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 import cvxpy as cp
 import numpy as np
 import pytest
+import torch
 from nodes.reference import differences, pull
 from scipy import special
 
@@ -61,6 +62,15 @@ def test_values_and_two_derivatives_are_exact(backend, make, exact, x):
     np.testing.assert_allclose(ops.to_numpy(gradient(backend.tensor(x))), expected, atol=1e-7)
     expected = differences(lambda t: ops.to_numpy(gradient(backend.tensor(x + t * direction))), np.array(0.0), 1e-5)
     np.testing.assert_allclose(pull(backend, gradient, [x], direction)[0], expected, atol=1e-6)
+
+
+@EVERY_CONE
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_nests_in_torch(make, exact, x):
+    node = make()
+    hessian = torch.func.jacfwd(torch.func.jacfwd(lambda x: (node(x) ** 3).sum()))(torch.tensor(x[3:4]))
+    expected = differences(lambda x: differences(lambda x: np.sum(exact(x) ** 3), x, 1e-4), x[3:4], 1e-4)
+    np.testing.assert_allclose(hessian, expected, atol=1e-5)
 
 
 @EVERY_CONE
