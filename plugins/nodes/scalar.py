@@ -54,6 +54,9 @@ class SoftTopK(HostNode):
                 return np.log(k / (total := _total(u))), _total(u * (1 - u)) / (temperature * total)
 
             ordered = np.sort(x, axis=1)
+            # Measured from the last entry chosen, the level can split a tie however large the entries are.
+            origin = np.nan_to_num(ordered[:, [-int(np.ceil(k))]], posinf=0, neginf=0)
+            x, ordered = x - origin, ordered - origin
             last_in, first_out = ordered[:, [-int(np.ceil(k))]], ordered[:, [-int(k) - 1]]
             margin = 40 * temperature
             # A mask may leave exactly k entries, which are then all chosen.
@@ -63,14 +66,14 @@ class SoftTopK(HostNode):
             residual = np.abs(error) / (1 + slope * np.abs(level))
             code = np.where(np.isfinite(ordered[:, -1:]), Status.INFEASIBLE, Status.NOT_FINITE)
             code = np.where((residual <= TOLERANCE) & (code == Status.INFEASIBLE), Status.OPTIMAL, code)
-            return [code[:, 0], residual[:, 0], level, np.where(slope > 1e-100, 1 / (k * slope), 0)]
+            return [code[:, 0], residual[:, 0], level, np.where(slope > 1e-100, 1 / (k * slope), 0), origin]
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
-            x = ops.astype(inputs[0], "float64")
-            level = Equation(batch.backend, shortfall, _divide).root(found[0], found[1:], [x])
-            return share(level, x), lambda: level
+            x = ops.astype(inputs[0], "float64") - found[2]
+            level = Equation(batch.backend, shortfall, _divide).root(found[0], found[1:2], [x])
+            return share(level, x), lambda: level + found[2]
 
-        return Plan(batch.inputs, find, _ROOT_AND_INVERSE_SLOPE, attach)
+        return Plan(batch.inputs, find, [*_ROOT_AND_INVERSE_SLOPE, ((1,), "float64")], attach)
 
 
 @attrs.frozen
