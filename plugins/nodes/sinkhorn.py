@@ -13,6 +13,7 @@ from karush.core.node import Status
 from karush.plugins.node_solvers.compiled import allocate, inner, kernel, on_all_cores
 from karush.plugins.node_solvers.dense import add_rows, clear, highest, multiply
 from karush.plugins.node_solvers.residual import GOAL, TOLERANCE
+from karush.plugins.nodes.forbidden_pairs import is_blocked, open_padding
 from karush.plugins.nodes.implicit import times
 
 RIDGE = 1e-14
@@ -26,6 +27,8 @@ def find_density(sharpness: float, cost: Array, a: Array, b: Array) -> list[Arra
     """The status codes, the residuals, and exp(f + g - sharpness * cost)."""
     samples = max(len(cost), len(a), len(b))
     cost, a, b = (x if len(x) == samples else x.repeat(samples, 0) for x in (cost, a, b))
+    if not (a.all() and b.all()):
+        cost = open_padding(cost, a, b)
     code, cheapest, spreads = _screen(cost, a, b)
     if code.any():
         cost, cheapest = np.where(code[:, None, None], 0, cost), np.where(code[:, None], 0, cheapest)
@@ -37,6 +40,9 @@ def find_density(sharpness: float, cost: Array, a: Array, b: Array) -> list[Arra
         g *= 4
         density, error = _balance((sharpness / 4**level, cost, cheapest), g, a, b, 1e-2 if level else GOAL)
     code[(code == 0) & ~(error <= TOLERANCE)] = Status.NOT_CONVERGED
+    for sample in np.flatnonzero(code == Status.NOT_CONVERGED):
+        if is_blocked(cost[sample], a[sample], b[sample]):
+            code[sample] = Status.INFEASIBLE
     return [code, error, density]
 
 
@@ -63,6 +69,8 @@ def _balance(costs: tuple[float, Array, Array], g: Array, a: Array, b: Array, go
         arguments = np.exp(part, out=part), a[samples], b[samples], goal, columns, errors
         on_all_cores(_scale, len(part), 100 * part[0].size, *arguments, scratch=[(2, height), (3, width)])
         g[samples] += np.log(columns)
+        # Factors this uneven can put mass on an entry that is only there because its exponent was raised to -300.
+        errors[columns.max(axis=1) > 1e80 * columns.min(axis=1)] = 1.0
         if len(samples) == len(a):
             density = part
         else:
