@@ -1,4 +1,4 @@
-"""Blocks of host work on as many threads as BLAS may use."""
+"""Blocks of host work on several threads, by default as many as BLAS may use."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +17,9 @@ _MOST_WAITING = 32
 _taken_over: ContextVar[int] = ContextVar("karush_threads", default=0)
 
 
-def map_blocks(function: Callable[[Block], Result], blocks: Sequence[Block]) -> Iterator[Result]:
+def map_blocks(function: Callable[[Block], Result], blocks: Sequence[Block], threads: int = 0) -> Iterator[Result]:
     """The results in order. Each thread gets a run of blocks, and the caller works too: waking a thread is slow."""
-    threads = min(_threads(), len(blocks)) if len(blocks) > 1 else 1
+    threads = min(threads or _threads(), len(blocks)) if len(blocks) > 1 else 1
     if threads == 1:
         yield from map(function, blocks)
         return

@@ -1,14 +1,13 @@
 """Runs of splines and matrices, which the host does in one kernel and a framework records as one operation."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from karush.core.arrays import Tensor
 from karush.core.dispatch import backend_of
 from karush.core.kernels import Kernel
+from karush.plugins.heap import keep_the_heap
 
 _SMALLEST_COMPILED = 2048
 """Fewer entries than this do not repay the loading of Numba."""
@@ -40,7 +39,7 @@ def run_steps(
     pullback: Callable[..., Sequence[Tensor]] | None = None,
 ) -> Sequence[Tensor]:
     """`formula(*inputs)`, which takes the `steps` on columns of shape (features, n), a context and all the weights."""
-    _keep_the_heap()
+    keep_the_heap()
     forward = partial(_compiled, "forward", steps, inverse)
     if backend := backend_of(inputs[0]):
         backward, pullback = (None, None) if inverse else (partial(_compiled, "backward", steps), pullback)
@@ -53,9 +52,3 @@ def _compiled(name: str, *arguments: Any) -> Any:
     import karush.plugins.flows.steps_kernel as kernel
 
     return getattr(kernel, name)(*arguments)
-
-
-@cache
-def _keep_the_heap() -> None:
-    """Once glibc has freed a chunk this large, it stops paging in the arrays of each training step anew."""
-    np.empty(2**25 - 2**16, np.uint8)

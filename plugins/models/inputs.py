@@ -11,6 +11,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import backend_of
 from karush.core.errors import InputError
 from karush.core.glm import GLM
+from karush.plugins.heap import keep_the_heap
 from karush.plugins.training.lazy import Lazy, Values, filled, first_not_finite, first_true, is_lazy, lazily
 from karush.plugins.training.streams import is_stream
 
@@ -161,8 +162,7 @@ def in_blocks(function: Callable[..., Sequence[Tensor]], *columns: Tensor, rows:
     first = columns[0]
     if not on_host(first) or first.shape[0] <= rows:
         return list(function(*(np.asarray(each) if is_lazy(each) else each for each in columns)))
-    # Once glibc has freed a chunk this large it keeps its heap, and stops paging in each block's arrays anew.
-    np.empty(2**24, np.uint8)
+    keep_the_heap()
     pieces = [_pieces(column, range(0, first.shape[0], rows)) for column in columns]
     results = [function(*block) for block in zip(*pieces, strict=True)]
     return [ops.concat(parts) for parts in zip(*results, strict=True)]

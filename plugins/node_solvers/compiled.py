@@ -1,17 +1,16 @@
-"""How the Numba kernels are compiled and spread over cores."""
+"""How the nodes' kernels are compiled and spread over cores."""
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
 
 from karush.core.arrays import Array
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from karush.plugins.compiling import Function, aligned, cached
+from karush.plugins.threads import map_blocks
 
 _OPERATIONS_WORTH_A_THREAD = 2_000_000
 _BYTES_WORTH_ALIGNING = 100_000
@@ -20,11 +19,8 @@ _OPTIONS = {"no_cfunc_wrapper": True, "error_model": "numpy", "fastmath": {"reas
 
 
 def kernel(function: Function) -> Function:
-    """Compile on first use, and keep the result on disk. Sums may be reordered, but NaN keeps its meaning."""
-    try:
-        return cast("Function", numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
-    except RuntimeError:  # No folder can hold the cache.
-        return cast("Function", numba.njit(nogil=True, **_OPTIONS)(function))
+    """A function that Python calls. Sums may be reordered, but NaN keeps its meaning."""
+    return cached(function, _OPTIONS)
 
 
 def inner(function: Function) -> Function:
@@ -45,10 +41,8 @@ def for_kernels(array: Array, dtype: Any = float) -> Array:
 
 def allocate(shape: Sequence[int], dtype: Any = float, make: Callable[..., Array] = np.empty) -> Array:
     """An array for the framework. A large one begins on a cache line, because TensorFlow copies any other."""
-    if (size := math.prod(shape) * np.dtype(dtype).itemsize) < _BYTES_WORTH_ALIGNING:
-        return make(shape, dtype)
-    memory = make(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+    kind = np.dtype(dtype)
+    return make(shape, kind) if math.prod(shape) * kind.itemsize < _BYTES_WORTH_ALIGNING else aligned(shape, kind, make)
 
 
 def on_all_cores(
@@ -66,7 +60,5 @@ def on_all_cores(
     if threads < 2:
         run(0, samples)
         return
-    ranges = pairwise(samples * part // threads for part in range(threads + 1))
-    with ThreadPoolExecutor(threads) as pool:
-        for future in [pool.submit(run, *each) for each in ranges]:
-            future.result()
+    ranges = list(pairwise(samples * part // threads for part in range(threads + 1)))
+    list(map_blocks(lambda each: run(*each), ranges, threads))

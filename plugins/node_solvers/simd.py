@@ -9,7 +9,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic
+
+from karush.plugins.compiling import Lanes, call_llvm, in_each_lane, shuffle, spread
 
 WIDTH, WIDE = 4, 16
 
@@ -17,40 +19,15 @@ _DOUBLE, _INDEX, _SMALL = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
 _CONTIGUOUS = types.Array(types.float64, 1, "C"), types.Array(types.float64, 1, "C", readonly=True)
 
 
-class _Lanes(types.Type):  # type: ignore[misc]
-    def __init__(self, width: int) -> None:
-        self.width = width
-        super().__init__(f"Lanes({width})")
-
-
-def _model(manager: Any, lanes: _Lanes) -> Any:
-    return models.PrimitiveModel(manager, lanes, ir.VectorType(_DOUBLE, lanes.width))
-
-
-register_model(_Lanes)(_model)
-
-
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
-
-
-def _pick(builder: Any, first: Any, second: Any, places: Any) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_SMALL, len(places))(list(places)))
-
-
-def _spread(builder: Any, x: Any, width: int) -> Any:
-    if isinstance(x.type, ir.VectorType):
-        return x
-    first = builder.insert_element(ir.VectorType(x.type, width)(ir.Undefined), x, _SMALL(0))
-    return _pick(builder, first, first, [0] * width)
+def _lanes(width: int) -> Lanes:
+    return Lanes(types.float64, width)
 
 
 def _span(context: Any, builder: Any, kind: Any, vector: Any, start: Any, stop: Any, width: int) -> tuple[Any, ...]:
     """The address of some lanes, whether they all lie before `stop`, and which of them do."""
     address = builder.gep(context.make_array(kind)(context, builder, vector).data, [start])
     left = builder.sub(stop, start)
-    mask = builder.icmp_signed("<", ir.VectorType(_INDEX, width)(list(range(width))), _spread(builder, left, width))
+    mask = builder.icmp_signed("<", ir.VectorType(_INDEX, width)(list(range(width))), spread(builder, left, width))
     whole = builder.icmp_signed(">=", left, _INDEX(width))
     return builder.bitcast(address, ir.VectorType(_DOUBLE, width).as_pointer()), whole, mask
 
@@ -65,12 +42,12 @@ def _loader(width: int) -> Any:
                 builder.store(builder.load(address, align=8), result)
             with masked:
                 name = f"masked.load.v{width}f64.p0"
-                builder.store(_call(builder, name, kind, address, _SMALL(8), mask, kind(None)), result)
+                builder.store(call_llvm(builder, name, kind, address, _SMALL(8), mask, kind(None)), result)
         return builder.load(result)
 
     def load(_: Any, vector: Any, start: Any, stop: Any) -> Any:
         """The entries from `start`, with zeros for those from `stop` on."""
-        return (_Lanes(width)(vector, types.int64, types.int64), generate) if vector in _CONTIGUOUS else None
+        return (_lanes(width)(vector, types.int64, types.int64), generate) if vector in _CONTIGUOUS else None
 
     return intrinsic(load)
 
@@ -82,35 +59,37 @@ def _store(_: Any, vector: Any, start: Any, stop: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         array, first, last, values = arguments
         # A masked store is slow on some processors, so at most one register takes it.
-        for offset in range(0, lanes.width, WIDTH):
-            part, at = _pick(builder, values, values, range(offset, offset + WIDTH)), builder.add(first, _INDEX(offset))
+        for offset in range(0, lanes.count, WIDTH):
+            part, at = (
+                shuffle(builder, values, values, range(offset, offset + WIDTH)),
+                builder.add(first, _INDEX(offset)),
+            )
             address, whole, mask = _span(context, builder, vector, array, at, last, WIDTH)
             with builder.if_else(whole) as (plain, masked):
                 with plain:
                     builder.store(part, address, align=8)
                 with masked, builder.if_then(builder.icmp_signed("<", at, last)):
-                    _call(builder, f"masked.store.v{WIDTH}f64.p0", ir.VoidType(), part, address, _SMALL(8), mask)
+                    call_llvm(builder, f"masked.store.v{WIDTH}f64.p0", ir.VoidType(), part, address, _SMALL(8), mask)
 
     return (types.void(vector, types.int64, types.int64, lanes), generate) if vector == _CONTIGUOUS[0] else None
 
 
 def _multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c. A number stands for itself in every lane."""
-    lanes = next(each for each in (a, b, c) if isinstance(each, _Lanes))
+    lanes = next(each for each in (a, b, c) if isinstance(each, Lanes))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        operands = [_spread(builder, x, lanes.width) for x in arguments]
-        return _call(builder, f"fmuladd.v{lanes.width}f64", operands[0].type, *operands)
+        return in_each_lane("fmuladd", builder, *(spread(builder, x, lanes.count) for x in arguments))
 
     return lanes(*(each if each == lanes else types.float64 for each in (a, b, c))), generate
 
 
 def _zeros(_: Any) -> Any:
-    return _Lanes(WIDTH)(), lambda *_: ir.VectorType(_DOUBLE, WIDTH)(None)
+    return _lanes(WIDTH)(), lambda *_: ir.VectorType(_DOUBLE, WIDTH)(None)
 
 
 def _absolute(_: Any, lanes: Any) -> Any:
-    return lanes(lanes), lambda _, builder, __, x: _call(builder, f"fabs.v{lanes.width}f64", x[0].type, x[0])
+    return lanes(lanes), lambda _, builder, __, x: in_each_lane("fabs", builder, *x)
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
@@ -123,16 +102,16 @@ def _greater(_: Any, a: Any, b: Any) -> Any:
 
 
 def _add_neighbours(builder: Any, a: Any, b: Any) -> Any:
-    return builder.fadd(_pick(builder, a, b, (0, 4, 2, 6)), _pick(builder, a, b, (1, 5, 3, 7)))
+    return builder.fadd(shuffle(builder, a, b, (0, 4, 2, 6)), shuffle(builder, a, b, (1, 5, 3, 7)))
 
 
 def _reduction(combine: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         x = arguments[0]
-        halves = combine(builder, _pick(builder, x, x, (0, 1)), _pick(builder, x, x, (2, 3)))
+        halves = combine(builder, shuffle(builder, x, x, (0, 1)), shuffle(builder, x, x, (2, 3)))
         return combine(builder, *(builder.extract_element(halves, _SMALL(index)) for index in (0, 1)))
 
-    return intrinsic(lambda _, lanes: (types.float64(_Lanes(WIDTH)), generate))
+    return intrinsic(lambda _, lanes: (types.float64(_lanes(WIDTH)), generate))
 
 
 def _totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
@@ -140,9 +119,11 @@ def _totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first, second = _add_neighbours(builder, *arguments[:2]), _add_neighbours(builder, *arguments[2:])
-        return builder.fadd(_pick(builder, first, second, (0, 1, 4, 5)), _pick(builder, first, second, (2, 3, 6, 7)))
+        return builder.fadd(
+            shuffle(builder, first, second, (0, 1, 4, 5)), shuffle(builder, first, second, (2, 3, 6, 7))
+        )
 
-    return _Lanes(WIDTH)(*[_Lanes(WIDTH)] * 4), generate
+    return _lanes(WIDTH)(*[_lanes(WIDTH)] * 4), generate
 
 
 store, multiply_add, zeros = map(intrinsic, (_store, _multiply_add, _zeros))

@@ -1,5 +1,6 @@
 """Entropic optimal transport."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from karush.plugins.nodes.batching import Batch, Inputs
 from karush.plugins.nodes.host import Attached, HostNode, Plan
 from karush.plugins.nodes.implicit import Equation, summed_like, times
 from karush.plugins.nodes.sinkhorn import RIDGE, find_density
+
+_BLOCK_ENTRIES = 2**18
 
 
 class OptimalTransport(HostNode):
@@ -47,10 +50,24 @@ class OptimalTransport(HostNode):
             cost, a, b = (ops.astype(x, "float64") for x in inputs)
             total = ops.sum(a, -1, keepdims=True)
             a, b = a / total, b / ops.sum(b, -1, keepdims=True)
-            density = backend.with_pullback(found[0], [cost, a, b], partial(_pullback, backend, sharpness), [])
+            density = backend.with_pullback(found[0], [cost, a, b], partial(_in_blocks, backend, sharpness), [])
             return density * (ops.expand_dims(a * total) * ops.expand_dims(b, 1)), None
 
         return Plan([given["cost"], *masses], partial(find_density, sharpness), [(shape, "float64")], attach)
+
+
+def _in_blocks(
+    backend: Backend, sharpness: float, density: Tensor, cotangent: Tensor, inputs: Sequence[Tensor], wanted: Any
+) -> list[Tensor]:
+    """`_pullback`, whose many arrays as large as the plan would otherwise leave the cache, and multiply the memory."""
+    step = max(_BLOCK_ENTRIES // math.prod(density.shape[1:]), 2)
+    if not backend.on_host(density) or density.shape[0] <= 2 * step:
+        return _pullback(backend, sharpness, density, cotangent, inputs, wanted)
+    parts = []
+    for start in range(0, density.shape[0], step):
+        block = [x if x.shape[0] == 1 else x[start : start + step] for x in (density, cotangent, *inputs)]
+        parts.append(_pullback(backend, sharpness, block[0], block[1], block[2:], wanted))
+    return [summed_like(ops.concat(each), inputs[index]) for index, *each in zip(wanted, *parts, strict=True)]
 
 
 def _pullback(

@@ -205,6 +205,17 @@ def test_transport_meets_its_marginals_however_sharp(backend, regularization, sh
     assert np.sum(pull(backend, node, [cost], weights)[0] * direction) == pytest.approx(expected, rel=1e-4, abs=1e-4)
 
 
+@pytest.mark.parametrize("shared", [0, 1])
+def test_transport_has_the_same_gradients_in_blocks(backend, monkeypatch, shared):
+    random = np.random.default_rng(0)
+    inputs = [random.random((7, 3, 4)), random.dirichlet(np.ones(3), 7), random.dirichlet(np.ones(4), 7)]
+    inputs[shared], weights = inputs[shared][0], random.normal(size=(7, 3, 4))
+    whole = pull(backend, nodes.OptimalTransport(), inputs, weights)
+    monkeypatch.setattr("karush.plugins.nodes.transport._BLOCK_ENTRIES", 24)
+    for found, expected in zip(pull(backend, nodes.OptimalTransport(), inputs, weights), whole, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
 def test_transport_takes_zero_masses_and_forbidden_pairs(backend):
     cost, a = np.array([[np.inf, 1, 2], [1, 0, 1], [3, 1, 0]]), np.array([1.0, 0, 2])
     plan = nodes.OptimalTransport(1.0)(cost, a, np.ones(3))
