@@ -2,13 +2,18 @@
 
 import atexit
 import os
+from collections import deque
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as distributed
 
 from karush.core.arrays import Tensor
 from karush.core.workers import Workers
+
+_latest: deque[Any] = deque(maxlen=2)
+"""The last sums. If one of gloo's threads is left to free a sum while Python exits, the process aborts."""
 
 
 def workers(launch: bool) -> AbstractContextManager[Workers]:
@@ -27,5 +32,6 @@ def workers(launch: bool) -> AbstractContextManager[Workers]:
 def _sum(tensor: Tensor) -> Tensor:
     needs_gpu = tensor.is_cpu and "cpu" not in distributed.get_backend_config()
     total = tensor.to("cuda" if needs_gpu else tensor.device, copy=True, memory_format=torch.contiguous_format)
-    distributed.all_reduce(total)
+    _latest.append(distributed.all_reduce(total, async_op=True))
+    _latest[-1].wait()
     return total.to(tensor.device)
