@@ -17,7 +17,7 @@ _MOST_REPLAYED_ENTRIES = 2**20
 
 class TorchKernels(Kernels):
     def on_host(self, x: Tensor) -> bool:
-        return _are_plain([x]) and x.is_cpu
+        return x.is_cpu and _are_plain([x])
 
     def can_read(self, x: Tensor) -> bool:
         if not _are_plain([x]) or x.is_meta:

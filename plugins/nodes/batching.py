@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,19 +22,20 @@ class Batch:
 
     def __init__(self, backend: Backend, inputs: Inputs) -> None:
         self.backend, self.names = backend, list(inputs)
-        given = [_Input(name, *each) for name, each in inputs.items()]
-        tensors = [each for each in given if each.is_tensor]
-        self.from_numpy = not tensors
-        floats = [each.dtype for each in tensors or given if "float" in each.dtype]
-        self.dtype = max(floats, key=lambda name: name[-2:], default="float32" if tensors else "float64")
-        # The names of the inputs that came with less than double precision.
-        self.rounded = {name for name, each in zip(inputs, given, strict=True) if each.dtype in _SHORT_FLOATS}
-        self.integral = [name for name, each in zip(inputs, given, strict=True) if "float" not in each.dtype]
-        self.like = tensors[0].x if tensors else backend.tensor(0.0, self.dtype)
-        self.shape = _broadcast([each.leading for each in given], self.names)
-        self.sample_shapes = [each.sample for each in given]
-        self.shared = [each.shared for each in given]
-        self.inputs = [self._flatten(each) for each in given]
+        values = [_as_array(name, x) for name, (x, _) in inputs.items()]
+        pairs = zip(inputs.items(), values, strict=True)
+        form = _form(
+            *[(name, rank, ops.dtype(x), tuple(x.shape), type(x) is not np.ndarray) for (name, (_, rank)), x in pairs]
+        )
+        self.dtype, self.rounded, self.integral = form.dtype, form.rounded, form.integral
+        self.sample_shapes, self.shared = form.sample_shapes, form.shared
+        self.from_numpy = form.first_tensor is None
+        self.like = backend.tensor(0.0, self.dtype) if form.first_tensor is None else values[form.first_tensor]
+        leading = form.leading
+        if form.shape is None:
+            leading = [ops.shape(x)[: len(axes)] for x, axes in zip(values, leading, strict=True)]
+        self.shape = _broadcast(leading, self.names) if form.shape is None else form.shape
+        self.inputs = list(map(self._flatten, values, form.inputs, leading))
 
     def replaced(self, name: str, rows: Tensor) -> "Batch":
         """The flat batch of tensors, with other values for one input."""
@@ -47,33 +49,58 @@ class Batch:
         result = result if len(self.shape) == 1 else ops.reshape(result, (*self.shape, *rows.shape[1:]))
         return ops.to_numpy(result) if self.from_numpy else result
 
-    def _flatten(self, given: "_Input") -> Tensor:
-        x = ops.asarray(given.x, self.like, given.dtype if given.is_tensor and "float" in given.dtype else "float64")
+    def _flatten(self, value: Tensor, given: "_Input", leading: tuple[Any, ...]) -> Tensor:
+        x = ops.asarray(value, self.like, given.dtype if given.is_tensor and "float" in given.dtype else "float64")
         if given.shared:
             return ops.reshape(x, (1, *given.sample))
-        if len(self.shape) == 1 and (isinstance(given.leading[0], int) or given.leading[0] is self.shape[0]):
+        if len(self.shape) == 1 and (isinstance(leading[0], int) or leading[0] is self.shape[0]):
             return x
         return ops.reshape(ops.broadcast_to(x, (*self.shape, *given.sample)), (math.prod(self.shape), *given.sample))
 
 
-class _Input:
-    """A checked input, whose `leading` axes are the batch's."""
+def _as_array(name: str, x: Any) -> Tensor:
+    try:
+        return x if ops.is_tensor(x) else np.asarray(x)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name!r} must be an array or a tensor of real numbers: {error}") from error
 
-    def __init__(self, name: str, x: Any, rank: int) -> None:
-        self.is_tensor = ops.is_tensor(x)
-        try:
-            self.x = x if self.is_tensor else np.asarray(x)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise InputError(f"{name!r} must be an array or a tensor of real numbers: {error}") from error
-        self.dtype, shape = ops.dtype(self.x), tuple(self.x.shape)
-        if not self.dtype.startswith(("float", "bfloat", "int", "uint", "bool")):
-            raise InputError(f"{name!r} must hold real numbers, but has the dtype {self.dtype}.")
+
+class _Input:
+    """A checked kind of input, whose `leading` axes are the batch's."""
+
+    def __init__(self, name: str, rank: int, dtype: str, shape: tuple[int | None, ...], is_tensor: bool) -> None:
+        self.name, self.dtype, self.is_tensor = name, dtype, is_tensor
+        if not dtype.startswith(("float", "bfloat", "int", "uint", "bool")):
+            raise InputError(f"{name!r} must hold real numbers, but has the dtype {dtype}.")
         if (axes := len(shape) - rank) < 0:
             raise InputError(f"{name!r} must have at least {rank} axes, for one sample, but has the shape {shape}.")
-        self.leading, self.sample = (ops.shape(self.x) if None in shape else shape)[:axes], shape[axes:]
+        self.leading: tuple[Any, ...] = shape[:axes]
+        self.sample: tuple[Any, ...] = shape[axes:]
         if None in self.sample:
             raise InputError(f"Only batch axes may have unknown lengths, but a sample of {name!r} has {self.sample}.")
-        self.shared = shape[:axes].count(1) == axes
+        self.shared = self.leading.count(1) == axes
+
+
+class _Form:
+    """All that follows from the inputs' dtypes and shapes. `shape` is None if a trace does not know a length."""
+
+    def __init__(self, *kinds: tuple[Any, ...]) -> None:
+        self.inputs = given = [_Input(*kind) for kind in kinds]
+        tensors = [each for each in given if each.is_tensor]
+        self.first_tensor = given.index(tensors[0]) if tensors else None
+        floats = [each.dtype for each in tensors or given if "float" in each.dtype]
+        self.dtype = max(floats, key=lambda name: name[-2:], default="float32" if tensors else "float64")
+        # The names of the inputs that came with less than double precision.
+        self.rounded = frozenset(each.name for each in given if each.dtype in _SHORT_FLOATS)
+        self.integral = tuple(each.name for each in given if "float" not in each.dtype)
+        self.sample_shapes, self.shared = [each.sample for each in given], [each.shared for each in given]
+        self.leading = [each.leading for each in given]
+        is_known = not any(None in axes for axes in self.leading)
+        self.shape = _broadcast(self.leading, [each.name for each in given]) if is_known else None
+
+
+# A loop calls a node with the same kinds of input each time, and a small solve takes less than working these out.
+_form = lru_cache(256)(_Form)
 
 
 def _is_one(length: Any) -> bool:

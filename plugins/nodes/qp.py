@@ -63,7 +63,7 @@ class QP(SolverNode):
         return Plan(batch.inputs, find, kkt_findings(size, equalities + inequalities), attach)
 
 
-def _find(data: dict[str, Array], solver: str | NodeSolver | None, rounded: set[str]) -> Verified:
+def _find(data: dict[str, Array], solver: str | NodeSolver | None, rounded: frozenset[str]) -> Verified:
     if "A" in rounded:
         data["A"] = exactly_dependent(data["A"])
     problem = QuadraticProblem.of(data)
