@@ -9,6 +9,7 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.core.flow import Flow
+from karush.plugins.flows import affine
 from karush.plugins.flows.layers import Bijector, SplineCoupling, map_columns
 from karush.plugins.flows.linear import LULinear, lu_matrices
 from karush.plugins.flows.spline import spline
@@ -56,11 +57,11 @@ class Chain(Bijector):
 def _as_steps(
     layers: Sequence[Flow], matrices: list[Tensor], columns: Tensor, context: Tensor, inverse: bool
 ) -> Sequence[Tensor]:
-    """The usual chain, of LU layers with these `matrices` and of spline couplings, as one operation."""
+    """The usual chain, of LU layers with these `matrices` and of couplings, as one operation."""
     steps, weights = [], []
     for layer in layers:
-        kept, own = layer.as_step(columns) if isinstance(layer, SplineCoupling) else (None, [matrices.pop(0)])
-        steps.append(Step(kept, len(own)))
+        step, own = layer.as_step(columns) if isinstance(layer, SplineCoupling) else (Step(None, 1), [matrices.pop(0)])
+        steps.append(step)
         weights += own
     return run_steps(steps, (columns, context, *weights), inverse, partial(_take_steps, steps, inverse))
 
@@ -69,12 +70,13 @@ def _take_steps(
     steps: Sequence[Step], inverse: bool, columns: Tensor, context: Tensor, *weights: Tensor
 ) -> tuple[Tensor, Tensor]:
     log_dets = []
-    for kept, own in with_weights(steps, weights):
+    for (kept, _, is_affine), own in with_weights(steps, weights):
         if kept is None:
             columns = own[0] @ columns
             continue
         staying, moving = ops.split(columns, (kept, columns.shape[0] - kept))
-        moved, log_det = spline(moving, ops.concat([staying, context]), *own, inverse=inverse)
+        move = affine.formula if is_affine else spline
+        moved, log_det = move(moving, ops.concat([staying, context]), *own, inverse=inverse)
         columns = ops.concat([staying, moved])
         log_dets.append(log_det)
     return columns, reduce(add, log_dets)

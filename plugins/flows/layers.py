@@ -11,9 +11,10 @@ from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError, check_count
 from karush.core.flow import Flow
-from karush.plugins.flows.conditioner import Conditioner, Factory, layer_outputs, make_conditioner
+from karush.plugins.flows import affine
+from karush.plugins.flows.conditioner import Conditioner, Factory, make_conditioner
 from karush.plugins.flows.spline import spline
-from karush.plugins.flows.spline_bin import positive
+from karush.plugins.flows.steps import Step
 from karush.plugins.models.inputs import table
 
 
@@ -121,11 +122,13 @@ class SplineCoupling(_Conditioned):
     @property
     def is_step(self) -> bool:
         """Whether a `Step` does all that this layer does."""
-        return type(self) is SplineCoupling and type(self.network) is Conditioner and self._order is None
+        return (
+            type(self) in (SplineCoupling, AffineCoupling) and type(self.network) is Conditioner and self._order is None
+        )
 
-    def as_step(self, like: Tensor) -> tuple[int, list[Tensor]]:
-        """How many columns the step keeps, and its weights."""
-        return self._kept, cast(Conditioner, self.network).weights(like)
+    def as_step(self, like: Tensor) -> tuple[Step, list[Tensor]]:
+        weights = cast(Conditioner, self.network).weights(like)
+        return Step(self._kept, len(weights), type(self) is AffineCoupling), weights
 
 
 class AffineCoupling(SplineCoupling):
@@ -146,10 +149,7 @@ class AffineCoupling(SplineCoupling):
         super().__init__(features, context=context, hidden=hidden, mask=mask, split=split, conditioner=conditioner)
 
     def _move(self, columns: Tensor, given: Tensor, weights: Sequence[Tensor], inverse: bool) -> tuple[Tensor, Tensor]:
-        raw_scale, shift = ops.split(layer_outputs(given, weights)[-1], [columns.shape[0]] * 2)
-        scale = ops.sqrt(positive(raw_scale))
-        log_det = ops.sum(ops.log(scale), 0)
-        return ((columns - shift) / scale, -log_det) if inverse else (columns * scale + shift, log_det)
+        return affine.formula(columns, given, *weights, inverse=inverse)
 
 
 class AutoregressiveSpline(_Conditioned):

@@ -17,18 +17,20 @@ class Step(NamedTuple):
     """Splines that move all but the `kept` first columns, given those and the context. With None, it is a matrix.
 
     `weights` counts the step's arrays: a matrix and a bias for each layer of its conditioner, or else one.
+    One that `is_affine` scales and shifts those columns instead.
     """
 
     kept: int | None
     weights: int
+    is_affine: bool = False
 
 
-def with_weights(steps: Sequence[Step], weights: Sequence[Tensor]) -> Iterator[tuple[int | None, Sequence[Tensor]]]:
-    """Each step's `kept`, and its share of the `weights`."""
+def with_weights(steps: Sequence[Step], weights: Sequence[Tensor]) -> Iterator[tuple[Step, Sequence[Tensor]]]:
+    """Each step, and its share of the `weights`."""
     start = 0
-    for kept, count in steps:
-        yield kept, weights[start : start + count]
-        start += count
+    for step in steps:
+        yield step, weights[start : start + step.weights]
+        start += step.weights
 
 
 def run_steps(

@@ -10,7 +10,7 @@ from functools import reduce
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.flows import network_kernel, spline_kernel
+from karush.plugins.flows import affine, network_kernel, spline_kernel
 from karush.plugins.flows.lanes import from_panels, to_panels
 from karush.plugins.flows.steps import Step, with_weights
 from karush.plugins.threads import map_blocks
@@ -30,13 +30,13 @@ def forward(
 
     def block(rows: slice) -> list[Array]:
         x, extra, saved, slopes = to_panels(columns[:, rows]), to_panels(context[:, rows]), [], []
-        for kept, own in with_weights(steps, weights):
+        for (kept, _, is_affine), own in with_weights(steps, weights):
             layers = [] if kept is None else network_kernel.forward(np.concatenate([x[:, :kept], extra], 1), own)
             saved += [x, *layers] if keep else []
             if kept is None:
                 x = network_kernel.multiply(own[0][None], x)
             else:
-                x, slope = spline_kernel.forward(x, kept, layers[-1], inverse)
+                x, slope = (affine if is_affine else spline_kernel).forward(x, kept, layers[-1], inverse)
                 slopes.append(slope)
         moved[:, rows] = from_panels(x, count := rows.stop - rows.start)
         log_det[rows] = np.add.reduce(np.log(np.concatenate(slopes, 1)), 1).ravel()[:count]
@@ -61,13 +61,13 @@ def backward(
             rows.stop - rows.start,
         )
         d_weights: list[Array] = []
-        for kept, own in reversed(list(with_weights(steps, weights))):
+        for (kept, _, is_affine), own in reversed(list(with_weights(steps, weights))):
             if kept is None:
                 d_weights.insert(0, network_kernel.matrix_gradient(stack.pop(), d_x))
                 d_x = network_kernel.multiply(own[0].T[None], d_x)
                 continue
             raw, *layers, x = [stack.pop() for _ in range(len(own) // 2 + 2)]
-            d_raw = spline_kernel.backward(x, kept, raw, d_x, d_log_det)
+            d_raw = (affine if is_affine else spline_kernel).backward(x, kept, raw, d_x, d_log_det)
             d_given, d_weights[:0] = network_kernel.backward(layers[::-1], own, d_raw)
             d_x[:, :kept] += d_given[:, :kept]
             if len(context):

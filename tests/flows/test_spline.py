@@ -79,6 +79,7 @@ def test_a_chain_in_one_kernel_equals_its_layers_in_turn(features, context):
         yield flows.LULinear(features, range(features)[::-1])
         yield flows.SplineCoupling(features, context=context, hidden=(300,), bins=4)
         yield flows.SplineCoupling(features, context=context, hidden=(), split=0.7)
+        yield flows.AffineCoupling(features, context=context, hidden=(5,))
         yield flows.LULinear(features)
 
     torch.manual_seed(0)
