@@ -44,6 +44,7 @@ nav:
   - Scaling up:
       - scale/large-data.md
       - scale/workers.md
+      - scale/devices.md
   - Extending:
       - plugins/writing.md
       - plugins/composing.md

@@ -85,3 +85,14 @@ def test_draws_follow_their_law_and_depend_on_the_seed_alone(backend, draw, law)
     assert stats.kstest(first, law).pvalue > 0.01
     np.testing.assert_array_equal(first, again)
     assert abs(np.corrcoef(first, other)[0, 1]) < 0.06
+
+
+def test_noise_is_split_mix(backend):
+    def mixed(bits):
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            bits = (bits ^ bits >> shift) * factor % 2**64
+        return bits
+
+    expected = [((mixed((mixed(7) + place * 0x9E3779B97F4A7C15) % 2**64) >> 12) + 0.5) / 2**52 for place in range(6)]
+    for seed in (7, backend.tensor(7)):
+        assert ops.to_numpy(backend.uniform((2, 3), seed, backend.tensor(0.0))).ravel().tolist() == expected

@@ -172,6 +172,20 @@ def test_replayed_splines_keep_their_values_and_derivatives(replays):
     assert replays
 
 
+def test_numpy_rows_and_samples_come_from_the_device(monkeypatch):
+    monkeypatch.setattr("karush.plugins.flows.table_model._DEVICE_CELLS", 1000)
+    there = ks.DIGLM(flows.SplineFlow(4, layers=2, hidden=(8,))).fit(torch.tensor(X, device="cuda"), Y, steps=60)
+    for method in (there.log_prob, there.predict, there.latent):
+        np.testing.assert_allclose(method(X), method(torch.tensor(X)).numpy(force=True), atol=1e-8)
+    drawn, rows = there.sample(3000, seed=0)[0], there.sample(3000, seed=0)[0]
+    np.testing.assert_array_equal(drawn, rows)
+    assert len(np.unique(drawn[:, 0])) == 3000
+    assert (np.abs(drawn.mean(0) - X.mean(0)) < 0.2 * X.std(0)).all()
+    assert (np.abs(drawn.std(0) / X.std(0) - 1) < 0.2).all()
+    with pytest.raises(ks.InputError, match=r"row 0 is 2\.0"):
+        there.loss(torch.tensor(X, device="cuda"), torch.full((600,), 2.0, device="cuda"))
+
+
 @pytest.mark.parametrize(
     "node", [nodes.Sparsemax(), MinKL(), lambda x: nodes.QP()(x.diag_embed(), -x, G=x[:, None], h=x[:, :1])]
 )
