@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.node_solvers.base import NodeProblem
+from karush.plugins.node_solvers.base import Attempt, NodeProblem, NodeSolver
 
 
 @attrs.frozen
@@ -72,3 +72,18 @@ class ConeProblem:
         for _, rows in self.cones.blocks:
             lengths[:, rows] = lengths[:, rows].max(axis=2, keepdims=True)
         return np.where(weight > 0, weight, 1), np.where(lengths > 0, lengths, 1)
+
+
+@attrs.frozen
+class Rescaled(NodeSolver):
+    """`solver`, with x measured in units of the farthest limit. Conic solvers expect an answer of about unit size."""
+
+    solver: NodeSolver
+
+    def supports(self, problem: object) -> bool:
+        return isinstance(problem, ConeProblem)
+
+    def solve(self, problem: ConeProblem) -> Attempt:
+        reach = np.abs(problem.b / problem.units[1]).max(axis=1, keepdims=True, initial=1)
+        found = self.solver.solve(attrs.evolve(problem, P=problem.P * reach[..., None], b=problem.b / reach))
+        return attrs.evolve(found, value=found.value * reach)

@@ -16,7 +16,7 @@ from karush.core.node import Status
 from karush.core.registry import create
 from karush.core.storage import Record, Saveable
 from karush.plugins.node_solvers.base import NodeSolver
-from karush.plugins.node_solvers.conic import ConeSizes
+from karush.plugins.node_solvers.conic import ConeSizes, Rescaled
 from karush.plugins.nodes.batching import Batch
 from karush.plugins.nodes.cone_existence import review
 from karush.plugins.nodes.cone_form import ConeForm
@@ -94,6 +94,10 @@ class Convex(SolverNode, Saveable):
                 found.replace(samples, solve_and_polish(problem.take(samples), solver, outputs))
             doubted = found.code == Status.NOT_CONVERGED
         review(problem, found)
+        if self.solver is None and len(samples := np.flatnonzero(found.code == Status.NOT_CONVERGED)):
+            rescaled = solve_and_polish(rest := problem.take(samples), Rescaled(defaults[1]), outputs)
+            review(rest, rescaled)
+            found.replace(samples, rescaled)
         return list(attrs.astuple(found, recurse=False))
 
 

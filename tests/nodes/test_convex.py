@@ -140,3 +140,11 @@ P, Q, U = cp.Parameter(name="p"), cp.Parameter(name="q"), cp.Variable()
 def test_a_problem_that_cannot_be_a_node_says_why(objective, parameters, message):
     with pytest.raises(ks.InputError, match=message):
         nodes.Convex(cp.Problem(cp.Minimize(objective)), parameters, [U])
+
+
+@pytest.mark.parametrize("radius", [1e5, 1e7])
+def test_a_projection_onto_a_large_ball(backend, radius):
+    p, u = cp.Parameter(3), cp.Variable(3)
+    node = nodes.Convex(cp.Problem(cp.Minimize(cp.sum_squares(u - p)), [cp.norm(u) <= radius]), [p], [u])
+    x = np.random.default_rng(0).normal(0, 2 * radius, (20, 3))
+    np.testing.assert_allclose(node(x), x * np.minimum(1, radius / np.linalg.norm(x, axis=1, keepdims=True)), 1e-9)
