@@ -25,6 +25,10 @@ class Network(ABC):
     def inputs(self, x: Array) -> Tensor:
         """`x` in the dtype and on the device that the model takes."""
 
+    def trainable(self) -> Sequence[Tensor]:
+        """What `variables` would hold now, as the model's owner may have frozen or freed a layer."""
+        return self.variables
+
     def penalty(self) -> Tensor | None:
         """What the model itself adds to its objective after a call, as regularisers do."""
         return None

@@ -46,7 +46,7 @@ class KerasNetwork(Network):
         self._embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
         self._dtype = "float64" if any(layer.dtype == "float64" for layer in layers) else "float32"
         self(self.inputs(example))  # Layers that are not built make their weights here.
-        self.variables = [variable.value for variable in model.trainable_variables]
+        self.variables = self.trainable()
         for variable in model.trainable_variables:
             # A Keras optimiser projects onto a variable's constraint, which the bare variable lacks.
             cluster.local(variable.value)._constraint = variable.constraint
@@ -54,6 +54,9 @@ class KerasNetwork(Network):
 
     def __call__(self, x: Tensor, training: bool = False) -> Tensor:
         return self.model(x, training=training)
+
+    def trainable(self) -> list[Tensor]:
+        return [variable.value for variable in self.model.trainable_variables]
 
     def penalty(self) -> Tensor | None:
         losses = [tf.reduce_sum(ops.convert(loss, self._dtype)) for loss in self.model.losses]

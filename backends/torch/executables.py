@@ -12,30 +12,33 @@ import torch
 from torch import Tensor
 
 _MOST_SHARED = 16
-_CALLS_TO_REPAY = 3
+_MOST_SHARED_BYTES = 2**30
+_CALLS_TO_REPAY = 10
 _lock = threading.RLock()
 _constants: ContextVar[tuple[list[Tensor], Any] | None] = ContextVar("karush_constants", default=None)
 """In a capture: the tensors that its graph must keep alive, and a stream that is not being captured."""
-_shared: OrderedDict[tuple[Hashable, ...], "Executable | int"] = OrderedDict()
+_shared: OrderedDict[Hashable, "Executable | int"] = OrderedDict()
 """The most recent keys, each with its executable or its count of calls."""
 
 
 class Executable:
     """The device's share of `function`, on copies of `inputs`. The function must have run before."""
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor], pool: Any = None) -> None:
-        self.graph, self._constants, device = torch.cuda.CUDAGraph(), list[Tensor](), inputs[0].device
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+        self._graph, self._constants, device = torch.cuda.CUDAGraph(), list[Tensor](), inputs[0].device
         with torch.inference_mode(False):
             self.inputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in inputs]
         token = _constants.set((self._constants, torch.cuda.current_stream(device)))
+        reserved = torch.cuda.memory_reserved(device)
         try:
-            with _lock, _capturing(self.graph, device, pool):
+            with _lock, _capturing(self._graph, device):
                 self.outputs = function(*self.inputs)
         finally:
             _constants.reset(token)
+        self.size = torch.cuda.memory_reserved(device) - reserved
 
     def replay(self) -> None:
-        self.graph.replay()
+        self._graph.replay()
 
 
 def sent(host: Tensor, device: torch.device) -> Tensor:
@@ -55,13 +58,9 @@ def replayed(key: Hashable, function: Callable[..., Sequence[Tensor]], *inputs: 
     key = torch.cuda.current_stream(device), key, precision, inputs[0].dtype, *[x.shape for x in inputs]
     with _lock:
         known = _shared.pop(key, 0)
-        if known == _CALLS_TO_REPAY:
-            # Graphs of one stream never overlap, and their outputs are copied at once, so they can share memory.
-            alike = (each for other, each in _shared.items() if isinstance(each, Executable) and other[0] == key[0])
-            known = Executable(function, inputs, next((each.graph.pool() for each in alike), None))
+        known = Executable(function, inputs) if known == _CALLS_TO_REPAY else known
+        _make_room(known.size if isinstance(known, Executable) else 0)
         _shared[key] = known + 1 if isinstance(known, int) else known
-        if len(_shared) > _MOST_SHARED:
-            _shared.popitem(last=False)
         if isinstance(known, Executable):
             torch._foreach_copy_(known.inputs, inputs)
             known.replay()
@@ -69,15 +68,21 @@ def replayed(key: Hashable, function: Callable[..., Sequence[Tensor]], *inputs: 
     return function(*inputs)
 
 
+def _make_room(size: int) -> None:
+    held = sum(each.size for each in _shared.values() if isinstance(each, Executable))
+    while _shared and (len(_shared) >= _MOST_SHARED or held + size > _MOST_SHARED_BYTES):
+        held -= getattr(_shared.popitem(last=False)[1], "size", 0)
+
+
 @contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> Iterator[None]:
+def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
     generator = torch.cuda.default_generators[device.index]
     state, stream = generator.clone_state(), _capture_stream(device)
     with torch.cuda.stream(stream), torch.autograd.set_multithreading_enabled(False):
         # cuBLAS keeps a workspace for each thread and stream, which must not lie in one graph's memory.
         ones = torch.ones((2, 2), device=device)
         torch.addmm(ones[0], ones, ones) @ ones
-        graph.capture_begin(pool, capture_error_mode="relaxed")
+        graph.capture_begin(capture_error_mode="relaxed")
         try:
             yield
             graph.capture_end()

@@ -89,7 +89,7 @@ class _Watch:
 
     def __init__(self) -> None:
         self.can_replay = sys.getprofile() is None and not torch.is_autocast_enabled()
-        self._layers: list[torch.nn.Module] = []
+        self._used: dict[int, torch.nn.Module | Tensor] = {}
         self._settings: list[Any] = []
 
     @contextmanager
@@ -104,29 +104,30 @@ class _Watch:
         self._settings = self._current_settings()
 
     def is_outdated(self) -> bool:
-        """Whether a callback has changed a layer."""
+        """Whether a callback has changed a layer or a parameter."""
         return self._settings != self._current_settings()
 
     def _note(self, frame: FrameType, event: str, _: object) -> None:
         if event != "call":
             return
         module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-        is_foreign = module.partition(".")[0] not in _STATELESS_PACKAGES or module.startswith(_STATEFUL_MODULES)
-        if is_foreign or function == "to_numpy":
+        is_known = module.partition(".")[0] in _STATELESS_PACKAGES or module.startswith("namedtuple_")
+        if not is_known or module.startswith(_STATEFUL_MODULES) or function == "to_numpy":
             self.can_replay = False
-        elif function == "_call_impl":
-            self._layers.append(layer := frame.f_locals["self"])
-            self.can_replay &= not isinstance(layer, torch.jit.ScriptModule)
+        for value in frame.f_locals.values() if self.can_replay else ():
+            if issubclass(type(value), torch.nn.Module | torch.nn.Parameter):
+                self._used[id(value)] = value
+                self.can_replay &= not isinstance(value, torch.jit.ScriptModule)
 
     def _current_settings(self) -> list[Any]:
-        return [_setting(value) for layer in self._layers for value in vars(layer).values()]
+        return [_setting(each if isinstance(each, Tensor) else vars(each)) for each in self._used.values()]
 
 
 def _setting(value: Any) -> Any:
     if isinstance(value, dict):
         return list(map(_setting, value.values()))
     if isinstance(value, Tensor):
-        return value.data_ptr(), value.requires_grad
+        return value.data_ptr(), value.requires_grad, list(value._backward_hooks or ())
     return value if isinstance(value, int | float | str) else id(value)
 
 

@@ -1,6 +1,7 @@
 """A `torch.nn.Module` as a `Network`."""
 
 import copy
+from itertools import chain
 from typing import Any
 
 import torch
@@ -25,16 +26,18 @@ class TorchNetworks(Networks):
 class TorchNetwork(Network):
     def __init__(self, model: torch.nn.Module, example: Array) -> None:
         self.model, self._modules = model, list(model.modules())
-        floats = (each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point())
-        first = next(floats, torch.zeros(()))
-        self._like = torch.zeros((), dtype=first.dtype, device=first.device)
         self._embeds = any(isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag) for each in self._modules)
         self(self.inputs(example))  # Lazy modules make their parameters here.
-        self.variables = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.buffers = [
-            *(parameter for parameter in model.parameters() if not parameter.requires_grad),
-            *model.buffers(),
-        ]
+        self.variables = self.trainable()
+        self._frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+
+    @property
+    def buffers(self) -> list[Tensor]:  # type: ignore[override]
+        # Moving a model keeps its parameters, but replaces its buffers.
+        return [*self._frozen, *self.model.buffers()]
+
+    def trainable(self) -> list[Tensor]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def __call__(self, x: Tensor, training: bool = False) -> Tensor:
         # A model that is in training mode keeps any part that its owner put in evaluation mode.
@@ -51,4 +54,5 @@ class TorchNetwork(Network):
         return copy.deepcopy(self.model).eval()
 
     def inputs(self, x: Array) -> Tensor:
-        return ops.asarray(x, self._like, "int64" if self._embeds and x.dtype.kind in "iu" else None)
+        floats = (each for each in chain(self.model.parameters(), self.model.buffers()) if each.is_floating_point())
+        return ops.asarray(x, next(floats, torch.zeros(())), "int64" if self._embeds and x.dtype.kind in "iu" else None)

@@ -33,6 +33,7 @@ class TorchParameters(Parameters):
             return
         with torch.no_grad():
             variable.copy_(ops.asarray(value, variable, None))
+        torch.clear_autocast_cache()
 
     def updater(self, optimizer: object, variables: Sequence[Tensor], combine: Combine = None) -> Updater:
         gradients = _Gradients(variables, optimizer.clip_norm if isinstance(optimizer, Optimizer) else None, combine)
@@ -63,7 +64,10 @@ class _Gradients:
         if not torch.is_grad_enabled():
             with torch.enable_grad():
                 return self(loss)
+        # Autocast would go on using its casts of the weights as they were when its block began.
+        torch.clear_autocast_cache()
         value, extra = loss()
+        torch.clear_autocast_cache()
         if value.ndim or not value.requires_grad:
             raise InputError("The loss must be one number that depends on the variables being trained.")
         if value.dtype not in self._ones:
@@ -93,29 +97,30 @@ class FusedAdam(Updater):
 
     def __init__(self, optimizer: Optimizer, variables: list[Tensor], gradients: _Gradients) -> None:
         self._optimizer, self._gradients = optimizer, gradients
-        self._plain = [variable.detach() for variable in variables]
-        self._means, self._squares = ([torch.zeros_like(each) for each in self._plain] for _ in range(2))
+        self._variables = variables
+        self._means, self._squares = ([torch.zeros_like(each) for each in variables] for _ in range(2))
         self._count = torch.zeros((), dtype=torch.float32, device=variables[0].device)
         self._counter = self._count.numpy() if self._count.is_cpu else self._count
 
     def descend(self, loss: Callable[[], tuple[Tensor, Extra]], rate: Tensor = None) -> Extra:
         gradients, extra = self._gradients(loss)
         self._counter += 1
-        torch._fused_adamw_(
-            self._plain,
-            gradients,
-            self._means,
-            self._squares,
-            [],
-            [self._count] * len(gradients),
-            lr=self._optimizer.learning_rate if rate is None else _in_float32(rate),
-            beta1=0.9,
-            beta2=0.999,
-            weight_decay=self._optimizer.weight_decay,
-            eps=1e-8,
-            amsgrad=False,
-            maximize=False,
-        )
+        with torch.no_grad():
+            torch._fused_adamw_(
+                self._variables,
+                gradients,
+                self._means,
+                self._squares,
+                [],
+                [self._count] * len(gradients),
+                lr=self._optimizer.learning_rate if rate is None else _in_float32(rate),
+                beta1=0.9,
+                beta2=0.999,
+                weight_decay=self._optimizer.weight_decay,
+                eps=1e-8,
+                amsgrad=False,
+                maximize=False,
+            )
         return extra
 
     def state(self) -> list[Array]:

@@ -104,7 +104,7 @@ class _Recorder(TorchFunctionMode):
     def _capture(self, tensor: Tensor) -> _Template:
         if not tensor.is_floating_point():
             return "indices", (tuple(tensor.reshape(-1).tolist()), tensor.dtype, tensor.shape)
-        self.captured.append(tensor.to(torch.float64, copy=True))
+        self.captured.append(tensor.to(self._values[0].device, torch.float64, copy=True))
         return "captured", len(self.captured) - 1
 
     def _depends(self, value: Any) -> bool:

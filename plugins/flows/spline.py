@@ -50,7 +50,8 @@ def pullback(inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> list[Tens
     return [ops.where(found.inside, d_x, d_y), *pull_back(layers, weights, d_parameters)]
 
 
-@attrs.frozen(eq=False)
+# Not frozen, because torch.compile cannot trace the making of a frozen record.
+@attrs.define(eq=False)
 class _Found:
     """`x` is 0 where a column is not `inside`. `bin` has the arguments of `across_bin` for the bin at `index`."""
 

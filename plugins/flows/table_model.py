@@ -26,7 +26,7 @@ _POINTS = 8
 """How many points of a cell estimate its probability."""
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)  # As for `spline._Found`.
 class Encoding:
     """Rows in the latent space.
 

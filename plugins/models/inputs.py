@@ -46,13 +46,13 @@ def with_columns(frame: Any, names: Sequence[str]) -> Any:
 
 
 def numbers(name: str, values: Any) -> Tensor:
-    """A float tensor if `values` is a tensor, and else a NumPy array of float32 or float64."""
+    """In float32 or float64: a tensor if `values` is one, and else a NumPy array."""
     if is_stream(values):
         raise InputError(f"Only a fit takes a stream, and as x. Here {name} must be an array, such as one batch.")
     if isinstance(values, Lazy):
         return lazily(partial(numbers, name), values)
     if ops.is_tensor(values):
-        return ops.floating(values)
+        return ops.astype(values, "float32") if ops.dtype(values).endswith("float16") else ops.floating(values)
     try:
         array = np.asarray(values)
         return array if array.dtype == np.float32 else array.astype(float, casting=_casting(array), copy=False)

@@ -43,6 +43,11 @@ class BoundProblem(Problem):
     ) -> None:
         if not network.variables:
             raise InputError("The model has nothing to train. To constrain its scores, use solver='thresholds'.")
+        if "16" in (kind := ops.dtype(network.variables[0])):
+            raise InputError(
+                f"Rows cannot be counted in {kind}. Keep the model's parameters in float32, and for mixed precision "
+                "use torch.autocast or a Keras policy."
+            )
         self.network, self.program, self._surrogate = network, program, surrogate
         self._classes, like = len(program.tally.classes), network.variables[0]
         backend, memory = get_backend(like), Memory(like)
@@ -55,13 +60,17 @@ class BoundProblem(Problem):
         self._counters = [Counter(each, small) for each in self._programs]
         margins = np.zeros(len(program.names)) if margins is None else margins
         self._outputs = Outputs(program, self._counters[0], margins, small, memory)
-        self.variables, self.buffers = network.variables, [*network.buffers, *memory.variables]
+        self.variables, self._memory = network.variables, memory
         self.inequalities = _output_names(program)
         self.description = repr((program.objective, list(program.comparisons.values()), surrogate, margins.tolist()))
         self.data = self._columns(program)
         self.validation: Batch | None = None
         if held_out is not None:
             self.validation = self._columns(held_out, held_out=(filled(held_out.rows.x, np.float32(0)), like))
+
+    @property
+    def buffers(self) -> list[Tensor]:  # type: ignore[override]
+        return [*self.network.buffers, *self._memory.variables]
 
     def batches(self, size: int, seed: int = 0) -> Iterator[Batch]:
         """Endless shuffled minibatches, for a training loop of your own."""

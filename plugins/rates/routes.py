@@ -50,8 +50,18 @@ class Train(Route):
     def run(self, margins: Array) -> Selection:
         network, parts = self.scorer.network, self.parts
         bound = BoundProblem(network, parts.training, self.surrogate, parts.validation, margins, gradient_only=True)
-        run = self.solver.solve(bound, self.settings.training(bound, self.common))
+        guards = [self._refuse_refreezing] if self.common.callback else []
+        common = attrs.evolve(self.common, callback=[*self.common.callback, *guards])
+        run = self.solver.solve(bound, self.settings.training(bound, common))
         return Selection(self.problem, self.scorer, parts, run, margins, self.common.seed, bound.bias, self.scorer.size)
+
+    def _refuse_refreezing(self, _: object) -> None:
+        network = self.scorer.network
+        if list(map(id, network.trainable())) != list(map(id, network.variables)):
+            raise InputError(
+                "A callback froze, freed or replaced a parameter, but a fit trains those that it began with. "
+                "Fit once for each stage: each fit goes on from the model's present values."
+            )
 
     def pilot(self) -> Self:
         folder = self.common.checkpoint and Path(self.common.checkpoint, "pilot")

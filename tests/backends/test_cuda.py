@@ -28,8 +28,14 @@ SHORT = {"groups": {"g": X[:, 2]}, "steps": 60, "snapshots": 4, "batch_size": 64
 
 @pytest.fixture
 def replays(monkeypatch):
+    """Has "step" or "spline" for each replay."""
     calls, replay = [], executables.Executable.replay
-    monkeypatch.setattr(executables.Executable, "replay", lambda self: (calls.append(1), replay(self)))
+
+    def noted(self):
+        calls.append("step" if self.outputs is None else "spline")
+        replay(self)
+
+    monkeypatch.setattr(executables.Executable, "replay", noted)
     return calls
 
 
@@ -54,13 +60,13 @@ def same_fits(model, y=Y, problem=PROBLEM, **options):
 @pytest.mark.parametrize("solver", ["proxy_lagrangian", "lagrangian", "augmented_lagrangian"])
 def test_a_replayed_fit_equals_the_cpus(solver, replays):
     same_fits(network(torch.nn.BatchNorm1d(8)), solver=solver, weights=1 + Y, validation=0.3)
-    assert len(replays) >= 45
+    assert replays.count("step") >= 45
 
 
 def test_a_replayed_fit_of_three_classes_equals_the_cpus(replays):
     problem = rates.RateProblem(rates.error(), [rates.error(by="g") <= 0.45])
     same_fits(torch.nn.Linear(4, 3).double(), Y + (X[:, 1] > 1), problem)
-    assert len(replays) >= 45
+    assert replays.count("step") >= 45
 
 
 class Counting(torch.nn.Module):
@@ -95,16 +101,62 @@ def test_a_fit_goes_on_beside_a_kept_autograd_graph():
     assert kept.grad_fn
 
 
-def test_a_callback_that_changes_a_layer_is_followed():
+CHANGES = {
+    "setting": lambda model: setattr(model[1], "negative_slope", model[1].negative_slope + 0.3),
+    "hook": lambda model: model[0].weight.register_hook(torch.zeros_like),
+    "move": lambda model: model.to(next(model.parameters()).device, torch.float32).double(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_callback_that_changes_the_model_is_followed(change):
     def history(device):
-        model = network(torch.nn.LeakyReLU(0.1)).to(device)
+        model = network(torch.nn.LeakyReLU(0.1), torch.nn.BatchNorm1d(8)).to(device)
+        return rates.fit(model, PROBLEM, SCALED, Y, callback=lambda _: CHANGES[change](model), **SHORT).history
 
-        def steepen(_):
-            model[1].negative_slope += 0.3
+    there, here = history("cuda"), history("cpu")
+    for name in ("batch_objective", "objective"):
+        np.testing.assert_allclose(there[name], here[name], atol=1e-5)
 
-        return rates.fit(model, PROBLEM, SCALED, Y, callback=steepen, **SHORT).history["batch_objective"]
 
-    np.testing.assert_allclose(history("cuda"), history("cpu"), atol=1e-5)
+def test_a_flow_that_a_callback_moves_goes_on_learning():
+    def history(device):
+        flow = flows.SplineFlow(2, layers=2, hidden=(8,)).prepare(torch.tensor(X[:, :2], device=device))
+        layer, held = ks.as_layer(flow), []
+
+        def move(_):
+            held.extend(each.data for each in flow.parameters())
+            layer.cpu().to(device)
+
+        optimizer = ks.Optimizer("adam", 2**-10)
+        return flow.fit(X[:, :2], steps=90, optimizer=optimizer, callback=move).history["objective"]
+
+    np.testing.assert_allclose(history("cuda"), history("cpu"), rtol=1e-6)
+
+
+def test_a_classifier_and_a_node_follow_what_they_hold():
+    classifier = rates.fit(model := network(torch.nn.BatchNorm1d(8)).cuda(), PROBLEM, SCALED, Y, **SHORT)
+    decisions = classifier.predict(SCALED)
+    model.cpu()
+    np.testing.assert_array_equal(classifier.predict(SCALED), decisions)
+
+    class Scaled(MinKL):
+        def objective(self, x, u):
+            return super().objective(x * factors, u)
+
+    factors = torch.tensor([1.0, 2.0, 5.0], device="cuda")
+    np.testing.assert_allclose(Scaled()(np.ones(3)), [1 / 8, 2 / 8, 5 / 8])
+
+
+def test_graphs_of_many_shapes_keep_little_memory(replays):
+    flow = flows.SplineFlow(4).build(like("cuda"))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for rows in np.repeat(range(20_000, 100_000, 8000), 3):
+        flow.log_prob(torch.randn(rows, 4, dtype=torch.float64, device="cuda")).sum().backward()
+    torch.cuda.empty_cache()
+    assert replays
+    assert torch.cuda.memory_reserved() - before < 1.3 * 2**30
 
 
 def test_dropout_follows_the_seed_and_a_checkpoint(tmp_path, replays):
@@ -115,7 +167,7 @@ def test_dropout_follows_the_seed_and_a_checkpoint(tmp_path, replays):
     whole = history()
     history(checkpoint=tmp_path, callback=lambda progress: progress.step == 30)
     np.testing.assert_allclose(history(checkpoint=tmp_path), whole, atol=1e-7)
-    assert replays
+    assert "step" in replays
     assert np.abs(history(seed=1) - whole).max() > 1e-3
 
 
@@ -128,7 +180,7 @@ def test_a_replayed_diglm_equals_the_cpus(family, layer, replays):
         return model.fit(torch.tensor(X, device=device), Y, density_weight=lambda done: 1 - done / 2, **options)
 
     there, here = fit("cuda"), fit("cpu")
-    assert len(replays) >= 80
+    assert replays.count("step") >= 80
     assert all(each.is_cuda for each in there.parameters())
     np.testing.assert_allclose(there.history["objective"], here.history["objective"], rtol=1e-6)
     np.testing.assert_allclose(there.predict(torch.tensor(X, device="cuda")).numpy(force=True), here.predict(X), 1e-5)

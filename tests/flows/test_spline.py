@@ -188,3 +188,10 @@ def test_torch_transforms_and_traces_see_the_same_flow():
     torch.testing.assert_close(torch.vmap(torch.func.grad(lambda row: flow.log_prob(row[None])[0]))(x), expected)
     traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: flow.log_prob(x))(x.detach())
     torch.testing.assert_close(traced(x + 1), flow.log_prob(x + 1))
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo")
+def test_a_flow_runs_under_torch_compile(device):
+    x = torch.randn(20, 3, generator=torch.Generator().manual_seed(0)).to(device)
+    flow = flows.SplineFlow(3, layers=1, hidden=(4,)).fit(x, steps=5)
+    torch.testing.assert_close(torch.compile(flow.log_prob, backend="eager")(x), flow.log_prob(x))
