@@ -105,6 +105,8 @@ if __name__ == "__main__":
     parser.add_argument("--cap", type=int, default=1500, help="in MB (default: 1500)")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     chosen = parser.parse_args()
+    if unknown := set(chosen.jobs) - set(JOBS):
+        parser.error(f"unknown job {min(unknown)}")
     if chosen.child:
         run(chosen.jobs[0], chosen.backend[0], chosen.rows[0], chosen.cap * 10**6)
         sys.exit()

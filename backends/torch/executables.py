@@ -58,9 +58,11 @@ def replayed(key: Hashable, function: Callable[..., Sequence[Tensor]], *inputs: 
     key = torch.cuda.current_stream(device), key, precision, inputs[0].dtype, *[x.shape for x in inputs]
     with _lock:
         known = _shared.pop(key, 0)
-        known = Executable(function, inputs) if known == _CALLS_TO_REPAY else known
-        _make_room(known.size if isinstance(known, Executable) else 0)
-        _shared[key] = known + 1 if isinstance(known, int) else known
+        if isinstance(known, int):
+            known = (known == _CALLS_TO_REPAY and _affordable(function, inputs)) or known + 1
+        _shared[key] = known
+        if len(_shared) > _MOST_SHARED and isinstance(_shared.popitem(last=False)[1], Executable):
+            torch.cuda.empty_cache()
         if isinstance(known, Executable):
             torch._foreach_copy_(known.inputs, inputs)
             known.replay()
@@ -68,10 +70,15 @@ def replayed(key: Hashable, function: Callable[..., Sequence[Tensor]], *inputs: 
     return function(*inputs)
 
 
-def _make_room(size: int) -> None:
+def _affordable(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Executable | None:
     held = sum(each.size for each in _shared.values() if isinstance(each, Executable))
-    while _shared and (len(_shared) >= _MOST_SHARED or held + size > _MOST_SHARED_BYTES):
-        held -= getattr(_shared.popitem(last=False)[1], "size", 0)
+    with suppress(torch.OutOfMemoryError):
+        if held + (executable := Executable(function, inputs)).size <= _MOST_SHARED_BYTES:
+            return executable
+        del executable
+    # Nothing else can use the memory of a dropped graph until it is given back.
+    torch.cuda.empty_cache()
+    return None
 
 
 @contextmanager
