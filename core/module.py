@@ -17,14 +17,14 @@ from karush.core.errors import InputError, check_choice
 
 Initial: TypeAlias = Array | float | Callable[[np.random.Generator], Array]
 
-MOST_LAYER_WEIGHTS = 2**26
+MAX_LAYER_WEIGHTS = 2**26
 allowance: ContextVar[float] = ContextVar("karush_allowance", default=math.inf)
 """How many more parameter values may be made. Loading sets it, so that a small file cannot ask for a huge model."""
 
 
 def check_layer(inputs: int, outputs: int) -> None:
-    if inputs * outputs > MOST_LAYER_WEIGHTS or outputs > MOST_LAYER_WEIGHTS:
-        raise InputError(f"A layer of {inputs:,} by {outputs:,} is above the limit of {MOST_LAYER_WEIGHTS:,} weights.")
+    if inputs * outputs > MAX_LAYER_WEIGHTS or outputs > MAX_LAYER_WEIGHTS:
+        raise InputError(f"A layer of {inputs:,} by {outputs:,} is above the limit of {MAX_LAYER_WEIGHTS:,} weights.")
 
 
 @attrs.frozen

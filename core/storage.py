@@ -26,8 +26,8 @@ from karush.core.errors import InputError, KarushError
 from karush.core.module import allowance
 
 FORMAT_VERSION = 1
-MOST_JSON_BYTES = 32 * 2**20
-MOST_NESTING = 64
+MAX_JSON_BYTES = 32 * 2**20
+MAX_NESTING = 64
 
 Record: TypeAlias = Mapping[str, Any]
 """A tree of dicts, lists, tuples, numbers, text, None, NumPy arrays and registered components.
@@ -55,8 +55,8 @@ class Saveable(ABC):
         libraries = [name for name in ("karush", "numpy", "torch", "tensorflow", "keras") if name in sys.modules]
         versions = {name: str(sys.modules[name].__version__) for name in libraries}
         text = json.dumps({"libraries": versions, "model": encode(self, arrays)}, allow_nan=False)
-        if len(text) > MOST_JSON_BYTES:
-            raise InputError(f"The model's description is above the limit of {MOST_JSON_BYTES >> 20} MiB.")
+        if len(text) > MAX_JSON_BYTES:
+            raise InputError(f"The model's description is above the limit of {MAX_JSON_BYTES >> 20} MiB.")
         metadata = {"format_version": str(FORMAT_VERSION), "karush": text, "sha256": _digest(text, arrays)}
         with replacing(path) as temporary:
             temporary.write_bytes(save(arrays, metadata))
@@ -101,8 +101,8 @@ def _read(path: FilePath) -> tuple[Any, dict[str, Array]]:
         metadata = file.metadata()
         if (version := int(metadata["format_version"])) > FORMAT_VERSION:
             raise InputError(f"it has format version {version}, and this Karush reads {FORMAT_VERSION}. Upgrade it.")
-        if len(metadata["karush"]) > MOST_JSON_BYTES:
-            raise InputError(f"its description is above the limit of {MOST_JSON_BYTES >> 20} MiB.")
+        if len(metadata["karush"]) > MAX_JSON_BYTES:
+            raise InputError(f"its description is above the limit of {MAX_JSON_BYTES >> 20} MiB.")
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     if _digest(metadata["karush"], arrays) != metadata["sha256"]:
         raise InputError("it is damaged: its checksum does not match.")
@@ -127,8 +127,8 @@ def _digest(text: str, arrays: Mapping[str, Array]) -> str:
 
 
 def _check_depth(depth: int) -> None:
-    if depth > MOST_NESTING:
-        raise InputError(f"A model's description may not be nested more than {MOST_NESTING} deep.")
+    if depth > MAX_NESTING:
+        raise InputError(f"A model's description may not be nested more than {MAX_NESTING} deep.")
 
 
 def encode(value: Any, arrays: dict[str, Array], depth: int = 0) -> Any:

@@ -55,8 +55,8 @@ def backend(request, device):
 @pytest.fixture
 def little_memory(monkeypatch):
     """Makes a table of a few thousand rows too large to hold."""
-    for name, value in {"BLOCK_ROWS": 1500, "BLOCK_BYTES": 2**15, "MOST_ROWS": 2500, "MOST_BYTES": 2**17}.items():
-        monkeypatch.setattr(f"karush.plugins.training.lazy.{name}", value)
+    for name, value in {"BLOCK_ROWS": 1500, "BLOCK_BYTES": 2**15, "MAX_ROWS": 2500, "MAX_BYTES": 2**17}.items():
+        monkeypatch.setattr(f"karush.toolkit.data.lazy.{name}", value)
 
 
 @pytest.fixture

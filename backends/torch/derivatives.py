@@ -19,7 +19,7 @@ _RANDOM = (
     "A node's methods run many times in one solve, so they cannot draw random numbers, as dropout does in training. "
     "Draw them outside the node and pass them as an input, or call eval() on the layer."
 )
-_MOST_TRACES = 32
+_MAX_TRACES = 32
 _HOST_DTYPES = torch.float32, torch.float64
 _on_host = TorchKernels().on_host
 
@@ -84,7 +84,7 @@ class TorchDerivatives(Derivatives):
         return recording.record(function, inputs)
 
     def trace(self, function: Callable[..., Any], after: int) -> Callable[..., Any]:
-        @lru_cache(_MOST_TRACES)
+        @lru_cache(_MAX_TRACES)
         def trace_for(_: object) -> tracing.Trace:
             return tracing.Trace(function, after)
 

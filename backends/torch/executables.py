@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOST_SHARED = 16
-_MOST_SHARED_BYTES = 2**30
+_MAX_SHARED = 16
+_MAX_SHARED_BYTES = 2**30
 _CALLS_TO_REPAY = 10
 _lock = threading.RLock()
 _constants: ContextVar[tuple[list[Tensor], Any] | None] = ContextVar("karush_constants", default=None)
@@ -61,7 +61,7 @@ def replayed(key: Hashable, function: Callable[..., Sequence[Tensor]], *inputs: 
         if isinstance(known, int):
             known = (known == _CALLS_TO_REPAY and _affordable(function, inputs)) or known + 1
         _shared[key] = known
-        if len(_shared) > _MOST_SHARED and isinstance(_shared.popitem(last=False)[1], Executable):
+        if len(_shared) > _MAX_SHARED and isinstance(_shared.popitem(last=False)[1], Executable):
             torch.cuda.empty_cache()
         if isinstance(known, Executable):
             torch._foreach_copy_(known.inputs, inputs)
@@ -73,7 +73,7 @@ def replayed(key: Hashable, function: Callable[..., Sequence[Tensor]], *inputs: 
 def _affordable(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Executable | None:
     held = sum(each.size for each in _shared.values() if isinstance(each, Executable))
     with suppress(torch.OutOfMemoryError):
-        if held + (executable := Executable(function, inputs)).size <= _MOST_SHARED_BYTES:
+        if held + (executable := Executable(function, inputs)).size <= _MAX_SHARED_BYTES:
             return executable
         del executable
     # Nothing else can use the memory of a dropped graph until it is given back.

@@ -11,7 +11,7 @@ from karush.backends.torch.loops import stepping
 from karush.core.arrays import Array, Tensor
 from karush.core.kernels import Kernel, Kernels
 
-_MOST_REPLAYED_ENTRIES = 2**20
+_MAX_REPLAYED_ENTRIES = 2**20
 """Above this the device is busy enough, and a graph would only hold its memory."""
 
 
@@ -65,7 +65,7 @@ def _forward(kernel: Kernel, inputs: Sequence[Tensor], keep: bool) -> tuple[Sequ
 
 
 def _is_replayable(kernel: Kernel, first: Tensor) -> bool:
-    is_small = 0 < first.numel() <= _MOST_REPLAYED_ENTRIES
+    is_small = 0 < first.numel() <= _MAX_REPLAYED_ENTRIES
     return first.is_cuda and is_small and kernel.key is not None and not torch.is_autocast_enabled()
 
 

@@ -14,7 +14,7 @@ from karush.plugins.glm.counts import log_count
 from karush.plugins.glm.family import Family, is_count
 from karush.plugins.glm.links import Link, Logit
 
-MOST_CLASSES = 1000
+MAX_CLASSES = 1000
 
 
 class Binomial(Family):
@@ -160,8 +160,8 @@ class Categorical(Family):
         return (self._one_hot(y)[1:] - chances).T, (chances * (np.eye(len(chances))[:, :, None] - chances[:, None])).T
 
     def _use(self, classes: Sequence[float]) -> None:
-        if not 2 <= len(classes) <= MOST_CLASSES or len(set(classes)) < len(classes):
-            raise InputError(f"There must be 2 to {MOST_CLASSES} distinct classes, but got {len(classes)}.")
+        if not 2 <= len(classes) <= MAX_CLASSES or len(set(classes)) < len(classes):
+            raise InputError(f"There must be 2 to {MAX_CLASSES} distinct classes, but got {len(classes)}.")
         if not is_count(np.array(classes, float)).all():
             raise InputError(f"Classes must be whole numbers of at least 0, but got {classes!r}.")
         self.classes, self.outputs = tuple(map(int, classes)), len(classes) - 1

@@ -16,7 +16,7 @@ from karush.plugins.glm.links import TINY, Identity, Link, Log, safe_exp
 _LOG_2_PI = math.log(2 * math.pi)
 _TERMS = 96
 _LOW_PEAKS = 1, 3, 8, 20, 50
-_LEAST_SUM = 1e-250
+_MIN_SUM = 1e-250
 
 
 class Gaussian(Dispersed):
@@ -145,7 +145,7 @@ class Tweedie(_Positive):
         for coefficient in np.exp(terms - terms.max())[::-1]:
             total *= ratio
             total += coefficient
-        log_total = np.log(np.where(total > _LEAST_SUM, total, np.nan))
+        log_total = np.log(np.where(total > _MIN_SUM, total, np.nan))
         return np.asarray(log_total + log_ratio + terms.max() - peak / (self.power - 1))
 
     def _strided_series(self, peak: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.glm import GLM
 from karush.plugins.glm import generic
-from karush.plugins.threads import in_place_of_blas, map_blocks
+from karush.toolkit.jit.threads import in_place_of_blas, map_blocks
 
 _BLOCK_CELLS = 2**18
-_FEWEST_BLOCKS_FOR_THREADS = 4
+_MIN_BLOCKS_FOR_THREADS = 4
 
 
 @attrs.frozen(eq=False)
@@ -80,11 +80,11 @@ class Design:
                 return term(rows)
 
         blocks = self._blocks(outputs)
-        return reduce(add, (map_blocks if len(blocks) >= _FEWEST_BLOCKS_FOR_THREADS else map)(quietly, blocks))
+        return reduce(add, (map_blocks if len(blocks) >= _MIN_BLOCKS_FOR_THREADS else map)(quietly, blocks))
 
     def threads(self, outputs: int) -> AbstractContextManager[None]:
         """The context for calls of `total`. BLAS keeps its threads if there are too few blocks to share out."""
-        return in_place_of_blas() if len(self._blocks(outputs)) >= _FEWEST_BLOCKS_FOR_THREADS else nullcontext()
+        return in_place_of_blas() if len(self._blocks(outputs)) >= _MIN_BLOCKS_FOR_THREADS else nullcontext()
 
     def score(self, family: GLM, unit: float, coefficients: Array) -> Array:
         """`Sums.score` alone, at a fraction of the cost."""

@@ -11,7 +11,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_positive
 from karush.core.glm import GLM
 from karush.plugins.glm.links import TINY, Link
-from karush.plugins.models.inputs import numbers
+from karush.toolkit.data.inputs import numbers
 
 _DISPERSION_RATE = 10.0
 """An optimiser moves log(dispersion) this many times as fast as a network's weights."""

@@ -18,12 +18,12 @@ from karush.plugins.glm.family import Dispersed, Family, resolve_family
 from karush.plugins.glm.irls import IRLS, Solution
 from karush.plugins.glm.links import Link
 from karush.plugins.glm.result import GLMResult, features
-from karush.plugins.models import inputs
-from karush.plugins.training.lazy import is_lazy
-from karush.plugins.training.spool import viewed
-from karush.plugins.training.streams import spool
+from karush.toolkit.data import inputs
+from karush.toolkit.data.lazy import is_lazy
+from karush.toolkit.data.spool import viewed
+from karush.toolkit.data.streams import spool
 
-_MOST_ROUNDS = 200
+_MAX_ROUNDS = 200
 _EDGE = 1e-5
 """As a share of the linear predictor's range."""
 
@@ -122,7 +122,7 @@ def _solve(design: Design, family: GLM, ridge: float) -> tuple[GLM, Solution]:
         return family, IRLS(design, family, ridge).solve()
     eta = np.zeros_like(rough := generic.start(family, design.y)) + (rough - design.offset).mean(0) + design.offset
     warm = None
-    for rounds in range(_MOST_ROUNDS):
+    for rounds in range(_MAX_ROUNDS):
         family = family.on_host(generic.fit_parameters(family, eta, design.y, design.weights, near=rounds > 0))
         solution = IRLS(design, family, ridge).solve(warm)
         change = np.abs(solution.eta - eta).max() / (rough.std() or 1.0)

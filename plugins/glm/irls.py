@@ -16,13 +16,13 @@ from karush.plugins.glm import generic
 from karush.plugins.glm.continuous import is_least_squares
 from karush.plugins.glm.design import Design, Sums
 
-_MOST_STEPS = 500
-_MOST_HALVINGS = 40
+_MAX_STEPS = 500
+_MAX_HALVINGS = 40
 _RANK_TOLERANCE = 1e-13
 _STRIDES = 4, 16
-_MOST_SUBSAMPLE_CELLS = 2**23
-_FEWEST_CELLS_TO_COAST = 2**15
-_MOST_INVERTED_WHOLE = 48
+_MAX_SUBSAMPLE_CELLS = 2**23
+_MIN_CELLS_TO_COAST = 2**15
+_MAX_INVERTED_WHOLE = 48
 _NEAR = 0.02
 """Below this gain, the likelihood is close enough to a quadratic for steps that do not check the deviance."""
 _SLOW = 0.1
@@ -82,7 +82,7 @@ class IRLS:
         """The `first` information sets the rank, the basis and the scale of the tolerances."""
         basis, flat, sizes = _whiten(first.information)
         scale = first.precision * self._unit**2
-        for steps in range(1, _MOST_STEPS + 1):
+        for steps in range(1, _MAX_STEPS + 1):
             current = point.sums.information
             whitened, factor = point.sums.score @ basis, basis
             if current is not first.information:
@@ -114,7 +114,7 @@ class IRLS:
 
     def _advance(self, point: Point, step: Array, covariance: Array, scale: float) -> Point | None:
         is_near = step @ point.sums.score < _NEAR * scale
-        if is_near and self._design.cells >= _FEWEST_CELLS_TO_COAST and self._information is None:
+        if is_near and self._design.cells >= _MIN_CELLS_TO_COAST and self._information is None:
             further = self._coast(point.coefficients, covariance, scale, point.sums.score)[0]
             if further is not point.coefficients:
                 trial = self._evaluate(further)
@@ -137,7 +137,7 @@ class IRLS:
 
     def _search(self, point: Point, step: Array, scale: float) -> Point | None:
         """Halve the step until the deviance falls. Near the answer rounding hides that, so the slope decides."""
-        for halvings in range(_MOST_HALVINGS):
+        for halvings in range(_MAX_HALVINGS):
             trial = self._evaluate(point.coefficients + step / 2**halvings)
             flatter = abs(step @ trial.sums.score) < 0.99 * step @ point.sums.score
             slack = 1e-12 * (abs(point.sums.deviance) + scale) * flatter
@@ -150,7 +150,7 @@ class IRLS:
         stride = min(len(self._design.y) // max(1000, 30 * self._design.width), _STRIDES[1])
         if stride < _STRIDES[0] or is_least_squares(self._family):
             return None
-        few = self._design.every(max(stride, self._design.cells // _MOST_SUBSAMPLE_CELLS))
+        few = self._design.every(max(stride, self._design.cells // _MAX_SUBSAMPLE_CELLS))
         with suppress(SolveError):
             rough = IRLS(few, self._family, self._ridge, tolerance=0.03).solve()
             if not rough.runaway.any():
@@ -227,7 +227,7 @@ def _inverse_root(matrix: Array) -> Array | None:
 
 def _lower_inverse(lower: Array) -> Array:
     """By halves, as NumPy's inverse cannot use the zeros, and SciPy's would wake a second pool of BLAS threads."""
-    if len(lower) <= _MOST_INVERTED_WHOLE:
+    if len(lower) <= _MAX_INVERTED_WHOLE:
         return np.asarray(np.linalg.inv(lower))
     half, inverse = len(lower) // 2, np.zeros_like(lower)
     inverse[:half, :half] = first = _lower_inverse(lower[:half, :half])

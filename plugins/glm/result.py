@@ -12,8 +12,8 @@ from karush.core.glm import GLM
 from karush.core.storage import Record, Saveable
 from karush.plugins.glm import generic
 from karush.plugins.glm.family import Dispersed
-from karush.plugins.models import inputs
-from karush.plugins.training.spool import viewed
+from karush.toolkit.data import inputs
+from karush.toolkit.data.spool import viewed
 
 
 def features(x: Any, width: int | None, names: inputs.Names = None, *, finite: bool = True) -> Any:

@@ -13,11 +13,11 @@ from karush.core.backend import Backend
 from karush.core.dispatch import get_backend, use_backend
 from karush.core.errors import InputError, check_positive
 from karush.core.node import Node, Status
-from karush.plugins.nodes.host import ADVICE
+from karush.toolkit.nodes.host_node import ADVICE
 
 _STEPS = (1e-4, 1e-6, 1e-8)
 _DIRECTIONS = 2
-_MOST_FINDINGS = 10
+_MAX_FINDINGS = 10
 _ONLY_DEGENERATE = "Every sample is degenerate, where a derivative need not exist, so check at other inputs too."
 
 
@@ -34,9 +34,9 @@ class Check:
 
     def __str__(self) -> str:
         verdict = "passed" if self.ok else "failed"
-        more = [f"... and {len(self.findings) - _MOST_FINDINGS} more."] * (len(self.findings) > _MOST_FINDINGS)
+        more = [f"... and {len(self.findings) - _MAX_FINDINGS} more."] * (len(self.findings) > _MAX_FINDINGS)
         headline = f"The check {verdict}. The derivative and finite differences differ by at most {self.error:.1e}."
-        return "\n".join([headline, *self.findings[:_MOST_FINDINGS], *more])
+        return "\n".join([headline, *self.findings[:_MAX_FINDINGS], *more])
 
 
 def check(node: Node, *inputs: Any, tolerance: float = 1e-5, seed: int = 0, **keywords: Any) -> Check:

@@ -14,17 +14,17 @@ from karush.core.errors import InfeasibleError, InputError, check_choice
 from karush.core.selector import TOLERANCE, Candidates, CandidateSelector
 from karush.core.solver import History, Snapshot
 from karush.core.storage import Record, Saveable
-from karush.plugins.rates.certificate import Certificate, Sketch, certify, check_confidence
-from karush.plugins.rates.mixture import Mixture
-from karush.plugins.rates.outside import ThresholdScorer
-from karush.plugins.rates.parts import Provenance
+from karush.plugins.rates.compile.program import Program
+from karush.plugins.rates.compile.rows import Dataset, Reader, Rows, by_name, label_array, require_columns
+from karush.plugins.rates.evaluate.certificate import Certificate, Sketch, certify, check_confidence
+from karush.plugins.rates.evaluate.verdict import Verdict, judge
+from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
 from karush.plugins.rates.problem import RateProblem
-from karush.plugins.rates.program import Program
-from karush.plugins.rates.rows import Dataset, Reader, Rows, by_name, label_array, require_columns
 from karush.plugins.rates.scorers import NetworkScorer, Scorer
-from karush.plugins.rates.verdict import Verdict, judge
-from karush.plugins.training.spool import positions
-from karush.plugins.training.streams import is_stream
+from karush.plugins.rates.select.mixture import Mixture
+from karush.plugins.rates.splits import Provenance
+from karush.toolkit.data.spool import positions
+from karush.toolkit.data.streams import is_stream
 
 
 @attrs.frozen(eq=False, slots=False, repr=False, kw_only=True)

@@ -16,17 +16,17 @@ from karush.core.errors import InputError, check_choice
 from karush.core.optimizer import Optimizer
 from karush.core.selector import CandidateSelector
 from karush.core.solver import Callback, Solver, Training
-from karush.plugins.rates.certificate import slack_needed
 from karush.plugins.rates.classifier import Classifier
-from karush.plugins.rates.defaults import Settings, haste_for, multiplier_pace
-from karush.plugins.rates.outside import ThresholdScorer
-from karush.plugins.rates.parts import Parts
+from karush.plugins.rates.compile.rows import Dataset, Rows, find_classes, read_rows
+from karush.plugins.rates.evaluate.certificate import slack_needed
+from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
 from karush.plugins.rates.problem import RateProblem
-from karush.plugins.rates.routes import Route, Threshold, Train
-from karush.plugins.rates.rows import Dataset, Rows, find_classes, read_rows
 from karush.plugins.rates.scorers import NetworkScorer
-from karush.plugins.rates.surrogates import Surrogate
-from karush.plugins.training.workers import together
+from karush.plugins.rates.splits import Parts
+from karush.plugins.rates.strategies import Route, Threshold, Train
+from karush.plugins.rates.train.defaults import Settings, haste_for, multiplier_pace
+from karush.plugins.rates.train.surrogates import Surrogate
+from karush.toolkit.training.workers import distributed_fit
 
 _SAFETY = 1.75
 """A margin covers the certificate's half-width, and most of the gap between the fit's rows and the held-out ones."""
@@ -85,7 +85,7 @@ def fit(
     settings = Settings(steps=steps, batch_size=batch_size, optimizer=optimizer, snapshots=snapshots)
     solving = _Solving.of(solver, multiplier_optimizer, settings)
     common = Training(callback=callback, seed=seed, checkpoint=checkpoint)
-    with together(model, x, backend, trains=solving.solver.trains):
+    with distributed_fit(model, x, backend, trains=solving.solver.trains):
         data = Dataset(x, y, groups, weights, key).pooled()
         classes = find_classes(data.y, positive)
         split = partial(Parts.of, problem, classes, data, datasets, validation, confidence, seed)

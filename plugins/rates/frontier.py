@@ -14,12 +14,12 @@ from karush.core.errors import InputError, check_options
 from karush.core.module import Module
 from karush.core.storage import FilePath, replacing
 from karush.plugins.rates.classifier import Classifier
+from karush.plugins.rates.compile.rows import Dataset, read_features
+from karush.plugins.rates.evaluate.text_table import table
 from karush.plugins.rates.fitting import fit
 from karush.plugins.rates.problem import RateProblem
-from karush.plugins.rates.rows import Dataset, read_features
-from karush.plugins.rates.tables import table
-from karush.plugins.training.networks import current_values, holding
-from karush.plugins.training.streams import is_stream, spool
+from karush.toolkit.data.streams import is_stream, spool
+from karush.toolkit.training.networks import current_values, holding
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -12,22 +12,11 @@ from karush.core.arrays import Array
 from karush.core.backend import Backend
 from karush.core.errors import InputError, unknown
 from karush.core.storage import Record
-from karush.plugins.rates.bound import BoundProblem
-from karush.plugins.rates.columns import Column
-from karush.plugins.rates.expressions import (
-    Comparison,
-    Constraint,
-    Criterion,
-    Expression,
-    Extreme,
-    Quotient,
-    Rate,
-    as_number,
-)
-from karush.plugins.rates.grouping import KnownGroups
-from karush.plugins.rates.pieces import interval
-from karush.plugins.rates.program import Program, leaves_of
-from karush.plugins.rates.rows import (
+from karush.plugins.rates.compile.columns import Column
+from karush.plugins.rates.compile.convex_form import interval
+from karush.plugins.rates.compile.grouping import KnownGroups
+from karush.plugins.rates.compile.program import Program, leaves_of
+from karush.plugins.rates.compile.rows import (
     Dataset,
     Reader,
     Rows,
@@ -37,11 +26,22 @@ from karush.plugins.rates.rows import (
     require_columns,
     stack,
 )
+from karush.plugins.rates.language.expressions import (
+    Comparison,
+    Constraint,
+    Criterion,
+    Expression,
+    Extreme,
+    Quotient,
+    Rate,
+    as_number,
+)
+from karush.plugins.rates.language.parser import parse
+from karush.plugins.rates.language.vocabulary import loss
 from karush.plugins.rates.scorers import NetworkScorer
-from karush.plugins.rates.surrogates import Surrogate
-from karush.plugins.rates.text import parse
-from karush.plugins.rates.vocabulary import loss
-from karush.plugins.training.lazy import is_lazy
+from karush.plugins.rates.train.bound_problem import BoundProblem
+from karush.plugins.rates.train.surrogates import Surrogate
+from karush.toolkit.data.lazy import is_lazy
 
 
 def _objective(given: Any) -> Expression | None:

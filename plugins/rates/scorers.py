@@ -15,18 +15,18 @@ from karush.core.module import Module
 from karush.core.network import Network
 from karush.core.solver import Snapshot
 from karush.core.storage import Record
-from karush.plugins.rates.expressions import Criterion
-from karush.plugins.rates.rows import Dataset, Rows, read_rows
-from karush.plugins.rates.scoring import criterion_value, decide, output_with, score
-from karush.plugins.training.lazy import Values, lazily
-from karush.plugins.training.networks import as_network, assign_values, current_values, holding
-from karush.plugins.training.sampling import representative
-from karush.plugins.training.spool import positions
-from karush.plugins.training.workers import alone
+from karush.plugins.rates.compile.rows import Dataset, Rows, read_rows
+from karush.plugins.rates.language.expressions import Criterion
+from karush.plugins.rates.train.scoring import criterion_value, decide, output_with, score
+from karush.toolkit.data.lazy import Values, lazily
+from karush.toolkit.data.sampling import representative
+from karush.toolkit.data.spool import positions
+from karush.toolkit.training.networks import as_network, assign_values, current_values, holding
+from karush.toolkit.training.workers import alone
 
 _NEAR_TIE = 64
 """In units of rounding error."""
-_MOST_EXACT_TIES = 16
+_MAX_EXACT_TIES = 16
 _ROUNDING = 0.01
 """How far two devices may differ in a model's output."""
 
@@ -167,5 +167,5 @@ def _near_ties(scores: Array, shift: float | Array) -> Array:
     gaps = np.abs(scores) if top is None else top[:, -1] - top[:, -2]
     scale = 1 + float(np.abs(shift).max()) + (0 if top is None else np.abs(top[:, -1]))
     # Many exact ties come from the model's structure, and not from rounding.
-    is_structural = (gaps == 0) & (np.count_nonzero(gaps == 0) > _MOST_EXACT_TIES)
+    is_structural = (gaps == 0) & (np.count_nonzero(gaps == 0) > _MAX_EXACT_TIES)
     return np.flatnonzero((gaps < _NEAR_TIE * np.finfo(scores.dtype).eps * scale) & ~is_structural)

@@ -6,7 +6,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.selector import Candidates, CandidateSelector
 from karush.plugins.selectors.best import Best
-from karush.plugins.selectors.mixing import best_mixture
+from karush.toolkit.selection.best_mixture import best_mixture
 
 
 @attrs.frozen

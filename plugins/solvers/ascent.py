@@ -6,7 +6,7 @@ from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError
 from karush.core.optimizer import Optimizer
-from karush.plugins.training.loop import State
+from karush.toolkit.training.loop import State
 
 _MOMENTUM, _MEMORY, _TINY = 0.9, 0.99, 1e-16
 _LARGEST_STEP = 50.0

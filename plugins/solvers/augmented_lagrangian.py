@@ -8,7 +8,7 @@ from karush.core.errors import check_positive
 from karush.core.optimizer import Optimizer
 from karush.plugins.solvers.ascent import multiplier_optimizer
 from karush.plugins.solvers.lagrangian import Lagrangian
-from karush.plugins.training.loop import State
+from karush.toolkit.training.loop import State
 
 _OPTIMIZER = Optimizer("sgd", 0.1)
 

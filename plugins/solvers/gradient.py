@@ -5,7 +5,7 @@ import attrs
 from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.problem import Evaluation, Problem
-from karush.plugins.training.loop import IterativeSolver, State
+from karush.toolkit.training.loop import IterativeSolver, State
 
 
 @attrs.frozen

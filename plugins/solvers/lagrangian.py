@@ -8,7 +8,7 @@ from karush.core.arrays import Tensor
 from karush.core.optimizer import Optimizer
 from karush.core.problem import Evaluation, Problem
 from karush.plugins.solvers.ascent import ascend, multiplier_optimizer, start_ascent
-from karush.plugins.training.loop import IterativeSolver, State
+from karush.toolkit.training.loop import IterativeSolver, State
 
 _OPTIMIZER = Optimizer("rmsprop", 0.003)
 

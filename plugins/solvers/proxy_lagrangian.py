@@ -9,14 +9,14 @@ from karush.core.errors import check_choice
 from karush.core.optimizer import Optimizer
 from karush.core.problem import Evaluation, Problem
 from karush.plugins.solvers.ascent import ascend, multiplier_optimizer, start_ascent
-from karush.plugins.training.loop import IterativeSolver, State
+from karush.toolkit.training.loop import IterativeSolver, State
 
-MOST_SWAP_CONSTRAINTS = 32
+MAX_SWAP_CONSTRAINTS = 32
 
 _OPTIMIZER = Optimizer("rmsprop", 0.02)
 _FIRST_SHARE = 0.1
 """The weight that the constraints share at the start."""
-_LEAST_SHARE = 1e-5
+_MIN_SHARE = 1e-5
 """The weight spread evenly at each step, so that a slack constraint which starts to fail is soon felt."""
 _ADDITIVE_SCALE = 0.05
 """An additive step is this much of a multiplicative one, so that the two match at a typical weight."""
@@ -59,7 +59,7 @@ class ProxyLagrangian(IterativeSolver):
             "signs": ops.asarray(signs, like),
             "ones": ops.ones((count + 1, 1), like),
         }
-        if self.regret == "swap" or (self.regret == "auto" and count <= MOST_SWAP_CONSTRAINTS):
+        if self.regret == "swap" or (self.regret == "auto" and count <= MAX_SWAP_CONSTRAINTS):
             # Stored transposed, so that each distribution lies along the last axis.
             state["transitions"] = ops.asarray(np.tile(weights, (count + 1, 1)), like)
         return {**state, **start_ascent(self.optimizer, ops.zeros((count + 1,), like))}
@@ -89,7 +89,7 @@ class ProxyLagrangian(IterativeSolver):
     def _move(self, distributions: Tensor, change: Tensor, ones: Tensor) -> Tensor:
         if self.update == "additive":
             return _onto_simplex(distributions + change * _ADDITIVE_SCALE)
-        grown = distributions * ops.exp(change) + _LEAST_SHARE / distributions.shape[-1]
+        grown = distributions * ops.exp(change) + _MIN_SHARE / distributions.shape[-1]
         return grown / ops.matmul(grown, ones)
 
 

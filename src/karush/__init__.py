@@ -20,9 +20,9 @@ from karush.core.selector import Candidates, CandidateSelector
 from karush.core.solver import Progress, Run, Solver, Training
 from karush.core.storage import Saveable, load
 from karush.plugins.models.mlp import MLP
-from karush.plugins.training.functions import FunctionProblem, Proxied
-from karush.plugins.training.loop import IterativeSolver
-from karush.plugins.training.workers import across_workers, alone, workers
+from karush.toolkit.training.functions import FunctionProblem, Proxied
+from karush.toolkit.training.loop import IterativeSolver
+from karush.toolkit.training.workers import across_workers, alone, workers
 
 if TYPE_CHECKING:
     from karush.plugins.models.diglm import DIGLM, DIGLMMixture

@@ -1,16 +1,16 @@
 """Optimisation problems as differentiable layers."""
 
 from karush.core.node import Node, Solution, Status
-from karush.plugins.node_solvers.base import Attempt, Expansion, NodeProblem, NodeSolver
-from karush.plugins.node_solvers.conic import ConeProblem
+from karush.core.node_solver import Attempt, Expansion, NodeProblem, NodeSolver
 from karush.plugins.nodes.checking import Check, check
-from karush.plugins.nodes.convex import Convex
-from karush.plugins.nodes.declarative import DeclarativeNode
-from karush.plugins.nodes.least_squares import LeastSquares
-from karush.plugins.nodes.projections import L1Ball, L2Ball, LInfBall, Simplex, Sparsemax
-from karush.plugins.nodes.qp import QP
-from karush.plugins.nodes.scalar import RobustPool, SoftTopK
-from karush.plugins.nodes.transport import OptimalTransport
+from karush.plugins.nodes.conic.node import Convex
+from karush.plugins.nodes.conic.problem import ConeProblem
+from karush.plugins.nodes.declarative.node import DeclarativeNode
+from karush.plugins.nodes.gallery.least_squares import LeastSquares
+from karush.plugins.nodes.gallery.projections import L1Ball, L2Ball, LInfBall, Simplex, Sparsemax
+from karush.plugins.nodes.gallery.scalar import RobustPool, SoftTopK
+from karush.plugins.nodes.gallery.transport import OptimalTransport
+from karush.plugins.nodes.qp.node import QP
 
 __all__ = [
     "QP",

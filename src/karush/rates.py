@@ -1,24 +1,21 @@
 """Train a classifier under requirements on its rates, and learn whether they hold."""
 
-from karush.plugins.rates.bound import BoundProblem
-from karush.plugins.rates.certificate import Certificate, Finding
 from karush.plugins.rates.classifier import Classifier
-from karush.plugins.rates.expressions import Constraint, Expression
-from karush.plugins.rates.fairness import (
+from karush.plugins.rates.compile.rows import Dataset
+from karush.plugins.rates.evaluate.certificate import Certificate, Finding
+from karush.plugins.rates.evaluate.verdict import Outcome, Requirement, Verdict
+from karush.plugins.rates.fitting import fit
+from karush.plugins.rates.frontier import Frontier, frontier
+from karush.plugins.rates.language.expressions import Constraint, Expression
+from karush.plugins.rates.language.fairness import (
     demographic_parity,
     equal_opportunity,
     equalized_odds,
     gap_between_groups,
     gap_to_overall,
 )
-from karush.plugins.rates.fitting import fit
-from karush.plugins.rates.frontier import Frontier, frontier
-from karush.plugins.rates.problem import RateProblem
-from karush.plugins.rates.rows import Dataset
-from karush.plugins.rates.surrogates import Surrogate
-from karush.plugins.rates.text import parse
-from karush.plugins.rates.verdict import Outcome, Requirement, Verdict
-from karush.plugins.rates.vocabulary import (
+from karush.plugins.rates.language.parser import parse
+from karush.plugins.rates.language.vocabulary import (
     accuracy,
     between,
     churn,
@@ -41,6 +38,9 @@ from karush.plugins.rates.vocabulary import (
     tpr,
     wins,
 )
+from karush.plugins.rates.problem import RateProblem
+from karush.plugins.rates.train.bound_problem import BoundProblem
+from karush.plugins.rates.train.surrogates import Surrogate
 
 __all__ = [
     "BoundProblem",

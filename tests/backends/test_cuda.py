@@ -225,7 +225,7 @@ def test_replayed_splines_keep_their_values_and_derivatives(replays):
 
 
 def test_numpy_rows_and_samples_come_from_the_device(monkeypatch):
-    monkeypatch.setattr("karush.plugins.flows.table_model._DEVICE_CELLS", 1000)
+    monkeypatch.setattr("karush.plugins.flows.tabular.table_model._DEVICE_CELLS", 1000)
     there = ks.DIGLM(flows.SplineFlow(4, layers=2, hidden=(8,))).fit(torch.tensor(X, device="cuda"), Y, steps=60)
     for method in (there.log_prob, there.predict, there.latent):
         np.testing.assert_allclose(method(X), method(torch.tensor(X)).numpy(force=True), atol=1e-8)

@@ -14,7 +14,7 @@ from people import FAIR, people, recall_gaps
 import karush as ks
 from karush.core.workers import Workers
 from karush.estimators import ConstrainedClassifier
-from karush.tables import reading
+from karush.toolkit.tables import reading
 
 FRAME = people().drop(columns="id")
 DATA = '[data]\ntrain = "people.csv"\ntarget = "hired"\n'

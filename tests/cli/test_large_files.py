@@ -9,8 +9,8 @@ from people import FAIR, people, recall_gaps
 
 import karush as ks
 from karush.cli.job import check_outputs
-from karush.plugins.training import lazy
-from karush.tables import reading, table
+from karush.toolkit.data import lazy
+from karush.toolkit.tables import reading, table
 
 FRAME = people(3000).drop(columns="id").assign(count=lambda frame: frame.index % 3)
 # Each is in one late row only, and the first of them does not count.
@@ -59,7 +59,7 @@ def test_a_folder_is_fitted_and_counted_exactly(command, backend):
 
 
 def test_a_diglm_knows_a_rare_class_and_is_scored_on_every_row(command, monkeypatch):
-    monkeypatch.setattr(lazy, "MOST_ROWS", 1000)
+    monkeypatch.setattr(lazy, "MAX_ROWS", 1000)
     frame = FRAME.assign(hired=FRAME["hired"].mask(FRAME.index == 2999, "maybe").mask(FRAME.index % 7 == 0))
     found, estimator = fit(command, frame, '[model]\nkind = "diglm"\nsteps = 50\nlayers = 1\n')
     assert estimator.classes_.tolist() == ["maybe", "no", "yes"]

@@ -3,7 +3,7 @@ import pytest
 
 import karush as ks
 from karush import flows, ops
-from karush.plugins.flows.rows import hold_out
+from karush.plugins.flows.tabular.rows import hold_out
 
 
 def test_weights_do_not_put_a_row_on_both_sides_of_the_split():

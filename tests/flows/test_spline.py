@@ -10,8 +10,9 @@ import torch
 
 import karush as ks
 from karush import flows, ops
-from karush.plugins.flows import spline, spline_bin, steps_kernel
-from karush.plugins.flows.steps import Step
+from karush.plugins.flows.bijectors import spline, spline_bin
+from karush.plugins.flows.kernels import fused_host as steps_kernel
+from karush.plugins.flows.kernels.fused import Step
 
 
 def case(spread=3.0, dtype="float64", rows=300, bins=6):

@@ -6,7 +6,7 @@ import pytest
 from scipy import optimize
 
 from karush import nodes, ops
-from karush.plugins.nodes.feasibility import conflict
+from karush.plugins.nodes.kkt.feasibility import conflict
 
 SIZE, ROWS = 5, 4
 

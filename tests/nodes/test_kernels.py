@@ -6,7 +6,7 @@ import tensorflow as tf
 import torch
 
 from karush import nodes
-from karush.plugins.nodes.inversion import invert
+from karush.plugins.nodes.kkt.inversion import invert
 
 
 def planted(size, samples=3):

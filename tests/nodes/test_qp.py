@@ -204,7 +204,7 @@ def test_batch_axes_broadcast_and_may_be_empty(backend):
 def test_several_threads_give_the_same_answers(backend, monkeypatch):
     data, u = plant(np.random.default_rng(1), samples=7)
     monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 3)
-    monkeypatch.setattr("karush.plugins.node_solvers.compiled._OPERATIONS_WORTH_A_THREAD", 1)
+    monkeypatch.setattr("karush.toolkit.jit.kernels._OPERATIONS_WORTH_A_THREAD", 1)
     for solver in (None, "daqp", "cvxpy"):
         np.testing.assert_allclose(nodes.QP(solver=solver)(*data), u, atol=1e-10)
 

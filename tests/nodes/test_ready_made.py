@@ -211,7 +211,7 @@ def test_transport_has_the_same_gradients_in_blocks(backend, monkeypatch, shared
     inputs = [random.random((7, 3, 4)), random.dirichlet(np.ones(3), 7), random.dirichlet(np.ones(4), 7)]
     inputs[shared], weights = inputs[shared][0], random.normal(size=(7, 3, 4))
     whole = pull(backend, nodes.OptimalTransport(), inputs, weights)
-    monkeypatch.setattr("karush.plugins.nodes.transport._BLOCK_ENTRIES", 24)
+    monkeypatch.setattr("karush.plugins.nodes.gallery.transport._BLOCK_ENTRIES", 24)
     for found, expected in zip(pull(backend, nodes.OptimalTransport(), inputs, weights), whole, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-12)
 

@@ -8,7 +8,8 @@ from nodes.reference import MinKL
 
 from karush import nodes, ops
 from karush.backends.torch import ops as torch_ops
-from karush.plugins.nodes import implicit, recorded
+from karush.plugins.nodes.declarative import recorded
+from karush.toolkit.nodes import implicit
 
 X = np.array([[1.0, 2, 3], [4, 1, 1]])
 

@@ -9,8 +9,8 @@ from rate_data import QUICK, two_groups
 
 import karush as ks
 from karush import ops, rates
-from karush.plugins.rates.hashing import TURNS, draw
-from karush.plugins.training.hashing import row_hashes
+from karush.plugins.rates.select.row_draws import TURNS, draw
+from karush.toolkit.data.hashing import row_hashes
 
 X, Y, GROUPS = two_groups()
 LABELS = np.array(["no", "yes"])[Y]

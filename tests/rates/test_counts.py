@@ -9,8 +9,8 @@ from sklearn import metrics
 
 import karush as ks
 from karush import ops, rates
-from karush.plugins.rates.program import ratio
-from karush.plugins.rates.verdict import judge
+from karush.plugins.rates.compile.program import ratio
+from karush.plugins.rates.evaluate.verdict import judge
 
 
 def identity(outputs=1):

@@ -6,9 +6,9 @@ from rate_data import two_groups
 
 import karush as ks
 from karush import ops, rates
-from karush.plugins.rates import costs
-from karush.plugins.rates.bound import BoundProblem
-from karush.plugins.rates.surrogates import centred, surrogate_gradient, surrogate_loss
+from karush.plugins.rates.train import costs
+from karush.plugins.rates.train.bound_problem import BoundProblem
+from karush.plugins.rates.train.surrogates import centred, surrogate_gradient, surrogate_loss
 
 PROBLEMS = {
     "rates": rates.RateProblem("error()", ["recall(by='g') >= recall() - 0.05", "precision() >= 0.8"]),
@@ -38,7 +38,7 @@ def test_the_backends_agree_in_float64(name):
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_sparse_maps_give_the_dense_result(backend, name, monkeypatch):
     dense = value_and_gradient(name, backend)
-    monkeypatch.setattr(costs, "_MOST_DENSE_ENTRIES", 0)
+    monkeypatch.setattr(costs, "_MAX_DENSE_ENTRIES", 0)
     np.testing.assert_allclose(value_and_gradient(name, backend), dense, atol=1e-12)
 
 

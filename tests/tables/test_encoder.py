@@ -8,8 +8,8 @@ import pytest
 from scipy import sparse
 
 import karush as ks
-from karush.tables.encoder import TableEncoder
-from karush.tables.table import as_table
+from karush.toolkit.tables.encoder import TableEncoder
+from karush.toolkit.tables.table import as_table
 
 COLUMNS = {
     "size": [1.0, None, 3.0, 8.0],
@@ -135,7 +135,7 @@ def test_a_long_frame_gives_the_same_numbers_as_a_short_one():
 
 @pytest.mark.parametrize("cells", [50, 10**6])
 def test_a_sparse_matrix_is_its_dense_array(monkeypatch, cells):
-    monkeypatch.setattr("karush.tables.table.PART_CELLS", cells)
+    monkeypatch.setattr("karush.toolkit.tables.table.PART_CELLS", cells)
     dense = np.random.default_rng(0).poisson(0.3, (100, 10)).astype(float)
     table = as_table(sparse.csr_array(dense))
     found = TableEncoder.fit(table, {}).features(table.take(slice(30, 200)))

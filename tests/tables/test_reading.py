@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import karush as ks
-from karush.tables import reading
-from karush.tables.encoder import TableEncoder
-from karush.tables.table import Notation
+from karush.toolkit.tables import reading
+from karush.toolkit.tables.encoder import TableEncoder
+from karush.toolkit.tables.table import Notation
 
 CLEAN = """age,sex,score,day,zip
 39,Male,1.5,2024-01-05,01234

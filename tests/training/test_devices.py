@@ -9,7 +9,7 @@ import torch
 import karush as ks
 from karush import flows, rates
 from karush.backends.torch import loops
-from karush.plugins.training.loop import Loop
+from karush.toolkit.training.loop import Loop
 
 RANDOM = np.random.default_rng(0)
 X = np.column_stack([RANDOM.normal(size=(400, 2)), RANDOM.integers(0, 3, 400), RANDOM.poisson(50, 400)])
@@ -40,7 +40,7 @@ def steps(monkeypatch):
 
     monkeypatch.setattr("karush.backends.torch.ops.to_numpy", to_numpy)
     monkeypatch.setattr(Loop, "run", run)
-    monkeypatch.setattr("karush.plugins.rates.bound._inspect", lambda *_: None)
+    monkeypatch.setattr("karush.plugins.rates.train.bound_problem._inspect", lambda *_: None)
     monkeypatch.setattr(torch, "_fused_adamw_", adam := Mock())
     # The meta device's own kernels are written in Python.
     monkeypatch.setattr(loops, "_STATELESS_PACKAGES", {*loops._STATELESS_PACKAGES, "sympy", "mpmath"})

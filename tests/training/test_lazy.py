@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from karush.plugins.training import lazy
-from karush.plugins.training.batches import HostColumn, minibatches
-from karush.plugins.training.lazy import first_true, joined
-from karush.plugins.training.sampling import representative
-from karush.plugins.training.spool import positions, stored, viewed
+from karush.toolkit.data import lazy
+from karush.toolkit.data.lazy import first_true, joined
+from karush.toolkit.data.sampling import representative
+from karush.toolkit.data.spool import positions, stored, viewed
+from karush.toolkit.training.batches import HostColumn, minibatches
 
 TABLE = np.random.default_rng(0).normal(size=(300, 3))
 pytestmark = pytest.mark.usefixtures("little_memory")

@@ -6,8 +6,8 @@ import pytest
 
 import karush as ks
 from karush import ops
-from karush.plugins.training import snapshots
-from karush.plugins.training.batches import Minibatches
+from karush.toolkit.training import snapshots
+from karush.toolkit.training.batches import Minibatches
 
 SOLVER = ks.create("solver", "gradient")
 VALUES = np.arange(10.0)

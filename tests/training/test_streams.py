@@ -11,8 +11,8 @@ from sklearn.metrics import recall_score, roc_auc_score
 
 import karush as ks
 from karush import flows, glm, rates
-from karush.plugins.flows.rows import given, hold_out
-from karush.plugins.training import lazy
+from karush.plugins.flows.tabular.rows import given, hold_out
+from karush.toolkit.data import lazy
 
 PROBLEM = rates.RateProblem(rates.error(), {"even": rates.recall(by="site") >= rates.recall() - 0.02})
 

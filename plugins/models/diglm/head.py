@@ -6,11 +6,11 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.glm import GLM
 from karush.core.module import Module
-from karush.plugins.flows.conditioner import Conditioner
-from karush.plugins.flows.standardise import set_buffer
-from karush.plugins.flows.table_model import Encoding
+from karush.plugins.flows.bijectors.conditioner import Conditioner
+from karush.plugins.flows.bijectors.standardise import set_buffer
+from karush.plugins.flows.tabular.table_model import Encoding
 from karush.plugins.glm import generic
-from karush.plugins.models.inputs import is_unlabelled
+from karush.toolkit.data.inputs import is_unlabelled
 
 _RATE = 20.0
 _EMBEDDING = (64,)

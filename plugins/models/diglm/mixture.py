@@ -10,9 +10,9 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_count
 from karush.core.storage import Record, Saveable
-from karush.plugins.flows.calibration import Calibration, outliers
-from karush.plugins.models import inputs
+from karush.plugins.flows.tabular.calibration import Calibration, outliers
 from karush.plugins.models.diglm.model import DIGLM
+from karush.toolkit.data import inputs
 
 
 class DIGLMMixture(Saveable):

@@ -16,23 +16,23 @@ from karush.core.module import Module
 from karush.core.optimizer import Schedule
 from karush.core.solver import Callback, History
 from karush.core.storage import FilePath, Record, Saveable
-from karush.plugins.flows.fitting import Placement, train
-from karush.plugins.flows.rows import Rows, canonical, counted, given, hold_out, sampled, select
-from karush.plugins.flows.spline_flow import SplineFlow
-from karush.plugins.flows.table_model import TableModel
+from karush.plugins.flows.tabular.fitting import Placement, train
+from karush.plugins.flows.tabular.rows import Rows, canonical, counted, given, hold_out, sampled, select
+from karush.plugins.flows.tabular.spline_flow import SplineFlow
+from karush.plugins.flows.tabular.table_model import TableModel
 from karush.plugins.glm import generic
 from karush.plugins.glm.family import resolve_family
 from karush.plugins.glm.links import Link
-from karush.plugins.models import inputs
 from karush.plugins.models.diglm.head import Head
 from karush.plugins.models.diglm.problem import JointLikelihood, as_schedule
 from karush.plugins.models.diglm.sampling import given_label, joint
-from karush.plugins.training.sampling import representative
-from karush.plugins.training.spool import positions
-from karush.plugins.training.streams import is_stream
-from karush.plugins.training.workers import together
+from karush.toolkit.data import inputs
+from karush.toolkit.data.sampling import representative
+from karush.toolkit.data.spool import positions
+from karush.toolkit.data.streams import is_stream
+from karush.toolkit.training.workers import distributed_fit
 
-_FEWEST_LABELS_TO_SPLIT = 50
+_MIN_LABELS_TO_SPLIT = 50
 
 
 class DIGLM(Module, Saveable):
@@ -167,7 +167,7 @@ class DIGLM(Module, Saveable):
         A second fit goes on from the parameters that the first one left.
         """
         schedule = as_schedule(1 / self.flow.features if density_weight is None else density_weight)
-        with together(self, x, backend):
+        with distributed_fit(self, x, backend):
             data = given(x=x, y=y, offset=offset, weights=weights)
             place = Placement.of(self, data["x"], backend, dtype, seed)
             rows, held = self._split(canonical(self._training_rows(**data)), validation)
@@ -265,7 +265,7 @@ class DIGLM(Module, Saveable):
             )
         # Where labels are scarce and other rows are not, training gets all the labels.
         unlabelled = inputs.is_unlabelled(rows["y"])
-        scarce = (~unlabelled).sum() < min(_FEWEST_LABELS_TO_SPLIT, unlabelled.sum())
+        scarce = (~unlabelled).sum() < min(_MIN_LABELS_TO_SPLIT, unlabelled.sum())
         return hold_out(rows, validation, unlabelled if scarce else None)
 
     def _prepare(self, rows: Rows, place: Placement) -> None:
@@ -278,7 +278,7 @@ class DIGLM(Module, Saveable):
     def _refit_family(self, rows: Rows, held: Rows | None) -> None:
         """Residuals on the training rows are too small, so held-out ones set the dispersion where there are enough."""
         if self.family.parameters():
-            known = _labelled(held if held and len(_labelled(held)["y"]) >= _FEWEST_LABELS_TO_SPLIT / 2 else rows)
+            known = _labelled(held if held and len(_labelled(held)["y"]) >= _MIN_LABELS_TO_SPLIT / 2 else rows)
             eta = self(known["x"], offset=known.get("offset"))
             self.family.load_state(generic.fit_parameters(self.family, eta, known["y"], known["weights"]))
 

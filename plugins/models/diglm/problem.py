@@ -10,10 +10,10 @@ from karush.core.arrays import Tensor
 from karush.core.errors import check_positive
 from karush.core.optimizer import Schedule
 from karush.core.problem import Batch
-from karush.plugins.flows.fitting import Likelihood, network_weights
-from karush.plugins.flows.rows import Rows
-from karush.plugins.models.inputs import is_unlabelled
-from karush.plugins.training.schedules import Linear
+from karush.plugins.flows.tabular.fitting import Likelihood, network_weights
+from karush.plugins.flows.tabular.rows import Rows
+from karush.toolkit.data.inputs import is_unlabelled
+from karush.toolkit.training.schedules import Linear
 
 if TYPE_CHECKING:
     from karush.plugins.models.diglm.model import DIGLM

@@ -6,7 +6,7 @@ import numpy as np
 
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
-from karush.plugins.models.inputs import labels
+from karush.toolkit.data.inputs import labels
 
 if TYPE_CHECKING:
     from karush.plugins.models.diglm.model import DIGLM

@@ -10,7 +10,7 @@ import warnings
 
 from karush.cli.commands import app
 from karush.core.errors import InputError, KarushError, PluginError
-from karush.terminal import Exit, tell
+from karush.toolkit.terminal import Exit, tell
 
 _COLLECTING_EVERY = 100_000
 

@@ -10,7 +10,7 @@ from karush.core import registry
 from karush.core.dispatch import get_backend, use_backend
 from karush.core.errors import check_choice
 from karush.core.hooks import KINDS
-from karush.terminal import show_json, show_table
+from karush.toolkit.terminal import show_json, show_table
 
 app = typer.Typer(
     help="Learning with hard requirements, on torch or TensorFlow.",

@@ -15,13 +15,13 @@ from karush.core.dispatch import get_backend, use_backend
 from karush.core.errors import InfeasibleError, InputError
 from karush.estimators import ConstrainedClassifier
 from karush.estimators.base import Labelled, TableEstimator
-from karush.plugins.training.workers import workers
 from karush.report import Assessment, ClassifierAssessment, Report
-from karush.tables.reading import TableFile
-from karush.tables.survey import survey
-from karush.tables.table import Table
-from karush.tables.writing import is_table
-from karush.terminal import Exit, show, show_json, tell
+from karush.toolkit.tables.reading import TableFile
+from karush.toolkit.tables.survey import survey
+from karush.toolkit.tables.table import Table
+from karush.toolkit.tables.writing import is_table
+from karush.toolkit.terminal import Exit, show, show_json, tell
+from karush.toolkit.training.workers import workers
 
 
 def run_job(path: Path, backend: str | None, as_json: bool) -> int:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import attrs
 
 from karush.core.errors import InputError, check_choice, check_options
-from karush.tables.reading import is_parquet
-from karush.tables.table import Notation
+from karush.toolkit.tables.reading import is_parquet
+from karush.toolkit.tables.table import Notation
 
 Section = TypeVar("Section")
 

@@ -11,8 +11,8 @@ from karush.core.errors import InputError, check_choice, check_options
 from karush.core.optimizer import Optimizer
 from karush.estimators import ConstrainedClassifier, DIGLMClassifier, DIGLMRegressor
 from karush.estimators.base import TableEstimator
-from karush.plugins.training.schedules import Cosine
-from karush.tables.table import Table
+from karush.toolkit.tables.table import Table
+from karush.toolkit.training.schedules import Cosine
 
 _ELSEWHERE = {
     "backend": "It goes at the top of the file.",

@@ -11,7 +11,7 @@ import jinja2
 from karush.core import registry
 from karush.core.errors import InputError, check_choice
 from karush.core.hooks import API_VERSION
-from karush.terminal import show
+from karush.toolkit.terminal import show
 
 SUMMARIES = {
     "solver": "Descends the objective plus a fixed quadratic penalty on each violation",

@@ -17,11 +17,11 @@ from karush.core.storage import load
 from karush.estimators import ConstrainedClassifier, DIGLMClassifier, DIGLMRegressor
 from karush.estimators.base import Labelled, TableEstimator, is_missing
 from karush.report import Assessment, Report
-from karush.tables.columns import distinct_values, plain_values
-from karush.tables.reading import Chunk, TableFile, read_chunks
-from karush.tables.table import Notation, Table
-from karush.tables.writing import Extended, is_table, write_chunks
-from karush.terminal import Exit, counting, show, show_json, tell
+from karush.toolkit.tables.columns import distinct_values, plain_values
+from karush.toolkit.tables.reading import Chunk, TableFile, read_chunks
+from karush.toolkit.tables.table import Notation, Table
+from karush.toolkit.tables.writing import Extended, is_table, write_chunks
+from karush.toolkit.terminal import Exit, counting, show, show_json, tell
 
 _SAMPLE_CHUNK = 100_000
 

@@ -19,15 +19,15 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.solver import History
 from karush.core.storage import Record, Saveable, encode
-from karush.plugins.models.inputs import row_weights
-from karush.plugins.training.streams import is_stream, spool
-from karush.plugins.training.workers import current, require_same, together
 from karush.report import Assessment, Report
-from karush.tables import coded
-from karush.tables.encoder import TableEncoder
-from karush.tables.table import Table, as_column, as_table
+from karush.toolkit.data.inputs import row_weights
+from karush.toolkit.data.streams import is_stream, spool
+from karush.toolkit.tables import coded
+from karush.toolkit.tables.encoder import TableEncoder
+from karush.toolkit.tables.table import Table, as_column, as_table
+from karush.toolkit.training.workers import current_workers, distributed_fit, require_same
 
-_CHECKED_ROWS, _FEWEST_CHECKED = 200, 20
+_CHECKED_ROWS, _MIN_CHECKED = 200, 20
 
 
 @attrs.frozen(eq=False)
@@ -141,8 +141,8 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
 
     def _fit_together(self, survey: Labelled, parts: Iterable[Labelled]) -> None:
         """Encoders that learnt from different shards would give one feature different meanings."""
-        with together(backend=self.backend, trains=getattr(self, "estimator", None) is None):
-            if current().size > 1:
+        with distributed_fit(backend=self.backend, trains=getattr(self, "estimator", None) is None):
+            if current_workers().size > 1:
                 digest = hashlib.sha256()
                 for column in (*survey.table.columns.values(), survey.y):
                     digest.update(repr(np.asarray(column).tolist()).encode())
@@ -201,7 +201,7 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
 
     def _by_blocks(self, function: Callable[[Table], Array], X: Any) -> Array:
         table = self._table(X)
-        if table.rows >= _FEWEST_CHECKED:
+        if table.rows >= _MIN_CHECKED:
             self._warn_if_unlike(table.take(slice(_CHECKED_ROWS)))
         parts = list(table.parts())
         return np.concatenate([function(table.take(rows) if len(parts) > 1 else table) for rows in parts])

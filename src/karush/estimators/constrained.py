@@ -15,13 +15,13 @@ from karush.core.storage import Record
 from karush.estimators import wrapping
 from karush.estimators.base import Labelled, TableEstimator, classes_of, gathered
 from karush.plugins.models.mlp import MLP
-from karush.plugins.training import lazy
-from karush.plugins.training.spool import viewed
 from karush.report import ClassifierAssessment, group_rates
-from karush.tables import cells
-from karush.tables.columns import distinct_values, plain_values
-from karush.tables.encoder import TableEncoder
-from karush.tables.table import Table, without_columns
+from karush.toolkit.data import lazy
+from karush.toolkit.data.spool import viewed
+from karush.toolkit.tables import cells
+from karush.toolkit.tables.columns import distinct_values, plain_values
+from karush.toolkit.tables.encoder import TableEncoder
+from karush.toolkit.tables.table import Table, without_columns
 
 _SAME_FOR_EITHER_LABEL = {"error", "accuracy", "churn", "wins", "losses"}
 
@@ -271,6 +271,6 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
             for part in parts
         )
         if encoder:
-            is_large = len(rows["x"]) * encoder.width * rows["x"].dtype.itemsize > lazy.MOST_BYTES
+            is_large = len(rows["x"]) * encoder.width * rows["x"].dtype.itemsize > lazy.MAX_BYTES
             rows["x"] = lazy.lazily(encoder.expand, viewed(rows["x"]) if is_large else rows["x"])
         return {**rows, "groups": rows["groups"] or {}}

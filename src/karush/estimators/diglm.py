@@ -12,12 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 from karush.core.arrays import Array
 from karush.core.errors import unknown
 from karush.estimators.base import Labelled, TableEstimator, classes_of, gathered
-from karush.plugins.flows.spline_flow import SplineFlow
+from karush.plugins.flows.tabular.spline_flow import SplineFlow
 from karush.plugins.models.diglm import DIGLM
 from karush.report import DensityAssessment
-from karush.tables.columns import distinct_values
-from karush.tables.encoder import TableEncoder
-from karush.tables.table import Table
+from karush.toolkit.tables.columns import distinct_values
+from karush.toolkit.tables.encoder import TableEncoder
+from karush.toolkit.tables.table import Table
 
 
 class _DIGLMEstimator(TableEstimator):

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from karush.core.arrays import Array
 from karush.core.solver import History
 
-_MOST_LINES = 6
+_MAX_LINES = 6
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def training_curves(history: History, constraints: Sequence[str]) -> dict[str, F
     curves = {"The objective at each snapshot": _lines(history["step"], history["objective"][:, None], [])}
     if constraints:
         violations = history["violations"]
-        worst = np.sort(np.argsort(-violations.mean(axis=0))[:_MOST_LINES])
+        worst = np.sort(np.argsort(-violations.mean(axis=0))[:_MAX_LINES])
         figure = _lines(history["step"], violations[:, worst], [constraints[index] for index in worst])
         figure.axes[0].axhline(0, color="black", linewidth=0.8)
         curves["The tightest constraints at each snapshot. One holds where its line is at or below zero"] = figure

@@ -8,14 +8,14 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.rates.certificate import Certificate
-from karush.plugins.rates.columns import read_column
-from karush.plugins.rates.intervals import clopper_pearson, effective_rows, weight_moments
-from karush.plugins.rates.verdict import CONFIDENCE, Verdict
-from karush.plugins.training.lazy import Values, filled, total
+from karush.plugins.rates.compile.columns import read_column
+from karush.plugins.rates.evaluate.certificate import Certificate
+from karush.plugins.rates.evaluate.intervals import clopper_pearson, effective_rows, weight_moments
+from karush.plugins.rates.evaluate.verdict import CONFIDENCE, Verdict
 from karush.report.page import Assessment
+from karush.toolkit.data.lazy import Values, filled, total
 
-MOST_GROUPS_SHOWN = 50
+MAX_GROUPS_SHOWN = 50
 
 
 @attrs.frozen
@@ -80,7 +80,7 @@ def group_rates(
     def describe(name: str | None, codes: Values, values: tuple[Any, ...]) -> list[GroupRates]:
         moments = total(partial(_moments, classes, len(values)), codes, y, decisions, weights)
         sizes = moments[0].sum((1, 2))
-        largest = np.sort(np.argsort(-sizes)[:MOST_GROUPS_SHOWN])
+        largest = np.sort(np.argsort(-sizes)[:MAX_GROUPS_SHOWN])
         return [GroupRates(name, values[at], float(sizes[at]), _rates(moments[:, at], len(classes))) for at in largest]
 
     found = describe(None, filled(y, 0), (None,))

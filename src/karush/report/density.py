@@ -9,17 +9,17 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.glm import GLM
-from karush.plugins.flows import diagnostics
-from karush.plugins.flows.calibration import outliers
+from karush.plugins.flows.tabular import diagnostics
+from karush.plugins.flows.tabular.calibration import outliers
 from karush.plugins.models.diglm import DIGLM
-from karush.plugins.training.lazy import Values, filled, sample_of, total
-from karush.plugins.training.spool import computed
 from karush.report.page import Assessment
-from karush.tables.columns import Category, Quantity
-from karush.tables.encoder import TableEncoder
+from karush.toolkit.data.lazy import Values, filled, sample_of, total
+from karush.toolkit.data.spool import computed
+from karush.toolkit.tables.columns import Category, Quantity
+from karush.toolkit.tables.encoder import TableEncoder
 
-MOST_COLUMNS_DRAWN = 24
-_MOST_TICKS = 16
+MAX_COLUMNS_DRAWN = 24
+_MAX_TICKS = 16
 _FALSE_ALARM_RATE = 0.05
 
 
@@ -69,10 +69,10 @@ class DensityAssessment(Assessment):
     def column_charts(self) -> dict[str, Any]:
         """The columns whose samples are least like the data, worst first."""
         columns, charts = {column.name: column for column in self.encoder.columns}, {}
-        for marginal in sorted(self.marginals, key=lambda each: -each.distance)[:MOST_COLUMNS_DRAWN]:
+        for marginal in sorted(self.marginals, key=lambda each: -each.distance)[:MAX_COLUMNS_DRAWN]:
             charts[marginal.name] = figure = attrs.evolve(marginal, name="").plot()
             match columns.get(marginal.name):
-                case Category(levels=levels) if len(levels) <= _MOST_TICKS:
+                case Category(levels=levels) if len(levels) <= _MAX_TICKS:
                     names = ["".join(filter(str.isprintable, level))[:14] for level in levels]
                     figure.axes[0].set_xticks(range(len(levels)), names, rotation=40, ha="right", fontsize=8)
                 case Category():

@@ -11,7 +11,7 @@ from markupsafe import Markup
 from karush import __version__
 from karush.core.solver import History
 from karush.core.storage import FilePath, replacing
-from karush.terminal import printable
+from karush.toolkit.terminal import printable
 
 
 @attrs.frozen(eq=False)

@@ -12,9 +12,9 @@ from karush.core.backend import Backend
 from karush.core.optimizer import Optimizer
 from karush.core.selector import Candidates, CandidateSelector
 from karush.core.solver import Solver, Training
-from karush.plugins.training.functions import FunctionProblem
-from karush.plugins.training.schedules import Cosine
 from karush.testing.promises import fresh, on_every_backend, require, require_close
+from karush.toolkit.training.functions import FunctionProblem
+from karush.toolkit.training.schedules import Cosine
 
 _TARGET = np.array([1.0, 0.5])
 _ANSWERS = {"no constraint": _TARGET, "an inequality": _TARGET - 0.25, "an equality": _TARGET + 0.25}

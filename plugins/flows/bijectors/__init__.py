@@ -1,0 +1,1 @@
+"""The invertible layers of a normalizing flow."""

@@ -1,0 +1,1 @@
+"""Compiled forward and backward passes for chains of bijectors on the CPU."""

@@ -1,0 +1,1 @@
+"""A density model for tables with numeric and discrete columns."""

@@ -1,1 +1,0 @@
-"""Solvers for the batches of small problems that nodes pose."""

@@ -1,0 +1,1 @@
+"""Cone programs, written in cvxpy."""

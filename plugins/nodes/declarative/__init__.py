@@ -1,0 +1,1 @@
+"""Nodes that a user states as an objective and constraints."""

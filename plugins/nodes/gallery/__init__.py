@@ -1,0 +1,1 @@
+"""Ready-made nodes, each with an algorithm of its own."""

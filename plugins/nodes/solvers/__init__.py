@@ -1,0 +1,1 @@
+"""Solvers for the batches of problems that nodes pose."""

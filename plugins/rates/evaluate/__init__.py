@@ -1,0 +1,1 @@
+"""Verdicts on some rows, and certificates for the population."""

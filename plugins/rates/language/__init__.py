@@ -1,0 +1,1 @@
+"""The rate language: rates, objectives and constraints, in Python or as text."""

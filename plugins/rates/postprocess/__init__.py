@@ -1,0 +1,1 @@
+"""Meets rate constraints on the scores of a model that is already fitted."""

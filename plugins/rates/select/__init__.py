@@ -1,0 +1,1 @@
+"""Turns a fit's snapshots into one classifier."""

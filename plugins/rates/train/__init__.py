@@ -1,0 +1,1 @@
+"""Trains a differentiable model under rate constraints."""

@@ -1,0 +1,1 @@
+"""Rows of data: checked, aligned, weighted, split, hashed and streamed."""

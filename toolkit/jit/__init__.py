@@ -1,0 +1,1 @@
+"""Compiling kernels with Numba: their cache, vector types and threads."""

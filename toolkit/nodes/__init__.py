@@ -1,0 +1,1 @@
+"""What every node shares: batching, failure reports and the implicit derivative."""

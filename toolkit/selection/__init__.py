@@ -1,0 +1,1 @@
+"""What selectors and post-processors share."""
