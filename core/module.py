@@ -1,10 +1,15 @@
-"""Parameters that belong to no framework until they are first needed."""
+"""`Module`: parameters that belong to no framework until they are first needed.
 
+A model declares its parameters with NumPy initial values. They become variables of torch or TensorFlow at its first
+call, or in `build`. So one definition serves both frameworks, and a seed gives the same start on each.
+"""
+
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 import attrs
 import numpy as np
@@ -16,19 +21,27 @@ from karush.core.dispatch import get_backend
 from karush.core.errors import InputError, check_choice
 
 Initial: TypeAlias = Array | float | Callable[[np.random.Generator], Array]
+"""A parameter's first value, or a function that draws it from a seeded generator."""
 
 MAX_LAYER_WEIGHTS = 2**26
-allowance: ContextVar[float] = ContextVar("karush_allowance", default=math.inf)
+"""Half a gigabyte in float64. A larger layer is taken for a mistake."""
+
+parameter_budget: ContextVar[float] = ContextVar("karush_parameter_budget", default=math.inf)
 """How many more parameter values may be made. Loading sets it, so that a small file cannot ask for a huge model."""
+
+_BOOKKEEPING = frozenset({"_pending", "_variables", "_buffers", "_weight_matrices", "_is_network", "_placement"})
 
 
 def check_layer(inputs: int, outputs: int) -> None:
+    """Refuse a dense layer that is too large, before anything is allocated for it."""
     if inputs * outputs > MAX_LAYER_WEIGHTS or outputs > MAX_LAYER_WEIGHTS:
         raise InputError(f"A layer of {inputs:,} by {outputs:,} is above the limit of {MAX_LAYER_WEIGHTS:,} weights.")
 
 
 @attrs.frozen
 class _Placement:
+    """Where and how a module's variables are made."""
+
     backend: Backend
     dtype: str
     random: np.random.Generator
@@ -38,40 +51,73 @@ class _Placement:
 class Module:
     """The base of models, flows, families and nodes.
 
-    Declare values with `add_parameter` and `add_buffer`, and get them with `read`. Modules held in
-    attributes, or in lists or tuples there, are part of this one.
+    Declare values with `add_parameter`, `add_weight_matrix` and `add_buffer`, and get them with `read`. Modules held
+    in attributes, or in lists or tuples there, are part of this one.
+
+    Example:
+        >>> import numpy as np
+        >>> import karush as ks
+        >>> class Scale(ks.Module):
+        ...     def __init__(self):
+        ...         self.add_parameter("factor", 2.0)
+        ...
+        ...     def __call__(self, x):
+        ...         return x * self.read("factor", x)
+        >>> Scale().on_host()(np.array([1.0, 3.0]))
+        array([2., 6.])
     """
 
     _pending: dict[str, Initial]
     _variables: dict[str, Tensor]
     _buffers: set[str]
+    _weight_matrices: set[str]
+    _is_network: bool
     _placement: _Placement | None
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         # Set here, so that a subclass works whether or not it calls `super().__init__`.
         self = super().__new__(cls)
-        self._pending, self._variables, self._buffers, self._placement = {}, {}, set(), None
+        self._pending = {}
+        self._variables = {}
+        self._buffers = set()
+        self._weight_matrices = set()
+        self._is_network = False
+        self._placement = None
         return self
 
     @property
     def backend(self) -> Backend | None:
         """The backend that holds the parameters, once there is one."""
-        return next((module._placement.backend for _, module in self._walk() if module._placement), None)
+        for _, module in self.named_modules():
+            if module._placement:
+                return module._placement.backend
+        return None
 
     @property
     def unbuilt(self) -> bool:
         """Whether a declared parameter has not been made yet."""
-        return any(module._pending for _, module in self._walk())
+        return any(module._pending for _, module in self.named_modules())
 
     def add_parameter(self, name: str, initial: Initial) -> None:
         """Declare a trainable value. A function as `initial` gets a seeded NumPy generator."""
         self._pending[name] = initial
         self._make_pending()
 
+    def add_weight_matrix(self, name: str, initial: Initial) -> None:
+        """Declare a parameter that holds a layer's weights, which the `penalty` of a fit keeps small."""
+        self._weight_matrices.add(name)
+        self.add_parameter(name, initial)
+
     def add_buffer(self, name: str, initial: Initial) -> None:
         """Declare a value that is saved but not trained. It keeps its own dtype."""
         self._buffers.add(name)
         self.add_parameter(name, initial)
+
+    def mark_as_network(self) -> Self:
+        """Have every parameter with two axes count as a weight matrix, in each part that declares none itself."""
+        for _, module in self.named_modules():
+            module._is_network = True
+        return self
 
     def build(
         self,
@@ -81,15 +127,28 @@ class Module:
         dtype: str | None = None,
         seed: int | None = None,
     ) -> Self:
-        """Make the parameters that do not exist yet. They follow a tensor `like`, or else are float32."""
+        """Make the parameters that do not exist yet.
+
+        Args:
+            like: A tensor whose framework, device and precision the parameters follow. Without one they are float32.
+            backend: The framework, if `like` does not settle it.
+            dtype: "float32" or "float64", in place of the precision of `like`.
+            seed: Fixes the initial values that are random.
+
+        Returns:
+            The module itself.
+        """
         chosen = get_backend(self, like, backend=backend)
-        follows = ops.is_tensor(like)
-        device = str(like.device) if follows else None
-        dtype = dtype or ("float64" if follows and ops.dtype(like) == "float64" else "float32")
+        has_example = ops.is_tensor(like)
+        device = str(like.device) if has_example else None
+        if not dtype:
+            dtype = "float64" if has_example and ops.dtype(like) == "float64" else "float32"
         check_choice("dtype", dtype, ("float32", "float64"))
-        modules = [module for _, module in self._walk()]
-        for module, random in zip(modules, np.random.default_rng(seed).spawn(len(modules)), strict=True):
-            module._placement = module._placement or _Placement(chosen, dtype, random, device)
+        modules = [module for _, module in self.named_modules()]
+        generators = np.random.default_rng(seed).spawn(len(modules))
+        for module, random in zip(modules, generators, strict=True):
+            if module._placement is None:
+                module._placement = _Placement(chosen, dtype, random, device)
             module._make_pending()
         return self
 
@@ -100,6 +159,14 @@ class Module:
             self.build(like)
         return ops.asarray(self._variables[name], ops.floating(like))
 
+    def named_modules(self) -> Iterator[tuple[str, "Module"]]:
+        """This module and all of its parts, each once, with the prefix of its variables' names, such as "layers.0."."""
+        return self._descend("", set())
+
+    def attributes(self) -> dict[str, Any]:
+        """What the subclass keeps in attributes of its own, without the declared parameters and buffers."""
+        return {name: value for name, value in vars(self).items() if name not in _BOOKKEEPING}
+
     def variables(self) -> dict[str, Tensor]:
         """The framework's variable for every parameter and buffer, by dotted name."""
         return {path: module._variables[name] for path, module, name in self._slots()}
@@ -108,7 +175,12 @@ class Module:
         """The trainable variables, for an optimiser of the framework."""
         return [module._variables[name] for _, module, name in self._slots() if name not in module._buffers]
 
+    def weight_matrices(self) -> list[Tensor]:
+        """The parameters that a penalty keeps small. See `add_weight_matrix` and `mark_as_network`."""
+        return [module._variables[name] for _, module, name in self._slots() if module._is_weight_matrix(name)]
+
     def buffers(self) -> list[Tensor]:
+        """The variables that are saved but not trained."""
         return [module._variables[name] for _, module, name in self._slots() if name in module._buffers]
 
     def state(self) -> dict[str, Array]:
@@ -120,11 +192,30 @@ class Module:
         variables = self.variables()
         for path, value in state.items():
             check_choice("parameter", path, variables)
-            if np.shape(value) != (expected := tuple(variables[path].shape)):
+            expected = tuple(variables[path].shape)
+            if np.shape(value) != expected:
                 raise InputError(f"{path!r} has the shape {expected}, but got {np.shape(value)}.")
         for path, value in state.items():
             get_backend(self).assign(variables[path], value)
         return self
+
+    def on_host(self, state: Mapping[str, Array] | None = None) -> Self:
+        """A copy that needs no framework: its variables are NumPy arrays, with the values in `state` if given."""
+        given = state or {}
+        parts = list(self.named_modules())
+        copies = {id(part): copy.copy(part) for _, part in parts}
+        for prefix, part in parts:
+            clone = copies[id(part)]
+            clone._variables = {
+                name: np.array(given.get(prefix + name, value), float) for name, value in part._host_values().items()
+            }
+            clone._pending = {}
+            clone._buffers = set(part._buffers)
+            clone._weight_matrices = set(part._weight_matrices)
+            clone._placement = None
+            if len(parts) > 1:
+                vars(clone).update({name: _replace_parts(value, copies) for name, value in part.attributes().items()})
+        return cast(Self, copies[id(self)])
 
     @contextmanager
     def substituted(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
@@ -138,35 +229,70 @@ class Module:
             for _, module, name, original in slots:
                 module._variables[name] = original
 
+    def _is_weight_matrix(self, name: str) -> bool:
+        if self._weight_matrices:
+            return name in self._weight_matrices
+        return self._is_network and name not in self._buffers and len(self._variables[name].shape) == 2
+
+    def _host_values(self) -> dict[str, Array | float]:
+        """This module's own values in NumPy, with the initial value of each that is not made yet."""
+        values: dict[str, Array | float] = {name: ops.to_numpy(value) for name, value in self._variables.items()}
+        if self._pending:
+            random = np.random.default_rng(0)
+            for name, initial in self._pending.items():
+                values[name] = initial(random) if callable(initial) else initial
+        return values
+
     def _make_pending(self) -> None:
-        while self._placement and self._pending:
-            name, place = next(iter(self._pending)), self._placement
-            initial, trainable = self._pending.pop(name), name not in self._buffers
-            value = initial(place.random) if callable(initial) else initial
-            array = np.asarray(value, place.dtype if trainable else None)
-            allowance.set(allowance.get() - array.size)
-            if allowance.get() < 0:
+        placement = self._placement
+        if placement is None:
+            return
+        for name in list(self._pending):
+            initial = self._pending.pop(name)
+            is_trainable = name not in self._buffers
+            value = initial(placement.random) if callable(initial) else initial
+            array = np.asarray(value, placement.dtype if is_trainable else None)
+            parameter_budget.set(parameter_budget.get() - array.size)
+            if parameter_budget.get() < 0:
                 raise InputError("it describes a model with more parameters than it holds.")
-            self._variables[name] = place.backend.variable(array, trainable, place.device)
+            self._variables[name] = placement.backend.variable(array, is_trainable, placement.device)
 
     def _slots(self) -> list[tuple[str, "Module", str]]:
+        """For each variable: its dotted name, the module that holds it, and its name there."""
         if self.unbuilt:
             self.build()
-        return [(prefix + name, module, name) for prefix, module in self._walk() for name in module._variables]
+        return [(prefix + name, module, name) for prefix, module in self.named_modules() for name in module._variables]
 
-    def _walk(self, prefix: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, "Module"]]:
-        seen = set() if seen is None else seen
+    def _descend(self, prefix: str, seen: set[int]) -> Iterator[tuple[str, "Module"]]:
         seen.add(id(self))
         yield prefix, self
         for name, value in vars(self).items():
             if isinstance(value, Module) and id(value) not in seen:
-                yield from value._walk(f"{prefix}{name}.", seen)
+                yield from value._descend(f"{prefix}{name}.", seen)
             elif isinstance(value, list | tuple):
                 for index, item in enumerate(value):
                     if isinstance(item, Module) and id(item) not in seen:
-                        yield from item._walk(f"{prefix}{name}.{index}.", seen)
+                        yield from item._descend(f"{prefix}{name}.{index}.", seen)
+
+    _walk = named_modules  # ALIAS
+
+
+def _replace_parts(value: Any, copies: Mapping[int, Module]) -> Any:
+    """An attribute's value, with each module in it replaced by its copy."""
+    if isinstance(value, list | tuple) and any(id(item) in copies for item in value):
+        items = [copies.get(id(item), item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return copies.get(id(value), value)
 
 
 def as_layer(module: Module, *, backend: str | Backend | None = None) -> Any:
-    """A node, flow or model as a `torch.nn.Module` or a Keras layer that shares its parameters."""
+    """A node, flow or model as a layer of the framework.
+
+    Args:
+        module: What the layer calls. The two share their parameters.
+        backend: The framework, unless the module has one already or one is the default.
+
+    Returns:
+        A `torch.nn.Module` or a Keras layer.
+    """
     return get_backend(module, backend=backend).layer(module)

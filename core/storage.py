@@ -23,7 +23,7 @@ from karush.core.arrays import Array
 from karush.core.backend import Backend
 from karush.core.dispatch import backend_of, get_backend, use_backend
 from karush.core.errors import InputError, KarushError
-from karush.core.module import allowance
+from karush.core.module import parameter_budget
 
 FORMAT_VERSION = 1
 MAX_JSON_BYTES = 32 * 2**20
@@ -67,7 +67,7 @@ def load(path: FilePath, *, backend: str | Backend | None = None, architecture: 
     try:
         model, arrays = _read(path)
         context = copy_context()
-        context.run(allowance.set, 4 * sum(array.size for array in arrays.values()) + 2**20)
+        context.run(parameter_budget.set, 4 * sum(array.size for array in arrays.values()) + 2**20)
         return context.run(_rebuild, model, arrays, backend, architecture)
     except KarushError as error:
         raise type(error)(f"Cannot load {path}: {error}") from error
