@@ -1,28 +1,15 @@
 """Differentiable stand-ins for a wrong decision, and the loss that they make of per-row costs."""
 
 import math
-from abc import ABC, abstractmethod
 
 import attrs
 
 from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import check_positive
+from karush.core.surrogate import Surrogate
 
 _LOWEST = -1e30
-
-
-class Surrogate(ABC):
-    @abstractmethod
-    def __call__(self, lead: Tensor) -> Tensor:
-        """A penalty for each entry, which does not fall as the costlier decision's `lead` grows.
-
-        Divided by its value at 0, it is at least 1[lead > 0].
-        """
-
-    def slope(self, lead: Tensor) -> Tensor | None:
-        """Its derivative, if that is known. A fit then leaves the surrogate out of automatic differentiation."""
-        return None
 
 
 @attrs.frozen

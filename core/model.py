@@ -1,0 +1,110 @@
+"""The kind `model`: whatever maps rows of numbers to the scores from which a classifier decides.
+
+There are two sorts. A `DifferentiableModel` has parameters that Karush's training loop descends. A
+`SelfFittingModel`, such as boosted trees, has a fitting procedure of its own and needs no framework.
+
+Both give logits. With two classes that is one score for each row, and a decision is positive above 0. With more it
+is one score for each class, and the highest wins.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Protocol, Self, runtime_checkable
+
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError
+from karush.core.module import Module
+from karush.core.storage import Saveable
+
+
+class DifferentiableModel(Module, ABC):
+    """A scoring model that is trained by gradient descent, written once against `ops`.
+
+    A subclass declares its parameters as any `Module` does, and writes `__call__`.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import ops
+        >>> class Linear(DifferentiableModel):
+        ...     def __init__(self, inputs):
+        ...         self.inputs = inputs
+        ...         self.add_parameter("slopes", np.ones(inputs))
+        ...
+        ...     def __call__(self, x):
+        ...         return ops.matmul(x, self.read("slopes", x))
+        >>> Linear(2)(np.array([[1.0, 2.0]])).tolist()
+        [3.0]
+    """
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor:
+        """The logits of each row, which depend on no other row.
+
+        Args:
+            x: The features, (n, ...).
+
+        Returns:
+            For two classes (n,), (n, 1) or (n, 2), and for k classes (n, k).
+        """
+
+    def prepare(self, x: Array, y: Array | None = None) -> object:
+        """Take sizes and scales from the data. A fit calls this once, before it trains, and ignores the result.
+
+        Args:
+            x: The labelled training rows, or a sample of very many, (n, ...).
+            y: Their classes, as integers from 0, (n,).
+        """
+        return None
+
+
+@runtime_checkable
+class SupportsLoss(Protocol):
+    """A model with a loss of its own, which the objective `rates.model_loss()` minimises.
+
+    It is a protocol so that a `torch.nn.Module` or a Keras model can meet it too.
+    """
+
+    def loss(self, x: Tensor, y: Tensor, *, weights: Tensor = None) -> Tensor:
+        """The mean loss on a batch. `weights`, (n,), is passed only where the rows' weights differ."""
+
+
+class SelfFittingModel(Saveable):
+    """A scoring model that fits itself on NumPy rows, as boosted trees do.
+
+    An instance holds settings. Each `fit_` method leaves it as it is and returns a new, fitted instance, so that one
+    model can be fitted on many folds and targets. The same arguments give the same fit. A fitted instance goes into
+    a model file through `to_record` and `from_record`, as numbers, text and arrays.
+    """
+
+    @abstractmethod
+    def fit_classifier(self, x: Array, labels: Array, *, classes: int, weights: Array, seed: int) -> Self:
+        """A copy whose scores estimate the log-odds of class 1, or each class's log-probability up to a constant.
+
+        Args:
+            x: The features, (n, columns).
+            labels: Integers from 0 to `classes` - 1, (n,). A class may have no row.
+            classes: How many classes there are, at least 2.
+            weights: Frequency weights above 0, (n,).
+            seed: The source of all randomness.
+        """
+
+    @abstractmethod
+    def fit_regressor(self, x: Array, targets: Array, *, weights: Array, seed: int) -> Self:
+        """A copy whose scores estimate the mean of the real `targets`, (n,). The rest is as in `fit_classifier`."""
+
+    @abstractmethod
+    def scores(self, x: Array) -> Array:
+        """Finite scores for the rows (n, columns): (n,), or (n, k) from a classifier of k > 2 classes.
+
+        A row's scores depend on no other row.
+        """
+
+    def contributions(self, x: Array) -> Array:
+        """What each column adds to each score, and last an intercept. They sum to `scores(x)` along the last axis.
+
+        Returns:
+            (n, columns + 1), or (n, k, columns + 1) from a classifier of k > 2 classes.
+
+        Raises:
+            InputError: If the model cannot attribute its scores, which is the default.
+        """
+        raise InputError(f"{type(self).__name__} cannot say what each column contributes to its scores.")
