@@ -1,56 +1,114 @@
-"""How the nodes' kernels are compiled and spread over cores."""
+"""Decorators that compile loops over NumPy arrays with Numba, and a way to run them on all cores.
 
+Compiled code may not allocate: the caller passes in its results and its scratch space. So it counts no references,
+which would cost more than the arithmetic on a small matrix. Named tuples of arrays may be passed.
+"""
+
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, cast
+from typing import cast
 
 import numba
 import numpy as np
+from numpy.typing import DTypeLike
 
 from karush.core.arrays import Array
-from karush.toolkit.jit.compiling import Function, aligned, cached
+from karush.toolkit.jit.cache import Function, compile_with_cache
+from karush.toolkit.jit.llvm import CACHE_LINE
 from karush.toolkit.jit.threads import map_blocks
 
 _OPERATIONS_WORTH_A_THREAD = 2_000_000
 _BYTES_WORTH_ALIGNING = 100_000
-# Nothing compiled may allocate, so nothing counts references, which would cost more than the sums.
 _OPTIONS = {"no_cfunc_wrapper": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}, "_nrt": False}
 
 
 def kernel(function: Function) -> Function:
-    """A function that Python calls. Sums may be reordered, but NaN keeps its meaning."""
-    return cached(function, _OPTIONS)
+    """Compile a function that Python calls, on first use, and cache its machine code on disk.
+
+    It releases the GIL. Sums may be reordered, but NaN and infinity keep their meaning, and division by zero gives
+    them as in NumPy. Indices are not checked.
+
+    Args:
+        function: Numba's subset of Python. It may call functions marked `inner` or `inlined`.
+
+    Returns:
+        The compiled function.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush.toolkit.jit.kernels import kernel
+        >>> @kernel
+        ... def double(x):
+        ...     for i in range(len(x)):
+        ...         x[i] *= 2
+        >>> x = np.arange(3.0)
+        >>> double(x)
+        >>> x
+        array([0., 2., 4.])
+    """
+    return compile_with_cache(function, _OPTIONS)
 
 
 def inner(function: Function) -> Function:
-    """A part of a kernel."""
+    """Compile a function that only kernels call."""
     return cast("Function", numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
-    """A part so short that passing its arrays would cost more than its work."""
+    """Like `inner`, for a function so short that passing its arrays would cost more than its work."""
     return cast("Function", numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
 
 
-def for_kernels(array: Array, dtype: Any = float) -> Array:
-    """Contiguous, aligned and writable. Numba would compile anew for any other kind of array."""
+def as_kernel_array(array: Array, dtype: DTypeLike = float) -> Array:
+    """`array`, copied unless it is contiguous, aligned and writable. Numba would compile anew for any other kind."""
     array = np.ascontiguousarray(array, dtype)
     return array if array.flags.carray else array.copy()
 
 
-def allocate(shape: Sequence[int], dtype: Any = float, make: Callable[..., Array] = np.empty) -> Array:
-    """An array for the framework. A large one begins on a cache line, because TensorFlow copies any other."""
-    kind = np.dtype(dtype)
-    return make(shape, kind) if math.prod(shape) * kind.itemsize < _BYTES_WORTH_ALIGNING else aligned(shape, kind, make)
+def allocate(shape: Sequence[int], dtype: DTypeLike = float, make: Callable[..., Array] = np.empty) -> Array:
+    """`make(shape, dtype)` for a result that goes to a framework. TensorFlow copies a large one that is not aligned."""
+    dtype = np.dtype(dtype)
+    if math.prod(shape) * dtype.itemsize < _BYTES_WORTH_ALIGNING:
+        return make(shape, dtype)
+    return allocate_aligned(shape, dtype, make)
 
 
-def on_all_cores(
-    function: Callable[..., object], samples: int, operations: int, *arguments: Any, scratch: Sequence[Any] = ()
+def allocate_aligned(shape: Sequence[int], dtype: np.dtype[np.generic], make: Callable[..., Array] = np.empty) -> Array:
+    """`make(shape, dtype)`, at an address where a cache line begins."""
+    memory = make(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    return np.ndarray(shape, dtype, memory, offset=-address % CACHE_LINE)
+
+
+def run_on_all_cores(
+    function: Callable[..., object],
+    samples: int,
+    operations: int,
+    *arguments: object,
+    scratch: Sequence[int | Sequence[int]] = (),
 ) -> None:
-    """Call `function(first, last, *arguments)` on ranges that cover the samples, which cost `operations` each.
+    """Call `function(first, last, *arguments, *scratch_arrays)` on ranges that cover the samples.
 
-    After the arguments, each call gets an array of its own for each shape in `scratch`.
+    It uses up to `NUMBA_NUM_THREADS` threads, and fewer if the work would not repay them.
+
+    Args:
+        function: A kernel, or any function that releases the GIL. It writes its results into arrays in `arguments`.
+        samples: The size of the batch.
+        operations: Roughly how many floating-point operations one sample costs.
+        *arguments: Shared by all threads.
+        scratch: Shapes. Each thread gets an uninitialised float64 array of its own for each.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush.toolkit.jit.kernels import run_on_all_cores
+        >>> def square(first, last, x):
+        ...     x[first:last] **= 2
+        >>> x = np.arange(4.0)
+        >>> run_on_all_cores(square, len(x), 1, x)
+        >>> x
+        array([0., 1., 4., 9.])
     """
 
     def run(first: int, last: int) -> None:
@@ -61,4 +119,8 @@ def on_all_cores(
         run(0, samples)
         return
     ranges = list(pairwise(samples * part // threads for part in range(threads + 1)))
-    list(map_blocks(lambda each: run(*each), ranges, threads))
+    list(map_blocks(lambda bounds: run(*bounds), ranges, threads))
+
+
+for_kernels = as_kernel_array  # ALIAS
+on_all_cores = run_on_all_cores  # ALIAS

@@ -1,131 +1,179 @@
-"""A few float64 numbers in one vector register, for Numba.
+"""SIMD along one row of a small float64 matrix, for use inside kernels.
 
 LLVM vectorises a loop sixteen entries at a time and does the rest one by one, which in a small matrix is all of it.
-These loads and stores end at any entry. They take contiguous vectors only, and touch nothing from `stop` on.
+These loads and stores are masked, so a row may end at any entry. They take contiguous one-dimensional arrays only, and
+touch nothing from `stop` on. A dot product is
+
+    sums = zeros()
+    for i in range(0, size, WIDTH):
+        sums = multiply_add(load(a, i, size), load(b, i, size), sums)
+    return total(sums)
+
+Each function here is a Numba intrinsic: it takes the types of its arguments, and returns a signature and a function
+that emits LLVM code.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from karush.toolkit.jit.compiling import Vector, call_llvm, in_each_lane, shuffle, spread
+from karush.toolkit.jit.llvm import (
+    Builder,
+    Context,
+    NumbaType,
+    Value,
+    Vector,
+    broadcast,
+    call_elementwise,
+    call_intrinsic,
+    intrinsic,
+    shuffle,
+)
 
-WIDTH, WIDE = 4, 16
+WIDTH = 4
+"""Entries in a vector from `load`: one AVX2 register."""
+WIDE = 16
+"""Entries in a vector from `load_wide`: four registers, whose sums do not wait for each other."""
 
-_DOUBLE, _INDEX, _SMALL = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
-_CONTIGUOUS = types.Array(types.float64, 1, "C"), types.Array(types.float64, 1, "C", readonly=True)
-
-
-def _lanes(width: int) -> Vector:
-    return Vector(types.float64, width)
-
-
-def _span(context: Any, builder: Any, kind: Any, vector: Any, start: Any, stop: Any, width: int) -> tuple[Any, ...]:
-    """The address of some lanes, whether they all lie before `stop`, and which of them do."""
-    address = builder.gep(context.make_array(kind)(context, builder, vector).data, [start])
-    left = builder.sub(stop, start)
-    mask = builder.icmp_signed("<", ir.VectorType(_INDEX, width)(list(range(width))), spread(builder, left, width))
-    whole = builder.icmp_signed(">=", left, _INDEX(width))
-    return builder.bitcast(address, ir.VectorType(_DOUBLE, width).as_pointer()), whole, mask
+_DOUBLE = ir.DoubleType()
+_INT64 = ir.IntType(64)
+_INT32 = ir.IntType(32)
+_ALIGNMENT = 8
+_ROW = types.Array(types.float64, 1, "C")
+_READ_ONLY_ROW = types.Array(types.float64, 1, "C", readonly=True)
+_VECTOR = Vector(types.float64, WIDTH)
 
 
-def _loader(width: int) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address, whole, mask = _span(context, builder, signature.args[0], *arguments, width)  # type: ignore[call-arg]
+def _locate(builder: Builder, data: Value, start: Value, stop: Value, width: int) -> tuple[Value, Value, Value]:
+    """The address of `width` entries, whether they all lie before `stop`, and a mask of those that do."""
+    address = builder.bitcast(builder.gep(data, [start]), ir.VectorType(_DOUBLE, width).as_pointer())
+    remaining = builder.sub(stop, start)
+    offsets = ir.VectorType(_INT64, width)(list(range(width)))
+    mask = builder.icmp_signed("<", offsets, broadcast(builder, remaining, width))
+    is_whole = builder.icmp_signed(">=", remaining, _INT64(width))
+    return address, is_whole, mask
+
+
+def _define_load(width: int) -> Callable[..., Any]:
+    def emit(context: Context, builder: Builder, signature: NumbaType, arguments: Sequence[Value]) -> Value:
+        row, start, stop = arguments
+        data = context.make_array(signature.args[0])(context, builder, row).data
+        address, is_whole, mask = _locate(builder, data, start, stop, width)
         kind = ir.VectorType(_DOUBLE, width)
         result = cgutils.alloca_once(builder, kind)
-        with builder.if_else(whole) as (plain, masked):
+        with builder.if_else(is_whole) as (plain, masked):
             with plain:
-                builder.store(builder.load(address, align=8), result)
+                builder.store(builder.load(address, align=_ALIGNMENT), result)
             with masked:
                 name = f"masked.load.v{width}f64.p0"
-                builder.store(call_llvm(builder, name, kind, address, _SMALL(8), mask, kind(None)), result)
+                loaded = call_intrinsic(builder, name, kind, address, _INT32(_ALIGNMENT), mask, kind(None))
+                builder.store(loaded, result)
         return builder.load(result)
 
-    def load(_: Any, vector: Any, start: Any, stop: Any) -> Any:
-        """The entries from `start`, with zeros for those from `stop` on."""
-        return (_lanes(width)(vector, types.int64, types.int64), generate) if vector in _CONTIGUOUS else None
+    def load(_: Context, row: NumbaType, start: NumbaType, stop: NumbaType) -> object:
+        """The entries of `row` from `start`, with zeros for those from `stop` on."""
+        if row not in (_ROW, _READ_ONLY_ROW):
+            return None
+        return Vector(types.float64, width)(row, types.int64, types.int64), emit
 
     return intrinsic(load)
 
 
-load, load_wide = _loader(WIDTH), _loader(WIDE)
+load = _define_load(WIDTH)
+load_wide = _define_load(WIDE)
 
 
-def _store(_: Any, vector: Any, start: Any, stop: Any, lanes: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+@intrinsic
+def store(_: Context, row: NumbaType, start: NumbaType, stop: NumbaType, vector: NumbaType) -> object:
+    """Write `vector` into `row` from `start`, and leave out the entries from `stop` on."""
+
+    def emit(context: Context, builder: Builder, signature: NumbaType, arguments: Sequence[Value]) -> None:
         array, first, last, values = arguments
+        data = context.make_array(row)(context, builder, array).data
         # A masked store is slow on some processors, so at most one register takes it.
-        for offset in range(0, lanes.count, WIDTH):
-            part, at = (
-                shuffle(builder, values, values, range(offset, offset + WIDTH)),
-                builder.add(first, _INDEX(offset)),
-            )
-            address, whole, mask = _span(context, builder, vector, array, at, last, WIDTH)
-            with builder.if_else(whole) as (plain, masked):
+        for offset in range(0, vector.count, WIDTH):
+            part = shuffle(builder, values, values, range(offset, offset + WIDTH))
+            position = builder.add(first, _INT64(offset))
+            address, is_whole, mask = _locate(builder, data, position, last, WIDTH)
+            with builder.if_else(is_whole) as (plain, masked):
                 with plain:
-                    builder.store(part, address, align=8)
-                with masked, builder.if_then(builder.icmp_signed("<", at, last)):
-                    call_llvm(builder, f"masked.store.v{WIDTH}f64.p0", ir.VoidType(), part, address, _SMALL(8), mask)
+                    builder.store(part, address, align=_ALIGNMENT)
+                with masked, builder.if_then(builder.icmp_signed("<", position, last)):
+                    name = f"masked.store.v{WIDTH}f64.p0"
+                    call_intrinsic(builder, name, ir.VoidType(), part, address, _INT32(_ALIGNMENT), mask)
 
-    return (types.void(vector, types.int64, types.int64, lanes), generate) if vector == _CONTIGUOUS[0] else None
-
-
-def _multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """a * b + c. A number stands for itself in every lane."""
-    lanes = next(each for each in (a, b, c) if isinstance(each, Vector))
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return in_each_lane("fmuladd", builder, *(spread(builder, x, lanes.count) for x in arguments))
-
-    return lanes(*(each if each == lanes else types.float64 for each in (a, b, c))), generate
+    if row != _ROW:
+        return None
+    return types.void(row, types.int64, types.int64, vector), emit
 
 
-def _zeros(_: Any) -> Any:
-    return _lanes(WIDTH)(), lambda *_: ir.VectorType(_DOUBLE, WIDTH)(None)
+@intrinsic
+def multiply_add(_: Context, a: NumbaType, b: NumbaType, c: NumbaType) -> object:
+    """a * b + c, fused where the processor can. Any two of them may be plain numbers."""
+    vector = next(kind for kind in (a, b, c) if isinstance(kind, Vector))
+
+    def emit(context: Context, builder: Builder, signature: NumbaType, arguments: Sequence[Value]) -> Value:
+        return call_elementwise("fmuladd", builder, *(broadcast(builder, x, vector.count) for x in arguments))
+
+    return vector(*(kind if kind == vector else types.float64 for kind in (a, b, c))), emit
 
 
-def _absolute(_: Any, lanes: Any) -> Any:
-    return lanes(lanes), lambda _, builder, __, x: in_each_lane("fabs", builder, *x)
+@intrinsic
+def zeros(_: Context) -> object:
+    """A vector of `WIDTH` zeros."""
+    return _VECTOR(), lambda *_: ir.VectorType(_DOUBLE, WIDTH)(None)
 
 
-def _larger(builder: Any, a: Any, b: Any) -> Any:
+@intrinsic
+def absolute(_: Context, vector: NumbaType) -> object:
+    """The absolute value of each entry."""
+    return vector(vector), lambda _, builder, __, arguments: call_elementwise("fabs", builder, *arguments)
+
+
+@intrinsic
+def greater(_: Context, a: NumbaType, b: NumbaType) -> object:
+    """For each entry, a if it is above b, and otherwise b."""
+    return a(a, a), lambda _, builder, __, arguments: _emit_greater(builder, *arguments)
+
+
+@intrinsic
+def total(_: Context, vector: NumbaType) -> object:
+    """The sum of a vector's `WIDTH` entries."""
+    return types.float64(_VECTOR), lambda _, builder, __, arguments: _reduce(ir.IRBuilder.fadd, builder, *arguments)
+
+
+@intrinsic
+def greatest(_: Context, vector: NumbaType) -> object:
+    """The largest of a vector's `WIDTH` entries."""
+    return types.float64(_VECTOR), lambda _, builder, __, arguments: _reduce(_emit_greater, builder, *arguments)
+
+
+@intrinsic
+def totals(_: Context, a: NumbaType, b: NumbaType, c: NumbaType, d: NumbaType) -> object:
+    """A vector that holds the `total` of each of the four."""
+
+    def emit(context: Context, builder: Builder, signature: NumbaType, arguments: Sequence[Value]) -> Value:
+        first = _add_neighbours(builder, *arguments[:2])
+        second = _add_neighbours(builder, *arguments[2:])
+        low_halves = shuffle(builder, first, second, (0, 1, 4, 5))
+        high_halves = shuffle(builder, first, second, (2, 3, 6, 7))
+        return builder.fadd(low_halves, high_halves)
+
+    return _VECTOR(_VECTOR, _VECTOR, _VECTOR, _VECTOR), emit
+
+
+def _emit_greater(builder: Builder, a: Value, b: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def _greater(_: Any, a: Any, b: Any) -> Any:
-    """In each lane, a if it is above b, and otherwise b."""
-    return a(a, a), lambda _, builder, __, pair: _larger(builder, *pair)
-
-
-def _add_neighbours(builder: Any, a: Any, b: Any) -> Any:
+def _add_neighbours(builder: Builder, a: Value, b: Value) -> Value:
+    """(a0 + a1, b0 + b1, a2 + a3, b2 + b3)."""
     return builder.fadd(shuffle(builder, a, b, (0, 4, 2, 6)), shuffle(builder, a, b, (1, 5, 3, 7)))
 
 
-def _reduction(combine: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        x = arguments[0]
-        halves = combine(builder, shuffle(builder, x, x, (0, 1)), shuffle(builder, x, x, (2, 3)))
-        return combine(builder, *(builder.extract_element(halves, _SMALL(index)) for index in (0, 1)))
-
-    return intrinsic(lambda _, lanes: (types.float64(_lanes(WIDTH)), generate))
-
-
-def _totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """The total of each of the four, in one register."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first, second = _add_neighbours(builder, *arguments[:2]), _add_neighbours(builder, *arguments[2:])
-        return builder.fadd(
-            shuffle(builder, first, second, (0, 1, 4, 5)), shuffle(builder, first, second, (2, 3, 6, 7))
-        )
-
-    return _lanes(WIDTH)(*[_lanes(WIDTH)] * 4), generate
-
-
-store, multiply_add, zeros = map(intrinsic, (_store, _multiply_add, _zeros))
-absolute, greater, totals = map(intrinsic, (_absolute, _greater, _totals))
-total, greatest = _reduction(ir.IRBuilder.fadd), _reduction(_larger)
+def _reduce(combine: Callable[[Builder, Value, Value], Value], builder: Builder, x: Value) -> Value:
+    pair = combine(builder, shuffle(builder, x, x, (0, 1)), shuffle(builder, x, x, (2, 3)))
+    return combine(builder, builder.extract_element(pair, _INT32(0)), builder.extract_element(pair, _INT32(1)))

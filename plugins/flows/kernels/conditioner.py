@@ -11,15 +11,15 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.toolkit.jit.vector_math import (
-    empty_panels,
-    filled,
-    from_panels,
-    inlined,
-    kernel,
-    lane_sum,
+    empty_packed,
+    full_like,
     load,
+    reduce_sum,
     store,
     transpose_square,
+    unpack,
+    vector_inlined,
+    vector_kernel,
 )
 
 _TILE = 6
@@ -48,9 +48,9 @@ def backward(inputs: Sequence[Array], weights: Sequence[Array], d_output: Array)
 def matrix_gradient(factor: Array, d_product: Array) -> Array:
     """The gradient of a matrix, from the panels that it multiplied and the gradient of the product."""
     panels, rows, lanes = factor.shape
-    turned = empty_panels(-(-rows // lanes), panels * lanes, factor.dtype)
+    turned = empty_packed(-(-rows // lanes), panels * lanes, factor.dtype)
     _transpose(factor, turned)
-    return from_panels(multiply(d_product, turned), rows)
+    return unpack(multiply(d_product, turned), rows)
 
 
 def multiply(
@@ -58,7 +58,7 @@ def multiply(
 ) -> Array:
     """`left` is a matrix in strips that lie side by side, and `right` is in panels."""
     strips, rows, width = left.shape
-    bias, product = np.zeros(rows, right.dtype) if bias is None else bias, empty_panels(len(right), rows, right.dtype)
+    bias, product = np.zeros(rows, right.dtype) if bias is None else bias, empty_packed(len(right), rows, right.dtype)
     check_shapes((strips * width, rows), (right.shape[1], len(bias)))
     _product(np.ascontiguousarray(left), right, bias, mode, product if gate is None else gate, product)
     return product
@@ -76,17 +76,17 @@ def _row_sums(panels: Array) -> Array:
     return sums[0, :, :1].copy()
 
 
-@kernel
+@vector_kernel
 def _sum_rows(panels: Array, sums: Array) -> None:
     """Each row's sum goes into its first lane of the one panel `sums`."""
     for panel in range(len(panels)):
         for row in range(panels.shape[1]):
             store(sums, 0, row, load(sums, 0, row) + load(panels, panel, row))
     for row in range(panels.shape[1]):
-        sums[0, row, 0] = lane_sum(load(sums, 0, row))
+        sums[0, row, 0] = reduce_sum(load(sums, 0, row))
 
 
-@kernel
+@vector_kernel
 def _product(left: Array, right: Array, bias: Array, mode: int, gate: Array, product: Array) -> None:
     """A tile that overhangs `left` repeats its last row."""
     strips, rows, width = left.shape
@@ -96,8 +96,8 @@ def _product(left: Array, right: Array, bias: Array, mode: int, gate: Array, pro
         panel, row = (at // tiles, at % tiles * _TILE) if strips == 1 else (at % len(right), at // len(right) * _TILE)
         r0, r1, r2 = np.uintp(row), min(np.uintp(row + 1), last), min(np.uintp(row + 2), last)
         r3, r4, r5 = min(np.uintp(row + 3), last), min(np.uintp(row + 4), last), min(np.uintp(row + 5), last)
-        s0, s1, s2 = filled(bias, bias[r0]), filled(bias, bias[r1]), filled(bias, bias[r2])
-        s3, s4, s5 = filled(bias, bias[r3]), filled(bias, bias[r4]), filled(bias, bias[r5])
+        s0, s1, s2 = full_like(bias, bias[r0]), full_like(bias, bias[r1]), full_like(bias, bias[r2])
+        s3, s4, s5 = full_like(bias, bias[r3]), full_like(bias, bias[r4]), full_like(bias, bias[r5])
         for strip in range(strips):
             for k in range(width):
                 lanes = load(right, panel, strip * width + k)
@@ -115,14 +115,14 @@ def _product(left: Array, right: Array, bias: Array, mode: int, gate: Array, pro
         store(product, panel, r5, _activated(s5, mode, load(gate, panel, r5)))
 
 
-@inlined
+@vector_inlined
 def _activated(total: Tensor, mode: int, gate: Tensor) -> Tensor:
     if mode == _PLAIN:
         return total
     return ops.where((total if mode == _RELU else gate) <= 0, 0, total)
 
 
-@kernel
+@vector_kernel
 def _transpose(panels: Array, turned: Array) -> None:
     lanes = panels.shape[2]
     for panel in range(len(panels)):

@@ -15,7 +15,7 @@ from karush.plugins.flows.kernels import conditioner as network_kernel
 from karush.plugins.flows.kernels import spline as spline_kernel
 from karush.plugins.flows.kernels.fused import Step, with_weights
 from karush.toolkit.jit.threads import map_blocks
-from karush.toolkit.jit.vector_math import from_panels, to_panels
+from karush.toolkit.jit.vector_math import pack, unpack
 
 _BLOCK_CELLS = 2**19
 _MIN_BLOCK_ROWS = 512
@@ -31,7 +31,7 @@ def forward(
     moved, log_det = np.empty(columns.shape, columns.dtype), np.empty(columns.shape[1], columns.dtype)
 
     def block(rows: slice) -> list[Array]:
-        x, extra, saved, slopes = to_panels(columns[:, rows]), to_panels(context[:, rows]), [], []
+        x, extra, saved, slopes = pack(columns[:, rows]), pack(context[:, rows]), [], []
         for (kept, _, is_affine), own in with_weights(steps, weights):
             layers = [] if kept is None else network_kernel.forward(np.concatenate([x[:, :kept], extra], 1), own)
             saved += [x, *layers] if keep else []
@@ -40,7 +40,7 @@ def forward(
             else:
                 x, slope = (affine if is_affine else spline_kernel).forward(x, kept, layers[-1], inverse)
                 slopes.append(slope)
-        moved[:, rows] = from_panels(x, count := rows.stop - rows.start)
+        moved[:, rows] = unpack(x, count := rows.stop - rows.start)
         log_det[rows] = np.add.reduce(np.log(np.concatenate(slopes, 1)), 1).ravel()[:count]
         return saved
 
@@ -58,8 +58,8 @@ def backward(
     def block(number: int) -> list[Array]:
         rows, stack = blocks[number], list(saved[number * each : (number + 1) * each])
         d_x, d_log_det, count = (
-            to_panels(gradients[0][:, rows]),
-            to_panels(gradients[1][None, rows]),
+            pack(gradients[0][:, rows]),
+            pack(gradients[1][None, rows]),
             rows.stop - rows.start,
         )
         d_weights: list[Array] = []
@@ -73,8 +73,8 @@ def backward(
             d_given, d_weights[:0] = network_kernel.backward(layers[::-1], own, d_raw)
             d_x[:, :kept] += d_given[:, :kept]
             if len(context):
-                d_context[:, rows] += from_panels(d_given[:, kept:], count)
-        d_columns[:, rows] = from_panels(d_x, count)
+                d_context[:, rows] += unpack(d_given[:, kept:], count)
+        d_columns[:, rows] = unpack(d_x, count)
         return d_weights
 
     shares = map_blocks(block, range(len(blocks)))

@@ -16,10 +16,10 @@ from karush.plugins.flows.bijectors.spline_bin import (
     positive_slope,
 )
 from karush.plugins.flows.kernels.conditioner import check_shapes
-from karush.toolkit.jit.vector_math import empty_panels, filled, inlined, kernel, load, store
+from karush.toolkit.jit.vector_math import empty_packed, full_like, load, store, vector_inlined, vector_kernel
 
 for _, _shared in inspect.getmembers(spline_bin, inspect.isfunction):
-    inlined(_shared)
+    vector_inlined(_shared)
 
 
 def forward(x: Array, kept: int, raw: Array, inverse: bool) -> tuple[Array, Array]:
@@ -31,7 +31,7 @@ def forward(x: Array, kept: int, raw: Array, inverse: bool) -> tuple[Array, Arra
 
 def backward(x: Array, kept: int, raw: Array, d_x: Array, d_log_det: Array) -> Array:
     """The gradient of `raw`. `d_x` changes in place, from the gradient of the moved columns to that of `x`."""
-    d_raw = empty_panels(len(raw), raw.shape[1], raw.dtype)
+    d_raw = empty_packed(len(raw), raw.shape[1], raw.dtype)
     _pull_back(x, kept, raw, d_x, d_log_det, d_raw, _sizes(x, kept, raw))
     return d_raw
 
@@ -44,10 +44,10 @@ def _sizes(x: Array, kept: int, raw: Array) -> Array:
     return np.empty((2, bins, x.shape[2]), x.dtype)
 
 
-@inlined
+@vector_inlined
 def _find_bin(x: Tensor, raw: Array, panel: int, column: int, side: int, sizes: Array) -> Tensor:
     """The bin that holds `x` on one side, and what `across_bin` needs of it."""
-    bins, zero = sizes.shape[1], filled(x, 0)
+    bins, zero = sizes.shape[1], full_like(x, 0)
     columns, source_total, target_total = raw.shape[1] // (3 * bins - 1), zero, zero
     for k in range(bins):
         width = positive(load(raw, panel, (side * bins + k) * columns + column))
@@ -70,7 +70,7 @@ def _find_bin(x: Tensor, raw: Array, panel: int, column: int, side: int, sizes: 
     return index, share, (left, width, source_total), (bottom, height, target_total), first, last
 
 
-@kernel
+@vector_kernel
 def _push_forward(columns: Array, kept: int, raw: Array, inverse: bool, slopes: Array, sizes: Array) -> None:
     for panel in range(len(columns)):
         for column in range(slopes.shape[1]):
@@ -81,7 +81,7 @@ def _push_forward(columns: Array, kept: int, raw: Array, inverse: bool, slopes: 
             store(slopes, panel, column, ops.where(abs(x) < BOUND, slope, 1))
 
 
-@kernel
+@vector_kernel
 def _pull_back(
     columns: Array, kept: int, raw: Array, d_columns: Array, d_log_det: Array, d_raw: Array, sizes: Array
 ) -> None:
