@@ -113,11 +113,21 @@ def searchsorted(edges: Tensor, x: Tensor) -> Tensor:
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     if len(b.shape) == 1:
         return sum(a * b) if len(a.shape) == 1 else tf.linalg.matvec(a, b)
-    return tf.linalg.matvec(b, a, transpose_a=True) if len(a.shape) == 1 else tf.matmul(a, b)
+    if len(a.shape) == 1:
+        return tf.linalg.matvec(b, a, transpose_a=True)
+    return _matrix_product(a, b)
+
+
+def _matrix_product(a: Tensor, b: Tensor) -> Tensor:
+    # In a graph, oneDNN fuses a MatMul with the sum that follows it, and aborts the process if `b` has no entries.
+    # Written as a sum of products, the same result costs nothing then, and keeps its derivatives.
+    if 0 in b.shape[-2:]:
+        return tf.reduce_sum(a[..., None] * b[..., None, :, :], axis=-2)
+    return tf.matmul(a, b)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return tf.matmul(x, weight) + bias
+    return _matrix_product(x, weight) + bias
 
 
 def solve_triangular(matrix: Tensor, right: Tensor, upper: bool) -> Tensor:

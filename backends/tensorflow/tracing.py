@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import forwardprop_util
 from tensorflow.python.eager.context import context
 from tensorflow.python.framework.ops import EagerTensor
 
@@ -40,7 +41,10 @@ class Trace:
 
     def __call__(self, *inputs: Tensor) -> Any:
         if not isinstance(inputs[0], np.ndarray):
-            return self._run(inputs, on_host=False) if tf.executing_eagerly() else self._function(*inputs)
+            # Forward mode cannot pass through a graph whose derivative is sparse, as one for any batch size is.
+            if not tf.executing_eagerly() or forwardprop_util.pack_tangents(list(inputs)).tangents:
+                return self._function(*inputs)
+            return self._run(inputs, on_host=False)
         with tf.device(_HOST) if _has_accelerator() else nullcontext():
             # Every public conversion takes longer than a small function does.
             return [x._numpy() for x in self._run([EagerTensor(x, _HOST) for x in inputs], on_host=True)]
