@@ -13,7 +13,20 @@ import pluggy
 from karush.core.errors import PluginError, check_choice, check_options
 
 API_VERSION = 1
-KINDS = ("backend", "solver", "selector", "rate", "surrogate", "node", "node_solver", "flow", "glm", "link", "model")
+KINDS = (
+    "backend",
+    "solver",
+    "selector",
+    "rate",
+    "surrogate",
+    "node",
+    "node_solver",
+    "flow",
+    "glm",
+    "link",
+    "model",
+    "result",
+)
 
 hookspec = pluggy.HookspecMarker("karush")
 hookimpl = pluggy.HookimplMarker("karush")

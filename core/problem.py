@@ -1,4 +1,8 @@
-"""The `Problem` interface: variables, an objective and named constraints."""
+"""The `Problem` interface: variables, an objective and named constraints.
+
+Everything that Karush trains is a problem handed to a solver. A problem gives two views of itself: `evaluate`, on a
+minibatch and with derivatives, for each step; and `measure`, exactly and on all rows, for each snapshot.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -21,12 +25,15 @@ Batch: TypeAlias = Mapping[str, Tensor]
 
 @attrs.frozen(eq=False)
 class Evaluation:
-    """A problem on one batch.
+    """A problem with m constraints on one batch.
 
-    `objective` and `violations` are true values, with inequalities before equalities. `loss` maps weights
-    for the objective and each constraint to what the variables should descend. It is a function so that a
-    problem can merge its terms before it applies a proxy. The true values may be in the form that `Backend.scratch`
-    gives, and the weights come in the form of `violations`.
+    Attributes:
+        objective: The true objective, a scalar with no derivative.
+        violations: Shape (m,): the true violations, with inequalities before equalities. These two may be in the
+            form that `Backend.scratch` gives.
+        loss: Maps weights of shape (1 + m,), for the objective and each constraint, to the scalar that the variables
+            should descend. The weights come in the form of `violations`. It is a function so that a problem can merge
+            its terms before it applies a proxy.
     """
 
     objective: Tensor
@@ -36,7 +43,13 @@ class Evaluation:
 
 @attrs.frozen(eq=False)
 class Measurement:
-    """A problem's exact values on a whole data set. `metrics` go into the history."""
+    """A problem's exact values on a whole data set.
+
+    Attributes:
+        objective: Lower is better.
+        violations: Shape (m,), with inequalities before equalities.
+        metrics: Further numbers, which go into the history.
+    """
 
     objective: float
     violations: Array = attrs.field(factory=lambda: np.zeros(0))
@@ -44,9 +57,14 @@ class Measurement:
 
 
 class Problem(ABC):
-    """Minimise an objective over `variables`, with every inequality <= 0 and every equality = 0."""
+    """Minimise an objective over `variables`, with every inequality <= 0 and every equality = 0.
+
+    A subclass sets `variables`, names its constraints and writes `evaluate`. `karush.FunctionProblem` does that for
+    plain functions.
+    """
 
     variables: Sequence[Tensor]
+    """The framework's variables that a solver may change."""
     buffers: Sequence[Tensor] = ()
     """State that is not trained, but belongs in a snapshot."""
     inequalities: Sequence[str] = ()
@@ -54,28 +72,46 @@ class Problem(ABC):
     data: Batch = MappingProxyType({})
     """Tensors with a row each on the first axis. Empty for a problem with no data."""
     schedules: Mapping[str, Schedule] = MappingProxyType({})
+    """Values that change over a fit. Each batch holds the present ones under these names."""
     description: str = ""
-    """Whatever else tells this problem from another, so that a checkpoint resumes only its own fit."""
+    """Any setting that does not show in the loss or the measurements, so that a checkpoint resumes only its own fit."""
 
     @property
     def backend(self) -> Backend:
+        """The framework that holds the variables."""
         return get_backend(*self.variables)
 
     @property
     def constraints(self) -> tuple[str, ...]:
+        """The names of the inequalities, and then of the equalities."""
         return (*self.inequalities, *self.equalities)
 
     @abstractmethod
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
-        """The problem at the variables' current values. This may run inside a compiled loop."""
+        """The problem at the variables' current values. This may run inside a compiled loop.
+
+        Args:
+            batch: Some rows of `data`.
+            training: False for a look that must change nothing, with no dropout and no update of running statistics.
+        """
 
     def measure(self, data: Batch) -> Measurement:
         """The exact values on all of `data`, by which a snapshot is judged."""
         evaluation = self.evaluate(data, training=False)
         return Measurement(float(ops.to_numpy(evaluation.objective)), ops.to_numpy(evaluation.violations).copy())
 
+    def units(self, batch: Batch) -> Array:
+        """The size of the objective and of each constraint, of shape (1 + m,), as far as `batch` shows them.
+
+        A solver's step sizes suit terms that move by about 1. So the training loop shows it each term divided by its
+        unit, and results do not depend on whether a term is written in dollars or in millions. The default is all 1.
+        """
+        return np.ones(1 + len(self.constraints))
+
     def candidates(self, measurements: Sequence[Measurement]) -> Candidates:
         """What a selector needs to know of the snapshots. An equality is violated by its distance from 0."""
+        objectives = np.array([measurement.objective for measurement in measurements])
         violations = np.array([measurement.violations for measurement in measurements], float)
-        violations[:, len(self.inequalities) :] = np.abs(violations[:, len(self.inequalities) :])
-        return Candidates(np.array([each.objective for each in measurements]), violations, self.constraints)
+        equalities = slice(len(self.inequalities), None)
+        violations[:, equalities] = np.abs(violations[:, equalities])
+        return Candidates(objectives, violations, self.constraints)

@@ -1,16 +1,21 @@
-"""The `Solver` interface, with the settings that it takes and the run that it returns."""
+"""The `Solver` interface, with the settings that it takes and the run that it returns.
+
+A solver turns a `Problem` into candidates, among which a `CandidateSelector` then chooses. Most solvers steer a
+gradient optimiser, and for those `StepRule` is all that there is to write.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 import attrs
 
-from karush.core.arrays import Array
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_count
 from karush.core.optimizer import Optimizer
-from karush.core.problem import Batch, Measurement, Problem
+from karush.core.problem import Batch, Evaluation, Measurement, Problem
 from karush.core.selector import Candidates
 
 Snapshot: TypeAlias = Sequence[Array]
@@ -19,10 +24,19 @@ Snapshot: TypeAlias = Sequence[Array]
 History: TypeAlias = Mapping[str, Array]
 """Named series with an entry for each snapshot."""
 
+SolverState: TypeAlias = Mapping[str, Tensor]
+"""A solver's own tensors, such as its multipliers. Their names, shapes and dtypes stay the same over a fit."""
+
 
 @attrs.frozen(eq=False)
 class Progress:
-    """What a callback is told at each snapshot, while the model holds that snapshot's values."""
+    """What a callback is told at each snapshot, while the model holds that snapshot's values.
+
+    Attributes:
+        step: The number of steps done.
+        steps: The number of steps planned.
+        measurement: The exact objective and violations, on the validation rows if there are any.
+    """
 
     step: int
     steps: int
@@ -33,28 +47,45 @@ Callback: TypeAlias = Callable[[Progress], object]
 """Returns True to stop the fit."""
 
 
-def _callbacks(given: Callback | Sequence[Callback | None] | None) -> tuple[Callback, ...]:
-    listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
-    callbacks = tuple(each for each in listed if each is not None)
-    if not all(map(callable, callbacks)):
-        raise InputError(f"callback must be a function or a list of them, but got {given!r}.")
-    return callbacks
+def _as_callbacks(given: Callback | Sequence[Callback | None] | None) -> tuple[Callback, ...]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    callbacks = []
+    for callback in listed:
+        if callable(callback):
+            callbacks.append(callback)
+        elif callback is not None:
+            raise InputError(f"callback must be a function or a list of them, but got {given!r}.")
+    return tuple(callbacks)
 
 
 @attrs.frozen(eq=False, kw_only=True)
 class Training:
-    """How to run a solver. `batch_size=None` uses all rows in each step."""
+    """How to run a solver.
+
+    Attributes:
+        steps: The number of optimiser steps.
+        batch_size: The rows in each step. None uses all of them.
+        optimizer: A `karush.Optimizer`, or one of the framework's own.
+        snapshots: How many times, evenly spaced, the variables are copied and measured as a candidate.
+        validation: Held-out rows. They judge the snapshots, and the multipliers follow their violations.
+        callback: A function of a `Progress`, or a list of them, called at each snapshot. True stops the fit.
+        seed: Fixes the order of the rows and any noise.
+        checkpoint: A folder that gets each snapshot. A fit that finds its own snapshots there goes on from the last.
+
+    Example:
+        >>> import karush as ks
+        >>> ks.Training(steps=200, optimizer=ks.Optimizer("sgd", 0.1)).snapshots
+        20
+    """
 
     steps: int = 1000
     batch_size: int | None = None
     optimizer: object = Optimizer()
     snapshots: int = 20
     validation: Batch | None = None
-    """Held-out rows. They judge the snapshots, and the multipliers follow their violations."""
-    callback: tuple[Callback, ...] = attrs.field(default=None, converter=_callbacks)
+    callback: tuple[Callback, ...] = attrs.field(default=None, converter=_as_callbacks)
     seed: int = 0
     checkpoint: str | PathLike[str] | None = None
-    """A folder that gets each snapshot. A fit that finds its own snapshots there goes on from the last."""
 
     def __attrs_post_init__(self) -> None:
         check_count("steps", self.steps)
@@ -66,7 +97,13 @@ class Training:
 
 @attrs.frozen(eq=False)
 class Run:
-    """A solver's result: a snapshot for each candidate, and the history."""
+    """A solver's result.
+
+    Attributes:
+        candidates: The objective and violations of each of k snapshots, from the problem's `candidates` method.
+        snapshots: For each candidate, the values of the problem's variables and then of its buffers.
+        history: Named series of length k, such as "step", "objective", "violations" and "multipliers".
+    """
 
     candidates: Candidates
     snapshots: Sequence[Snapshot]
@@ -74,12 +111,68 @@ class Run:
 
 
 class Solver(ABC):
+    """Finds candidates for a `Problem`. Only `solve` is required.
+
+    To steer a gradient optimiser, subclass `karush.IterativeSolver`, which has `solve` already.
+    """
+
     trains: ClassVar[bool] = True
     """False for a solver that leaves the model as it is, and works on its scores."""
 
     def supports(self, problem: Problem) -> bool:
+        """Whether `solve` can take this problem."""
         return True
 
     @abstractmethod
     def solve(self, problem: Problem, training: Training) -> Run:
         """Find candidates. The problem's variables are left at the last one."""
+
+    def multiplier_optimizer(self) -> Optimizer | None:
+        """What moves the multipliers, or None if that cannot be set. A short fit raises its learning rate."""
+        return None
+
+    def with_multiplier_optimizer(self, optimizer: str | Optimizer) -> Self:
+        """A copy whose multipliers `optimizer` moves, for the argument `multiplier_optimizer=` of a fit."""
+        raise InputError(f"{self!r} has no multipliers for multiplier_optimizer={optimizer!r}.")
+
+    def group_columns(self) -> tuple[str, ...] | None:
+        """For a solver that does not train: the columns whose groups it may treat apart.
+
+        None stands for the columns that the problem slices by.
+        """
+        return None
+
+
+class StepRule(ABC):
+    """One step of a game between the variables and the multipliers, as a pure function of explicit state.
+
+    `karush.IterativeSolver` is a `StepRule` with the training loop as its `solve`. The rule fits into a
+    hand-written loop as well:
+
+        state = solver.init(problem)
+        for batch in batches:
+            loss, state = solver.step(state, problem.evaluate(batch))
+            ...  # descend `loss`
+    """
+
+    @abstractmethod
+    def init(self, problem: Problem) -> SolverState:
+        """The state before the first step."""
+
+    @abstractmethod
+    def step(self, state: SolverState, evaluation: Evaluation) -> tuple[Tensor, SolverState]:
+        """The loss for the variables to descend, and the next state, which carries no derivative.
+
+        This may be traced, so it must not branch in Python on a tensor's value.
+        """
+
+    def multipliers(self, state: SolverState, units: Array) -> Array | None:
+        """What the history shows as "multipliers". The default is the state's tensor of that name, if it has one.
+
+        Args:
+            state: The state at a snapshot.
+            units: Shape (1 + m,). The objective and the m violations that `step` saw were divided by these.
+        """
+        if "multipliers" not in state:
+            return None
+        return ops.to_numpy(state["multipliers"]).copy()

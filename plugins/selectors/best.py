@@ -16,8 +16,11 @@ class Best(CandidateSelector):
     """
 
     takes_variants = True
+    picks_one = True
 
     def select(self, candidates: Candidates) -> Array:
         worst = candidates.violations.max(axis=1, initial=-np.inf)
-        order = np.lexsort((worst, candidates.objectives, np.maximum(worst, TOLERANCE)))
-        return np.eye(1, len(candidates), order[0]).ravel()
+        infeasibility = np.maximum(worst, TOLERANCE)
+        # The last key counts most.
+        order = np.lexsort((worst, candidates.objectives, infeasibility))
+        return candidates.only(order[0])

@@ -1,7 +1,6 @@
 """The last candidate."""
 
 import attrs
-import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.selector import Candidates, CandidateSelector
@@ -11,5 +10,7 @@ from karush.core.selector import Candidates, CandidateSelector
 class Last(CandidateSelector):
     """Where training ended. The game may oscillate, so this is often not feasible."""
 
+    picks_one = True
+
     def select(self, candidates: Candidates) -> Array:
-        return np.eye(1, len(candidates), len(candidates) - 1).ravel()
+        return candidates.only(len(candidates) - 1)

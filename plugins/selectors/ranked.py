@@ -14,10 +14,14 @@ class Ranked(CandidateSelector):
     It can pick an infeasible candidate when a feasible one exists.
     """
 
+    picks_one = True
+
     def select(self, candidates: Candidates) -> Array:
         worst = candidates.violations.max(axis=1, initial=TOLERANCE)
         rank = np.maximum(_ranks(candidates.objectives), _ranks(worst))
-        return np.eye(1, len(candidates), np.lexsort((worst, candidates.objectives, rank))[0]).ravel()
+        # The last key counts most.
+        order = np.lexsort((worst, candidates.objectives, rank))
+        return candidates.only(order[0])
 
 
 def _ranks(values: Array) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.selector import Candidates, CandidateSelector
 from karush.plugins.selectors.best import Best
-from karush.toolkit.selection.best_mixture import best_mixture
+from karush.toolkit.selection import best_mixture
 
 
 @attrs.frozen
@@ -21,4 +21,5 @@ class Shrink(CandidateSelector):
 
     def select(self, candidates: Candidates) -> Array:
         start = Best().select(candidates)
-        return best_mixture(candidates.linearize, candidates.mix, start, np.zeros(len(candidates), int))
+        one_simplex = np.zeros(len(candidates), int)
+        return best_mixture(candidates.linearize, candidates.mix, start, one_simplex)

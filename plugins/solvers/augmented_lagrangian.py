@@ -1,4 +1,4 @@
-"""The Lagrangian with a quadratic penalty."""
+"""The Lagrangian with a quadratic penalty, also called the method of multipliers."""
 
 import attrs
 
@@ -6,15 +6,15 @@ from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import check_positive
 from karush.core.optimizer import Optimizer
-from karush.plugins.solvers.ascent import multiplier_optimizer
+from karush.core.solver import SolverState
+from karush.plugins.solvers.ascent import as_multiplier_optimizer
 from karush.plugins.solvers.lagrangian import Lagrangian
-from karush.toolkit.training.loop import State
 
 _OPTIMIZER = Optimizer("sgd", 0.1)
 
 
-def _optimizer(given: str | Optimizer) -> Optimizer:
-    return multiplier_optimizer(given, _OPTIMIZER)
+def _as_optimizer(given: str | Optimizer) -> Optimizer:
+    return as_multiplier_optimizer(given, _OPTIMIZER)
 
 
 @attrs.frozen
@@ -23,11 +23,19 @@ class AugmentedLagrangian(Lagrangian):
 
     That is the gradient of Rockafellar's (1973) augmented Lagrangian. The penalty reacts at once to a violation,
     which damps the oscillation of plain descent and ascent, so the last iterate converges.
+
+    Attributes:
+        optimizer: What moves λ: a name, or a `karush.Optimizer` with a name and a learning rate.
+        penalty: The factor of the squared violations.
     """
 
-    optimizer: Optimizer = attrs.field(default=_OPTIMIZER, converter=_optimizer)
-    penalty: float = attrs.field(default=2.0, validator=lambda _, __, value: check_positive("penalty", value))
+    optimizer: Optimizer = attrs.field(default=_OPTIMIZER, converter=_as_optimizer)
+    penalty: float = 2.0
 
-    def _weigh(self, state: State, violations: Tensor) -> tuple[Tensor, Tensor]:
+    def __attrs_post_init__(self) -> None:
+        check_positive("penalty", self.penalty)
+
+    def weigh(self, state: SolverState, violations: Tensor) -> tuple[Tensor, Tensor]:
         weights = ops.maximum(state["multipliers"] + violations * self.penalty, state["lowest"])
-        return weights, (weights - state["multipliers"]) / self.penalty
+        gradient = (weights - state["multipliers"]) / self.penalty
+        return weights, gradient

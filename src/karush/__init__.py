@@ -11,6 +11,7 @@ from karush.core.errors import InfeasibleError, InputError, KarushError, PluginE
 from karush.core.flow import Flow
 from karush.core.glm import GLM
 from karush.core.hooks import Spec, hookimpl, read_registry
+from karush.core.model import DifferentiableModel, SelfFittingModel
 from karush.core.module import Module, as_layer
 from karush.core.node import Node
 from karush.core.optimizer import Optimizer
@@ -20,9 +21,8 @@ from karush.core.selector import Candidates, CandidateSelector
 from karush.core.solver import Progress, Run, Solver, Training
 from karush.core.storage import Saveable, load
 from karush.plugins.models.mlp import MLP
-from karush.toolkit.training.functions import FunctionProblem, Proxied
-from karush.toolkit.training.loop import IterativeSolver
-from karush.toolkit.training.workers import across_workers, alone, workers
+from karush.toolkit.training import FunctionProblem, IterativeSolver, Proxied, across_workers, alone
+from karush.toolkit.training.workers import workers
 
 if TYPE_CHECKING:
     from karush.plugins.models.diglm import DIGLM, DIGLMMixture
@@ -36,6 +36,7 @@ __all__ = [
     "CandidateSelector",
     "Candidates",
     "DIGLMMixture",
+    "DifferentiableModel",
     "Evaluation",
     "Flow",
     "FunctionProblem",
@@ -53,6 +54,7 @@ __all__ = [
     "Proxied",
     "Run",
     "Saveable",
+    "SelfFittingModel",
     "SolveError",
     "Solver",
     "Spec",

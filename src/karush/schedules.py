@@ -1,5 +1,5 @@
 """Values that change over a fit. Any function of the share of steps done, from 0 to 1, works as well."""
 
-from karush.toolkit.training.schedules import Constant, Cosine, Linear
+from karush.toolkit.training import Constant, Cosine, Linear
 
 __all__ = ["Constant", "Cosine", "Linear"]

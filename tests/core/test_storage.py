@@ -37,7 +37,7 @@ def rewrite(path, model=None, **changes):
         metadata = file.metadata() | changes
     if model is not None:
         metadata["karush"] = json.dumps({"model": model})
-    save_file({}, path, metadata | {"sha256": storage._digest(metadata["karush"], {})})
+    save_file({}, path, metadata | {"sha256": storage.checksum(metadata["karush"], {})})
 
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
@@ -72,10 +72,24 @@ def test_no_cut_and_no_changed_byte_gives_another_model(path):
                 ks.load(path)
 
 
+def test_a_version_1_record_is_upgraded_once_and_a_present_one_is_not(path, monkeypatch):
+    def upgrade_record(cls, record, version):
+        return {"content": (version, record["old_name"])}
+
+    monkeypatch.setattr(Box, "upgrade_record", classmethod(upgrade_record))
+    Box(None).save(path)
+    inner = {"saveable": ["model", "local:box", {"dict": [["old_name", 7]]}]}
+    rewrite(path, {"saveable": ["model", "local:box", {"dict": [["old_name", inner]]}]}, format_version="1")
+    for _ in range(2):
+        box = ks.load(path)
+        assert (box.content[0], box.content[1].content) == (1, (1, 7))
+        box.save(path)
+
+
 def test_a_newer_version_is_refused(path):
     Box(1).save(path)
-    rewrite(path, format_version="2")
-    with pytest.raises(ks.InputError, match=r"format version 2.*Upgrade"):
+    rewrite(path, format_version="3")
+    with pytest.raises(ks.InputError, match=r"format version 3.*Upgrade"):
         ks.load(path)
 
 
@@ -84,6 +98,11 @@ def test_a_newer_version_is_refused(path):
     [
         ({"component": ["model", "os:getcwd", {"dict": []}]}, "Unknown model 'os:getcwd'"),
         ({"saveable": ["model", "their-plugin:box", None]}, "their-plugin"),
+        ({"component": ["backend", "torch", {"dict": []}]}, "stands for nothing"),
+        ({"saveable": ["solver", "gradient", None]}, "which has none"),
+        ({"saveable": ["model", "box", None, 3]}, "format version 3"),
+        ({"array": "0"}, "stands for nothing"),
+        ([1, 2], "not a model"),
         (json.loads("[" * 100 + "]" * 100), "nested more than 64"),
     ],
 )

@@ -33,12 +33,15 @@ class HostColumn:
         return ops.asarray(np.asarray(self.values[where]), self.like)
 
 
-def placed(columns: Mapping[str, tuple[Values, Tensor]]) -> Batch:
+def place_columns(columns: Mapping[str, tuple[Values, Tensor]]) -> Batch:
     """Each column as a tensor like the one beside it, or as a `HostColumn` if together they are too large."""
     size = sum(len(values) * row_bytes(values) for values, _ in columns.values())
     stay = is_lazy(*(values for values, _ in columns.values())) and size > lazy.MAX_BYTES
     held = {name: HostColumn(*pair) for name, pair in columns.items()}
     return held if stay else {name: column[:] for name, column in held.items()}
+
+
+placed = place_columns  # ALIAS
 
 
 def host_values(column: Tensor) -> Values:

@@ -1,10 +1,9 @@
 """The loop behind every fit."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
 import numpy as np
@@ -13,7 +12,7 @@ from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError, SolveError
 from karush.core.problem import Evaluation, Measurement, Problem
-from karush.core.solver import Progress, Run, Snapshot, Solver, Training
+from karush.core.solver import Progress, Run, Snapshot, Solver, SolverState, StepRule, Training
 from karush.toolkit.training.checkpoints import Checkpoints, Saved, identity
 from karush.toolkit.training.feed import Feed
 from karush.toolkit.training.progress import progress_bar
@@ -29,25 +28,11 @@ from karush.toolkit.training.workers import (
     sharing_errors,
 )
 
-State: TypeAlias = Mapping[str, Tensor]
-"""A solver's own tensors. One named "multipliers" goes into the history."""
+State = SolverState  # ALIAS
 
 
-class IterativeSolver(Solver):
-    """A solver that steers an optimiser. `init` and `step` fit into a hand-written loop as well:
-
-    state = solver.init(problem)
-    for batch in batches:
-        loss, state = solver.step(state, problem.evaluate(batch))
-        ...  # descend `loss`
-    """
-
-    @abstractmethod
-    def init(self, problem: Problem) -> State: ...
-
-    @abstractmethod
-    def step(self, state: State, evaluation: Evaluation) -> tuple[Tensor, State]:
-        """The loss for the variables to descend, and the next state, which carries no derivative."""
+class IterativeSolver(StepRule, Solver):
+    """A solver that steers an optimiser."""
 
     def solve(self, problem: Problem, training: Training) -> Run:
         if not self.supports(problem):
@@ -153,7 +138,7 @@ class Loop:
         return self._updater.descend(loss, inputs.get("rate"))
 
     def _evaluate(self, inputs: Mapping[str, Tensor]) -> Evaluation:
-        if not self._feed.holds_out:
+        if not self._feed.has_validation:
             return self._problem.evaluate(self._feed.batch(inputs))
         with self._backend.no_gradients():
             held_out = self._problem.evaluate(self._feed.batch(inputs, "validation"), training=False)
@@ -167,7 +152,7 @@ class Loop:
                 "Lower the learning rate, or look for a loss that is not finite on some rows."
             )
         with self._backend.no_gradients():
-            measurement = self._problem.measure(self._feed.judged())
+            measurement = self._problem.measure(self._feed.measurement_batch())
         record: dict[str, Any] = {
             "step": step,
             "batch_objective": batch_objective,
