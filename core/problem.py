@@ -108,6 +108,14 @@ class Problem(ABC):
         """
         return np.ones(1 + len(self.constraints))
 
+    def step_components(self) -> Sequence[object] | None:
+        """The models and plugins whose code `evaluate` runs, or None if they are not known.
+
+        Returning them promises that `evaluate` itself queues the same operations at each step, so that a device may
+        record one step and replay it.
+        """
+        return None
+
     def candidates(self, measurements: Sequence[Measurement]) -> Candidates:
         """What a selector needs to know of the snapshots. An equality is violated by its distance from 0."""
         objectives = np.array([measurement.objective for measurement in measurements])
