@@ -1,6 +1,12 @@
-"""What a node solver is given and what it returns. Everything here is NumPy in float64, with a row per sample."""
+"""All that Karush asks of a node solver: the problems that it is given, and the attempt that it returns.
+
+A solver gets a whole batch at once, in NumPy and float64, with a row for each sample. There are two kinds of problem:
+a smooth `NodeProblem`, from a `DeclarativeNode` or a `QP`, and a `ConeProblem`, from `Convex`. A solver only proposes
+an answer. The node polishes it and tests the optimality conditions, so a solver can fail but cannot mislead.
+"""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, Self
 
 import attrs
@@ -9,6 +15,7 @@ import numpy as np
 from karush.core.arrays import Array
 
 NO_BOUNDS = np.full((1, 1), -np.inf), np.full((1, 1), np.inf)
+"""The `lower` and `upper` of a problem that has none."""
 
 
 def take_rows(array: Array, samples: Array) -> Array:
@@ -18,39 +25,56 @@ def take_rows(array: Array, samples: Array) -> Array:
 
 @attrs.frozen(eq=False)
 class Expansion:
-    """The problems near a point. The matrices may have one row that all samples share."""
+    """The values and derivatives of a batch of problems at a point. A matrix may have one row that all samples share.
+
+    Attributes:
+        objective: f(u), of the shape (samples,).
+        gradient: The gradient of f, of the shape (samples, variables).
+        constraints: c(u), of the shape (samples, constraints).
+        jacobian: The Jacobian of c, of the shape (samples, constraints, variables).
+        hessian: The Hessian of the Lagrangian f + multipliers · c, of the shape (samples, variables, variables).
+    """
 
     objective: Array
-    """(samples,)"""
     gradient: Array
-    """(samples, variables)"""
     constraints: Array
-    """(samples, constraints)"""
     jacobian: Array
-    """(samples, constraints, variables)"""
     hessian: Array
-    """(samples, variables, variables), of objective + multipliers · constraints"""
 
     @property
     def arrays(self) -> tuple[Array, ...]:
+        """The five attributes, in order."""
         return self.objective, self.gradient, self.constraints, self.jacobian, self.hessian
 
     def take(self, samples: Array) -> "Expansion":
+        """The rows of the samples with these indices."""
         return Expansion(*(take_rows(array, samples) for array in self.arrays))
+
+
+@attrs.define(eq=False)
+class _LastExpansion:
+    point: tuple[bytes, ...] = ()
+    expansion: Expansion | None = None
 
 
 @attrs.frozen(eq=False)
 class NodeProblem(ABC):
-    """For each sample, minimise f(u) with c(u) = 0 in the first `equalities` rows and c(u) <= 0 in the others."""
+    """For each sample, minimise f(u) with c(u) = 0 in the first `equalities` rows and c(u) <= 0 in the others.
+
+    Attributes:
+        start: The first guess, of the shape (samples, variables).
+        lower: Lower bounds that broadcast to `start`. They are among the constraints too, so a solver may ignore them.
+        upper: Upper bounds, likewise.
+        constraints: The number of rows of c.
+        equalities: How many of those are equalities.
+    """
 
     start: Array
-    """(samples, variables)"""
     lower: Array
-    """Bounds that broadcast to `start`. They are among the constraints too, so a solver may ignore them."""
     upper: Array
     constraints: int
     equalities: int
-    _last: list[Any] = attrs.field(factory=list, init=False, repr=False)
+    _last: _LastExpansion = attrs.field(factory=_LastExpansion, init=False, repr=False)
 
     @property
     def quadratic(self) -> bool:
@@ -58,47 +82,175 @@ class NodeProblem(ABC):
         return False
 
     def expand(self, u: Array, multipliers: Array) -> Expansion:
-        """Values and derivatives at a point for each sample. Asking again for the last point costs nothing."""
-        point = u.tobytes(), multipliers.tobytes()
-        if not self._last or self._last[0] != point:
-            self._last[:] = (
-                point,
-                self._expand(np.ascontiguousarray(u, float), np.ascontiguousarray(multipliers, float)),
-            )
-        expansion: Expansion = self._last[1]
-        return expansion
+        """The values and derivatives at a point. Asking again for the last point costs nothing.
 
-    @abstractmethod
-    def _expand(self, u: Array, multipliers: Array) -> Expansion: ...
+        Args:
+            u: The shape is (samples, variables).
+            multipliers: The weights of the constraints in the Hessian, of the shape (samples, constraints).
+        """
+        point = u.tobytes(), multipliers.tobytes()
+        if self._last.expansion is None or self._last.point != point:
+            self._last.expansion = self.evaluate(
+                np.ascontiguousarray(u, float), np.ascontiguousarray(multipliers, float)
+            )
+            self._last.point = point
+        return self._last.expansion
+
+    def evaluate(self, u: Array, multipliers: Array) -> Expansion:
+        """What a kind of problem implements for `expand`, which is the one that a solver calls."""
+        return self._expand(u, multipliers)  # type: ignore[attr-defined,no-any-return]  # ALIAS
 
     def take(self, samples: Array) -> Self:
-        """The problems of some samples, which may repeat."""
-        return self._narrowed(samples)
+        """The problems of the samples with these indices, which may repeat."""
+        return self.narrow(samples)
 
-    def _narrowed(self, samples: Array, **changes: Any) -> Self:
-        lower, upper = take_rows(self.lower, samples), take_rows(self.upper, samples)
+    def narrow(self, samples: Array, **changes: Any) -> Self:
+        """For a subclass's `take`: a copy with some samples' start and bounds, and with its own fields changed."""
+        lower = take_rows(self.lower, samples)
+        upper = take_rows(self.upper, samples)
         return attrs.evolve(self, start=self.start[samples], lower=lower, upper=upper, **changes)
 
+    _narrowed = narrow  # ALIAS
+
     def no_multipliers(self) -> Array:
+        """Zeros of the shape (samples, constraints)."""
         return np.zeros((len(self.start), self.constraints))
+
+
+@attrs.frozen
+class ConeSizes:
+    """The cones of a `ConeProblem`, in the order of its rows.
+
+    Attributes:
+        zero: The number of equalities.
+        nonnegative: The number of inequalities.
+        second_order: The length of each cone s[0] >= |s[1:]|.
+        semidefinite: The side of each matrix. Its rows list the upper triangle by columns, times √2 off the diagonal.
+        exponential: The number of cones (a, b, c) with b exp(a / b) <= c.
+    """
+
+    zero: int = 0
+    nonnegative: int = 0
+    second_order: tuple[int, ...] = ()
+    semidefinite: tuple[int, ...] = ()
+    exponential: int = 0
+
+    @cached_property
+    def blocks(self) -> list[tuple[str, Array]]:
+        """The kind and the rows, of the shape (cones, length), for each group of cones of one kind and length."""
+        cones = [("zero", 1)] * self.zero + [("nonnegative", 1)] * self.nonnegative
+        cones += [("second_order", length) for length in self.second_order]
+        cones += [("semidefinite", side * (side + 1) // 2) for side in self.semidefinite]
+        cones += [("exponential", 3)] * self.exponential
+        first_rows: dict[tuple[str, int], list[int]] = {}
+        row = 0
+        for kind, length in cones:
+            first_rows.setdefault((kind, length), []).append(row)
+            row += length
+        return [(kind, np.add.outer(firsts, np.arange(length))) for (kind, length), firsts in first_rows.items()]
+
+    def lower_triangle_order(self) -> Array:
+        """The rows in the order that lists each semidefinite cone's lower triangle by columns, as SCS wants them."""
+        order = list(range(self.zero + self.nonnegative + sum(self.second_order)))
+        for side in self.semidefinite:
+            rows, columns = np.triu_indices(side)
+            order += list(len(order) + columns * (columns + 1) // 2 + rows)
+        return np.array([*order, *range(len(order), len(order) + 3 * self.exponential)])
+
+
+@attrs.frozen(eq=False)
+class ConeProblem:
+    """For each sample, minimise xᵀP x / 2 + cᵀx with b - A x in the cones.
+
+    The multipliers y lie in the dual cones, and P x + c + Aᵀy = 0 at the answer.
+
+    Attributes:
+        P: Symmetric and positive semidefinite, of the shape (samples, variables, variables).
+        c: The shape is (samples, variables).
+        A: The shape is (samples, rows, variables).
+        b: The shape is (samples, rows).
+        cones: The cone that each row belongs to.
+    """
+
+    P: Array
+    c: Array
+    A: Array
+    b: Array
+    cones: ConeSizes
+
+    @classmethod
+    def of_quadratic(cls, problem: NodeProblem) -> Self:
+        """The cone program of a problem that is `quadratic`, with the same variables and multipliers."""
+        at_zero = problem.expand(np.zeros_like(problem.start), problem.no_multipliers())
+
+        def for_each_sample(array: Array) -> Array:
+            return np.broadcast_to(array, (len(problem.start), *array.shape[1:]))
+
+        return cls(
+            P=for_each_sample(at_zero.hessian),
+            c=for_each_sample(at_zero.gradient),
+            A=for_each_sample(at_zero.jacobian),
+            b=for_each_sample(-at_zero.constraints),
+            cones=ConeSizes(problem.equalities, problem.constraints - problem.equalities),
+        )
+
+    def take(self, samples: Array) -> "ConeProblem":
+        """The problems of the samples with these indices."""
+        return ConeProblem(self.P[samples], self.c[samples], self.A[samples], self.b[samples], self.cones)
+
+    @cached_property
+    def units(self) -> tuple[Array, Array]:
+        """The size of the objective, of the shape (samples, 1), and of each row, which is the same within a cone.
+
+        A solver whose tolerances are absolute should divide by these.
+        """
+        objective_size = np.maximum(np.abs(self.P).max(axis=(1, 2)), np.abs(self.c).max(axis=1))[:, None]
+        row_sizes = np.abs(self.A).max(axis=2)
+        for _, rows in self.cones.blocks:
+            row_sizes[:, rows] = row_sizes[:, rows].max(axis=2, keepdims=True)
+        return np.where(objective_size > 0, objective_size, 1), np.where(row_sizes > 0, row_sizes, 1)
 
 
 @attrs.frozen(eq=False)
 class Attempt:
-    """Where a solver stopped. It claims nothing: the node polishes it and judges it."""
+    """Where a solver stopped. It claims nothing: the node polishes it and judges it.
+
+    Attributes:
+        value: The shape is (samples, variables). A sample that failed has its last point, or NaN.
+        multipliers: The shape is (samples, constraints). A `NodeProblem` needs none, but a `ConeProblem` does.
+        causes: For each sample of a `ConeProblem`, `Status.NOT_CONVERGED` if its value is worth polishing, or else the
+            `Status` that the solver blames. The node tests that claim against the data.
+    """
 
     value: Array
     multipliers: Array | None = None
     causes: Array | None = None
-    """For each sample, a `Status` that explains its failure, should the node find that it failed."""
 
 
 class NodeSolver(ABC):
-    """Proposes a minimiser for each sample. For a sample that it cannot solve, it returns its last point or NaN."""
+    """Proposes a minimiser for each sample of a batch. Its answer need only be close.
+
+    It must not raise because one sample is infeasible, unbounded or NaN, and must not change the problem's arrays.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import nodes
+        >>> class Unconstrained(nodes.NodeSolver):
+        ...     def supports(self, problem):
+        ...         return isinstance(problem, nodes.NodeProblem) and problem.quadratic and not problem.constraints
+        ...
+        ...     def solve(self, problem):
+        ...         local = problem.expand(problem.start, problem.no_multipliers())
+        ...         step = np.linalg.solve(local.hessian, local.gradient[..., None])[..., 0]
+        ...         return nodes.Attempt(problem.start - step)
+        >>> nodes.QP(solver=Unconstrained())(2 * np.eye(2), [-2.0, 4.0]).round(6)
+        array([ 1., -2.])
+    """
 
     def supports(self, problem: object) -> bool:
+        """Whether `solve` takes this problem. By default it takes any `NodeProblem`, and no `ConeProblem`."""
         return isinstance(problem, NodeProblem)
 
     @abstractmethod
     def solve(self, problem: Any) -> Attempt:
-        """`problem` is a `NodeProblem`, or whatever else `supports` accepts."""
+        """An attempt at each sample of `problem`, which is a `NodeProblem` or `ConeProblem` that `supports` took."""

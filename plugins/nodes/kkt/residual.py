@@ -1,23 +1,22 @@
-"""The scaled KKT residual, by which every answer is judged.
+"""The scaled KKT residual of one sample, compiled.
 
-Each condition is divided by the sum of the sizes of its own terms, so the units of the objective, of a constraint
-or of a variable do not matter. It is the backward error of Oettli and Prager (1964), with small floors for zeros.
+Each condition is divided by the sum of the sizes of its own terms, which gives the componentwise backward error of
+Oettli and Prager (1964). That does not depend on the units of the objective, of a constraint or of a variable, but
+it cannot tell a zero from rounding: -3e-29 breaks u >= 0 by all of its size. So there are two measures.
+`kkt_residual` adds small floors to the divisors. Solvers follow it, and every answer must pass it.
+`strict_residual` has no floors. An answer that fails it is refined before it is believed.
 """
 
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.nodes.kkt.dense import add_multiple, add_sizes, largest, weigh
+from karush.plugins.nodes.kkt.dense import abs_dot, add_abs, add_multiple, dot, max_abs
+from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE, POLISH_GOAL, RESIDUAL_FLOOR, RESIDUAL_MIN_SIZE, TINY
 from karush.toolkit.jit.kernels import inlined, inner
-
-TOLERANCE = 1e-9
-GOAL = 1e-13
-"""Polishing stops here."""
-_FLOOR = 1e-4
 
 
 @inner
-def measure(
+def kkt_residual(
     u: Array,
     multipliers: Array,
     gradient: Array,
@@ -25,45 +24,100 @@ def measure(
     jacobian: Array,
     hessian: Array,
     equalities: int,
-    forces: Array,
-    scales: Array,
+    gradient_scales: Array,
+    constraint_scales: Array,
     scratch: Array,
 ) -> float:
-    """The residual of one sample, infinite if anything is not finite.
+    """The worst of stationarity, feasibility and complementarity. It is infinite if anything is not finite.
 
-    It leaves the size of the terms in each entry of the Lagrangian's gradient in `forces`, and those of each
-    constraint in `scales`. `scratch` needs two rows.
+    It leaves its divisors in `gradient_scales` and `constraint_scales`. `scratch` needs two rows.
     """
-    size, floor = len(u), _FLOOR * max(largest(u, len(u)), 0.1)
-    imbalance, stiffness, total = scratch[0], scratch[1], 0.0
+    size = len(u)
+    lagrangian_gradient = scratch[0]
+    hessian_row_sums = scratch[1]
+    u_floor = RESIDUAL_FLOOR * max(max_abs(u, size), RESIDUAL_MIN_SIZE)
     for i in range(size):
-        weighted, stiffness[i] = weigh(hessian[i], u, size)
-        imbalance[i], forces[i] = gradient[i], abs(gradient[i]) + weighted
+        terms, hessian_row_sums[i] = abs_dot(hessian[i], u, size)
+        lagrangian_gradient[i] = gradient[i]
+        gradient_scales[i] = abs(gradient[i]) + terms
     for j in range(len(values)):
-        weighted, plain = weigh(jacobian[j], u, size)
-        scales[j] = weighted + floor * plain + abs(values[j]) + 1e-300
+        terms, row_sum = abs_dot(jacobian[j], u, size)
+        constraint_scales[j] = terms + u_floor * row_sum + abs(values[j]) + TINY
         if multipliers[j] != 0:
-            add_multiple(imbalance, multipliers[j], jacobian[j], size)
-            add_sizes(forces, multipliers[j], jacobian[j], size)
-    residual, strongest = 0.0, largest(forces, size)
+            add_multiple(lagrangian_gradient, multipliers[j], jacobian[j], size)
+            add_abs(gradient_scales, multipliers[j], jacobian[j], size)
+
+    # Where the objective is level, multipliers of zero are exact. A solver's only approach zero, so they do not count.
+    has_slope = max_abs(gradient, size) > 0
+    gradient_floor = RESIDUAL_FLOOR * max_abs(gradient_scales, size)
+    residual = 0.0
+    sum_of_scales = 0.0
     for i in range(size):
-        forces[i] += _FLOOR * strongest + floor * stiffness[i] + 1e-300
-        residual, total = max(residual, abs(imbalance[i]) / forces[i]), total + forces[i]
+        gradient_scales[i] += gradient_floor + u_floor * hessian_row_sums[i] + TINY
+        sum_of_scales += gradient_scales[i]
+        if has_slope:
+            residual = max(residual, abs(lagrangian_gradient[i]) / gradient_scales[i])
     for j in range(len(values)):
-        broken = abs(values[j]) if j < equalities else values[j]
-        residual, total = max(residual, broken / scales[j]), total + scales[j]
-        if j >= equalities and multipliers[j] != 0:
-            slack = -values[j] / scales[j] if multipliers[j] > 0 else 1.0
-            residual = max(residual, min(slack, pull(multipliers[j], jacobian[j], forces, slack)))
-    return residual if total < np.inf else np.inf
+        violation = abs(values[j]) if j < equalities else values[j]
+        residual = max(residual, violation / constraint_scales[j])
+        sum_of_scales += constraint_scales[j]
+        if j >= equalities and multipliers[j] != 0 and has_slope:
+            # A negative multiplier is an error whatever the slack.
+            slack = -values[j] / constraint_scales[j] if multipliers[j] > 0 else 1.0
+            share = gradient_share(multipliers[j], jacobian[j], gradient_scales, slack)
+            residual = max(residual, min(slack, share))
+    return residual if sum_of_scales < np.inf else np.inf
 
 
 @inlined
-def pull(multiplier: float, normal: Array, forces: Array, enough: float) -> float:
+def gradient_share(multiplier: float, normal: Array, gradient_scales: Array, enough: float) -> float:
     """The largest share that a constraint has in any entry of the Lagrangian's gradient, or one above `enough`."""
     share = 0.0
     for i in range(len(normal)):
-        share = max(share, abs(multiplier * normal[i]) / forces[i])
+        share = max(share, abs(multiplier * normal[i]) / gradient_scales[i])
         if share > enough:
             break
     return share
+
+
+@inner
+def strict_residual(
+    u: Array, multipliers: Array, gradient: Array, values: Array, jacobian: Array, hessian: Array, active: Array
+) -> float:
+    """The error of stationarity and of the `active` constraints, each against its own terms alone."""
+    size = len(u)
+    residual = 0.0
+    for i in range(size):
+        error = gradient[i]
+        terms = abs(gradient[i]) + abs_dot(hessian[i], u, size)[0]
+        for j in range(len(values)):
+            if active[j]:
+                error += multipliers[j] * jacobian[j, i]
+                terms += abs(multipliers[j] * jacobian[j, i])
+        residual = max(residual, abs(error) / (terms + TINY))
+    for j in range(len(values)):
+        if active[j]:
+            # A bound of zero is met exactly once u is moved onto it.
+            is_zero_bound = bounded_variable(jacobian[j]) >= 0 and values[j] == dot(jacobian[j], u, size)
+            if not is_zero_bound:
+                terms = abs(values[j]) + abs_dot(jacobian[j], u, size)[0]
+                residual = max(residual, abs(values[j]) / (terms + TINY))
+    return residual
+
+
+@inlined
+def bounded_variable(normal: Array) -> int:
+    """The one variable that a constraint involves, or -1 if it involves none or several."""
+    variable = -1
+    for i in range(len(normal)):
+        if normal[i] != 0:
+            if variable >= 0:
+                return -1
+            variable = i
+    return variable
+
+
+measure = kkt_residual  # ALIAS
+pull = gradient_share  # ALIAS
+TOLERANCE = KKT_TOLERANCE  # ALIAS
+GOAL = POLISH_GOAL  # ALIAS
