@@ -1,4 +1,4 @@
-"""A multilayer perceptron."""
+"""A multilayer perceptron, the default network of constrained fits."""
 
 import math
 from collections.abc import Sequence
@@ -10,15 +10,35 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_choice, check_count
-from karush.core.module import Module, check_layer
+from karush.core.model import DifferentiableModel
+from karush.core.module import check_layer
 
 _ACTIVATIONS = {"relu": ops.relu, "tanh": ops.tanh, "silu": ops.silu}
 
+_MAX_SCALE = 3
+"""A column whose mean or standard deviation is larger than this trains slowly, so it is standardised."""
+_MIN_RANGE = 0.5
+"""So is one whose range is smaller. A rare flag has a small deviation, but its range shows that its scale is right."""
+_READOUT_SCALE = 0.1
+"""A small last layer finds its signs before it can push a hidden unit out of the data."""
 
-class MLP(Module):
-    """Maps (n, inputs) to (n, outputs). `hidden=()` is linear. `inputs` defaults to the first call's.
+
+class MLP(DifferentiableModel):
+    """A multilayer perceptron, which maps (n, inputs) to (n, outputs).
 
     One that first meets its inputs in `rates.fit` standardises the columns that are far from unit scale.
+
+    Args:
+        hidden: The width of each hidden layer. `()` gives a linear model.
+        outputs: 1 for two classes, or else the number of classes.
+        inputs: The number of columns. By default, that of the first rows that it sees.
+        activation: "relu", "tanh" or "silu".
+        standardises: Whether it has the buffers `centre` and `spread`, and starts with (x - centre) / spread.
+
+    Example:
+        >>> import numpy as np
+        >>> MLP(hidden=(8,), outputs=3)(np.zeros((5, 2))).shape
+        (5, 3)
     """
 
     def __init__(
@@ -33,7 +53,10 @@ class MLP(Module):
         check_choice("activation", activation, _ACTIVATIONS)
         for width in (*hidden, outputs):
             check_count("A layer's width", width)
-        self.hidden, self.outputs, self.inputs, self.activation = tuple(hidden), outputs, inputs, activation
+        self.hidden = tuple(hidden)
+        self.outputs = outputs
+        self.inputs = inputs
+        self.activation = activation
         self.standardises = standardises
         if inputs is not None:
             self._add_layers(inputs)
@@ -42,15 +65,20 @@ class MLP(Module):
         """Take the scales of the columns from the training rows, unless the model has met some already."""
         if self.inputs is not None or x.ndim != 2 or not len(x):
             return
-        centre, spread = x.mean(axis=0, dtype=float), x.std(axis=0, dtype=float)
-        # A rare flag has a small spread, but is on the right scale.
-        unscaled = (spread > 3) | (np.abs(centre) > 3) | ((spread > 0) & (x.max(axis=0) < x.min(axis=0) + 0.5))
-        self.standardises = bool(self.standardises or unscaled.any())
+        centre = x.mean(axis=0, dtype=float)
+        spread = x.std(axis=0, dtype=float)
+        is_large = (spread > _MAX_SCALE) | (np.abs(centre) > _MAX_SCALE)
+        is_narrow = (spread > 0) & (x.max(axis=0) < x.min(axis=0) + _MIN_RANGE)
+        is_badly_scaled = is_large | is_narrow
+        self.standardises = bool(self.standardises or is_badly_scaled.any())
         self._add_layers(x.shape[1])
         if self.standardises:
-            self.load_state({"centre": centre * unscaled, "spread": np.where(unscaled & (spread > 0), spread, 1)})
+            centre = np.where(is_badly_scaled, centre, 0)
+            spread = np.where(is_badly_scaled & (spread > 0), spread, 1)
+            self.load_state({"centre": centre, "spread": spread})
 
     def __call__(self, x: Tensor) -> Tensor:
+        """The outputs (n, outputs) for the rows (n, inputs)."""
         if len(x.shape) != 2 or self.inputs not in (None, x.shape[1]):
             raise InputError(f"Expected the shape (rows, {self.inputs or 'features'}), but got {tuple(x.shape)}.")
         if self.inputs is None:
@@ -59,7 +87,8 @@ class MLP(Module):
         if self.standardises:
             x = (x - self.read("centre", x)) / self.read("spread", x)
         for layer in range(len(self.hidden) + 1):
-            x = _ACTIVATIONS[self.activation](x) if layer else x
+            if layer > 0:
+                x = _ACTIVATIONS[self.activation](x)
             x = ops.linear(x, self.read(f"weight{layer}", x), self.read(f"bias{layer}", x))
         return x
 
@@ -70,12 +99,12 @@ class MLP(Module):
             self.add_buffer("spread", np.ones(inputs))
         for layer, (fan_in, fan_out) in enumerate(pairwise((inputs, *self.hidden, self.outputs))):
             check_layer(fan_in, fan_out)
-            # Hidden units start active at the origin, and a small readout finds its sign before it can push one
-            # out of the data. Otherwise a narrow network may lose all the units on one side.
-            is_last = layer == len(self.hidden)
-            high = (0.1 if is_last else 1.0) / math.sqrt(max(fan_in, 1))
-            self.add_parameter(f"weight{layer}", partial(_uniform, -high, high, (fan_in, fan_out)))
-            self.add_parameter(f"bias{layer}", partial(_uniform, -high if is_last else 0.0, high, (fan_out,)))
+            is_readout = layer == len(self.hidden)
+            limit = (_READOUT_SCALE if is_readout else 1.0) / math.sqrt(max(fan_in, 1))
+            # Hidden units start active at the origin. Otherwise a narrow network may lose all the units on one side.
+            lowest_bias = -limit if is_readout else 0.0
+            self.add_weight_matrix(f"weight{layer}", partial(_uniform, -limit, limit, (fan_in, fan_out)))
+            self.add_parameter(f"bias{layer}", partial(_uniform, lowest_bias, limit, (fan_out,)))
 
 
 def _uniform(low: float, high: float, shape: tuple[int, ...], random: np.random.Generator) -> Array:
