@@ -16,35 +16,43 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.toolkit.data import lazy
 from karush.toolkit.data.coding import dictionary_codes
-from karush.toolkit.data.lazy import Lazy, Values, Where, blocks, is_lazy, joined, lazily, row_bytes
+from karush.toolkit.data.foreign import is_sparse
+from karush.toolkit.data.lazy import Lazy, Values, Where, concatenate, is_lazy, map_lazily, row_blocks, row_bytes
 
-_SKIPPED_BYTES = 2**14
+_MAX_SKIPPED_BYTES = 2**14
 """Reading through a gap of this size is cheaper than a second read."""
-_SPARE_DISK = 2**28
+_MIN_FREE_DISK = 2**28
 
 
 class Spool:
-    """Takes a column block by block. A short one stays in memory, and a long one goes to a file with no name."""
+    """Takes a column block by block. A short one stays in memory, and a long one goes to a file with no name.
+
+    Args:
+        name: What an error message calls the column.
+    """
 
     def __init__(self, name: str = "A column") -> None:
         self._name = name
-        self._files: list[_File] = []
-        self._shape: tuple[int, ...] | None = None
+        self._files: list[_RowFile] = []
+        self._row_shape: tuple[int, ...] | None = None
 
     def append(self, block: Array) -> None:
-        block = block.astype(object) if block.dtype.kind in "UT" else block
-        if self._shape not in (None, block.shape[1:]):
-            raise InputError(f"{self._name} has rows of the shape {self._shape}, and later of {block.shape[1:]}.")
+        """Add rows. Their dtype may differ from that of the earlier ones, but their shape may not."""
+        if block.dtype.kind in "UT":
+            block = block.astype(object)
+        if self._row_shape not in (None, block.shape[1:]):
+            raise InputError(f"{self._name} has rows of the shape {self._row_shape}, and later of {block.shape[1:]}.")
+        self._row_shape = block.shape[1:]
         if not self._files or self._files[-1].dtype != block.dtype:
-            self._shape = block.shape[1:]
-            self._files.append(_File(block))
+            self._files.append(_RowFile(block))
         self._files[-1].append(block)
 
     def column(self) -> Values:
-        return joined([file.column() for file in self._files])
+        """All the rows so far, as a `Lazy`."""
+        return concatenate([file.column() for file in self._files])
 
 
-def stored(pieces: Iterable[Array]) -> Values:
+def spool_pieces(pieces: Iterable[Array]) -> Values:
     """The pieces of a column as one `Lazy`."""
     spool = Spool()
     for piece in pieces:
@@ -52,89 +60,115 @@ def stored(pieces: Iterable[Array]) -> Values:
     return spool.column()
 
 
-def computed(function: Callable[..., Array], *columns: Values) -> Values:
-    """As `lazily`, but the function runs once on each block, in order."""
+def collect_pieces(pieces: Iterable[Array], like: Values) -> Values:
+    """The pieces of a column that has a row for each row of `like`. It is in memory if `like` is."""
+    return spool_pieces(pieces) if is_lazy(like) else np.concatenate(list(pieces))
+
+
+def map_once(function: Callable[..., Array], *columns: Values) -> Values:
+    """As `map_lazily`, but the function runs once on each block, in order, and its results are kept."""
     if not is_lazy(*columns):
         return function(*columns)
-    return stored(function(*(column[part] for column in columns)) for part in blocks(*columns))
+    return spool_pieces(function(*(column[block] for column in columns)) for block in row_blocks(*columns))
 
 
-def positions(mask: Values) -> Values:
-    """Where `mask` is not zero."""
+def map_widening(function: Callable[[Array], Array], column: Values) -> Values:
+    """As `map_lazily`, for a function that makes rows wider, such as one-hot encoding. A large result is lazy."""
+    result_bytes = len(column) * row_bytes(function(column[:1]))
+    return map_lazily(function, as_lazy(column) if result_bytes > lazy.MAX_BYTES else column)
+
+
+def true_positions(mask: Values) -> Values:
+    """The positions at which `mask` is not zero."""
     if not is_lazy(mask):
         return np.flatnonzero(mask)
-    return stored(np.flatnonzero(mask[part]) + part.start for part in blocks(mask))
+    return spool_pieces(np.flatnonzero(mask[block]) + block.start for block in row_blocks(mask))
 
 
-def viewed(array: Any) -> Lazy:
+def as_lazy(array: Any) -> Lazy:
     """An array, a memory map or a sparse matrix as a `Lazy`, with no copy."""
     if isinstance(array, Lazy):
         return array
-    if hasattr(array, "tocsr"):
+    if is_sparse(array):
         matrix = array.tocsr()
         return Lazy(array.shape, array.dtype, lambda where: matrix[where].toarray())
-    if (mapping := _shared_mapping(array)) is None:
+    mapping = _shared_mapping(array)
+    if mapping is None:
         return Lazy(array.shape, array.dtype, np.asarray(array).__getitem__)
 
-    def read(start: int, stop: int) -> Array:
+    def read_range(start: int, stop: int) -> Array:
         # Pages that were read stay in the system's cache, but no longer count as this process's memory.
         mapping.madvise(mmap.MADV_DONTNEED)
         return np.asarray(array[start:stop])
 
-    return Lazy(array.shape, array.dtype, partial(_in_runs, read, row_bytes(array)))
+    return Lazy(array.shape, array.dtype, partial(_read_in_runs, read_range, row_bytes(array)))
 
 
 def _shared_mapping(array: Any) -> mmap.mmap | None:
+    """The memory map behind an array, if its pages can be dropped. Those of a copy-on-write map may hold changes."""
     while isinstance(array.base, np.ndarray):
         array = array.base
     is_shared = isinstance(array, np.memmap) and array.mode != "c" and isinstance(array.base, mmap.mmap)
     return array.base if is_shared and hasattr(mmap, "MADV_DONTNEED") else None
 
 
-def _in_runs(read: Callable[[int, int], Array], width: int, where: Where) -> Array:
-    """Rows from a source that reads ranges."""
+def _read_in_runs(read_range: Callable[[int, int], Array], bytes_per_row: int, where: Where) -> Array:
+    """Rows from a source that reads ranges. Positions that lie close together are read as one range."""
     if isinstance(where, slice):
-        return read(where.start, where.stop)
-    is_break = (np.diff(where) - 1) * width > _SKIPPED_BYTES
-    is_break |= np.diff(where * width // lazy.BLOCK_BYTES) > 0
-    runs = [where[start:stop] for start, stop in pairwise([0, *np.flatnonzero(is_break) + 1, len(where)])]
-    return np.concatenate([read(run[0], run[-1] + 1).take(run - run[0], 0) for run in runs])
+        return read_range(where.start, where.stop)
+    skips_far = (np.diff(where) - 1) * bytes_per_row > _MAX_SKIPPED_BYTES
+    enters_next_block = np.diff(where * bytes_per_row // lazy.BLOCK_BYTES) > 0
+    run_starts = np.flatnonzero(skips_far | enters_next_block) + 1
+    runs = [where[start:stop] for start, stop in pairwise([0, *run_starts, len(where)])]
+    return np.concatenate([read_range(run[0], run[-1] + 1).take(run - run[0], 0) for run in runs])
 
 
-class _File:
-    """Rows of one dtype. Text and other objects are written as their places in a list."""
+class _RowFile:
+    """Rows of one dtype in a temporary file. Text and other objects are written as dictionary codes."""
 
     def __init__(self, example: Array) -> None:
-        self.dtype, self._rows = example.dtype, 0
-        self._empty = np.zeros((0, *example.shape[1:]), np.int64 if self.dtype.hasobject else self.dtype)
-        self._objects: dict[object, int] = {}
-        self._file, self._lock = tempfile.SpooledTemporaryFile(lazy.BLOCK_BYTES), threading.Lock()  # noqa: SIM115
+        self.dtype = example.dtype
+        self._rows = 0
+        self._row_shape = example.shape[1:]
+        self._stored_dtype = np.dtype(np.int64) if self.dtype.hasobject else self.dtype
+        self._dictionary: dict[object, int] = {}
+        self._lock = threading.Lock()
+        self._file = tempfile.SpooledTemporaryFile(lazy.BLOCK_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def append(self, block: Array) -> None:
-        block = dictionary_codes(block, self._objects) if self.dtype.hasobject else block
-        before = self._file.tell()
-        if (before + block.nbytes) // lazy.BLOCK_BYTES > before // lazy.BLOCK_BYTES:
-            _require_room()
+        if self.dtype.hasobject:
+            block = dictionary_codes(block, self._dictionary)
+        size = self._file.tell()
+        enters_next_block = (size + block.nbytes) // lazy.BLOCK_BYTES > size // lazy.BLOCK_BYTES
+        if enters_next_block:
+            _require_free_disk()
         self._file.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
         self._rows += len(block)
 
     def column(self) -> Values:
-        read = partial(_in_runs, self._read, row_bytes(self._empty))
-        column = Lazy((self._rows, *self._empty.shape[1:]), self._empty.dtype, read)
-        return lazily(np.fromiter(self._objects, object).take, column) if self.dtype.hasobject else column
+        bytes_per_row = row_bytes(np.empty((0, *self._row_shape), self._stored_dtype))
+        read = partial(_read_in_runs, self._read_range, bytes_per_row)
+        stored = Lazy((self._rows, *self._row_shape), self._stored_dtype, read)
+        if self.dtype.hasobject:
+            return map_lazily(np.fromiter(self._dictionary, object).take, stored)
+        return stored
 
-    def _read(self, start: int, stop: int) -> Array:
-        rows = np.empty((stop - start, *self._empty.shape[1:]), self._empty.dtype)
+    def _read_range(self, start: int, stop: int) -> Array:
+        rows = np.empty((stop - start, *self._row_shape), self._stored_dtype)
         with self._lock:
             self._file.seek(start * row_bytes(rows))
             self._file.readinto(rows.reshape(-1).view(np.uint8).data)
         return rows
 
 
-def _require_room() -> None:
-    if shutil.disk_usage(folder := tempfile.gettempdir()).free < _SPARE_DISK:
+def _require_free_disk() -> None:
+    folder = tempfile.gettempdir()
+    if shutil.disk_usage(folder).free < _MIN_FREE_DISK:
         raise InputError(
             f"{folder} has no room for a temporary copy of the rows. Set TMPDIR to a folder on a larger disk, "
             "and make sure that a stream ends after one pass."
         )
+
+
+stored, computed, positions, viewed = spool_pieces, map_once, true_positions, as_lazy  # ALIAS

@@ -2,71 +2,106 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError
+from karush.toolkit.data.dataset import STREAM_FIELDS, Dataset
+from karush.toolkit.data.foreign import check_aligned, column_names
 from karush.toolkit.data.hashing import row_hashes, scramble
-from karush.toolkit.data.host import opened, plain
-from karush.toolkit.data.lazy import Values, blocks
-from karush.toolkit.data.spool import Spool, viewed
-from karush.toolkit.data.streams import Path, flattened, spool, spooled
+from karush.toolkit.data.host import as_values, python_value
+from karush.toolkit.data.lazy import Values, row_blocks
+from karush.toolkit.data.spool import Spool, as_lazy
+from karush.toolkit.data.streams import ColumnPath, arguments_from_spools, flatten_arguments
 from karush.toolkit.training.workers import all_reduce, broadcast, current_workers, require_same, sharing_errors
 
+_FLOAT32_INTEGERS = 2**24
+"""Row hashes round to float32, which holds every integer below this."""
 
-def pooled(**arguments: Any) -> dict[str, Any]:
-    """As `spool`, with the workers' shards one after another. Rows that several hold in full count once."""
-    if (team := current_workers()).size == 1:
-        return spool(**arguments)
+
+def gather_dataset(data: Dataset, fields: Sequence[str] = STREAM_FIELDS) -> Dataset:
+    """`data.read(fields)`, with the workers' shards one after another. Rows that several hold in full count once.
+
+    Every worker of a `distributed_fit` must call it. In a single process it only reads a stream.
+    """
+    team = current_workers()
+    if team.size == 1:
+        return data.read(fields)
     with sharing_errors():
-        arguments = spool(**arguments)
-        columns = {path: viewed(opened(column)) for path, column in sorted(flattened(arguments).items())}
-        if len(set((lengths := {path[-1]: len(each) for path, each in columns.items()}).values())) > 1:
-            raise InputError(f"Every column needs the same number of rows, but got {lengths}.")
-        own = _digests(columns)
-    names = tuple(getattr(arguments["x"], "columns", ()))
-    require_same(repr((list(columns), names, [each.shape[1:] for each in columns.values()])).encode(), "their columns")
-    digests = all_reduce(np.outer(np.arange(team.size) == team.rank, own))
+        data = data.read(fields)
+        columns = _lazy_columns({name: getattr(data, name) for name in fields})
+        own_digests = _digests(columns)
+    feature_names = column_names(data.x) or ()
+    layout = (list(columns), feature_names, [column.shape[1:] for column in columns.values()])
+    require_same(repr(layout).encode(), "their columns")
+    digests = all_reduce(np.outer(np.arange(team.size) == team.rank, own_digests))
     if (digests == digests[0]).all():
-        return arguments
+        return data
+    ranks_with_new_rows = np.sort(np.unique(digests[:, 0], return_index=True)[1])
     spools = {path: Spool(path[-1]) for path in columns}
-    for source in np.sort(np.unique(digests[:, 0], return_index=True)[1]).tolist():
+    for source in ranks_with_new_rows.tolist():
         for path, column in columns.items():
-            for block in _received(column, source):
+            for block in _broadcast_blocks(column, source):
                 spools[path].append(block)
-    return {**arguments, **spooled(spools, names)}
+    return data.replace(**arguments_from_spools(spools, feature_names), is_streamed=True)
 
 
-def _digests(columns: Mapping[Path, Values]) -> Array:
-    """One of the rows in any order, and one of them in this order."""
+def _lazy_columns(arguments: Mapping[str, Any]) -> dict[ColumnPath, Values]:
+    check_aligned(**arguments)
+    columns = {path: as_lazy(as_values(column)) for path, column in sorted(flatten_arguments(arguments).items())}
+    lengths = {path[-1]: len(column) for path, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"Every column needs the same number of rows, but got {lengths}.")
+    return columns
+
+
+def _digests(columns: Mapping[ColumnPath, Values]) -> Array:
+    """Two digests: one of the rows in any order, and one of them in this order."""
     digests = np.zeros(2, np.uint64)
-    for part in blocks(*columns.values()):
-        places = np.arange(*part.indices(len(columns["x",])), dtype=np.uint64)
-        hashes = np.zeros_like(places)
+    for block in row_blocks(*columns.values()):
+        positions = np.arange(*block.indices(len(columns["x",])), dtype=np.uint64)
+        hashes = np.zeros_like(positions)
         for column in columns.values():
-            hashes = row_hashes(_as_numbers(column[part]), hashes)
-        digests += np.array([hashes.sum(), scramble(hashes + places).sum()])
+            hashes = row_hashes(_hashable_numbers(column[block]), hashes)
+        digests += np.array([hashes.sum(), scramble(hashes + positions).sum()])
     return digests.view(np.int64)
 
 
-def _as_numbers(block: Array) -> Array:
+def _hashable_numbers(block: Array) -> Array:
     if block.dtype.kind in "biuf":
         return block
-    return np.array([zlib.crc32(repr(each).encode()) % 2**24 for each in block.flat]).reshape(block.shape)
+    checksums = [zlib.crc32(repr(cell).encode()) % _FLOAT32_INTEGERS for cell in block.flat]
+    return np.array(checksums).reshape(block.shape)
 
 
-def _received(column: Values, source: int) -> Iterator[Array]:
-    own = blocks(column) if current_workers().rank == source else iter(())
-    while message := broadcast(b"" if (part := next(own, None)) is None else _packed(column[part]), source):
-        header, _, data = message.partition(b"\n")
-        dtype, shape, objects = json.loads(header)
-        yield (np.frombuffer(data, dtype) if objects is None else np.fromiter(objects, object)).reshape(shape)
+def _broadcast_blocks(column: Values, source: int) -> Iterator[Array]:
+    """The blocks of the worker `source`'s column. An empty message marks their end."""
+    is_source = current_workers().rank == source
+    messages = (_serialise(column[block]) for block in (row_blocks(column) if is_source else ()))
+    while True:
+        message = broadcast(next(messages, b""), source)
+        if not message:
+            return
+        yield _deserialise(message)
 
 
-def _packed(block: Array) -> bytes:
+def _serialise(block: Array) -> bytes:
+    """A line of JSON, then the bytes of the numbers. Text and other objects go in the JSON, so no pickle is sent."""
     objects = block.ravel().tolist() if block.dtype.kind in "OT" else None
-    header = json.dumps([block.dtype.str, block.shape, objects], default=plain).encode()
+    header = json.dumps([block.dtype.str, block.shape, objects], default=python_value).encode()
     return header + b"\n" + (block.tobytes() if objects is None else b"")
+
+
+def _deserialise(message: bytes) -> Array:
+    header, _, data = message.partition(b"\n")
+    dtype, shape, objects = json.loads(header)
+    cells = np.frombuffer(data, dtype) if objects is None else np.fromiter(objects, object)
+    return cells.reshape(shape)
+
+
+def pooled(**arguments: Any) -> dict[str, Any]:  # ALIAS
+    data = gather_dataset(Dataset(**arguments), list(arguments))
+    return {name: getattr(data, name) for name in arguments}
