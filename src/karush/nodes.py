@@ -11,15 +11,18 @@ from karush.plugins.nodes.gallery.projections import L1Ball, L2Ball, LInfBall, S
 from karush.plugins.nodes.gallery.scalar import RobustPool, SoftTopK
 from karush.plugins.nodes.gallery.transport import OptimalTransport
 from karush.plugins.nodes.qp.node import QP
+from karush.toolkit.nodes import ClosedFormNode, ForwardResult
 
 __all__ = [
     "QP",
     "Attempt",
     "Check",
+    "ClosedFormNode",
     "ConeProblem",
     "Convex",
     "DeclarativeNode",
     "Expansion",
+    "ForwardResult",
     "L1Ball",
     "L2Ball",
     "LInfBall",

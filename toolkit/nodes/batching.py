@@ -1,116 +1,205 @@
-"""Brings a node's inputs to one batch axis, and takes its results back to the caller's shapes and types."""
+"""Brings a node's inputs to one batch axis, and takes its results back to the caller's shapes and types.
+
+The last axes of an input are those of one sample, and the leading ones are batch axes, which broadcast. In a
+TensorFlow trace a batch length may be unknown: it is None in a static shape, and a tensor in `ops.shape`.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import attrs
 import numpy as np
 
 from karush.core import ops
-from karush.core.arrays import Tensor
+from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.errors import InputError
 
 Inputs: TypeAlias = Mapping[str, tuple[Any, int]]
 """Each input by name, with its rank for one sample."""
-_SHORT_FLOATS = ("float32", "float16", "bfloat16")
+Shape: TypeAlias = tuple[int, ...]
+_Lengths: TypeAlias = tuple[int | Tensor, ...]
+
+FLOAT32_ROUNDING = 2 * float(np.finfo(np.float32).eps)
+"""The relative error of a float32 number that took a few operations to make."""
+_FLOAT_BITS = {"bfloat16": 16, "float16": 16, "float32": 32, "float64": 64}
 
 
 class Batch:
-    """Each of `inputs` is a tensor with a row for each sample, or with one row if it is `shared`."""
+    """The inputs of one call, as tensors with one batch axis.
+
+    Attributes:
+        backend: The framework of the call.
+        names: The name of each input.
+        inputs: Each input, with a row for each sample, or with one row if it is `shared`.
+        shared: Whether each input is the same for all samples.
+        sample_shapes: The shape of one sample of each input.
+        shape: The caller's batch axes.
+        dtype: The dtype of the results.
+        like: A tensor on the device of the results.
+        low_precision: The names of the inputs that came in floats shorter than float64.
+        integral: The names of the inputs that came as integers or booleans.
+    """
 
     def __init__(self, backend: Backend, inputs: Inputs) -> None:
-        self.backend, self.names = backend, list(inputs)
-        values = [_as_array(name, x) for name, (x, _) in inputs.items()]
-        pairs = zip(inputs.items(), values, strict=True)
-        form = _form(
-            *[(name, rank, ops.dtype(x), tuple(x.shape), type(x) is not np.ndarray) for (name, (_, rank)), x in pairs]
-        )
-        self.dtype, self.rounded, self.integral = form.dtype, form.rounded, form.integral
-        self.sample_shapes, self.shared = form.sample_shapes, form.shared
-        self.from_numpy = form.first_tensor is None
-        self.like = backend.tensor(0.0, self.dtype) if form.first_tensor is None else values[form.first_tensor]
-        leading = form.leading
-        if form.shape is None:
-            leading = [ops.shape(x)[: len(axes)] for x, axes in zip(values, leading, strict=True)]
-        self.shape = _broadcast(leading, self.names) if form.shape is None else form.shape
-        self.inputs = list(map(self._flatten, values, form.inputs, leading))
+        values = [as_array(name, value) for name, (value, _) in inputs.items()]
+        kinds = [
+            (name, rank, ops.dtype(value), tuple(value.shape), not isinstance(value, np.ndarray))
+            for (name, (_, rank)), value in zip(inputs.items(), values, strict=True)
+        ]
+        signature = _signature(*kinds)
+        self.backend = backend
+        self.names = list(inputs)
+        self.shared = signature.shared
+        self.sample_shapes = signature.sample_shapes
+        self.dtype = signature.dtype
+        self.low_precision = signature.low_precision
+        self.integral = signature.integral
+        self._from_numpy = signature.first_tensor is None
+        if signature.first_tensor is None:
+            self.like = backend.tensor(0.0, self.dtype)
+        else:
+            self.like = values[signature.first_tensor]
 
-    def replaced(self, name: str, rows: Tensor) -> "Batch":
+        batch_axes: list[_Lengths] = [each.batch_axes for each in signature.inputs]
+        if signature.batch_shape is None:
+            batch_axes = [ops.shape(value)[: len(axes)] for value, axes in zip(values, batch_axes, strict=True)]
+            self.shape = _broadcast(batch_axes, self.names)
+        else:
+            self.shape = signature.batch_shape
+        self.inputs = list(map(self._flatten, values, signature.inputs, batch_axes))
+
+    rounded = property(lambda self: self.low_precision)  # ALIAS
+
+    @property
+    def samples(self) -> int | None:
+        """The number of samples, or None in a trace that does not know it."""
+        return math.prod(self.shape) if all(isinstance(length, int) for length in self.shape) else None
+
+    def with_input(self, name: str, rows: Tensor) -> "Batch":
         """The flat batch of tensors, with other values for one input."""
         inputs = dict(zip(self.names, self.inputs, strict=True)) | {name: rows}
         batch = Batch(self.backend, {key: (x, len(x.shape) - 1) for key, x in inputs.items()})
-        batch.rounded = self.rounded
+        batch.low_precision = self.low_precision
         return batch
 
     def restore(self, rows: Tensor, dtype: str | None = None) -> Tensor:
+        """A result with a row for each sample, in the caller's batch axes, kind of array and (by default) dtype."""
         result = ops.astype(rows, dtype or self.dtype)
-        result = result if len(self.shape) == 1 else ops.reshape(result, (*self.shape, *rows.shape[1:]))
-        return ops.to_numpy(result) if self.from_numpy else result
+        if len(self.shape) != 1:
+            result = ops.reshape(result, (*self.shape, *rows.shape[1:]))
+        return ops.to_numpy(result) if self._from_numpy else result
 
-    def _flatten(self, value: Tensor, given: "_Input", leading: tuple[Any, ...]) -> Tensor:
-        x = ops.asarray(value, self.like, given.dtype if given.is_tensor and "float" in given.dtype else "float64")
-        if given.shared:
-            return ops.reshape(x, (1, *given.sample))
-        if len(self.shape) == 1 and (isinstance(leading[0], int) or leading[0] is self.shape[0]):
+    def _flatten(self, value: Tensor, kind: "_InputKind", batch_axes: _Lengths) -> Tensor:
+        keeps_dtype = kind.is_tensor and kind.dtype in _FLOAT_BITS
+        x = ops.asarray(value, self.like, kind.dtype if keeps_dtype else "float64")
+        if kind.shared:
+            return ops.reshape(x, (1, *kind.sample_shape))
+        if len(self.shape) == 1 and (isinstance(batch_axes[0], int) or batch_axes[0] is self.shape[0]):
             return x
-        return ops.reshape(ops.broadcast_to(x, (*self.shape, *given.sample)), (math.prod(self.shape), *given.sample))
+        expanded = ops.broadcast_to(x, (*self.shape, *kind.sample_shape))
+        return ops.reshape(expanded, (math.prod(self.shape), *kind.sample_shape))
 
 
-def _as_array(name: str, x: Any) -> Tensor:
+def as_array(name: str, value: Any) -> Tensor:
+    """A tensor as it is, and anything else as a NumPy array that a framework can take."""
+    if ops.is_tensor(value):
+        return value
     try:
-        return x if ops.is_tensor(x) else np.asarray(x)
+        array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{name!r} must be an array or a tensor of real numbers: {error}") from error
+    # The frameworks know no extended precision, no foreign byte order and no negative stride.
+    if array.dtype.type is np.longdouble:
+        return array.astype(np.float64, order="C")
+    if not array.dtype.isnative or min(array.strides, default=0) < 0:
+        return array.astype(array.dtype.newbyteorder("="), order="C")
+    return array
 
 
-class _Input:
-    """A checked kind of input, whose `leading` axes are the batch's."""
-
-    def __init__(self, name: str, rank: int, dtype: str, shape: tuple[int | None, ...], is_tensor: bool) -> None:
-        self.name, self.dtype, self.is_tensor = name, dtype, is_tensor
-        if not dtype.startswith(("float", "bfloat", "int", "uint", "bool")):
-            raise InputError(f"{name!r} must hold real numbers, but has the dtype {dtype}.")
-        if (axes := len(shape) - rank) < 0:
-            raise InputError(f"{name!r} must have at least {rank} axes, for one sample, but has the shape {shape}.")
-        self.leading: tuple[Any, ...] = shape[:axes]
-        self.sample: tuple[Any, ...] = shape[axes:]
-        if None in self.sample:
-            raise InputError(f"Only batch axes may have unknown lengths, but a sample of {name!r} has {self.sample}.")
-        self.shared = self.leading.count(1) == axes
+def find_nan(inputs: Sequence[Array], samples: int) -> Array:
+    """Whether each sample has a NaN in any input. An input has a row for each sample, or one that they share."""
+    has_nan = np.zeros(samples, bool)
+    for x in inputs:
+        # The sum is a quick test that allocates nothing.
+        if math.isnan(x.sum()):
+            has_nan |= np.isnan(x).any(axis=tuple(range(1, x.ndim)))
+    return has_nan
 
 
-class _Form:
-    """All that follows from the inputs' dtypes and shapes. `shape` is None if a trace does not know a length."""
+def replace_samples(inputs: Sequence[Array], spoilt: Array) -> Sequence[Array]:
+    """The inputs with a copy of a good sample for each spoilt one. A library may refuse a batch over one NaN."""
+    if not spoilt.any() or spoilt.all():
+        return inputs
+    rows = np.where(spoilt, spoilt.argmin(), np.arange(len(spoilt)))
+    return [x[rows] if len(x) > 1 else x for x in inputs]
 
-    def __init__(self, *kinds: tuple[Any, ...]) -> None:
-        self.inputs = given = [_Input(*kind) for kind in kinds]
-        tensors = [each for each in given if each.is_tensor]
-        self.first_tensor = given.index(tensors[0]) if tensors else None
-        floats = [each.dtype for each in tensors or given if "float" in each.dtype]
-        self.dtype = max(floats, key=lambda name: name[-2:], default="float32" if tensors else "float64")
-        # The names of the inputs that came with less than double precision.
-        self.rounded = frozenset(each.name for each in given if each.dtype in _SHORT_FLOATS)
-        self.integral = tuple(each.name for each in given if "float" not in each.dtype)
-        self.sample_shapes, self.shared = [each.sample for each in given], [each.shared for each in given]
-        self.leading = [each.leading for each in given]
-        is_known = not any(None in axes for axes in self.leading)
-        self.shape = _broadcast(self.leading, [each.name for each in given]) if is_known else None
+
+class _InputKind(NamedTuple):
+    """What is known of an input without its values."""
+
+    name: str
+    dtype: str
+    is_tensor: bool
+    batch_axes: tuple[int | None, ...]
+    sample_shape: Shape
+    shared: bool
+
+
+def _input_kind(name: str, rank: int, dtype: str, shape: tuple[Any, ...], is_tensor: bool) -> _InputKind:
+    if dtype not in _FLOAT_BITS and not dtype.startswith(("int", "uint", "bool")):
+        raise InputError(f"{name!r} must hold real numbers, but has the dtype {dtype}.")
+    if len(shape) < rank:
+        raise InputError(f"{name!r} must have at least {rank} axes, for one sample, but has the shape {shape}.")
+    batch_axes = shape[: len(shape) - rank]
+    sample_shape = shape[len(shape) - rank :]
+    if None in sample_shape:
+        raise InputError(f"Only batch axes may have unknown lengths, but a sample of {name!r} has {sample_shape}.")
+    return _InputKind(name, dtype, is_tensor, batch_axes, sample_shape, shared=all(map(_is_one, batch_axes)))
+
+
+@attrs.frozen
+class _Signature:
+    """All that follows from the inputs' dtypes and shapes. `batch_shape` is None if a trace does not know a length."""
+
+    inputs: list[_InputKind]
+    shared: list[bool]
+    sample_shapes: list[Shape]
+    batch_shape: _Lengths | None
+    first_tensor: int | None
+    dtype: str
+    low_precision: frozenset[str]
+    integral: tuple[str, ...]
 
 
 # A loop calls a node with the same kinds of input each time, and a small solve takes less than working these out.
-_form = lru_cache(256)(_Form)
+@lru_cache(256)
+def _signature(*kinds: tuple[str, int, str, tuple[int | None, ...], bool]) -> _Signature:
+    inputs = [_input_kind(*kind) for kind in kinds]
+    tensors = [each for each in inputs if each.is_tensor]
+    floats = [each.dtype for each in tensors or inputs if each.dtype in _FLOAT_BITS]
+    batch_axes = [each.batch_axes for each in inputs]
+    is_known = not any(None in axes for axes in batch_axes)
+    return _Signature(
+        inputs,
+        shared=[each.shared for each in inputs],
+        sample_shapes=[each.sample_shape for each in inputs],
+        batch_shape=_broadcast(batch_axes, [each.name for each in inputs]) if is_known else None,
+        first_tensor=inputs.index(tensors[0]) if tensors else None,
+        dtype=max(floats, key=_FLOAT_BITS.__getitem__, default="float32" if tensors else "float64"),
+        low_precision=frozenset(each.name for each in inputs if _FLOAT_BITS.get(each.dtype, 64) < 64),
+        integral=tuple(each.name for each in inputs if each.dtype not in _FLOAT_BITS),
+    )
 
 
-def _is_one(length: Any) -> bool:
+def _is_one(length: int | Tensor) -> bool:
     return isinstance(length, int) and length == 1
 
 
-def _broadcast(shapes: Sequence[tuple[Any, ...]], names: Sequence[str]) -> tuple[Any, ...]:
-    """In a TensorFlow trace a length may be a tensor, whose value is not known yet."""
-    if all(isinstance(length, int) for shape in shapes for length in shape) and len(set(shapes) - {()}) < 2:
-        return max(shapes)
+def _broadcast(shapes: Sequence[_Lengths], names: Sequence[str]) -> _Lengths:
+    """NumPy's rule of broadcasting, where a length may be a tensor."""
     result = []
     for axis in range(-max(map(len, shapes)), 0):
         lengths = [shape[axis] for shape in shapes if len(shape) >= -axis and not _is_one(shape[axis])]
@@ -118,9 +207,10 @@ def _broadcast(shapes: Sequence[tuple[Any, ...]], names: Sequence[str]) -> tuple
         if len(set(known)) > 1:
             found = ", ".join(f"{shape} for {name}" for shape, name in zip(shapes, names, strict=True))
             raise InputError(f"The batch axes of the inputs do not broadcast: {found}.")
-        result.append(known[0] if known else _longest(lengths) if lengths else 1)
+        if known:
+            result.append(known[0])
+        elif len(lengths) > 1:
+            result.append(ops.max(ops.stack(lengths)))
+        else:
+            result.append(lengths[0] if lengths else 1)
     return tuple(result)
-
-
-def _longest(lengths: Sequence[Tensor]) -> Tensor:
-    return lengths[0] if len(lengths) == 1 else ops.max(ops.stack(lengths))

@@ -1,10 +1,14 @@
-"""The path that every built-in node takes: solve on the host, report failures, then attach the derivative."""
+"""The path that every node takes: solve on the host, report failures, then attach the derivative.
+
+The solve runs in NumPy and float64, outside autodiff, so it may use any algorithm or library. Its results come back
+as constants, which the node then makes differentiable functions of its inputs.
+"""
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -13,16 +17,14 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import get_backend
 from karush.core.errors import InputError, SolveError, check_choice, check_options
-from karush.core.node import Node, Solution, Status
-from karush.toolkit.jit.kernels import for_kernels
-from karush.toolkit.nodes.batching import Batch, Inputs
+from karush.core.node import Node, Solution, Status, is_ok
+from karush.toolkit.jit.kernels import as_kernel_array
+from karush.toolkit.nodes.batching import Batch, Inputs, Shape
 from karush.toolkit.nodes.jacobian import jacobian
 
 Result = TypeVar("Result")
-Attached: TypeAlias = tuple[Any, Callable[[], Tensor] | None]
+Attached: TypeAlias = tuple[Tensor | tuple[Tensor, ...], Callable[[], Tensor] | None]
 """The value, or a tuple of them, and a function that gives the multipliers if there are any."""
-
-_LAST_OK = Status.DEGENERATE.value
 
 ADVICE = {
     Status.NOT_FINITE: "its input, or the problem or its derivatives at the start, hold NaN or infinity",
@@ -35,54 +37,62 @@ ADVICE = {
         "of abs, max or a norm, state that term by constraints, or use nodes.Convex"
     ),
 }
+"""What an error says of a sample with each failed status."""
+
+_ON_FAILURE = ("raise", "mask")
+_CODE_AND_RESIDUAL = (((), "int64"), ((), "float64"))
+_MAX_SAMPLES_NAMED = 3
 
 
 @attrs.frozen(eq=False)
 class Plan:
-    """How to solve one batch."""
+    """How to solve one batch.
+
+    Attributes:
+        inputs: All that the answer depends on, each with a row for each sample or one shared row.
+        search: From the inputs in NumPy to each sample's status code and residual, and then the `outputs`.
+        outputs: The shape for one sample and the dtype of each array that `attach` needs.
+        attach: From the inputs and the outputs, as tensors, to the differentiable results.
+    """
 
     inputs: Sequence[Tensor]
-    """All that the answer depends on, each with a row per sample or one shared row."""
     search: Callable[..., Sequence[Array]]
-    """From the inputs in NumPy to each sample's status code and residual, and then the arrays of `findings`."""
-    findings: Sequence[tuple[Sequence[int | None], str]]
-    """The shape for one sample and the dtype of each array that `attach` needs."""
+    outputs: Sequence[tuple[Sequence[int | None], str]]
     attach: Callable[[Sequence[Tensor], Sequence[Tensor]], Attached]
-    """From the inputs and the findings to the differentiable results."""
+
+
+class _Outcome(NamedTuple):
+    """The results of a plan. The value and the multipliers are in the caller's shapes, and the others are flat."""
+
+    value: Tensor | tuple[Tensor, ...]
+    multipliers: Callable[[], Tensor]
+    code: Tensor
+    residual: Tensor
 
 
 class HostNode(Node):
-    """A node that is solved in NumPy, in float64. `on_failure` is "raise", or "mask" to give zeros instead."""
+    """A node that is solved in NumPy, in float64. A subclass gives a `Plan` for each batch.
+
+    Args:
+        on_failure: "raise" for a `SolveError` that names the failed samples, or "mask" to give them zeros.
+    """
 
     input_ranks: Sequence[int] = (1,)
-    on_failure: str = "raise"
+    """The rank of each input for one sample. Any further leading axes are batch axes."""
+    advice: Mapping[Status, str] = ADVICE
+    """What an error says of a sample with each failed status."""
 
-    def __new__(cls, *_: Any, **options: Any) -> Any:
+    def __new__(cls, *_: Any, **options: Any) -> Self:
         check_options(cls.__init__, options)
         return super().__new__(cls)
 
     def __init__(self, *, on_failure: str = "raise") -> None:
-        check_choice("on_failure", on_failure, ("raise", "mask"))
+        check_choice("on_failure", on_failure, _ON_FAILURE)
         self.on_failure = on_failure
 
     @abstractmethod
-    def plan(self, batch: Batch) -> Plan: ...
-
-    def solve(self, *inputs: Any, **options: Any) -> Solution:
-        return self._with_batch(self._solution, inputs, options)
-
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
-        return self._with_batch(self._value, inputs, options)
-
-    def jacobian(self, *inputs: Any, argument: int | str = 0, **options: Any) -> Any:
-        """The derivative of each sample's value in one input, with the axes (*batch, *value, *input)."""
-
-        def differentiate(batch: Batch, **settings: Any) -> Any:
-            name = batch.names[argument] if argument in range(len(batch.names)) else argument  # type: ignore[index]
-            check_choice("argument", name, batch.names)
-            return jacobian(partial(self._value, **settings), batch, str(name))
-
-        return self._with_batch(differentiate, inputs, options)
+    def plan(self, batch: Batch) -> Plan:
+        """How to solve this batch, and how to differentiate the answer."""
 
     def arguments(self, *inputs: Any) -> tuple[Inputs, dict[str, Any]]:
         """A call's inputs by name, each with its rank for one sample, and the further keywords for `plan`."""
@@ -91,82 +101,119 @@ class HostNode(Node):
             raise InputError(f"{type(self).__name__} has input_ranks={ranks}, but got {len(inputs)} inputs.")
         return {f"input {index}": pair for index, pair in enumerate(zip(inputs, self.input_ranks, strict=True))}, {}
 
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """The answer for each sample."""
+        return self._with_batch(self._value, inputs, options)
+
+    def solve(self, *inputs: Any, **options: Any) -> Solution:
+        """The answer for each sample, with its status, multipliers and residual."""
+        return self._with_batch(self._solution, inputs, options)
+
+    def jacobian(self, *inputs: Any, argument: int | str = 0, **options: Any) -> Any:
+        """The derivative of each sample's value in one input.
+
+        Args:
+            *inputs: As for a call.
+            argument: The position or the name of the input.
+            **options: As for a call.
+
+        Returns:
+            An array with the axes (*batch, *value, *input), or a tuple of them if the value is a tuple.
+        """
+
+        def differentiate(batch: Batch, **settings: Any) -> Any:
+            by_position: dict[int | str, str] = dict(enumerate(batch.names))
+            name = by_position.get(argument, argument)
+            check_choice("argument", name, batch.names)
+            return jacobian(partial(self._value, **settings), batch, str(name))
+
+        return self._with_batch(differentiate, inputs, options)
+
     def _with_batch(self, action: Callable[..., Result], inputs: Sequence[Any], options: Mapping[str, Any]) -> Result:
         try:
             named, settings = self.arguments(*inputs, **options)
         except TypeError as error:
             check_options(self.arguments, options)
             raise InputError(f"The call does not fit {type(self).__name__}: {error}") from error
-        backend = get_backend(self, *(x for x, _ in named.values()))
+        backend = get_backend(self, *(value for value, _ in named.values()))
         result: Result = backend.uncompiled(lambda: action(Batch(backend, named), **settings))()
         return result
 
     def _value(self, batch: Batch, **settings: Any) -> Any:
-        return self._carry_out(batch, settings)[0]
+        return self._run(batch, settings).value
 
     def _solution(self, batch: Batch, **settings: Any) -> Solution:
-        value, multipliers, code, residual = self._carry_out(batch, settings)
-        flags = batch.restore(code <= _LAST_OK, "bool"), batch.restore(code, "int64")
-        return Solution(value, *flags, multipliers(), batch.restore(residual, "float64"))
+        outcome = self._run(batch, settings)
+        return Solution(
+            outcome.value,
+            ok=batch.restore(is_ok(outcome.code), "bool"),
+            code=batch.restore(outcome.code, "int64"),
+            multipliers=outcome.multipliers(),
+            residual=batch.restore(outcome.residual, "float64"),
+        )
 
-    def _carry_out(self, batch: Batch, settings: Mapping[str, Any]) -> tuple[Any, Callable[[], Tensor], Tensor, Tensor]:
-        check_choice("on_failure", self.on_failure, ("raise", "mask"))
+    def _run(self, batch: Batch, settings: Mapping[str, Any]) -> _Outcome:
+        check_choice("on_failure", self.on_failure, _ON_FAILURE)
         if self.unbuilt:
             self.build(batch.like)
         plan = self.plan(batch, **settings)
-        rows = math.prod(batch.shape) if all(isinstance(length, int) for length in batch.shape) else None
-        findings = [((), "int64"), ((), "float64"), *plan.findings]
-        search = partial(_search, plan, type(self).__name__, batch.shape if rows else (), self.on_failure)
-        outputs = [((rows, *shape), dtype) for shape, dtype in findings]
+        samples = batch.samples
+        masks = self.on_failure == "mask"
+        search = partial(self._search, plan, batch.shape if samples else (), masks)
+        outputs = [((samples, *shape), dtype) for shape, dtype in (*_CODE_AND_RESIDUAL, *plan.outputs)]
         code, residual, *found = batch.backend.host_call(search, plan.inputs, outputs)
-        ok = code <= _LAST_OK if self.on_failure == "mask" and rows != 0 else None
-        value, multipliers = plan.attach(plan.inputs if ok is None else [_shield(x, ok) for x in plan.inputs], found)
 
-        def restore(x: Tensor) -> Tensor:
-            return batch.restore(x if ok is None else ops.where(_along(ok, x), x, ops.zeros_like(x)))
+        ok = is_ok(code) if masks and samples != 0 else None
+        inputs = plan.inputs if ok is None else [_replace_failed(x, ok) for x in plan.inputs]
+        value, multipliers = plan.attach(inputs, found)
+
+        def restore(rows: Tensor) -> Tensor:
+            if ok is not None:
+                rows = ops.where(_as_column(ok, rows), rows, ops.zeros_like(rows))
+            return batch.restore(rows)
+
+        def restore_multipliers() -> Tensor:
+            return restore(multipliers() if multipliers else ops.expand_dims(residual)[:, :0])
 
         value = tuple(map(restore, value)) if isinstance(value, tuple) else restore(value)
-        return (
-            value,
-            lambda: restore(multipliers() if multipliers else ops.expand_dims(residual)[:, :0]),
-            code,
-            residual,
-        )
+        return _Outcome(value, restore_multipliers, code, residual)
 
-
-def _search(plan: Plan, node: str, shape: tuple[int, ...], on_failure: str, *inputs: Array) -> list[Array]:
-    if not all(map(len, inputs)):
-        findings = [((), "int64"), ((), "float64"), *plan.findings]
-        return [np.zeros((0, *(length or 0 for length in sample)), dtype) for sample, dtype in findings]
-    with np.errstate(all="ignore"):
-        code, residual, *found = plan.search(*map(for_kernels, inputs))
-    if np.count_nonzero(failed := code > _LAST_OK):
-        if on_failure == "raise":
-            raise SolveError(_describe(node, code, shape))
-        # A failed sample takes the place of the first good one, so that its derivative is finite before it is dropped.
+    def _search(self, plan: Plan, batch_shape: Shape, masks: bool, *inputs: Array) -> list[Array]:
+        if not all(map(len, inputs)):
+            outputs = (*_CODE_AND_RESIDUAL, *plan.outputs)
+            return [np.zeros((0, *(length or 0 for length in shape)), dtype) for shape, dtype in outputs]
+        with np.errstate(all="ignore"):
+            code, residual, *found = plan.search(*map(as_kernel_array, inputs))
+        ok = is_ok(code)
+        if ok.all():
+            return [code, residual, *found]
+        if not masks:
+            raise SolveError(self._describe_failures(code, batch_shape))
+        # A failed sample copies the first good one, so that its derivative is finite before it is dropped.
         for array in found:
-            array[failed] = 0 if failed.all() else array[failed.argmin()]
-    return [code, residual, *found]
+            array[~ok] = array[ok.argmax()] if ok.any() else 0
+        return [code, residual, *found]
+
+    def _describe_failures(self, code: Array, batch_shape: Shape) -> str:
+        failed = np.flatnonzero(~is_ok(code))
+        # Under a transform such as `vmap`, the host sees more samples than the call did.
+        has_several_axes = len(batch_shape) > 1 and math.prod(batch_shape) == len(code) > 1
+        sentences = [f"{type(self).__name__} failed on {len(failed)} of {len(code)} samples."]
+        for sample in failed[:_MAX_SAMPLES_NAMED]:
+            place = tuple(map(int, np.unravel_index(sample, batch_shape))) if has_several_axes else sample
+            sentences.append(f"For sample {place}, {self.advice[Status(code[sample])]}.")
+        sentences.append('With on_failure="mask", failed samples give zeros and `solve` reports the status of each.')
+        return " ".join(sentences)
 
 
-def _describe(node: str, code: Array, shape: tuple[int, ...]) -> str:
-    failed = np.flatnonzero(code > _LAST_OK)
-    places = np.argwhere(code.reshape(shape if math.prod(shape) == len(code) > 1 else -1) > _LAST_OK).tolist()
-    causes = [
-        f"For sample {tuple(place) if place[1:] else place[0]}, {ADVICE[Status(code[index])]}."
-        for index, place in zip(failed[:3], places, strict=False)
-    ]
-    advice = 'With on_failure="mask", failed samples give zeros and `solve` reports the status of each.'
-    return " ".join([f"{node} failed on {len(failed)} of {len(code)} samples.", *causes, advice])
+def _as_column(flags: Tensor, like: Tensor) -> Tensor:
+    """A flag for each sample, in a shape that broadcasts against `like`."""
+    return ops.reshape(flags, (-1, *[1] * (len(like.shape) - 1)))
 
 
-def _along(flags: Tensor, x: Tensor) -> Tensor:
-    return ops.reshape(flags, (-1, *[1] * (len(x.shape) - 1)))
-
-
-def _shield(x: Tensor, ok: Tensor) -> Tensor:
+def _replace_failed(x: Tensor, ok: Tensor) -> Tensor:
     """An input whose failed samples are constant copies of the first good one. No NaN passes either way."""
     if x.shape[0] == 1:
         return ops.where(ops.any(ok), x, ops.stop_gradient(x))
-    donor = ops.take(ops.stop_gradient(x), ops.reshape(ops.argmax(ops.astype(ok, "int32")), (1,)))
-    return ops.where(_along(ok, x), x, donor)
+    first_good = ops.reshape(ops.argmax(ops.astype(ok, "int32")), (1,))
+    return ops.where(_as_column(ok, x), x, ops.take(ops.stop_gradient(x), first_good))

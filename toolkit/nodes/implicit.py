@@ -6,7 +6,6 @@ of an equation, whose matrix is Kᵀ, so the same rule gives derivatives of ever
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import attrs
 import numpy as np
@@ -17,40 +16,53 @@ from karush.core.backend import Backend
 from karush.core.derivatives import Pullback
 
 Solve = Callable[[Sequence[Tensor], Tensor, bool], Tensor]
-"""From the factors of K, a right side and whether to transpose K, to the solution."""
 
 
 @attrs.frozen
 class Equation:
-    """`residual(z, *inputs) = 0`, for a batch with z of the shape (samples, unknowns)."""
+    """`residual(z, *inputs) = 0`, for a batch with z of the shape (samples, unknowns).
+
+    Attributes:
+        backend: The framework of the tensors.
+        residual: F, written in `karush.ops`.
+        solve: From the factors of K, a right side and whether to transpose K, to the solution. It is never
+            differentiated, so it may call the host.
+        sensitivities: From z, w, the inputs and the positions wanted to (dF/dx)ᵀ w, where that is faster than autodiff.
+        on_host: The whole backward pass in compiled code, where there is one.
+    """
 
     backend: Backend
     residual: Callable[..., Tensor]
     solve: Solve
     sensitivities: Callable[[Tensor, Tensor, Sequence[Tensor], Sequence[int]], Sequence[Tensor]] | None = None
-    """From z, w, the inputs and the positions wanted to (dF/dx)ᵀ w, where that is faster than autodiff."""
     on_host: Pullback | None = None
-    """The whole backward pass in compiled code, where there is one."""
 
     def root(self, z: Tensor, factors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
         """The known root `z` as a differentiable function of `inputs`."""
         count = len(inputs)
 
         def pullback(z: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> Sequence[Tensor]:
-            inputs, factors = saved[:count], saved[count:]
-            w = self._adjoint().root(self.solve(factors, -cotangent, True), factors, [z, cotangent, *inputs])
+            inputs = saved[:count]
+            factors = saved[count:]
+            w = self.solve(factors, -cotangent, True)
+            w = self._adjoint().root(w, factors, [z, cotangent, *inputs])
             return (self.sensitivities or self._pull)(z, w, inputs, wanted)
 
         return self.backend.with_pullback(z, inputs, pullback, factors, self.on_host)
 
-    def traced(self) -> "Equation":
+    def with_traced_vjp(self) -> "Equation":
         """The same equation with a faster backward pass. It must capture nothing, and be kept for reuse."""
 
         @cache
-        def pull(wanted: tuple[int, ...]) -> Callable[..., Any]:
+        def traced_vjp(wanted: tuple[int, ...]) -> Callable[..., Sequence[Tensor]]:
             return self.backend.trace(lambda z, w, *inputs: self._pull(z, w, inputs, wanted), 1)
 
-        return attrs.evolve(self, sensitivities=lambda z, w, inputs, wanted: pull(tuple(wanted))(z, w, *inputs))
+        def sensitivities(z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> Sequence[Tensor]:
+            return traced_vjp(tuple(wanted))(z, w, *inputs)
+
+        return attrs.evolve(self, sensitivities=sensitivities)
+
+    traced = with_traced_vjp  # ALIAS
 
     def _pull(self, z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
         def residual(*chosen: Tensor) -> Tensor:
@@ -60,13 +72,18 @@ class Equation:
         return self.backend.vjp(residual, [inputs[index] for index in wanted], w)
 
     def _adjoint(self) -> "Equation":
+        """Kᵀ w + g = 0."""
+
         def residual(w: Tensor, z: Tensor, cotangent: Tensor, *inputs: Tensor) -> Tensor:
             return self.backend.vjp(lambda z: self.residual(z, *inputs), [z], w)[0] + cotangent
 
-        return Equation(self.backend, residual, lambda factors, right, flip: self.solve(factors, right, not flip))
+        def solve(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
+            return self.solve(factors, right, not transpose)
+
+        return Equation(self.backend, residual, solve)
 
 
-def times(rows: Tensor, matrices: Tensor) -> Tensor:
+def vecmat(rows: Tensor, matrices: Tensor) -> Tensor:
     """Each row times its matrix, or times the one that they share."""
     if matrices.shape[0] == 1:
         return ops.matmul(rows, matrices[0])
@@ -75,18 +92,27 @@ def times(rows: Tensor, matrices: Tensor) -> Tensor:
     return ops.squeeze(ops.matmul(ops.expand_dims(rows, 1), matrices), 1)
 
 
-def summed_like(gradient: Tensor, x: Tensor) -> Tensor:
+def sum_if_shared(gradient: Tensor, x: Tensor) -> Tensor:
     """An input that all samples share gets the sum of their gradients."""
     return ops.sum(gradient, 0, keepdims=True) if x.shape[0] == 1 else gradient
 
 
 def solve_by_inverse(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
+    """An `Equation.solve` whose one factor is the inverse of K."""
     inverse = factors[0] if transpose else ops.matrix_transpose(factors[0])
-    return times(right, inverse)
+    return vecmat(right, inverse)
 
 
 def solve_tight_rows(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
-    """For a symmetric inverse that leaves out the slack constraints, whose multipliers stay at zero."""
+    """An `Equation.solve` for a symmetric inverse that leaves out the slack constraints, whose multipliers stay 0.
+
+    The factors are the inverse, the place in z of each of its rows, and for each entry of z one more than its row in
+    the inverse, or 0 if it is left out.
+    """
     inverse, rows, places = factors
-    solution = times(ops.take_along_axis(right, rows), inverse)
+    solution = vecmat(ops.take_along_axis(right, rows), inverse)
     return ops.take_along_axis(ops.concat([ops.zeros_like(right[:, :1]), solution], -1), places)
+
+
+times = vecmat  # ALIAS
+summed_like = sum_if_shared  # ALIAS

@@ -2,30 +2,35 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from karush.core import ops
 from karush.core.arrays import Tensor
-from karush.toolkit.nodes.batching import Batch
+from karush.toolkit.nodes.batching import Batch, Shape
 
 
-def jacobian(call: Callable[[Batch], Any], batch: Batch, name: str) -> Any:
-    """Of `call(batch)` in one input. Each sample gets its own copy of a shared input."""
+def jacobian(call: Callable[[Batch], Tensor], batch: Batch, name: str) -> Tensor | tuple[Tensor, ...]:
+    """The Jacobian of `call(batch)` in one input. Each sample gets its own copy of a shared input."""
     position = batch.names.index(name)
-    backend, sample = batch.backend, batch.sample_shapes[position]
-    count = math.prod(batch.shape)
-    shapes: list[Any] = []
-    x = ops.broadcast_to(ops.astype(batch.inputs[position], "float64"), (count, *sample))
+    input_shape = batch.sample_shapes[position]
+    samples = math.prod(batch.shape)
+    x = ops.broadcast_to(ops.astype(batch.inputs[position], "float64"), (samples, *input_shape))
+    value_shapes: list[Shape] = []
+    is_tuple = False
 
-    def summed(x: Tensor) -> Tensor:
+    def sum_over_samples(x: Tensor) -> Tensor:
         # A sample's value depends on no other sample, so the sum over the batch loses nothing.
-        value = call(batch.replaced(name, x))
-        parts = value if isinstance(value, tuple) else (value,)
-        shapes[:] = isinstance(value, tuple), *(tuple(part.shape[1:]) for part in parts)
+        nonlocal value_shapes, is_tuple
+        value = call(batch.with_input(name, x))
+        is_tuple = isinstance(value, tuple)
+        parts = value if is_tuple else (value,)
+        value_shapes = [tuple(part.shape[1:]) for part in parts]
         return ops.concat([ops.reshape(ops.sum(part, 0), (-1,)) for part in parts])
 
-    rows = ops.permute_dims(backend.linearize(summed, x)[1], (1, 0, *range(2, len(sample) + 2)))
-    is_tuple, *parts = shapes
-    blocks = ops.split(rows, [math.prod(shape) for shape in parts], 1)
-    results = [batch.restore(ops.reshape(x, (count, *shape, *sample))) for x, shape in zip(blocks, parts, strict=True)]
+    _, by_entry = batch.backend.linearize(sum_over_samples, x)
+    by_sample = ops.permute_dims(by_entry, (1, 0, *range(2, len(input_shape) + 2)))
+    blocks = ops.split(by_sample, [math.prod(shape) for shape in value_shapes], 1)
+    results = [
+        batch.restore(ops.reshape(block, (samples, *shape, *input_shape)))
+        for block, shape in zip(blocks, value_shapes, strict=True)
+    ]
     return tuple(results) if is_tuple else results[0]

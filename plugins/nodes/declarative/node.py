@@ -1,4 +1,8 @@
-"""A node that the user states as an objective and constraints."""
+"""A node that the user states as an objective and constraints.
+
+The methods are recorded, a node solver finds each sample's minimiser, and the derivative comes from the KKT conditions
+by implicit differentiation: Gould, Hartley and Campbell, "Deep declarative networks" (2019).
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,13 +16,13 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_count
 from karush.core.node import Status
 from karush.core.node_solver import NO_BOUNDS, Attempt, NodeSolver
-from karush.plugins.nodes.declarative.recorded import RecordedProblem, results
-from karush.plugins.nodes.declarative.statement import Layout, Statement
+from karush.plugins.nodes.declarative.layout import Layout, Unknowns
+from karush.plugins.nodes.declarative.recorded import RecordedProblem, kkt_equation
+from karush.plugins.nodes.declarative.statement import Statement
 from karush.plugins.nodes.kkt.fallback import diagnose, search
 from karush.plugins.nodes.kkt.solver_node import SolverNode, kkt_findings, report
 from karush.plugins.nodes.kkt.verification import verify
-from karush.toolkit.nodes.batching import Batch, Inputs
-from karush.toolkit.nodes.host_node import Attached, Plan
+from karush.toolkit.nodes import Attached, Batch, Inputs, Plan, find_nan, replace_samples, replay
 
 
 class DeclarativeNode(SolverNode):
@@ -28,23 +32,39 @@ class DeclarativeNode(SolverNode):
     inputs they take them all before u, and `input_ranks` gives each one's rank. A call may add leading batch axes,
     which broadcast. Gould, Hartley and Campbell, "Deep declarative networks" (2019).
 
-    `starts` is the number of starts to try, of which the first is `start(x)` and the others are drawn from `seed`.
+    Args:
+        solver: A node solver or its name. The default retries failed samples with others.
+        starts: How many starts to try. The first is `start(x)`, and the others are drawn around it.
+        seed: The seed of those draws.
+        on_failure: "raise" for a `SolveError` that names the failed samples, or "mask" to give them zeros.
+
+    Example:
+        >>> from karush import nodes, ops
+        >>> class MinKL(nodes.DeclarativeNode):
+        ...     def objective(self, x, u):
+        ...         return -ops.sum(x * ops.log(u))
+        ...     def equalities(self, x, u):
+        ...         return ops.sum(u) - 1
+        ...     def start(self, x):
+        ...         return ops.ones_like(x) / x.shape[0]
+        >>> MinKL()([1.0, 3.0]).round(6)
+        array([0.25, 0.75])
     """
 
     starts: int = 1
     seed: int = 0
 
-    objective: Callable[..., Tensor]
+    objective: Callable[..., Tensor] | None = None
     """`objective(*inputs, u)` gives one number."""
-    start: Callable[..., Any]
+    start: Callable[..., Unknowns] | None = None
     """`start(*inputs)` gives the first guess. u has its structure: an array, or a tuple of arrays."""
-    equalities: Callable[..., Any]
+    equalities: Callable[..., Tensor] | None = None
     """Optional. `equalities(*inputs, u)` gives an array or a list of arrays, which must be zero."""
-    inequalities: Callable[..., Any]
+    inequalities: Callable[..., Tensor] | None = None
     """Optional. The same, for what must be at most zero."""
-    bounds: Callable[..., Any]
+    bounds: Callable[..., Tensor] | None = None
     """Optional. `bounds(*inputs)` gives (lower, upper) for u. Either may be None, a number or hold infinities."""
-    minimizer: Callable[..., Any]
+    minimizer: Callable[..., Unknowns] | None = None
     """Optional. `minimizer(*inputs)` solves one sample in NumPy. Its answer is checked, polished and differentiated."""
 
     def __init__(
@@ -53,59 +73,71 @@ class DeclarativeNode(SolverNode):
         super().__init__(solver=solver, on_failure=on_failure)
         check_count("starts", starts)
         check_count("seed", seed, least=0)
-        # A subclass may have set these on the class.
+        # A subclass may have set these on the class, and an argument that is left at its default must not hide that.
         for name, value in (("starts", starts), ("seed", seed), ("solver", solver), ("on_failure", on_failure)):
             vars(self).pop(name, None)
             if value != getattr(DeclarativeNode, name):
                 setattr(self, name, value)
 
-    def arguments(self, *inputs: Any, start: Any = None) -> tuple[Inputs, dict[str, Any]]:
+    def arguments(self, *inputs: Any, start: Unknowns | None = None) -> tuple[Inputs, dict[str, Any]]:
         """A call may give a warm `start` with the structure of the value, such as the answer for similar inputs."""
-        return super().arguments(*inputs)[0], {"warm": start}
+        named, _ = super().arguments(*inputs)
+        return named, {"warm_start": start}
 
-    def plan(self, batch: Batch, warm: Any = None) -> Plan:
+    def plan(self, batch: Batch, warm_start: Unknowns | None = None) -> Plan:
         statement = Statement.of(self, batch)
-        layout, count = statement.layout, len(batch.inputs)
-        equation = statement.terms.equation(layout.size, [True, *batch.shared])
-        guesses = [] if warm is None else [layout.warm_start(warm, batch)]
+        layout = statement.layout
+        equation = kkt_equation(statement.terms, layout.size, (True, *batch.shared))
+        differentiable = [statement.captured, *batch.inputs]
+        for_the_start = [statement.captured_by_start]
+        if warm_start is not None:
+            for_the_start.append(layout.warm_start(warm_start, batch))
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
-            z = equation.root(found[0], found[1:], [ops.astype(x, "float64") for x in inputs[: count + 1]])
+            z, *factors = found
+            z = equation.root(z, factors, [ops.astype(x, "float64") for x in inputs[: len(differentiable)]])
             return layout.unflatten(z[:, : layout.size]), lambda: z[:, layout.size :]
 
-        find = partial(self._find, statement, batch.shared, bool(batch.rounded))
-        inputs = [statement.captured, *batch.inputs, statement.captured_by_start, *guesses]
-        return Plan(inputs, find, kkt_findings(layout.size, statement.constraints), attach)
+        find = partial(self._find, statement, (True, *batch.shared), bool(batch.low_precision))
+        return Plan([*differentiable, *for_the_start], find, kkt_findings(layout.size, statement.constraints), attach)
 
-    def _find(self, statement: Statement, shared: Sequence[bool], rounded: bool, *arrays: Array) -> list[Array]:
-        samples, count = max(map(len, arrays)), len(shared)
-        captured, inputs, (captured_by_start, *guesses) = arrays[0], arrays[1 : count + 1], arrays[count + 1 :]
-        spoilt = np.zeros(samples, bool)
-        for x in inputs:
-            spoilt |= np.isnan(x).any(axis=tuple(range(1, x.ndim)))
-        if spoilt.any() and not spoilt.all():
-            # A framework may refuse a whole batch over one NaN.
-            inputs = tuple(
-                x[np.where(spoilt, spoilt.argmin(), np.arange(samples))] if len(x) > 1 else x for x in inputs
-            )
-        start, *bounds = statement.start.on_host(results, [True, *shared], [captured_by_start, *inputs])()
+    def _find(self, statement: Statement, shared: Sequence[bool], low_precision: bool, *arrays: Array) -> list[Array]:
+        samples = max(map(len, arrays))
+        captured, *given = arrays[: len(shared)]
+        captured_by_start, *warm_start = arrays[len(shared) :]
+        has_nan = find_nan(given, samples)
+        inputs = replace_samples(given, has_nan)
+        start, *bounds = statement.start.on_host(replay, shared, [captured_by_start, *inputs])()
         lower, upper = bounds or NO_BOUNDS
-        start = np.clip(guesses[0] if guesses else start, lower, upper, out=np.empty((samples, start.shape[1])))
-        sizes = statement.constraints, statement.equalities
-        problem = RecordedProblem(start, lower, upper, *sizes, statement.terms, [captured, *inputs], [True, *shared])
-        if hasattr(self, "minimizer") and self.solver is None:
-            answers = [self._minimize(statement.layout, [x[row % len(x)] for x in inputs]) for row in range(samples)]
-            problem = attrs.evolve(problem, start=np.stack(answers))
+        start = np.clip(warm_start[0] if warm_start else start, lower, upper, out=np.empty((samples, start.shape[1])))
+        problem = RecordedProblem(
+            start,
+            lower,
+            upper,
+            statement.constraints,
+            statement.equalities,
+            terms=statement.terms,
+            inputs=[captured, *inputs],
+            shared=shared,
+        )
+        if self.minimizer is not None and self.solver is None:
+            each_sample = ([x[row % len(x)] for x in inputs] for row in range(samples))
+            answers = np.stack([_minimize(self.minimizer, statement.layout, sample) for sample in each_sample])
+            problem = attrs.evolve(problem, start=answers)
             found = diagnose(problem, verify(problem, Attempt(problem.start)))
         else:
-            found = search(problem, self.solver, self.starts, self.seed, rounded)
-        found.code[spoilt], found.residual[spoilt] = Status.NOT_FINITE, np.inf
+            found = search(problem, self.solver, self.starts, self.seed, low_precision)
+        found.code[has_nan] = Status.NOT_FINITE
+        found.residual[has_nan] = np.inf
         return report(found)
 
-    def _minimize(self, layout: Layout, sample: Sequence[Array]) -> Array:
-        if any(np.isnan(x).any() for x in sample):
-            return np.full(layout.size, np.nan)
-        answer = self.minimizer(*(np.array(x) for x in sample))
-        if (found := Layout.of(answer)).shapes != layout.shapes:
-            raise InputError(f"minimizer must give the shapes {layout.shapes} of u, but gave {found.shapes}.")
-        return np.concatenate([np.ravel(part).astype(float) for part in layout.parts(answer)])
+
+def _minimize(minimizer: Callable[..., Unknowns], layout: Layout, sample: Sequence[Array]) -> Array:
+    """The user's own answer for one sample, as a vector."""
+    if any(np.isnan(x).any() for x in sample):
+        return np.full(layout.size, np.nan)
+    answer = minimizer(*(np.array(x) for x in sample))
+    shapes = Layout.of(answer).shapes
+    if shapes != layout.shapes:
+        raise InputError(f"minimizer must give the shapes {layout.shapes} of u, but gave {shapes}.")
+    return np.concatenate([np.ravel(part).astype(float) for part in layout.parts(answer)])

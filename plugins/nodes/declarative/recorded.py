@@ -1,62 +1,25 @@
-"""A user's problem as recorded programs, with the batched derivatives that solving and differentiating it need."""
+"""A user's recorded problem, with the batched derivatives that solving and differentiating it need.
+
+The recording `terms` gives one vector: the objective, and then the constraints. The Lagrangian is its product with the
+weights (1, multipliers). So one gradient in (u, weights) holds every first-order quantity, and that gradient's
+Jacobian in u holds the Hessian of the Lagrangian, the gradient of the objective and the constraints' Jacobian.
+"""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
-from typing import Any, Self
+from typing import Self
 
 import attrs
 import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.core.backend import Backend
 from karush.core.node_solver import Expansion, NodeProblem, take_rows
-from karush.toolkit.nodes.implicit import Equation, solve_tight_rows
+from karush.toolkit.nodes import Equation, Recording, recording, solve_tight_rows
 
-_EVALUATIONS_BEFORE_TRACING = 16
-
-
-@attrs.frozen(cache_hash=True)
-class Recording:
-    """The `run` of a `Program`, which stands for every other with the same key. It holds no captured value."""
-
-    backend: Backend
-    key: Hashable
-    run: Callable[..., list[Tensor]] = attrs.field(eq=False)
-
-    def each(self, function: Callable[..., Any], shared: Sequence[bool], *batch: Tensor) -> Any:
-        """Map a function of one sample over a batch, in which the `shared` tensors have one row."""
-        fixed = {index: x[0] for index, x in enumerate(batch) if shared[index]}
-
-        def sample(*rows: Tensor) -> Any:
-            remaining = iter(rows)
-            return function(*(fixed[index] if index in fixed else next(remaining) for index in range(len(batch))))
-
-        mapped = [x for index, x in enumerate(batch) if index not in fixed]
-        return self.backend.vmap(sample)(*mapped) if mapped else [ops.expand_dims(x, 0) for x in sample()]
-
-    def on_host(
-        self, function: Callable[..., Any], shared: Sequence[bool], inputs: Sequence[Array], varying: int = 0
-    ) -> Callable[..., list[Array]]:
-        """`function(self, *sample)` for a batch in NumPy. Each call gives `varying` arrays, which precede `inputs`."""
-        # A transform may have given rows to an input that the call saw as shared.
-        flags = (flag and len(array) == 1 for flag, array in zip(shared, inputs, strict=True))
-        batched = _batched(self, function, (*[False] * varying, *flags))
-        return lambda *arrays: batched(*arrays, *inputs)
-
-    def equation(self, size: int, shared: Sequence[bool]) -> Equation:
-        return _kkt_equation(self, size, tuple(shared))
-
-
-@lru_cache(128)
-def _batched(recording: Recording, function: Callable[..., Any], shared: tuple[bool, ...]) -> Callable[..., Any]:
-    batched = partial(recording.each, partial(function, recording), shared)
-    return recording.backend.trace(lambda *batch: batched(*batch), _EVALUATIONS_BEFORE_TRACING)
-
-
-def results(recording: Recording, *sample: Tensor) -> list[Tensor]:
-    return recording.run(*sample)
+_BISECTION_GROUPS = 4
+"""A batch that the framework refuses is split into this many, to find the samples at fault."""
 
 
 def _lagrangian(terms: Recording, inputs: Sequence[Tensor], u: Tensor, weights: Tensor) -> Tensor:
@@ -73,63 +36,81 @@ def _derivatives(terms: Recording, u: Tensor, weights: Tensor, *inputs: Tensor) 
 
 
 @lru_cache(128)
-def _kkt_equation(terms: Recording, size: int, shared: tuple[bool, ...]) -> Equation:
-    """The gradient of the Lagrangian in u and the multipliers is zero."""
+def kkt_equation(terms: Recording, size: int, shared: tuple[bool, ...]) -> Equation:
+    """The gradient of the Lagrangian in z, which is u and the multipliers, is zero. It is kept to be traced once."""
 
     def lagrangian(z: Tensor, *inputs: Tensor) -> Tensor:
-        return _lagrangian(terms, inputs, z[:size], ops.concat([ops.ones((1,), z), z[size:]]))
+        weights = ops.concat([ops.ones((1,), z), z[size:]])
+        return _lagrangian(terms, inputs, z[:size], weights)
 
     def residual(z: Tensor, *inputs: Tensor) -> Tensor:
-        values = partial(terms.each, lagrangian, (False, *shared))
-        return terms.backend.vjp(lambda z: ops.sum(values(z, *inputs)), [z], ops.ones((), z))[0]
+        def total(z: Tensor) -> Tensor:
+            return ops.sum(terms.map_samples(lagrangian, (False, *shared), z, *inputs))
 
-    return Equation(terms.backend, residual, solve_tight_rows).traced()
+        return terms.backend.vjp(total, [z], ops.ones((), z))[0]
+
+    return Equation(terms.backend, residual, solve_tight_rows).with_traced_vjp()
+
+
+_kkt_equation = kkt_equation  # ALIAS
+_batched = recording._batched  # ALIAS
 
 
 @attrs.frozen(eq=False)
 class RecordedProblem(NodeProblem):
+    """The batch of problems that a `DeclarativeNode` hands to its solver."""
+
     terms: Recording
     inputs: Sequence[Array]
     """The captured values, and then the node's inputs."""
     shared: Sequence[bool]
     padded: bool = False
+    """Subsets come in every size, and each size would need a trace of its own, so they are padded to a power of 4."""
 
     def take(self, samples: Array) -> Self:
-        return self._narrowed(samples, inputs=[take_rows(x, samples) for x in self.inputs], padded=True)
+        return self.narrow(samples, inputs=[take_rows(x, samples) for x in self.inputs], padded=True)
 
-    @cached_property
-    def _rows(self) -> Array:
-        """Subsets come in every size, and each size would need a trace of its own, so they are padded."""
-        count = len(self.start)
-        return np.arange(4 ** math.ceil(math.log2(count) / 2) if self.padded else count) % count
-
-    @cached_property
-    def _evaluate(self) -> Callable[..., list[Array]]:
-        pairs = zip(self.inputs, self.shared, strict=True)
-        inputs = [x if shared and len(x) == 1 else x[self._rows % len(x)] for x, shared in pairs]
-        return self.terms.on_host(_derivatives, self.shared, inputs, varying=2)
-
-    def _expand(self, u: Array, multipliers: Array) -> Expansion:
+    def evaluate(self, u: Array, multipliers: Array) -> Expansion:
         try:
-            return self._expand_all(u, multipliers)
+            return self._evaluate_together(u, multipliers)
         except Exception as error:
             if not self.terms.backend.cannot_factor(error):
                 raise
-            # A step may leave the domain of a factorisation. That is a NaN for one sample, as with a logarithm.
-            if len(u) == 1:
-                size, rows = u.shape[1], self.constraints
-                shapes = (), (size,), (rows,), (rows, size), (size, size)
-                return Expansion(*(np.full((1, *shape), np.nan) for shape in shapes))
-        groups = np.array_split(np.arange(len(u)), min(len(u), 4))
+        # A step may leave the domain of a factorisation. That is a NaN for one sample, as with a logarithm.
+        if len(u) == 1:
+            size = u.shape[1]
+            shapes = (), (size,), (self.constraints,), (self.constraints, size), (size, size)
+            return Expansion(*(np.full((1, *shape), np.nan) for shape in shapes))
+        groups = np.array_split(np.arange(len(u)), min(len(u), _BISECTION_GROUPS))
         parts = [self.take(group).expand(u[group], multipliers[group]).arrays for group in groups]
         return Expansion(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _expand_all(self, u: Array, multipliers: Array) -> Expansion:
-        count, size = u.shape
-        weights = np.ones((count, 1 + self.constraints))
+    def _evaluate_together(self, u: Array, multipliers: Array) -> Expansion:
+        samples, size = u.shape
+        weights = np.ones((samples, 1 + self.constraints))
         weights[:, 1:] = multipliers
-        point = (u[self._rows], weights[self._rows]) if self.padded else (u, weights)
-        values, slopes = self._evaluate(*point)
-        first, second = values[:count, size:], slopes[:count]
-        parts = first[:, 0], second[:, size], first[:, 1:], second[:, size + 1 :], second[:, :size]
-        return Expansion(*[part.copy() for part in parts])
+        if self.padded:
+            u = u[self._padded_rows]
+            weights = weights[self._padded_rows]
+        values, slopes = self._derivatives_at(u, weights)
+        return Expansion(
+            objective=values[:samples, size].copy(),
+            gradient=slopes[:samples, size].copy(),
+            constraints=values[:samples, size + 1 :].copy(),
+            jacobian=slopes[:samples, size + 1 :].copy(),
+            hessian=slopes[:samples, :size].copy(),
+        )
+
+    @cached_property
+    def _padded_rows(self) -> Array:
+        samples = len(self.start)
+        length = 4 ** math.ceil(math.log2(samples) / 2) if self.padded else samples
+        return np.arange(length) % samples
+
+    @cached_property
+    def _derivatives_at(self) -> Callable[..., list[Array]]:
+        inputs = [
+            x if shared and len(x) == 1 else x[self._padded_rows % len(x)]
+            for x, shared in zip(self.inputs, self.shared, strict=True)
+        ]
+        return self.terms.on_host(_derivatives, self.shared, inputs, varying=2)

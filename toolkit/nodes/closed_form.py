@@ -1,0 +1,286 @@
+"""The base class of a node that has a solver of its own, such as a sort, a factorisation or a library call.
+
+The subclass solves a batch in NumPy. It gives the derivative either directly, as a vector-Jacobian product, or as the
+optimality conditions, from which the implicit function theorem gives it.
+"""
+
+import copy
+import inspect
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError, check_options
+from karush.core.node import Status, is_ok
+from karush.toolkit.nodes import roots
+from karush.toolkit.nodes.batching import Batch, Inputs, Shape, find_nan, replace_samples
+from karush.toolkit.nodes.host_node import Attached, HostNode, Plan
+from karush.toolkit.nodes.implicit import solve_by_inverse
+from karush.toolkit.nodes.recording import example_inputs, record
+
+_NEAR_A_ROOT = 1e-4
+"""An answer with a larger backward error is wrong. One with a smaller error is polished."""
+_POLISHING_STEPS = 4
+
+
+@attrs.frozen(eq=False)
+class ForwardResult:
+    """What `ClosedFormNode.forward` gives when it has more to say than the answer. Each array has a row per sample.
+
+    Attributes:
+        value: The answer u.
+        code: Each sample's `Status`. By default a finite answer is optimal.
+        residual: How far each answer is from optimal, which `Solution.residual` reports. By default it is 0.
+        saved: Constants for the derivative, in the shapes of `saved_shapes`.
+    """
+
+    value: Array
+    code: Array | None = None
+    residual: Array | None = None
+    saved: Sequence[Array] = ()
+
+
+class ClosedFormNode(HostNode):
+    """A node with its own solver: write `forward` in NumPy, and either `vjp` or `residual` in `karush.ops`.
+
+    Karush adds batch axes, dtypes, statuses, masking, tracing and derivatives of every order. The parameters of
+    `forward` are the node's inputs, and `input_ranks` gives the rank of each for one sample. One whose default is None
+    may be left out of a call, and is then None in every method.
+
+    Args:
+        on_failure: "raise" for a `SolveError` that names the failed samples, or "mask" to give them zeros.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import nodes, ops
+        >>> class Normalize(nodes.ClosedFormNode):
+        ...     def forward(self, x):
+        ...         return x / x.sum(axis=1, keepdims=True)
+        ...     def residual(self, x, u):
+        ...         return u * ops.sum(x) - x
+        >>> Normalize().jacobian(np.array([1.0, 3.0])).round(4)
+        array([[ 0.1875, -0.0625],
+               [-0.1875,  0.0625]])
+    """
+
+    residual: Callable[..., Tensor] | None = None
+    """`residual(*inputs, u, *saved)` gives the optimality conditions of one sample, which are zero at the answer.
+
+    There is one for each entry of u. Karush verifies and polishes the answer by them, and differentiates them.
+    """
+    vjp: Callable[..., Tensor | Sequence[Tensor | None]] | None = None
+    """`vjp(*inputs, u, *saved, cotangent)` gives the gradient of sum(cotangent * u) in each input, for a batch.
+
+    Higher derivatives come from differentiating it, with u as a function of the inputs. None stands for zeros.
+    """
+    vjp_on_host: Callable[..., Array | Sequence[Array | None]] | None = None
+    """Optional, for speed: `vjp` on NumPy arrays. It serves on the CPU when no higher derivative is wanted."""
+    multipliers: Callable[..., Tensor] | None = None
+    """Optional. `multipliers(*inputs, u, *saved)` gives those of a batch, in the shape (samples, constraints)."""
+    keeps_dtype: ClassVar[bool] = False
+    """Whether `vjp`, `output` and `multipliers` get the caller's dtype, which is faster, in place of float64."""
+
+    @abstractmethod
+    def forward(self, *inputs: Any, **_: Any) -> Array | ForwardResult:
+        """The answer u for a batch. Each input is a read-only float64 array with a row per sample, and has no NaN."""
+
+    def value_shape(self, *shapes: Any, **_: Any) -> Shape:
+        """The shape of one sample's u, from those of its inputs. By default it is the first input's.
+
+        This is the place to refuse shapes and settings that do not fit, with an `InputError`.
+        """
+        first: Shape = shapes[0]
+        return first
+
+    def saved_shapes(self, *shapes: Any, **_: Any) -> Sequence[Shape]:
+        """The shape for one sample of each array in `ForwardResult.saved`."""
+        return ()
+
+    def output(self, *arguments: Any, **_: Any) -> Tensor | tuple[Tensor, ...]:
+        """`output(*inputs, u, *saved)` gives the node's value for a batch, in `karush.ops`. By default it is u."""
+        return arguments[len(self.input_ranks)]
+
+    def arguments(self, *inputs: Any, **keywords: Any) -> tuple[Inputs, dict[str, Any]]:
+        """The inputs that a call gives, under the names that `forward` has for them."""
+        signature = _signature_of(type(self))
+        if len(signature.parameters) != len(self.input_ranks):
+            raise InputError(
+                f"{type(self).__name__} has input_ranks={tuple(self.input_ranks)}, but its forward takes "
+                f"{tuple(signature.parameters)}. Give a rank for each."
+            )
+        check_options(self.forward, keywords)
+        given = signature.bind(*inputs, **keywords).arguments
+        named = {
+            name: (given.get(name, parameter.default), rank)
+            for (name, parameter), rank in zip(signature.parameters.items(), self.input_ranks, strict=True)
+            if given.get(name) is not None or parameter.default is not None
+        }
+        return named, {}
+
+    def plan(self, batch: Batch) -> Plan:
+        """The node's methods, joined to one batch."""
+        if (self.vjp is None) == (self.residual is None):
+            raise InputError(f"{type(self).__name__} needs exactly one of the methods vjp and residual.")
+        # The backward pass, or a trace, runs later, and must see the attributes as they are now.
+        call = _Call(copy.copy(self), batch)
+        if self.residual is not None:
+            return call.plan_by_residual()
+        if self.parameters():
+            raise InputError(
+                f"{type(self).__name__} has trainable parameters, but vjp gives gradients only to inputs. "
+                "Pass them as inputs, or write residual in place of vjp."
+            )
+        return call.plan_by_vjp()
+
+
+@cache
+def _signature_of(kind: type[ClosedFormNode]) -> inspect.Signature:
+    """That of `forward`, without `self`."""
+    return inspect.signature(partial(kind.forward, None))
+
+
+class _Call:
+    """One call of a `ClosedFormNode`."""
+
+    def __init__(self, node: Any, batch: Batch) -> None:
+        self._node = node
+        self._batch = batch
+        self._names = batch.names
+        self._declared = _signature_of(type(node)).parameters
+        shapes = self._with_omitted(batch.sample_shapes)
+        self._shapes = [tuple(node.value_shape(*shapes)), *map(tuple, node.saved_shapes(*shapes))]
+        self._dtype = batch.dtype if node.keeps_dtype else "float64"
+
+    def plan_by_vjp(self) -> Plan:
+        pullback = partial(self._pullback, self._node.vjp)
+        on_host = None if self._node.vjp_on_host is None else partial(self._pullback, self._node.vjp_on_host)
+
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
+            u, *saved = found
+            inputs = self._for_each_sample(inputs, u)
+            return self._results(inputs, self._batch.backend.with_pullback(u, inputs, pullback, saved, on_host), saved)
+
+        return Plan(self._batch.inputs, self._forward, [(shape, self._dtype) for shape in self._shapes], attach)
+
+    def plan_by_residual(self) -> Plan:
+        batch = self._batch
+        value_shape, *saved_shapes = self._shapes
+        size = math.prod(value_shape)
+        if not 0 < size <= roots.MAX_UNKNOWNS:
+            raise InputError(f"With a residual, u must have from 1 to {roots.MAX_UNKNOWNS} entries, but has {size}.")
+        sample = example_inputs(batch)
+        sample += [ops.ones(shape, sample[0]) for shape in (*saved_shapes, (size,))]
+        recording, captured = record(batch, self._flat_residual, sample)
+        shared = (True, *batch.shared, *[False] * len(saved_shapes))
+
+        def search(captured: Array, *inputs: Array) -> list[Array]:
+            code, _, u, *saved = self._forward(*inputs)
+            u = u.reshape(len(u), size)
+            linearize = roots.linearization(recording, shared, [captured, *inputs, *saved])
+            is_near = roots.backward_error(u, *linearize(u)) <= _NEAR_A_ROOT
+            found = roots.find_roots(linearize, u, _POLISHING_STEPS)
+            verdict = np.where(is_near | (found.code == Status.NOT_FINITE), found.code, Status.NOT_CONVERGED)
+            # The node's own status stands, unless the residual shows a failure that it did not report.
+            overruled = (code == Status.OPTIMAL) | (is_ok(code) & ~is_ok(verdict))
+            return [np.where(overruled, verdict, code), found.residual, found.value, found.inverse, *saved]
+
+        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
+            u, inverse, *saved = found
+            equation = roots.root_equation(recording, shared, solve_by_inverse)
+            u = equation.root(u, [inverse], [*(ops.astype(x, "float64") for x in inputs), *saved])
+            u, *saved = (ops.astype(x, self._dtype) for x in (ops.reshape(u, (-1, *value_shape)), *saved))
+            return self._results(self._for_each_sample(inputs[1:], u), u, saved)
+
+        outputs = [(shape, "float64") for shape in ((size,), (size, size), *saved_shapes)]
+        return Plan([captured, *batch.inputs], search, outputs, attach)
+
+    def _forward(self, *inputs: Array) -> list[Array]:
+        """The status codes, the residuals, u and the saved arrays."""
+        samples = max(map(len, inputs))
+        has_nan = find_nan(inputs, samples)
+        if has_nan.all():
+            blanks = [np.zeros((samples, *shape)) for shape in self._shapes]
+            return [np.full(samples, Status.NOT_FINITE), np.full(samples, np.inf), *blanks]
+        # A broadcast view is read-only, which protects the caller's memory.
+        rows = [np.broadcast_to(x, (samples, *x.shape[1:])) for x in replace_samples(inputs, has_nan)]
+        result = self._node.forward(*self._with_omitted(rows))
+        if not isinstance(result, ForwardResult):
+            result = ForwardResult(result)
+
+        arrays = [np.require(x, float, "CW") for x in (result.value, *result.saved)]
+        code = np.zeros(samples, int) if result.code is None else np.asarray(result.code, int)
+        residual = np.zeros(samples) if result.residual is None else np.asarray(result.residual, float)
+        self._check_shapes(samples, arrays, code, residual)
+        if has_nan.any() or not np.isfinite(arrays[0].sum()):
+            is_finite = np.isfinite(arrays[0].reshape(samples, -1)).all(axis=1)
+            not_finite = has_nan | (is_ok(code) & ~is_finite)
+            code = np.where(not_finite, Status.NOT_FINITE, code)
+            residual = np.where(not_finite, np.inf, residual)
+        return [code, residual, *arrays]
+
+    def _check_shapes(self, samples: int, arrays: Sequence[Array], code: Array, residual: Array) -> None:
+        name = type(self._node).__name__
+        found = [array.shape for array in arrays]
+        expected = [(samples, *shape) for shape in self._shapes]
+        if found != expected:
+            raise InputError(
+                f"By value_shape and saved_shapes, {name}.forward must give the shapes {expected}, but gave {found}."
+            )
+        if not code.shape == residual.shape == (samples,):
+            raise InputError(f"{name}.forward must give one status code and one residual for each sample.")
+
+    def _pullback(
+        self, vjp: Callable[..., Any], u: Tensor, cotangent: Tensor, kept: Sequence[Tensor], wanted: Sequence[int]
+    ) -> list[Tensor]:
+        inputs = kept[: len(self._names)]
+        saved = kept[len(self._names) :]
+        gradients = vjp(*self._with_omitted(inputs), u, *saved, cotangent)
+        if not isinstance(gradients, tuple | list):
+            gradients = [gradients]
+        if len(gradients) != len(self._declared):
+            raise InputError(f"vjp must give a gradient for each of {tuple(self._declared)}, or None in its place.")
+        by_name = dict(zip(self._declared, gradients, strict=True))
+        return [_checked_gradient(self._names[index], by_name[self._names[index]], inputs[index]) for index in wanted]
+
+    def _flat_residual(self, *arguments: Tensor) -> list[Tensor]:
+        """From the inputs, the saved arrays and u as a vector, to the residual as a vector."""
+        *others, vector = arguments
+        inputs = self._with_omitted(others[: len(self._names)])
+        saved = others[len(self._names) :]
+        residual = self._node.residual(*inputs, ops.reshape(vector, self._shapes[0]), *saved)
+        return [roots.flatten_residual(residual, vector)]
+
+    def _results(self, inputs: Sequence[Tensor], u: Tensor, saved: Sequence[Tensor]) -> Attached:
+        arguments = (*self._with_omitted(inputs), u, *saved)
+        multipliers = None if self._node.multipliers is None else partial(self._node.multipliers, *arguments)
+        return self._node.output(*arguments), multipliers
+
+    def _for_each_sample(self, inputs: Sequence[Tensor], u: Tensor) -> list[Tensor]:
+        """The inputs in the working dtype, with a row for each sample. Autodiff sums a shared one's gradients."""
+        tensors = [ops.astype(x, self._dtype) for x in inputs]
+        if all(self._batch.shared) or not any(self._batch.shared):
+            return tensors
+        samples = ops.shape(u)[0]
+        return [ops.broadcast_to(x, (samples, *x.shape[1:])) for x in tensors]
+
+    def _with_omitted(self, values: Sequence[Any]) -> Sequence[Any]:
+        """A value for each input that the call gave, with None for the others."""
+        if len(values) == len(self._declared):
+            return values
+        by_name = dict(zip(self._names, values, strict=True))
+        return [by_name.get(name) for name in self._declared]
+
+
+def _checked_gradient(name: str, gradient: Tensor | None, x: Tensor) -> Tensor:
+    if gradient is None:
+        return ops.zeros_like(x)
+    if tuple(gradient.shape[1:]) != tuple(x.shape[1:]):
+        raise InputError(f"vjp must give {name} a gradient of the shape {tuple(x.shape)}, not {tuple(gradient.shape)}.")
+    return gradient

@@ -1,0 +1,158 @@
+"""Finds and verifies roots of a recorded residual F(x, u) = 0, with its dense Jacobian K = dF/du.
+
+Newton's steps are damped by the natural monotonicity test, which does not depend on the units of the equations:
+Deuflhard, "Newton methods for nonlinear problems". A point is judged by its backward error, and by how much K changes
+over one more step. That is the quantity in Kantorovich's theorem, and it also bounds the error of the derivative.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError
+from karush.core.node import Status
+from karush.toolkit.nodes.implicit import Equation, Solve, vecmat
+from karush.toolkit.nodes.recording import Recording
+
+Linearization: TypeAlias = Callable[[Array], Sequence[Array]]
+"""From u (samples, unknowns) to F (samples, unknowns) and K (samples, unknowns, unknowns)."""
+
+MAX_UNKNOWNS = 4096
+"""One sample's K then takes 134 MB."""
+ROOT_TOLERANCE = 1e-9
+"""The largest backward error of a verified root."""
+_CONVERGED_STEP = 1e-14
+"""A step this small, relative to each unknown, is rounding."""
+_SHORTEST_DAMPING = 1e-10
+_SINGULAR = 1e-13
+"""A smaller singular value of the equilibrated K counts as zero."""
+_EXACT_DRIFT = 1e-6
+"""If K changes by more over one step, the derivative has fewer digits than that, and the sample is degenerate."""
+_LARGEST_DRIFT = 1e-2
+"""If K changes by more, no root need be near. At a double root, or on a tail that only tends to zero, it is 0.5."""
+
+
+class Roots(NamedTuple):
+    """Each sample's status, backward error, point, and inverse of K (of least norm if K is singular)."""
+
+    code: Array
+    residual: Array
+    value: Array
+    inverse: Array
+
+
+def flatten_residual(residual: Tensor | Sequence[Tensor], u: Tensor) -> Tensor:
+    """A user's residual, which is an array or a list of them, as a vector with an entry for each entry of u."""
+    parts = residual if isinstance(residual, list | tuple) else [residual]
+    if not parts or not all(map(ops.is_tensor, parts)):
+        raise InputError(f"residual must give tensors that are computed from u, but gave {residual!r}.")
+    if any(ops.dtype(part) == "bool" for part in parts):
+        raise InputError("residual must give numbers, not a comparison: for a == b, return a - b.")
+    vector = ops.concat([ops.reshape(part, (-1,)) for part in parts])
+    if vector.shape[0] != u.shape[0]:
+        raise InputError(f"residual must give a number for each of the {u.shape[0]} unknowns, not {vector.shape[0]}.")
+    return vector
+
+
+def linearization(residual: Recording, shared: Sequence[bool], inputs: Sequence[Array]) -> Linearization:
+    """For a recording of `(captured, *x, u) -> [F]`, where u and F are vectors. `inputs` begins with `captured`."""
+    return residual.on_host(_linearize, shared, inputs, varying=1)
+
+
+def _linearize(residual: Recording, u: Tensor, *inputs: Tensor) -> list[Tensor]:
+    return list(residual.backend.linearize(lambda u: residual.run(*inputs, u)[0], u))
+
+
+@lru_cache(128)
+def root_equation(residual: Recording, shared: tuple[bool, ...], solve: Solve) -> Equation:
+    """The `Equation` of such a recording. It is kept, so that its backward pass is traced once."""
+
+    def of_sample(u: Tensor, *inputs: Tensor) -> Tensor:
+        return residual.run(*inputs, u)[0]
+
+    of_batch = partial(residual.map_samples, of_sample, (False, *shared))
+    return Equation(residual.backend, of_batch, solve).with_traced_vjp()
+
+
+def find_roots(linearize: Linearization, start: Array, max_evaluations: int) -> Roots:
+    """Damped Newton steps from `start`, for each sample until they are rounding, and then the verdict."""
+    u = start.copy()
+    values, jacobian = (np.array(each) for each in linearize(u))
+    began_finite = _is_finite(values, jacobian)
+    inverse, regular = _invert(jacobian)
+    damping = np.ones(len(u))
+    running = began_finite.copy()
+    for _ in range(max_evaluations):
+        step = -vecmat(values, inverse.mT)
+        running &= (np.abs(step) > _CONVERGED_STEP * np.abs(u)).any(axis=1)
+        if not running.any():
+            break
+        trial = np.where(running[:, None], u + damping[:, None] * step, u)
+        trial_values, trial_jacobian = linearize(trial)
+        next_step = vecmat(trial_values, inverse.mT)
+        contracts = np.abs(next_step).max(axis=1) <= (1 - damping / 4) * np.abs(step).max(axis=1)
+        accepted = running & contracts & _is_finite(trial_values, trial_jacobian)
+        # Near the root, a step that does not help has met the rounding of F.
+        at_rounding = backward_error(u, values, jacobian) <= ROOT_TOLERANCE
+        running &= accepted | (~at_rounding & (damping > _SHORTEST_DAMPING))
+        damping = np.where(accepted, np.minimum(4 * damping, 1), damping / 4)
+        u[accepted] = trial[accepted]
+        values[accepted] = trial_values[accepted]
+        jacobian[accepted] = trial_jacobian[accepted]
+        inverse[accepted], regular[accepted] = _invert(jacobian[accepted])
+
+    residual = backward_error(u, values, jacobian)
+    drift = _drift(linearize, u - vecmat(values, inverse.mT), jacobian, inverse)
+    converged = (residual <= ROOT_TOLERANCE) & (drift <= _LARGEST_DRIFT)
+    code = np.select(
+        [~began_finite, ~converged, ~regular | (drift > _EXACT_DRIFT)],
+        [Status.NOT_FINITE, Status.NOT_CONVERGED, Status.DEGENERATE],
+        Status.OPTIMAL,
+    )
+    return Roots(code, np.where(began_finite, residual, np.inf), u, inverse)
+
+
+def backward_error(u: Array, values: Array, jacobian: Array) -> Array:
+    """The largest |F| over the size of its terms |K| |u|. A small floor under |u| lets a root be zero."""
+    floor = 1e-4 * np.maximum(np.abs(u).max(axis=1, keepdims=True), 0.1)
+    terms = vecmat(np.abs(u) + floor, np.abs(jacobian).mT)
+    errors: Array = (np.abs(values) / (terms + np.finfo(float).tiny)).max(axis=1)
+    return errors
+
+
+def _drift(linearize: Linearization, next_point: Array, jacobian: Array, inverse: Array) -> Array:
+    """The size of the eigenvalues of K⁻¹ (K' - K), which no choice of units changes."""
+    change = inverse @ (linearize(next_point)[1] - jacobian)
+    size: Array = np.sqrt(np.abs(np.einsum("bij,bji->b", change, change)))
+    return size
+
+
+def _is_finite(values: Array, jacobian: Array) -> Array:
+    finite: Array = np.isfinite(values).all(axis=1) & np.isfinite(jacobian).all(axis=(1, 2))
+    return finite
+
+
+def _invert(jacobian: Array) -> tuple[Array, Array]:
+    """Each K's inverse or pseudo-inverse, and whether it is regular, whatever the units of its rows and columns."""
+    identity = np.eye(jacobian.shape[1])
+    jacobian = np.where(np.isfinite(jacobian), jacobian, 0.0)
+    row_sizes = _sizes(jacobian, axis=2)
+    column_sizes = _sizes(jacobian / row_sizes, axis=1)
+    scaled = jacobian / row_sizes / column_sizes
+    regular = np.linalg.slogdet(scaled).sign != 0
+    inverse = np.linalg.inv(np.where(regular[:, None, None], scaled, identity))
+    regular &= np.linalg.norm(inverse, axis=(1, 2)) * _SINGULAR < 1
+    inverse /= column_sizes.mT
+    if not regular.all():
+        # Scaling the columns would change which solution has the least norm.
+        inverse[~regular] = np.linalg.pinv((jacobian / row_sizes)[~regular], rtol=_SINGULAR)
+    return inverse / row_sizes.mT, regular
+
+
+def _sizes(matrices: Array, axis: int) -> Array:
+    largest = np.abs(matrices).max(axis=axis, keepdims=True)
+    return np.where(largest > 0, largest, 1.0)
