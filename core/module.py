@@ -199,6 +199,16 @@ class Module:
             get_backend(self).assign(variables[path], value)
         return self
 
+    def extra_state(self) -> Mapping[str, Any]:
+        """What a fit has taught this module and its parts that is not a variable, as a record for a model file.
+
+        A layer from `as_layer` saves it along with its weights. The default is empty.
+        """
+        return {}
+
+    def load_extra_state(self, record: Mapping[str, Any]) -> None:
+        """Take on what `extra_state` gave. This may make new parts and variables, so it comes before their values."""
+
     def on_host(self, state: Mapping[str, Array] | None = None) -> Self:
         """A copy that needs no framework: its variables are NumPy arrays, with the values in `state` if given."""
         given = state or {}

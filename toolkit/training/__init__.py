@@ -5,6 +5,7 @@ from karush.toolkit.training.feed import measurement_batch
 from karush.toolkit.training.functions import FunctionProblem, Proxied
 from karush.toolkit.training.loop import IterativeSolver
 from karush.toolkit.training.networks import as_network, assign_values, current_values, holding
+from karush.toolkit.training.pooling import gather_dataset
 from karush.toolkit.training.schedules import Constant, Cosine, Linear
 from karush.toolkit.training.snapshots import restore, take_snapshot
 from karush.toolkit.training.workers import (
@@ -38,6 +39,7 @@ __all__ = [
     "current_values",
     "current_workers",
     "distributed_fit",
+    "gather_dataset",
     "holding",
     "host_values",
     "measurement_batch",
