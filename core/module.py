@@ -33,9 +33,23 @@ _BOOKKEEPING = frozenset({"_pending", "_variables", "_buffers", "_weight_matrice
 
 
 def check_layer(inputs: int, outputs: int) -> None:
-    """Refuse a dense layer that is too large, before anything is allocated for it."""
-    if inputs * outputs > MAX_LAYER_WEIGHTS or outputs > MAX_LAYER_WEIGHTS:
+    """Refuse a dense layer that is too large, before anything is allocated for it.
+
+    While a file loads, the layer also counts against `parameter_budget`. So a constructor calls this before it makes an
+    array, or runs a loop, of a size that its arguments give.
+    """
+    weights = max(inputs, 1) * max(outputs, 1)
+    if weights > MAX_LAYER_WEIGHTS:
         raise InputError(f"A layer of {inputs:,} by {outputs:,} is above the limit of {MAX_LAYER_WEIGHTS:,} weights.")
+    _spend_budget(weights)
+
+
+def _spend_budget(values: int) -> None:
+    remaining = parameter_budget.get() - values
+    # A NaN, which a forged size can give, is refused too.
+    if not remaining >= 0:
+        raise InputError("it describes a model with more parameters than it holds.")
+    parameter_budget.set(remaining)
 
 
 @attrs.frozen
@@ -227,6 +241,12 @@ class Module:
                 vars(clone).update({name: _replace_parts(value, copies) for name, value in part.attributes().items()})
         return cast(Self, copies[id(self)])
 
+    def replace_variables(self, tensors: Mapping[str, Tensor]) -> None:
+        """Hold `tensors` from now on, in place of the variables of the same names. The others stay."""
+        for path, module, name in self._slots():
+            if path in tensors:
+                module._variables[name] = tensors[path]
+
     @contextmanager
     def substituted(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         """Read `tensors` in place of the variables of the same names, within the block."""
@@ -262,9 +282,7 @@ class Module:
             is_trainable = name not in self._buffers
             value = initial(placement.random) if callable(initial) else initial
             array = np.asarray(value, placement.dtype if is_trainable else None)
-            parameter_budget.set(parameter_budget.get() - array.size)
-            if parameter_budget.get() < 0:
-                raise InputError("it describes a model with more parameters than it holds.")
+            _spend_budget(array.size)
             self._variables[name] = placement.backend.variable(array, is_trainable, placement.device)
 
     def _slots(self) -> list[tuple[str, "Module", str]]:

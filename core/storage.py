@@ -34,7 +34,8 @@ FORMAT_VERSION = 2
 MAX_JSON_BYTES = 32 * 2**20
 MAX_NESTING = 64
 
-_PARAMETERS_PER_STORED_VALUE = 4
+_PARAMETERS_PER_STORED_VALUE = 12
+"""A layer counts when it is checked and again when it is made, and an estimator keeps its unfitted model too."""
 _SPARE_PARAMETERS = 2**20
 """Loading may make this many parameter values beyond a multiple of those that the file holds."""
 _MAX_CAUSE_LENGTH = 1000
