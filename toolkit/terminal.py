@@ -15,6 +15,8 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 
 class Exit(IntEnum):
+    """The exit codes other than 0."""
+
     FAILED = 1
     BAD_INPUT = 2
     INFEASIBLE = 3
@@ -27,8 +29,8 @@ def printable(text: str) -> str:
 
 
 def show(text: object) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(str(text)).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    """Print a result."""
+    print(printable(str(text)), flush=True)
 
 
 def tell(text: object) -> None:
@@ -37,7 +39,7 @@ def tell(text: object) -> None:
 
 
 @contextmanager
-def counting(enabled: bool) -> Iterator[Callable[[int], None]]:
+def row_counter(enabled: bool) -> Iterator[Callable[[int], None]]:
     """Yields a function that shows, on a terminal, how many rows are done."""
     with Progress(
         BarColumn(),
@@ -52,24 +54,25 @@ def counting(enabled: bool) -> Iterator[Callable[[int], None]]:
 
 
 def show_table(rows: Iterable[Sequence[str]]) -> None:
+    """Print rows of text in aligned columns."""
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     show("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
 def show_json(value: Any) -> None:
-    print(json.dumps(_strict(value), indent=2))
+    print(json.dumps(_as_strict_json(value), indent=2))
 
 
-def _strict(value: Any) -> Any:
+def _as_strict_json(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
     match value:
         case dict():
-            return {str(key): _strict(each) for key, each in value.items()}
+            return {str(key): _as_strict_json(each) for key, each in value.items()}
         case list() | tuple():
-            return list(map(_strict, value))
+            return list(map(_as_strict_json, value))
         case np.ndarray() | np.generic():
-            return _strict(value.tolist())
+            return _as_strict_json(value.tolist())
         case float() if not math.isfinite(value):
             return None
     return value

@@ -14,7 +14,7 @@ from people import FAIR, people, recall_gaps
 import karush as ks
 from karush.core.workers import Workers
 from karush.estimators import ConstrainedClassifier
-from karush.toolkit.tables import reading
+from karush.toolkit.tables.files import chunk
 
 FRAME = people().drop(columns="id")
 DATA = '[data]\ntrain = "people.csv"\ntarget = "hired"\n'
@@ -94,7 +94,7 @@ def test_evaluate_gates_on_the_counted_requirement(command):
 
 
 def test_predict_keeps_rows_order_and_text_across_chunks(command, estimator, monkeypatch):
-    monkeypatch.setattr(reading, "CHUNK_CELLS", 1000)
+    monkeypatch.setattr(chunk, "CHUNK_CELLS", 1000)
     frame = FRAME.assign(remark='a "b";\n c ').rename(columns=str.upper)
     frame.to_csv("in.csv", sep=";", decimal=",", index=False, encoding="utf-8-sig")
     assert command("predict", "model.karush", "in.csv", "--output", "out.csv").code == 0
@@ -193,7 +193,7 @@ def test_a_failure_halfway_leaves_the_old_output(command, monkeypatch, failure, 
         return table["hired"]
 
     Path(name).write_text("old")
-    monkeypatch.setattr(reading, "CHUNK_CELLS", 1000)
+    monkeypatch.setattr(chunk, "CHUNK_CELLS", 1000)
     monkeypatch.setattr(ConstrainedClassifier, "predict", predict)
     before = contents()
     assert command("predict", "model.karush", "people.csv", "--output", name).code == code

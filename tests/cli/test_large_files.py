@@ -8,13 +8,17 @@ import pytest
 from people import FAIR, people, recall_gaps
 
 import karush as ks
-from karush.cli.job import check_outputs
+from karush.cli.outputs import check_outputs
 from karush.toolkit.data import lazy
-from karush.toolkit.tables import reading, table
+from karush.toolkit.tables import table
+from karush.toolkit.tables.encoding import survey
+from karush.toolkit.tables.files import chunk
 
 FRAME = people(3000).drop(columns="id").assign(count=lambda frame: frame.index % 3)
-# Each is in one late row only, and the first of them does not count.
-FRAME.loc[[2703, 2803], "job"], FRAME.loc[2903, "test"] = ["ghost", "diver"], np.nan
+# Each is in a few late rows only, and those of the first do not count.
+FRAME.loc[2703:2718:3, "job"] = "ghost"
+FRAME.loc[2803:2815:3, "job"] = "diver"
+FRAME.loc[2903, "test"] = np.nan
 DATA = '[data]\ntrain = "rows"\ntarget = "hired"\nweights = "count"\n'
 MODEL = f'[model]\nkind = "constrained"\npositive = "yes"\nsteps = 200\nsubject_to = ["{FAIR}"]\ncompare = false\n'
 
@@ -23,8 +27,8 @@ MODEL = f'[model]\nkind = "constrained"\npositive = "yes"\nsteps = 200\nsubject_
 def small_parts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(table, "PART_CELLS", 4000)
-    monkeypatch.setattr(table, "_SAMPLE", 100)
-    monkeypatch.setattr(reading, "CHUNK_CELLS", 400)
+    monkeypatch.setattr(survey, "MAX_SAMPLE_ROWS", 500)
+    monkeypatch.setattr(chunk, "CHUNK_CELLS", 400)
     monkeypatch.setattr(lazy, "BLOCK_ROWS", 1100)
 
 
@@ -52,7 +56,7 @@ def test_a_folder_is_fitted_and_counted_exactly(command, backend):
     columns = {column.name: column for column in estimator.encoder_.columns}
     assert columns["job"].levels == ["clerk", "diver", "pilot", "smith"]
     assert columns["test"].has_missing
-    assert columns["height"].mean == pytest.approx(rows["height"].mean(), abs=1.5)
+    assert columns["height"].mean == pytest.approx(rows["height"].mean(), abs=1e-4)
 
     FRAME.to_csv("rows.csv", index=False)
     assert json.loads(command("evaluate", "job.karush", "rows.csv", "--json").out)["decisions"] == found["decisions"]

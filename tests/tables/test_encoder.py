@@ -1,5 +1,6 @@
 import datetime
 
+import attrs
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -8,8 +9,8 @@ import pytest
 from scipy import sparse
 
 import karush as ks
-from karush.toolkit.tables.encoder import TableEncoder
-from karush.toolkit.tables.table import as_table
+from karush.toolkit.tables import NumberFormat, Survey, Table, TableEncoder, as_table, kind_of, plain_values
+from karush.toolkit.tables.encoding import survey
 
 COLUMNS = {
     "size": [1.0, None, 3.0, 8.0],
@@ -28,8 +29,9 @@ FRAMES = {
 }
 
 
-def fitted(columns, kinds=None, **options):
-    return TableEncoder.fit(as_table(pd.DataFrame(columns)), kinds or {}, **options)
+def fitted(columns, kinds=None, weights=None, counts=None, **options):
+    table = attrs.evolve(as_table(pd.DataFrame(columns)), weights=weights, counts=counts)
+    return TableEncoder.fit(table, kinds, **options)
 
 
 @pytest.mark.parametrize("frame", FRAMES.values(), ids=FRAMES)
@@ -63,11 +65,13 @@ def test_declared_categories_are_not_numbers():
         assert encoder.features(as_table(pd.DataFrame({"a": [9.0, 5.0]}))).tolist() == [[0, 1], [1, 0]]
 
 
-def test_identifiers_add_no_features_and_wide_columns_are_capped():
-    rows = np.arange(20_000)
-    frame = pd.DataFrame({"id": [f"u{row}" for row in rows], "shop": [f"s{row % 5000}" for row in rows]})
-    encoder = fitted(frame)
-    assert (encoder.names, encoder.features(as_table(frame)).shape) == (["shop"], (20_000, 100))
+def test_identifiers_add_no_features_and_wide_columns_share_a_limit():
+    rows = np.arange(30_000)
+    codes = {name: [f"c{row % count}" for row in rows] for name, count in (("shop", 5000), ("part", 400))}
+    frame = pd.DataFrame({"id": [f"u{row}" for row in rows], **codes})
+    with pytest.warns(UserWarning, match="'shop', values that are not among its 1,600 commonest count as one"):
+        encoder = fitted(frame)
+    assert {column.name: len(column.levels) for column in encoder.columns} == {"shop": 1600, "part": 400}
 
 
 def test_a_column_of_mostly_zeros_keeps_its_bins():
@@ -80,13 +84,17 @@ def test_a_column_of_mostly_zeros_keeps_its_bins():
     assert (abs(sizes[1:] - 500 / 15) < 10).all()
 
 
-def test_weights_count_as_repeated_rows():
+def test_counts_are_repeated_rows_and_weights_have_no_unit():
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"a": random.normal(size=200), "b": random.choice(list("xyz"), 200)})
-    weights = random.integers(0, 4, 200)
-    weighted = fitted(frame, weights=weights.astype(float), bins=8)
-    repeated = fitted(frame.loc[frame.index.repeat(weights)], bins=8)
-    np.testing.assert_allclose(weighted.features(as_table(frame)), repeated.features(as_table(frame)), atol=1e-6)
+    frame.loc[0, "b"] = "rare"
+    table, counts = as_table(frame), np.append(5, random.integers(0, 4, 199))
+    counted = fitted(frame, counts=counts.astype(float), bins=8)
+    repeated = fitted(frame.loc[frame.index.repeat(counts)], bins=8)
+    np.testing.assert_array_equal(counted.features(table), repeated.features(table))
+    light, heavy = (fitted(frame, weights=counts * unit, bins=8) for unit in (1e-3, 1e6))
+    np.testing.assert_allclose(light.features(table), heavy.features(table), atol=1e-6)
+    assert ("rare" in counted.columns[1].levels, "rare" in heavy.columns[1].levels) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -96,10 +104,20 @@ def test_weights_count_as_repeated_rows():
         ([f"A/{row}" if row % 4 == 0 else str(row) for row in range(200)], "categorical"),
         ([f"{row}.5 kg" if row % 4 == 0 else f"{row}.5" for row in range(200)], "number"),
         (["0", "1", "2"] * 20 + ["l"], "number"),
+        ([str(18 + row % 70) for row in range(3000)] + ["05"], "number"),
+        ([str(18 + row) for row in range(30)] + ["05"], "number"),
+        ([f"{row * 97:05}" for row in range(1000)], "categorical"),
+        ([10**17 + row for row in range(50)], "categorical"),
+        ([str(10**17 + row) for row in range(50)], "categorical"),
+        ([None] * 9000 + ["a note"], "categorical"),
+        (["31.01.24", "01.02.24"], "date"),
+        (["31.01.2024 10:00 UTC"], "date"),
+        (["1.2.10", "1.3.11"], "categorical"),
+        (["10.0.0.1", "192.168.1.20"], "categorical"),
     ],
 )
 def test_codes_among_numbers_are_told_from_slips(cells, kind):
-    assert as_table(pd.DataFrame({"a": cells})).kind("a") == kind
+    assert kind_of(as_table(pd.DataFrame({"a": cells})), "a") == kind
 
 
 def test_flags_match_as_numbers_and_come_back_as_flags():
@@ -129,7 +147,7 @@ def test_a_long_frame_gives_the_same_numbers_as_a_short_one():
     long = pd.DataFrame({name: values * 600 for name, values in COLUMNS.items()})
     for frame in (long, long.astype({"colour": "category"}), pl.from_pandas(long), pa.table(long)):
         np.testing.assert_array_equal(fitted(COLUMNS).matrix(as_table(frame)), MATRIX * 600)
-    mixed = as_table(pd.DataFrame({"code": ["a"] * 2400 + [7]}))
+    mixed = as_table(pd.DataFrame({"code": ["a"] * 2400 + [7] * 5}))
     assert TableEncoder.fit(mixed, {}).columns[0].levels == ["7", "a"]
 
 
@@ -141,3 +159,84 @@ def test_a_sparse_matrix_is_its_dense_array(monkeypatch, cells):
     found = TableEncoder.fit(table, {}).features(table.take(slice(30, 200)))
     np.testing.assert_allclose(found, ((dense - dense.mean(0)) / dense.std(0))[30:], atol=1e-6)
     np.testing.assert_array_equal(fitted(dense).matrix(as_table(pd.DataFrame(dense))), dense)
+
+
+def test_a_masked_cell_is_missing():
+    for dtype in (float, int):
+        hidden = np.ma.array([[1, 999], [2, 5]], dtype, mask=[[False, True], [False, False]])
+        np.testing.assert_array_equal(NumberFormat().read(as_table(hidden), "x1"), [np.nan, 5])
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.from_pandas, pa.table], ids=["pandas", "polars", "arrow"])
+def test_groups_that_differ_stay_apart(frame):
+    ids = [2**53, 2**53 + 1, None]
+    table = as_table(frame(pd.DataFrame({"id": pd.array(ids, "Int64"), "version": ["3.1", "3.10", "3.1"]})))
+    assert plain_values(table, "id").tolist() == ids
+    assert plain_values(table, "version").tolist() == ["3.1", "3.10", "3.1"]
+    assert plain_values(table, "version", known=[3.1]).tolist() == [3.1, "3.10", 3.1]
+
+
+def test_a_frame_in_float32_has_the_very_same_features():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"exact": random.normal(size=3000), "rounded": random.normal(170, 9, 3000).round(1)})
+    expected = fitted(frame[:500], bins=16).features(as_table(frame))
+    for training in (frame[:500], frame[:500].astype("float32")):
+        np.testing.assert_array_equal(fitted(training, bins=16).features(as_table(frame.astype("float32"))), expected)
+
+
+def test_a_large_offset_keeps_its_detail():
+    values = 1.7e9 + np.arange(100.0)
+    features = fitted({"at": values}).features(Table.of({"at": values}))
+    np.testing.assert_allclose(features[:, 0], (values - values.mean()) / values.std(), atol=1e-6)
+
+
+def test_no_statistic_is_a_value_that_few_rows_hold():
+    for rows in (200, 201):
+        values = np.random.default_rng(rows).lognormal(10, 1, rows)
+        (column,) = fitted({"pay": values}, bins=16).columns
+        stored = np.array([column.median, column.mean, *column.edges])
+        assert np.abs(stored[:, None] / values - 1).min() > 1e-6
+        assert column.median == pytest.approx(np.median(values), rel=0.05)
+    with pytest.warns(UserWarning, match="'bonus' is left out"):
+        assert fitted({"a": np.arange(100), "bonus": [123456.0] + [np.nan] * 99}).names == ["a"]
+
+
+def stays(gaps=0):
+    random = np.random.default_rng(0)
+    admitted = pd.Timestamp("2019-01-01") + pd.to_timedelta(random.integers(0, 1800, 300), "D")
+    nights = pd.Series(random.integers(1, 14, 300)).mask(np.arange(300) < gaps)
+    return pd.DataFrame({"left": admitted + pd.to_timedelta(nights, "D"), "came": admitted}), nights
+
+
+@pytest.mark.parametrize("gaps", [0, 20])
+def test_the_days_between_close_dates_are_an_input_of_every_form(gaps):
+    frame, nights = stays(gaps)
+    encoder, table = fitted(frame), as_table(frame)
+    assert encoder.ordinal_columns[-1] == ("left - came", ("came", "left"), False)
+    np.testing.assert_array_equal(encoder.ordinal(table)[:, -1], nights)
+    feature = encoder.features(table)[gaps:, encoder.feature_sources.index(("came", "left"))]
+    np.testing.assert_allclose(feature, (nights[gaps:] - nights.mean()) / nights.std(ddof=0), atol=1e-6)
+    np.testing.assert_array_equal(encoder.matrix(table)[:, 0], nights.fillna(0))
+    np.testing.assert_array_equal(encoder.decode(encoder.matrix(table))["left"], frame["left"].to_numpy("M8[D]"))
+
+
+def test_trees_get_numbers_with_their_gaps_and_codes():
+    encoder = fitted({name: COLUMNS[name] for name in ("size", "colour")})
+    later = as_table(pd.DataFrame({"size": [None, 2.5], "colour": ["RED", "green"]}))
+    np.testing.assert_array_equal(encoder.ordinal(later), [[2, np.nan], [3, 2.5]])
+    assert encoder.ordinal_columns == [("colour", ("colour",), True), ("size", ("size",), False)]
+
+
+def test_the_size_of_the_parts_does_not_change_the_encoder(monkeypatch):
+    monkeypatch.setattr(survey, "MAX_SAMPLE_ROWS", 300)
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"pay": random.lognormal(size=5000), "town": random.choice(["a", "b"], 5000)})
+    frame.loc[4001:4005, "town"], frame.loc[4999, "pay"], frame.loc[4998, "pay"] = "late", np.nan, 1e4
+    table = as_table(frame)
+    whole = TableEncoder.fit(table, bins=8)
+    for size in (70, 999):
+        parts = [table.take(slice(start, start + size)) for start in range(0, 5000, size)]
+        np.testing.assert_equal(TableEncoder.fit(Survey.of(parts.__iter__), bins=8).to_record(), whole.to_record())
+    pay, town = whole.columns
+    assert (pay.mean, pay.scale) == pytest.approx((frame["pay"].mean(), frame["pay"].std(ddof=0)), rel=1e-5)
+    assert (pay.has_missing, town.levels) == (True, ["a", "b", "late"])

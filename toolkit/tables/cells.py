@@ -1,106 +1,78 @@
-"""What the text in one cell says, as people and spreadsheets spell it."""
+"""When two cells are the same value: the spelling of a cell, and the differences that a reader ignores."""
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable
-from datetime import UTC, date, datetime
+from datetime import date
 from numbers import Real
-from typing import Any
 
-from dateutil import parser
+import numpy as np
 
-NO_VALUE = frozenset(["", "?", "-", "na", "n/a", "nan", "none", "null", "#n/a"])
+MISSING_MARKS = frozenset(["", "?", "-", ".", "na", "n/a", "nan", "nat", "none", "null", "#n/a", "<na>"])
 """A missing number or date. A category is missing only if it is empty, since "NA" may be Namibia."""
 
-_NUMBER = re.compile(r"(?P<sign>[-+]?)[$€£¥]? ?(?P<digits>[\d.,' ]*\d\.?)(?P<power>e[-+]?\d+)? ?(?P<unit>[$€£¥%]?)")
-_DIGITS = {
-    ".": re.compile(r"(\d*|[1-9]\d{0,2}([,' ]\d{3})+)(\.\d*)?"),
-    ",": re.compile(r"(\d*|[1-9]\d{0,2}([.' ]\d{3})+)(,\d+)?"),
-}
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_YEAR_FIRST = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?(?!\d)")
-_YEAR_LAST = re.compile(r"\d\d?([-/.]\d\d?[-/.]\d{4}|/\d\d?/\d\d)(?!\d)")
-_NAMED_MONTH = re.compile(rf"(\d\d?[- ]{_MONTH}[- ,]+(\d\d){{1,2}}|{_MONTH} \d\d?,? \d{{4}})(?!\d)")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_LONGEST = 64
+# Tools add a fraction of zeros to a whole number, and midnight to a date.
+_PADDED = re.compile(r"(-?\d+)\.0+|(\d{4}-\d\d-\d\d)[T ]00:00:00(?:\.0+)?")
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_FRACTION = re.compile(r"-?[0-9]+\.[0-9]+")
+_BOOLEANS = {"true": True, "false": False}
+_FLAG_ALIASES = {"true": "1", "false": "0", "1": "true", "0": "false"}
 
 
 def fold(text: str) -> str:
-    """Text without the differences that a reader ignores: letter case, spacing, Unicode form, a last full stop."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("\0", " ").split()).removesuffix(".")
+    """Text without the differences that a reader ignores: letter case, spacing, Unicode form, a last full stop.
+
+    Example:
+        >>> fold("  New  YORK.")
+        'new york'
+    """
+    words = unicodedata.normalize("NFKC", text).casefold().replace("\0", " ").split()
+    return " ".join(words).removesuffix(".")
 
 
-def spelling(value: Any) -> str:
-    """Any cell as text, so that 12, 12.0 and "12.0" are one category. A missing one is empty."""
-    if value is None or (isinstance(value, Real | date) and value != value):
+def spelling(value: object) -> str:
+    """Any cell as text, so that a value is the same category in every kind of file. A missing one is empty.
+
+    Example:
+        >>> [spelling(cell) for cell in (12, 12.0, " 12.0", None, "3.10")]
+        ['12', '12', '12', '', '3.10']
+    """
+    if not isinstance(value, str) and is_null(value):
         return ""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
+    text = str(value).strip()
+    padded = _PADDED.fullmatch(text)
+    return (padded[1] or padded[2]) if padded else text
 
 
-def plain_value(text: str) -> Any:
-    """The boolean or plain number that a `spelling` stands for, None if it is empty, or else the text itself."""
-    if re.fullmatch(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?", text):
-        return float(text) if "." in text else int(text)
-    return {"": None, "true": True, "false": False}.get(text.lower(), text)
+def is_null(value: object) -> bool:
+    """Whether this is None, NaN or NaT."""
+    return value is None or (isinstance(value, Real | date | np.datetime64) and bool(value != value))
 
 
-def aliases(key: str) -> list[str]:
-    """Other spellings of a folded category: a flag as a number, or a code that lost its leading zeros."""
-    flags = {"true": "1", "false": "0", "1": "true", "0": "false"}
-    return [flags[key]] if key in flags else [key.lstrip("0")] if key.isdigit() and key.strip("0") else []
+def is_missing_number(value: object) -> bool:
+    """Whether this cell is a gap in a column of numbers or dates."""
+    if isinstance(value, str):
+        return value.strip().lower() in MISSING_MARKS
+    return is_null(value)
 
 
-def is_code(text: str) -> bool:
-    """Whether these digits would lose something as a number: leading zeros, or precision."""
-    return text.isdigit() and (len(text) > 15 or (len(text) > 1 and text[0] == "0"))
+def plain_value(text: str) -> str | int | float | bool | None:
+    """The boolean or number that a `spelling` stands for, None if it is empty, or else the text itself.
+
+    A number must spell back the same, or "3.10" would become the group "3.1".
+    """
+    if not text:
+        return None
+    if _WHOLE_NUMBER.fullmatch(text):
+        return int(text)
+    if _FRACTION.fullmatch(text) and str(float(text)) == text:
+        return float(text)
+    return _BOOLEANS.get(text.lower(), text)
 
 
-def mostly_readable(texts: Counter[str], read: Callable[[str], dict[str, float]]) -> bool:
-    """Whether the cells that `read` cannot read look like slips. Otherwise the column holds codes."""
-    odd = Counter({text: count for text, count in texts.items() if not read(text)})
-    is_scale = len(texts) <= 12 and min(odd.values(), default=0) >= 5  # 0, 1, 2, 3+
-    is_register = len(odd) > 20 and all(text.isdigit() or text in odd for text in texts)  # 113803, A/5 21171
-    return odd.total() < 0.4 * texts.total() and not is_scale and not is_register
-
-
-def read_number(text: str) -> dict[str, float]:
-    """The value of folded text under each decimal mark that it fits. A time of day is in hours."""
-    if clock := re.fullmatch(r"(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?", text):
-        return dict.fromkeys(_DIGITS, int(clock[1]) + int(clock[2]) / 60 + float(clock[3] or 0) / 3600)
-    text = text.replace("\N{MINUS SIGN}", "-")
-    if accountants := re.fullmatch(r"\((.+)\)|(.+)-", text):
-        text = f"-{accountants[1] or accountants[2]}"
-    if len(text) > _LONGEST or not (parts := _NUMBER.fullmatch(text)):
-        return {}
-    readings = {}
-    for mark, pattern in _DIGITS.items():
-        if pattern.fullmatch(parts["digits"]):
-            digits = re.sub(rf"[^\d{mark}]", "", parts["digits"]).replace(",", ".")
-            readings[mark] = float(f"{parts['sign']}{digits}{parts['power'] or ''}") / (
-                100 if parts["unit"] == "%" else 1
-            )
-    return readings
-
-
-def read_date(text: str) -> dict[str, float]:
-    """The days since 1970 of folded text, under each of "day" first and "month" first that it fits."""
-    if len(text) > _LONGEST:
-        return {}
-    try:
-        if _YEAR_LAST.match(text):
-            first, second = map(int, re.findall(r"\d+", text)[:2])
-            orders = [order for order, month in (("day", second), ("month", first)) if 1 <= month <= 12]
-            return {order: days(parser.parse(text, dayfirst=order == "day")) for order in orders}
-        if _YEAR_FIRST.match(text) or _NAMED_MONTH.match(text):
-            return dict.fromkeys(("day", "month"), days(parser.parse(text.upper())))
-    except (ValueError, OverflowError):
-        pass
-    return {}
-
-
-def days(moment: date) -> float:
-    """Days since 1970. A time with no zone counts as UTC."""
-    if not isinstance(moment, datetime):
-        moment = datetime(moment.year, moment.month, moment.day)
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds() / 86400
+def alias_of(key: str) -> str | None:
+    """What a spreadsheet may turn a folded category into: a flag as a number, or a code without its leading zeros."""
+    if key in _FLAG_ALIASES:
+        return _FLAG_ALIASES[key]
+    if key.isdigit() and key.startswith("0"):
+        return key.lstrip("0") or None
+    return None

@@ -1,8 +1,9 @@
-"""Columns that are held in less room than an array of their cells."""
+"""Columns that take less room than an array of their cells: dictionary-coded text, and sparse numbers."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, Self
+from itertools import pairwise
+from typing import Any, ClassVar, Self, TypeAlias
 
 import attrs
 import numpy as np
@@ -14,7 +15,7 @@ from karush.toolkit.data.lazy import Lazy, Where
 
 
 @attrs.frozen(eq=False)
-class Coded:
+class CodedText:
     """Text as each row's position among the distinct `values`, so that no Python object is made for a row."""
 
     values: Array
@@ -22,65 +23,79 @@ class Coded:
     dtype: ClassVar["np.dtype[Any]"] = np.dtype(object)
 
     @classmethod
-    def of(cls, column: Any) -> Self | None:
-        """From an Arrow column. None unless it holds text."""
-        column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-        coded = column.dictionary_encode()
-        values = np.fromiter([*coded.dictionary.to_pylist(), None], object)
-        codes = coded.indices.cast(pa.int32()).fill_null(len(values) - 1) if coded.null_count else coded.indices
-        return cls(values, codes.to_numpy()) if isinstance(values[0], str) else None
+    def from_arrow(cls, column: pa.Array | pa.ChunkedArray) -> Self:
+        if isinstance(column, pa.ChunkedArray):
+            column = column.combine_chunks()
+        encoded = column.dictionary_encode()
+        values = np.fromiter([*encoded.dictionary.to_pylist(), None], object)
+        codes = encoded.indices.cast(pa.int32()).fill_null(len(values) - 1)
+        return cls(values, codes.to_numpy())
 
-    def __getitem__(self, rows: Array | slice) -> "Coded":
-        return Coded(self.values, self.codes[rows])
+    def __getitem__(self, rows: Array | slice) -> "CodedText":
+        return CodedText(self.values, self.codes[rows])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.values[self.codes], dtype)
 
-    def distinct(self) -> tuple[Array, Array]:
-        """The values that some row has, and each row's position among them."""
-        used = np.bincount(self.codes, minlength=len(self.values)) > 0
-        return self.values[used], (np.cumsum(used) - 1)[self.codes]
+
+TableColumn: TypeAlias = Array | CodedText | Lazy
 
 
-def distinct(column: Any) -> tuple[Array, Array]:
-    """The values in any column, and each row's position among them."""
-    if isinstance(column, Coded):
-        return column.distinct()
-    if column.dtype.kind != "O":
-        values = np.unique(column := np.asarray(column))
-        return values, np.searchsorted(values, column)
-    seen: dict[Any, int] = {}
-    codes = dictionary_codes(column, seen)
-    return np.fromiter(seen, object), codes
+def distinct(column: TableColumn) -> tuple[Array, Array]:
+    """The values that some row has, and each row's position among them."""
+    if isinstance(column, CodedText):
+        is_used = np.bincount(column.codes, minlength=len(column.values)) > 0
+        new_codes = np.cumsum(is_used) - 1
+        return column.values[is_used], new_codes[column.codes]
+    cells = np.asarray(column)
+    if cells.dtype.kind != "O":
+        values = np.unique(cells)
+        return values, np.searchsorted(values, cells)
+    dictionary: dict[Any, int] = {}
+    codes = dictionary_codes(cells, dictionary)
+    return np.fromiter(dictionary, object), codes
 
 
-def concatenate(columns: Sequence[Any]) -> Any:
-    if not all(isinstance(column, Coded) for column in columns):
-        # NumPy would turn a date beside other objects into a count of nanoseconds.
-        is_mixed = any(column.dtype.kind == "O" for column in columns)
-        return np.concatenate(
-            [each.astype("M8[us]") if is_mixed and each.dtype.kind == "M" else each for each in columns]
-        )
-    parts = [column.distinct() for column in columns]
-    values, places = distinct(np.concatenate([own for own, _ in parts]))
-    starts = np.cumsum([0, *(len(own) for own, _ in parts[:-1])])
-    return Coded(
-        values, np.concatenate([places[start + codes] for start, (_, codes) in zip(starts, parts, strict=True)])
-    )
+def concatenate(columns: Sequence[TableColumn]) -> TableColumn:
+    """One column after another. Where their types differ, each cell keeps its own."""
+    if all(isinstance(column, CodedText) for column in columns):
+        return _concatenate_text(columns)
+    arrays = [np.asarray(column) for column in columns]
+    if len({array.dtype.kind for array in arrays}) > 1:
+        arrays = [as_objects(array) for array in arrays]
+    return np.concatenate(arrays)
+
+
+def as_objects(array: Array) -> Array:
+    # NumPy would turn a time in nanoseconds into an integer.
+    return (array.astype("datetime64[us]") if array.dtype.kind == "M" else array).astype(object)
+
+
+def _concatenate_text(columns: Sequence[TableColumn]) -> CodedText:
+    dictionary: dict[Any, int] = {}
+    codes = []
+    for column in columns:
+        values, positions = distinct(column)
+        codes.append(dictionary_codes(values, dictionary)[positions])
+    return CodedText(np.fromiter(dictionary, object), np.concatenate(codes))
 
 
 def sparse_columns(matrix: Any) -> list[Lazy]:
     """The columns of a SciPy matrix in CSC form, whose zeros are filled in only for the rows that are read."""
-    matrix = matrix if matrix.has_canonical_format else matrix.tocoo().tocsc()
-    spans = map(slice, matrix.indptr[:-1].tolist(), matrix.indptr[1:].tolist())
+    if not matrix.has_canonical_format:
+        matrix = matrix.tocoo().tocsc()
     rows = matrix.shape[0]
-    return [Lazy((rows,), matrix.dtype, partial(_filled, matrix.indices[at], matrix.data[at], rows)) for at in spans]
+    columns = []
+    for start, stop in pairwise(matrix.indptr.tolist()):
+        read = partial(_read_sparse, matrix.indices[start:stop], matrix.data[start:stop], rows)
+        columns.append(Lazy((rows,), matrix.dtype, read))
+    return columns
 
 
-def _filled(places: Array, values: Array, rows: int, where: Where) -> Array:
+def _read_sparse(indices: Array, values: Array, rows: int, where: Where) -> Array:
     if not isinstance(where, slice):
-        return np.asarray(_filled(places, values, rows, slice(0, rows))[where])
-    first, last = places.searchsorted((where.start, where.stop))
+        return np.asarray(_read_sparse(indices, values, rows, slice(0, rows))[where])
+    first, last = indices.searchsorted((where.start, where.stop))
     column = np.zeros(where.stop - where.start, values.dtype)
-    column[places[first:last] - where.start] = values[first:last]
+    column[indices[first:last] - where.start] = values[first:last]
     return column

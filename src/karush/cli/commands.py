@@ -26,7 +26,7 @@ app = typer.Typer(
 Backend = Annotated[str | None, Option(metavar="NAME", help="torch or tensorflow.")]
 Model = Annotated[Path, Argument(help="A model that `karush fit` or an estimator saved.")]
 Data = Annotated[
-    Path, Argument(help="A CSV or Parquet file, or a folder of Parquet files. Columns are matched by name.")
+    Path, Argument(help="A CSV, .xlsx or Parquet file, or a folder of Parquet files. Columns are matched by name.")
 ]
 Output = Annotated[Path | None, Option(help="A .csv or .parquet file. The default is CSV on standard output.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -59,8 +59,10 @@ def predict(
 ) -> None:
     """Copy a table with a column of predictions added, a chunk of rows at a time."""
     from karush.cli import using
+    from karush.toolkit.tables import Notation
 
-    using.predict(using.Source.open(model, backend, data, decimal, date_order), output, column, details, json)
+    notation = Notation(decimal, date_order)
+    using.predict(model, data, notation, backend=backend, output=output, column=column, details=details, as_json=json)
 
 
 @app.command()
@@ -69,6 +71,12 @@ def evaluate(
     data: Data,
     report: Annotated[Path | None, Option(help="An HTML page to write.")] = None,
     target: Annotated[str | None, Option(metavar="NAME", help="The label column, if not the one in the fit.")] = None,
+    weights: Annotated[
+        str | None, Option(metavar="NAME", help='A column of how much each row matters. "" drops that of the fit.')
+    ] = None,
+    counts: Annotated[
+        str | None, Option(metavar="NAME", help='A column of how many rows each stands for. "" drops that of the fit.')
+    ] = None,
     backend: Backend = None,
     decimal: Decimal = None,
     date_order: DateOrder = None,
@@ -76,8 +84,11 @@ def evaluate(
 ) -> None:
     """Count a model's requirements on labelled rows. Exits with 4 if one fails, so it can gate a release."""
     from karush.cli import using
+    from karush.toolkit.tables import Notation
 
-    raise typer.Exit(using.evaluate(using.Source.open(model, backend, data, decimal, date_order), target, report, json))
+    notation = Notation(decimal, date_order)
+    roles = {"target": target, "weights": weights, "counts": counts}
+    raise typer.Exit(using.evaluate(model, data, notation, backend=backend, roles=roles, page=report, as_json=json))
 
 
 @app.command()
@@ -93,7 +104,7 @@ def sample(
     """Draw new rows, with their labels, from a DIGLM."""
     from karush.cli import using
 
-    using.sample(model, backend, rows, output, seed, offset, json)
+    using.sample(model, rows, backend=backend, output=output, seed=seed, offset=offset, as_json=json)
 
 
 @app.command()
@@ -121,21 +132,22 @@ def plugins(json: Json = False) -> None:
     for provider in registry.providers():
         source = {"provider": provider.name, "version": provider.version}
         for spec in provider.specs:
-            rows.append({"kind": spec.kind, "name": spec.name, **source, "summary": spec.summary})
-            rows[-1]["unavailable"] = provider.obstacle(spec) or ""
+            obstacle = provider.obstacle(spec) or ""
+            rows.append(
+                {"kind": spec.kind, "name": spec.name, **source, "summary": spec.summary, "unavailable": obstacle}
+            )
         if provider.failure:
             cause = f"The plugin failed to load: {provider.failure!r}"
             rows.append({"kind": "", "name": "", **source, "summary": "", "unavailable": cause})
     rows.sort(key=lambda row: (*KINDS, "").index(row["kind"]))
     if json:
         show_json(rows)
-    else:
-        table = [[*list(row.values())[:4], _remark(row["summary"], row["unavailable"])] for row in rows]
-        show_table([["kind", "name", "provider", "version", "summary"], *table])
-
-
-def _remark(summary: str, obstacle: str) -> str:
-    return f"UNAVAILABLE. {obstacle}" if obstacle else summary
+        return
+    table = [["kind", "name", "provider", "version", "summary"]]
+    for row in rows:
+        remark = f"UNAVAILABLE. {row['unavailable']}" if row["unavailable"] else row["summary"]
+        table.append([row["kind"], row["name"], row["provider"], row["version"], remark])
+    show_table(table)
 
 
 @app.command()

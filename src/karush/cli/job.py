@@ -1,43 +1,57 @@
-"""The job file of `karush fit`."""
+"""The job file of `karush fit`: TOML with a few keys at the top, and the tables [data] and [model]."""
 
 import tomllib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import attrs
 
 from karush.core.errors import InputError, check_choice, check_options
-from karush.toolkit.tables.reading import is_parquet
-from karush.toolkit.tables.table import Notation
+from karush.toolkit.tables import Notation
 
 Section = TypeVar("Section")
 
+MODEL_KINDS = ("constrained", "diglm")
 
-def _typed(kind: type, name: str, default: Any = None) -> Any:
+
+def _key(kind: type, description: str, default: Any = None) -> Any:
+    """A key whose value is of this kind. The entries of a list or a table are text."""
+
     def check(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-        entries = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        if value is not None and not (isinstance(value, kind) and all(isinstance(each, str) for each in entries)):
-            raise InputError(f"{field.name} must be {name}, but got {value!r}.")
+        if value is not None and not (isinstance(value, kind) and _holds_only_text(value)):
+            raise InputError(f"{field.name} must be {description}, but got {value!r}.")
 
     return attrs.field(default=default, validator=check)
 
 
+def _holds_only_text(value: object) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return not isinstance(value, list) or all(isinstance(entry, str) for entry in value)
+
+
 @attrs.frozen(kw_only=True)
-class Data:
-    train: str = _typed(str, "a path", attrs.NOTHING)
-    target: str = _typed(str, "a column's name", attrs.NOTHING)
-    test: str | None = _typed(str, "a path")
-    drop: list[str] = _typed(list, "a list of column names", attrs.Factory(list))
-    weights: str | None = _typed(str, "a column's name")
-    offset: str | None = _typed(str, "a column's name")
-    columns: dict[str, str] | None = _typed(dict, "a table of names and kinds")
-    decimal: str | None = _typed(str, "text")
-    date_order: str | None = _typed(str, "text")
+class DataSection:
+    train: str = _key(str, "a path", attrs.NOTHING)
+    target: str = _key(str, "a column's name", attrs.NOTHING)
+    test: str | None = _key(str, "a path")
+    drop: list[str] = _key(list, "a list of column names", attrs.Factory(list))
+    weights: str | None = _key(str, "a column's name")
+    counts: str | None = _key(str, "a column's name")
+    offset: str | None = _key(str, "a column's name")
+    columns: dict[str, str] | None = _key(dict, "a table of names and kinds")
+    decimal: str | None = _key(str, "text")
+    date_order: str | None = _key(str, "text")
+
+    def __attrs_post_init__(self) -> None:
+        if len(set(self.roles.values())) < len(self.roles):
+            raise InputError(f"target, weights and counts must be different columns, but got {self.roles}.")
 
     @property
     def roles(self) -> dict[str, str]:
-        return {"target": self.target} | ({"weights": self.weights} if self.weights else {})
+        """The columns that are no features, by their role."""
+        names = {"target": self.target, "weights": self.weights, "counts": self.counts}
+        return {role: name for role, name in names.items() if name is not None}
 
     def notation(self) -> Notation:
         return Notation(self.decimal, self.date_order)
@@ -45,52 +59,36 @@ class Data:
 
 @attrs.frozen(kw_only=True)
 class Job:
-    data: Data
+    data: DataSection
     model: dict[str, Any]
-    output: str | None = _typed(str, "a path")
-    report: str | None = _typed(str, "a path")
-    backend: str | None = _typed(str, "a name")
+    """The key "kind", and the estimator's arguments."""
+    output: str | None = _key(str, "a path")
+    report: str | None = _key(str, "a path")
+    backend: str | None = _key(str, "a name")
 
 
 def read_job(path: Path) -> Job:
     try:
-        job = _section(Job, "the file", tomllib.loads(path.read_text(encoding="utf-8-sig")))
-        return attrs.evolve(job, data=_section(Data, "[data]", job.data), model=_model(job.model))
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot use {path}: {getattr(error, 'strerror', error)}") from error
+        job = _read_section(Job, "the file", tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        _check_model(job.model)
+        return attrs.evolve(job, data=_read_section(DataSection, "[data]", job.data))
+    except OSError as error:
+        raise InputError(f"Cannot use {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"Cannot use {path}: {error}") from error
 
 
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
-    """Refuse, before any work, a file that cannot be written or that would replace another one of the command."""
-    taken = [path for path in inputs if path]
-    for path in filter(None, outputs):
-        if not path.resolve().parent.is_dir() or path.is_dir():
-            raise InputError(f"Cannot write {path}: it must be a file in a folder that exists.")
-        for other in taken:
-            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
-                raise InputError(f"Writing {path} would overwrite {other}, which this command also uses.")
-            if is_parquet(path) and path.resolve().is_relative_to(other.resolve()):
-                raise InputError(f"Writing {path} would add to the rows of {other}, which this command reads.")
-        taken.append(path)
-
-
-def check_page(path: Path | None) -> None:
-    if path and path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"A report is an HTML page, so its name must end in .html, but got {path}.")
-
-
-def _section(record: type[Section], name: str, table: Any) -> Section:
+def _read_section(section_type: type[Section], name: str, table: Any) -> Section:
     if not isinstance(table, dict):
         raise InputError(f"{name} must be a table, but got {table!r}.")
-    check_options(record, table)
-    for field in attrs.fields(record):  # type: ignore[arg-type]
+    check_options(section_type, table)
+    for field in attrs.fields(section_type):  # type: ignore[arg-type]
         if field.default is attrs.NOTHING and field.name not in table:
             raise InputError(f"{name} needs the key {field.name!r}.")
-    return record(**table)
+    return section_type(**table)
 
 
-def _model(table: Any) -> dict[str, Any]:
+def _check_model(table: Any) -> None:
     if not isinstance(table, dict) or "kind" not in table:
         raise InputError("[model] needs the key 'kind', which is 'constrained' or 'diglm'.")
-    check_choice("kind of model", table["kind"], ("constrained", "diglm"))
-    return table
+    check_choice("kind of model", table["kind"], MODEL_KINDS)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
@@ -13,20 +12,26 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.storage import Record
 from karush.estimators import wrapping
-from karush.estimators.base import Labelled, TableEstimator, classes_of, gathered
+from karush.estimators.base import TableClassifier, TableEstimator
+from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
 from karush.plugins.models.mlp import MLP
 from karush.report import ClassifierAssessment, group_rates
-from karush.toolkit.data import lazy
-from karush.toolkit.data.spool import viewed
-from karush.toolkit.tables import cells
-from karush.toolkit.tables.columns import distinct_values, plain_values
-from karush.toolkit.tables.encoder import TableEncoder
-from karush.toolkit.tables.table import Table, without_columns
+from karush.toolkit.data import map_widening
+from karush.toolkit.tables import (
+    Survey,
+    Table,
+    TableEncoder,
+    distinct_values,
+    fold,
+    plain_values,
+    spelling,
+    without_columns,
+)
 
 _SAME_FOR_EITHER_LABEL = {"error", "accuracy", "churn", "wins", "losses"}
 
 
-class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[misc]
+class ConstrainedClassifier(TableClassifier):
     """Fits a classifier whose decisions meet `subject_to` on the training rows, or raises `InfeasibleError`.
 
     It has `decision_probability` and no `predict_proba`, because it estimates no class probability.
@@ -127,7 +132,7 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
         found: rates.Certificate = self.model_.certify(**self._given(X, y, sample_weight), confidence=confidence)
         return found
 
-    def assess_parts(self, parts: Iterable[Labelled], title: str) -> ClassifierAssessment:
+    def assess_parts(self, parts: Iterable[LabelledRows], title: str) -> ClassifierAssessment:
         rows = self._arguments(parts)
         verdict, decisions, certify = self.model_.examine(rates.Dataset(**rows))
         if len(decisions) < len(rows["y"]):
@@ -156,15 +161,19 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
             loaded.estimator = loaded.estimator_ = architecture
         return loaded
 
-    def _fit(self, survey: Labelled, parts: Iterable[Labelled]) -> None:
-        problem, seed = self.problem, self._seed()
-        self.classes_ = classes_of(survey.counted_labels)
-        self.groups_ = self._named_groups(problem)
-        self._note_groups(survey.table)
-        self.encoder_ = self._fit_encoder(survey.table, survey.weights)
+    @property
+    def _trains_network(self) -> bool:
+        return self.estimator is None
 
-        def noted() -> Iterator[Labelled]:
-            for part in parts:
+    def _fit(self, rows: TrainingRows) -> None:
+        problem, seed = self.problem, self._seed()
+        self.classes_ = rows.classes()
+        self.groups_ = self._named_groups(problem)
+        self._note_groups(rows.survey.sample)
+        self.encoder_ = self._fit_encoder(rows.survey)
+
+        def noted() -> Iterator[LabelledRows]:
+            for part in rows.parts():
                 self._note_groups(part.table)
                 yield part
 
@@ -197,13 +206,13 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
     def _groups(self, table: Table, names: Sequence[str]) -> dict[str, Array]:
         return {name: plain_values(table, name, self.groups_[name]) for name in names}
 
-    def _fit_encoder(self, table: Table, weights: Array | None) -> TableEncoder | None:
+    def _fit_encoder(self, survey: Survey) -> TableEncoder | None:
         if isinstance(self.estimator, Pipeline | FrozenEstimator):
             return None
-        kinds = {table.name(name): kind for name, kind in (self.columns or {}).items()}
-        table = table.without(() if self.use_groups else self.groups_)
-        kinds = {name: kind for name, kind in kinds.items() if name in table.columns}
-        return TableEncoder.fit(table, kinds, weights, self.bins if self.estimator is None else 0)
+        kinds = {survey.sample.name(name): kind for name, kind in (self.columns or {}).items()}
+        survey = survey.without(() if self.use_groups else self.groups_)
+        kinds = {name: kind for name, kind in kinds.items() if name in survey.sample.columns}
+        return TableEncoder.fit(survey, kinds, bins=self.bins if self.estimator is None else 0)
 
     def _features(self, table: Table, X: Any) -> Any:
         """A pipeline or a frozen estimator has its own encoding, so it gets the columns as they came."""
@@ -236,12 +245,8 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
         if self.positive is None:
             either = len(labels) == 2 and {rate.kind for rate in self.problem.rates} <= _SAME_FOR_EITHER_LABEL
             return labels[1] if either and problem.rates else None
-        spelt = {cells.fold(cells.spelling(label)): label for label in labels}
-        return (
-            self.positive
-            if self.positive in labels
-            else spelt.get(cells.fold(cells.spelling(self.positive)), self.positive)
-        )
+        spelt = {fold(spelling(label)): label for label in labels}
+        return self.positive if self.positive in labels else spelt.get(fold(spelling(self.positive)), self.positive)
 
     def _apply(self, method: str, X: Any) -> Array:
         def apply(table: Table) -> Array:
@@ -251,26 +256,27 @@ class ConstrainedClassifier(ClassifierMixin, TableEstimator):  # type: ignore[mi
         table = self._table(X)
         return self._by_blocks(apply, table) if self.encoder_ else apply(table)
 
-    def _parts(self, rows: Labelled) -> Iterable[Labelled]:
+    def _parts(self, rows: LabelledRows) -> Iterable[LabelledRows]:
         """An outside estimator takes all of its rows at once."""
         return rows.parts() if self.estimator is None else [rows]
 
     def _given(self, X: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
-        return self._arguments(self._parts(self._labelled(X, y, sample_weight)))
+        return self._arguments(self._labelled_parts(X, y, sample_weight, None))
 
-    def _arguments(self, parts: Iterable[Labelled]) -> dict[str, Any]:
+    def _arguments(self, parts: Iterable[LabelledRows]) -> dict[str, Any]:
         """The rows as `rates.fit` takes them. Many rows are kept compact, and become one-hot as they are read."""
         encoder = self.encoder_ if self.estimator is None else None
-        rows = gathered(
+        rows = gather_parts(
             {
                 "x": encoder.compact(part.table) if encoder else self._features(part.table, part.given),
-                "y": plain_values(Table({"y": part.y}, part.table.places), "y", self.classes_.tolist()),
+                "y": plain_values(part.labels, "y", self.classes_.tolist()),
                 "groups": self._groups(part.table, list(self.groups_)),
-                "weights": part.weights,
+                "weights": None
+                if part.table.weights is None and part.table.counts is None
+                else part.table.row_masses(),
             }
             for part in parts
         )
         if encoder:
-            is_large = len(rows["x"]) * encoder.width * rows["x"].dtype.itemsize > lazy.MAX_BYTES
-            rows["x"] = lazy.lazily(encoder.expand, viewed(rows["x"]) if is_large else rows["x"])
+            rows["x"] = map_widening(encoder.expand, rows["x"])
         return {**rows, "groups": rows["groups"] or {}}

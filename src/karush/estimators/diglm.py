@@ -1,34 +1,38 @@
-"""DIGLMs for raw tables: they predict, sample and abstain."""
+"""DIGLMs for raw tables: one model of p(y | x) and p(x), which predicts, samples and abstains."""
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from karush.core.arrays import Array
-from karush.core.errors import unknown
-from karush.estimators.base import Labelled, TableEstimator, classes_of, gathered
+from karush.estimators.base import TableClassifier, TableEstimator
+from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
 from karush.plugins.flows.tabular.spline_flow import SplineFlow
 from karush.plugins.models.diglm import DIGLM
 from karush.report import DensityAssessment
-from karush.toolkit.tables.columns import distinct_values
-from karush.toolkit.tables.encoder import TableEncoder
-from karush.toolkit.tables.table import Table
+from karush.toolkit.data import Dataset
+from karush.toolkit.tables import Category, NumberFormat, Table, TableEncoder
+from karush.toolkit.tables.frames import EXACT_FLOAT_LIMIT
+
+_ROWS_TO_FIND_COMMON_LEVELS = 20_000
+_MIN_SHARE_OF_COMMON_LEVEL = 0.005
+"""A file of format version 1 has no counts. A level that its flow draws less often than this may be one row's."""
 
 
-class _DIGLMEstimator(TableEstimator):
-    """Arguments that both estimators take.
+class DIGLMEstimator(TableEstimator):
+    """What both DIGLM estimators share. A missing label marks an unlabelled row.
 
     Args:
         family: A registered GLM family, or an instance of one.
         offset: The column of X that is added to the linear predictor. It is no feature.
         columns: Kinds by name, where the values mislead: "date", "categorical", or a flow's kind of numeric column.
 
-    The others are those of `SplineFlow`, `DIGLM` and its `fit`. A missing label marks an unlabelled row.
+    The other arguments are those of `SplineFlow`, `DIGLM` and its `fit`.
     """
 
     encoder_: TableEncoder
@@ -53,15 +57,26 @@ class _DIGLMEstimator(TableEstimator):
         backend: str | None = None,
         random_state: Any = 0,
     ) -> None:
-        self.family, self.link, self.density_weight = family, link, density_weight
-        self.layers, self.layer, self.bins, self.hidden = layers, layer, bins, hidden
-        self.penalty, self.columns, self.offset = penalty, columns, offset
-        self.steps, self.batch_size, self.optimizer, self.validation = steps, batch_size, optimizer, validation
-        self.backend, self.random_state = backend, random_state
+        self.family = family
+        self.link = link
+        self.density_weight = density_weight
+        self.penalty = penalty
+        self.layers = layers
+        self.layer = layer
+        self.bins = bins
+        self.hidden = hidden
+        self.columns = columns
+        self.offset = offset
+        self.steps = steps
+        self.batch_size = batch_size
+        self.optimizer = optimizer
+        self.validation = validation
+        self.backend = backend
+        self.random_state = random_state
 
     @property
     def needed_columns(self) -> list[str]:
-        return [*super().needed_columns, *([self.offset] if self.offset else [])]
+        return [*super().needed_columns, *self._offset_columns]
 
     def score_samples(self, X: Any) -> Array:
         """log p(x) for each row, in the units of its columns."""
@@ -74,40 +89,89 @@ class _DIGLMEstimator(TableEstimator):
     def sample(
         self, rows: int, *, offset: float | None = None, random_state: int | None = None
     ) -> tuple[dict[str, Array], Array]:
-        """New rows as named columns, which any data frame takes, and their labels."""
+        """Draw new rows. A category that only a few training rows held comes out as "(other)".
+
+        Args:
+            rows: How many.
+            offset: The offset of every row, for a model that was fitted with one.
+            random_state: Makes the rows the same each time.
+
+        Returns:
+            Named columns of the shape (rows,), which any data frame takes, and their labels.
+        """
         check_is_fitted(self)
         x, y = self.model_.sample(rows, offset=offset, seed=random_state)
-        columns = self.encoder_.decode(x)
-        if self.offset:
-            columns[self.offset] = np.full(rows, offset)
+        columns = self._shown_encoder.decode(x)
+        for name in self._offset_columns:
+            columns[name] = np.full(rows, offset)
         return columns, self._decode_labels(y)
 
-    def assess_parts(self, parts: Iterable[Labelled], title: str) -> DensityAssessment:
-        return DensityAssessment.of(title, self.model_, self.encoder_, **self._arguments(parts))
+    def assess_parts(self, parts: Iterable[LabelledRows], title: str) -> DensityAssessment:
+        rows = self._arguments(parts)
+        weights = Dataset(rows["x"], weights=rows["weights"], counts=rows["counts"]).total_weights
+        encoder = self._shown_encoder
+        return DensityAssessment.of(title, self.model_, encoder, rows["x"], rows["y"], rows["offset"], weights)
 
-    def _fit(self, survey: Labelled, parts: Iterable[Labelled]) -> None:
-        usual_family = self._learn_labels(survey.counted_labels)
-        table = survey.table.without([self.offset] if self.offset else [])
-        self.encoder_ = TableEncoder.fit(table, self.columns or {}, survey.weights)
+    def describe(self) -> str:
+        return f"{super().describe()}, {type(self.model_.family).__name__} family"
+
+    def _fit(self, rows: TrainingRows) -> None:
+        usual_family = self._learn_labels(rows)
+        for name in self._offset_columns:
+            self.formats_[name] = NumberFormat.fit(rows.survey.sample, name)[1]
+        self.encoder_ = TableEncoder.fit(rows.survey.without(self._offset_columns), self.columns)
         names, kinds = zip(*self.encoder_.layout(), strict=True)
         declared = {position: kind for position, kind in enumerate(kinds) if kind}
         flow = SplineFlow(
             len(names), self.layers, self.bins, self.hidden, columns=declared, names=names, layer=self.layer
         )
         model = DIGLM(flow, copy.deepcopy(self.family) or usual_family, link=self.link)
-        options = {
-            name: getattr(self, name)
-            for name in ("density_weight", "penalty", "steps", "batch_size", "optimizer", "validation", "backend")
-        }
-        self.model_ = model.fit(**self._arguments(parts), seed=self._seed(), **options)
+        self.model_ = model.fit(
+            **{name: values for name, values in self._arguments(rows.parts()).items() if values is not None},
+            density_weight=self.density_weight,
+            penalty=self.penalty,
+            steps=self.steps,
+            batch_size=self.batch_size,
+            optimizer=self.optimizer,
+            validation=self.validation,
+            backend=self.backend,
+            seed=self._seed(),
+        )
 
-    def _arguments(self, parts: Iterable[Labelled]) -> dict[str, Any]:
-        return gathered(
-            {**self._inputs(part.table), "y": self._encode_labels(part.y), "weights": part.weights} for part in parts
+    @property
+    def _offset_columns(self) -> list[str]:
+        return [self.offset] if self.offset else []
+
+    @property
+    def _shown_encoder(self) -> TableEncoder:
+        """The encoder for samples and reports, which show its levels."""
+        return self._encoder_without_rare_values() or self.encoder_
+
+    def _common_codes(self) -> Mapping[str, Collection[int]]:
+        x, _ = self.model_.sample(_ROWS_TO_FIND_COMMON_LEVELS, offset=0.0 if self.offset else None, seed=0)
+        positions = {name: position for position, (name, _) in enumerate(self.encoder_.layout())}
+        common = {}
+        for column in self.encoder_.columns:
+            if isinstance(column, Category):
+                shares = np.bincount(x[:, positions[column.name]].astype(int)) / len(x)
+                common[column.name] = np.flatnonzero(shares >= _MIN_SHARE_OF_COMMON_LEVEL).tolist()
+        return common
+
+    def _arguments(self, parts: Iterable[LabelledRows]) -> dict[str, Any]:
+        """The rows as `DIGLM.fit` takes them."""
+        return gather_parts(
+            {
+                **self._inputs(part.table),
+                "y": self._encode_labels(part.labels),
+                "weights": part.table.weights,
+                "counts": part.table.counts,
+            }
+            for part in parts
         )
 
     def _inputs(self, table: Table) -> dict[str, Any]:
-        return {"x": self.encoder_.matrix(table), "offset": table.numbers(self.offset) if self.offset else None}
+        offset = self.formats_.get(self.offset, NumberFormat()).read(table, self.offset) if self.offset else None
+        return {"x": self.encoder_.matrix(table), "offset": offset}
 
     def _mean(self, X: Any) -> Array:
         return self._by_blocks(lambda table: self.model_.predict(**self._inputs(table)), X)
@@ -116,55 +180,72 @@ class _DIGLMEstimator(TableEstimator):
         return {"outlier": self.is_outlier(X)} if self.model_.flow.calibration else {}
 
     @abstractmethod
-    def _learn_labels(self, y: Array) -> str:
+    def _learn_labels(self, rows: TrainingRows) -> str:
         """Take what is needed from the training labels, and name the family that suits them."""
 
     @abstractmethod
-    def _encode_labels(self, y: Array) -> Array: ...
+    def _encode_labels(self, labels: Table) -> Array:
+        """The column "y" as the numbers that the family takes, with NaN for a gap."""
 
     @abstractmethod
-    def _decode_labels(self, y: Array) -> Array: ...
+    def _decode_labels(self, y: Array) -> Array:
+        """The inverse of `_encode_labels`."""
 
 
-class DIGLMClassifier(ClassifierMixin, _DIGLMEstimator):  # type: ignore[misc]
-    """A DIGLM for any labels. The family is Bernoulli for two classes, and categorical for more."""
+class DIGLMClassifier(TableClassifier, DIGLMEstimator):
+    """A DIGLM for any labels. The family is Bernoulli for two classes, and categorical for more.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> model = DIGLMClassifier(layers=1, hidden=(8,), steps=50).fit(x, np.where(x[:, 0] > 0, "yes", "no"))
+        >>> model.predict([[2.0, 0.0], [-2.0, 0.0]]).tolist()
+        ['yes', 'no']
+    """
 
     def predict_proba(self, X: Any) -> Array:
-        """A column for each of `classes_`."""
+        """The probability of each of `classes_`, of the shape (rows, classes)."""
         mean = self._mean(X)
         return mean if mean.ndim == 2 else np.column_stack([1 - mean, mean])
 
     def predict(self, X: Any) -> Array:
+        """The likeliest label of each row."""
         return self._decode_labels(self.predict_proba(X).argmax(axis=1))
 
     def details(self, X: Any) -> dict[str, Array]:
         columns = zip(self.classes_, self.predict_proba(X).T, strict=True)
         return {f"probability {label}": column for label, column in columns} | self._outlier_column(X)
 
-    def _learn_labels(self, y: Array) -> str:
-        self.classes_ = classes_of(y)
+    def _learn_labels(self, rows: TrainingRows) -> str:
+        self.classes_ = rows.classes()
         return "bernoulli" if len(self.classes_) == 2 else "categorical"
 
-    def _encode_labels(self, y: Array) -> Array:
-        codes = {None: np.nan} | {label: code for code, label in enumerate(self.classes_.tolist())}
-        labels, positions = distinct_values(Table({"y": y}, np.arange(len(y))), "y", self.classes_.tolist())
-        if strangers := set(labels.tolist()) - codes.keys():
-            raise unknown("label", min(strangers, key=str), self.classes_)
-        return np.array([codes[label] for label in labels.tolist()], float).take(positions)
+    def _encode_labels(self, labels: Table) -> Array:
+        """A row of weight 0 may hold any label."""
+        has_weight = labels.row_masses() > 0
+        codes = np.full(labels.rows, np.nan)
+        codes[has_weight] = self.label_codes(labels.take(has_weight), "y")
+        return codes
 
     def _decode_labels(self, y: Array) -> Array:
         return np.asarray(self.classes_[y.astype(int)])
 
 
-class DIGLMRegressor(RegressorMixin, _DIGLMEstimator):  # type: ignore[misc]
-    """A DIGLM for amounts and counts. The family is Gaussian unless another is named."""
+class DIGLMRegressor(RegressorMixin, DIGLMEstimator):  # type: ignore[misc]
+    """A DIGLM for amounts and counts. The family is Gaussian unless another is named.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> model = DIGLMRegressor(layers=1, hidden=(8,), steps=50).fit(x, 3 * x[:, 0] + 0.1 * x[:, 1] ** 2)
+        >>> model.predict([[1.0, 0.0]]).round().tolist()
+        [3.0]
+    """
 
     def predict(self, X: Any) -> Array:
-        """The mean of y."""
+        """The mean of y for each row."""
         return self._mean(X)
 
     def predict_interval(self, X: Any, level: float = 0.95) -> Array:
-        """The lower and upper end of the central prediction interval, as two columns."""
+        """The lower and upper end of the central prediction interval, of the shape (rows, 2)."""
         return self._by_blocks(
             lambda table: np.column_stack(self.model_.interval(level=level, **self._inputs(table))), X
         )
@@ -173,11 +254,12 @@ class DIGLMRegressor(RegressorMixin, _DIGLMEstimator):  # type: ignore[misc]
         lower, upper = self.predict_interval(X).T
         return {"lower 95%": lower, "upper 95%": upper} | self._outlier_column(X)
 
-    def _learn_labels(self, y: Array) -> str:
+    def _learn_labels(self, rows: TrainingRows) -> str:
         return "gaussian"
 
-    def _encode_labels(self, y: Array) -> Array:
-        return Table({"y": y}, np.arange(len(y))).numbers("y")
+    def _encode_labels(self, labels: Table) -> Array:
+        return NumberFormat().read(labels, "y")
 
     def _decode_labels(self, y: Array) -> Array:
-        return y.astype(np.int64) if ((y == y.round()) & (abs(y) < 2**53)).all() else y
+        is_whole = ((y == y.round()) & (abs(y) < EXACT_FLOAT_LIMIT)).all()
+        return y.astype(np.int64) if is_whole else y

@@ -13,8 +13,7 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 from karush import rates
 from karush.core.arrays import Array
 from karush.core.errors import InputError
-from karush.toolkit.tables.encoder import TableEncoder
-from karush.toolkit.tables.table import Table
+from karush.toolkit.tables import Table, TableEncoder
 
 
 def fit(

@@ -1,0 +1,170 @@
+"""A column of text or codes: the levels that enough rows hold, and each row's position among them."""
+
+import hashlib
+import secrets
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any, Self
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.toolkit.tables.cells import alias_of, fold, spelling
+from karush.toolkit.tables.encoding.survey import MAX_SAMPLE_ROWS, Survey
+from karush.toolkit.tables.labels import values_of_one_type, warn_of_merged_spellings
+from karush.toolkit.tables.table import Table
+
+OTHER = "(other)"
+"""What a sample has in place of a value that is no level."""
+
+_MAX_SPELLINGS_COUNTED = 2 * MAX_SAMPLE_ROWS
+"""Past this many, only the values in the sample are counted on, so that memory stays level."""
+_COMMON_SHARE = 0.05
+"""If this share of the training rows has no level, the user is told, and later such rows are no surprise."""
+_MIN_SHARE_WITH_LEVEL = 0.25
+"""Text that differs in most rows is kept only if its levels cover this share of them."""
+_MIN_IDENTIFIERS = 10
+
+
+@attrs.frozen(eq=False)
+class Category:
+    """What the encoder keeps of a column of categories. They match in any letter case or spacing, and a gap is ""."""
+
+    name: str
+    levels: list[str]
+    has_other: bool = False
+    """Whether some training values were too rare to be levels."""
+    other_is_common: bool = attrs.field(default=attrs.Factory(lambda self: self.has_other, takes_self=True))
+    digests: dict[str, int] = attrs.Factory(dict)
+    """The codes of the levels that `conceal` replaced, by a hash of their text."""
+    salt: str = ""
+
+    def read(self, table: Table) -> Array:
+        """Each row's position among the levels. Any other value gets `len(levels)`."""
+        spellings, positions = table.spellings(self.name)
+        return np.array([self._code_of(fold(text)) for text in spellings], int)[positions]
+
+    def unseen(self, codes: Array) -> Array:
+        return np.zeros(len(codes), bool) if self.other_is_common else np.equal(codes, len(self.levels))
+
+    @property
+    def widths(self) -> list[int]:
+        return [len(self.levels)]
+
+    def features(self, codes: Array) -> Iterator[Array]:
+        yield codes
+
+    @property
+    def ordinal_names(self) -> list[str]:
+        return [self.name]
+
+    def ordinal(self, codes: Array) -> Iterator[Array]:
+        yield codes
+
+    def layout(self) -> dict[str, str | None]:
+        return {self.name: "categorical"}
+
+    def encode(self, codes: Array) -> list[Array]:
+        return [codes]
+
+    def decode(self, codes: Array) -> Array:
+        return codes
+
+    def to_cells(self, codes: Array) -> Array:
+        spellings = [*self.levels, OTHER] if self.has_other else self.levels
+        return values_of_one_type(spellings).take(codes.astype(int))
+
+    def conceal(self, codes: Collection[int]) -> Self:
+        """With a salted hash in place of the text of these levels. Rows get the same codes as before."""
+        salt = secrets.token_hex(16)
+        digests = {_digest(salt, key): code for key, code in self._codes.items() if code in codes}
+        levels = [OTHER if code in codes else level for code, level in enumerate(self.levels)]
+        return attrs.evolve(self, levels=levels, digests=digests, salt=salt)
+
+    def to_record(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def _code_of(self, key: str) -> int:
+        if self.digests and key not in self._codes:
+            return self.digests.get(_digest(self.salt, key), len(self.levels))
+        return self._codes.get(key, len(self.levels))
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        concealed = set(self.digests.values())
+        codes = {fold(spelling(level)): code for code, level in enumerate(self.levels) if code not in concealed}
+        for key, code in list(codes.items()):
+            alias = alias_of(key)
+            if alias is not None and _digest(self.salt, alias) not in self.digests:
+                codes.setdefault(alias, code)
+        return codes
+
+
+class LevelTally:
+    """Counts the rows that hold each value of a column, a part at a time, to choose its levels."""
+
+    def __init__(self, name: str, survey: Survey) -> None:
+        self.name = name
+        self._survey = survey
+        self._rows = 0.0
+        self._counts: Counter[str] = Counter()
+        self._sampled: set[str] | None = None
+
+    def add(self, part: Table) -> None:
+        spellings, positions = part.spellings(self.name)
+        counts = np.bincount(positions, part.row_counts())
+        self._rows += counts.sum()
+        for text, count in zip(spellings, counts.tolist(), strict=True):
+            if self._sampled is None or text in self._sampled:
+                self._counts[text] += count
+        if len(self._counts) > _MAX_SPELLINGS_COUNTED:
+            self._sampled = set(self._survey.sample.spellings(self.name)[0])
+            self._counts = Counter({text: self._counts[text] for text in self._sampled})
+
+    @cached_property
+    def frequent(self) -> list[str]:
+        """The values that may be stored, from the commonest down."""
+        return [text for text, count in self._merged_counts.most_common() if count >= self._survey.min_rows]
+
+    def result(self, max_levels: int) -> Category | None:
+        """The column, or None after a warning if it has nothing to learn from."""
+        warn_of_merged_spellings(self.name, self._counts)
+        counts = self._merged_counts
+        levels = self.frequent[:max_levels]
+        other_share = 1 - sum(counts[level] for level in levels) / self._rows
+        mostly_differs = self._sampled is not None or len(counts) > max(self._rows / 2, _MIN_IDENTIFIERS)
+        if not levels or (mostly_differs and other_share > 1 - _MIN_SHARE_WITH_LEVEL):
+            warn_left_out(self.name, "its values differ in most rows")
+            return None
+        if other_share >= _COMMON_SHARE:
+            reason = (
+                f"are not among its {max_levels:,} commonest"
+                if len(self.frequent) > max_levels
+                else f"occur in fewer than {self._survey.min_rows} rows"
+            )
+            warnings.warn(
+                f"In the column {self.name!r}, values that {reason} count as one. They fill {other_share:.0%} of it.",
+                stacklevel=2,
+            )
+        has_other = self._sampled is not None or len(levels) < len(counts)
+        return Category(self.name, sorted(levels, key=fold), has_other, bool(other_share >= _COMMON_SHARE))
+
+    @cached_property
+    def _merged_counts(self) -> Counter[str]:
+        """The rows of each value, under its commonest spelling. Ties go by the alphabet, and not by the rows' order."""
+        usual_spellings: dict[str, str] = {}
+        counts: Counter[str] = Counter()
+        for text in sorted(self._counts, key=lambda text: (-self._counts[text], text)):
+            counts[usual_spellings.setdefault(fold(text), text)] += self._counts[text]
+        return counts
+
+
+def warn_left_out(name: str, reason: str) -> None:
+    warnings.warn(f"The column {name!r} is left out, because {reason}.", stacklevel=3)
+
+
+def _digest(salt: str, key: str) -> str:
+    return hashlib.blake2b((salt + key).encode(errors="replace"), digest_size=16).hexdigest()

@@ -1,0 +1,152 @@
+"""Reads text in which a comma, semicolon, tab or bar separates the cells."""
+
+import csv
+import io
+import warnings
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+import charset_normalizer
+import pyarrow as pa
+
+from karush.core.errors import InputError
+from karush.toolkit.tables.files.chunk import Chunk
+from karush.toolkit.tables.files.layout import (
+    MAX_TITLE_LINES,
+    HeaderMerit,
+    NumberedRow,
+    chunks_of_rows,
+    find_header,
+    fold_names,
+)
+from karush.toolkit.tables.table import Notation, TableSource
+
+_SEPARATORS = ",;\t|"
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+"""What spreadsheets write, in order of preference. Among more code pages, a few accents would be a coin toss."""
+_BLOCK_BYTES = 2**18
+_MIN_SEPARATORS_IN_STRAY_QUOTES = 6
+"""Lines in quotes that each look like a row, and have this many separators in all, are rows and not one cell."""
+
+
+def read_delimited(path: Path, expected: Collection[str], notation: Notation) -> Iterator[Chunk]:
+    # Arrow decompresses by the file's extension.
+    with io.TextIOWrapper(pa.input_stream(path.resolve()), _encoding_of(path), newline="") as file:
+        top = [line.removeprefix("\ufeff") for line in islice(file, MAX_TITLE_LINES)]
+        titles, separator = _find_layout(top, expected)
+        has_spaced_quotes = any(f'{separator} "' in line for line in top)
+        rows = _RowSplitter(chain(top[titles:], file), separator, has_spaced_quotes, path.name).rows(titles + 1)
+        yield from chunks_of_rows(rows, TableSource(path.name, notation, separator, row_word="Line"))
+
+
+def _encoding_of(path: Path) -> str:
+    """Only bytes beyond ASCII tell encodings apart, so the first block with any is the one to look at."""
+    with pa.input_stream(path.resolve()) as stream:
+        block = stream.read(_BLOCK_BYTES)
+        while block and block.isascii():
+            block = stream.read(_BLOCK_BYTES)
+        # Two bytes at a time up to an ASCII one, so that no character is cut in half.
+        for _ in range(_BLOCK_BYTES):
+            pair = b"" if block[-1:].isascii() else stream.read(2)
+            if not pair:
+                break
+            block += pair
+    matches = charset_normalizer.from_bytes(block, cp_isolation=_ENCODINGS, threshold=float("inf"))
+    possible = {encoding for match in matches for encoding in match.could_be_from_charset}
+    return next((encoding for encoding in _ENCODINGS if encoding in possible), _ENCODINGS[0])
+
+
+def _find_layout(lines: list[str], expected: Collection[str]) -> tuple[int, str]:
+    """The number of lines above the header, and the separator."""
+    names = fold_names(expected)
+    merits = {
+        separator: [HeaderMerit.of(_split_loosely(line, separator), names) for line in lines]
+        for separator in _SEPARATORS
+    }
+    separator = max(merits, key=lambda separator: max(merits[separator], default=()))
+    return find_header(merits[separator]), separator
+
+
+def _split_loosely(line: str, separator: str) -> list[str]:
+    if separator not in line:
+        return [line.strip().strip('"')]
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return []
+
+
+class _RowSplitter:
+    """Splits lines into rows as the `csv` module does, but does not let a stray quote swallow the rows below it.
+
+    Files with tabs are often written with no quoting, so that a cell may begin with a quote, as in `"big" box`.
+    """
+
+    def __init__(self, lines: Iterable[str], separator: str, has_spaced_quotes: bool, file_name: str) -> None:
+        self._lines = iter(lines)
+        self._put_back: deque[str] = deque()
+        self._separator = separator
+        self._file_name = file_name
+        self._taken: list[str] = []
+        self._reader = csv.reader(
+            iter(self._take_line, ""), delimiter=separator, strict=True, skipinitialspace=has_spaced_quotes
+        )
+        self._has_spaced_quotes = has_spaced_quotes
+
+    def rows(self, first_line: int) -> Iterator[NumberedRow]:
+        place = first_line
+        width = 0
+        while True:
+            line = self._next_line()
+            if not line:
+                return
+            if '"' in line or self._has_spaced_quotes:
+                cells, lines_used = self._split_quoted(line, place, width)
+            else:
+                cells, lines_used = self._split(line), 1
+            yield place, cells
+            place += lines_used
+            width = width or len(cells)
+
+    def _next_line(self) -> str:
+        return self._put_back.popleft() if self._put_back else next(self._lines, "")
+
+    def _take_line(self) -> str:
+        self._taken.append(self._next_line())
+        if not self._taken[-1]:
+            # Running out would end the reader for good.
+            raise csv.Error("unexpected end of data")
+        return self._taken[-1]
+
+    def _split(self, line: str) -> list[str]:
+        return line.rstrip("\r\n").split(self._separator)
+
+    def _split_quoted(self, line: str, place: int, width: int) -> tuple[list[str], int]:
+        """The cells of the row that starts with `line`, and the number of its lines."""
+        self._put_back.appendleft(line)
+        self._taken = []
+        may_be_unquoted = self._separator == "\t" and len(self._split(line)) == width
+        try:
+            cells = next(self._reader) or [""]
+        except csv.Error as error:
+            if may_be_unquoted:
+                return self._split_first_taken()
+            raise InputError(
+                f"the row that starts on line {place} has a stray quote or a huge field ({error})."
+            ) from error
+        if len(self._taken) == 1:
+            return self._split_first_taken() if may_be_unquoted and len(cells) < width else (cells, 1)
+        if width > 1 and all(len(self._split(taken)) == width for taken in self._taken if taken.strip()):
+            where = f"Lines {place} to {place + len(self._taken) - 1} of {self._file_name}"
+            if may_be_unquoted or len(self._taken) * (width - 1) >= _MIN_SEPARATORS_IN_STRAY_QUOTES:
+                warnings.warn(f"{where} are read as rows, and the quotes around them as text.", stacklevel=2)
+                return self._split_first_taken()
+            warnings.warn(f"{where} are read as one row, as they are in quotes.", stacklevel=2)
+        return cells, len(self._taken)
+
+    def _split_first_taken(self) -> tuple[list[str], int]:
+        first, *rest = self._taken
+        self._put_back.extendleft(reversed(rest))
+        return self._split(first), 1

@@ -1,0 +1,163 @@
+"""Finds the table in a sheet or a text file: the header below any title, and the rows above any totals.
+
+A row that is left out gets a warning.
+"""
+
+import math
+import re
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.core.errors import InputError
+from karush.toolkit.tables.cells import fold, spelling
+from karush.toolkit.tables.files.chunk import Chunk, check_names, chunk_rows
+from karush.toolkit.tables.parsing.numbers import read_number
+from karush.toolkit.tables.table import Table, TableSource
+
+MAX_TITLE_LINES = 50
+
+NumberedRow: TypeAlias = tuple[int, list[Any]]
+"""A row's line or row number, and its cells. An empty cell is ""."""
+
+_MAX_FOOTER_ROWS = 5
+_SUMMARY_WORD = re.compile(
+    r"((grand|sub|overall) ?)?"
+    r"(totals?|sum|average|mean|totale|totaal|gesamt(summe)?|summe|somme|suma|razem|итого|合計|合计)"
+    r"( general| général| \(.*\))?:?"
+)
+_MIN_ROWS_SUMMED = 5
+_SUM_TOLERANCE = 1e-4
+"""A sheet shows rounded cells, but adds up the exact ones."""
+
+
+class HeaderMerit(NamedTuple):
+    """How much a row looks like the header. Of two, the greater is the likelier."""
+
+    expected_names: int
+    width: int
+
+    @classmethod
+    def of(cls, row: Sequence[Any], folded_expected: set[str]) -> "HeaderMerit":
+        names = [fold(spelling(cell)) for cell in row]
+        width = max((position + 1 for position, name in enumerate(names) if name), default=0)
+        return cls(len(folded_expected.intersection(names)), width)
+
+
+def find_header(merits: Sequence[HeaderMerit]) -> int:
+    """The position of the first wide row that names most of the expected columns.
+
+    A title that names one is narrow. A row of data that holds such a name comes later.
+    """
+    best = max(merits, default=HeaderMerit(0, 0))
+    if not best.width:
+        raise InputError("it is empty.")
+    least_width = best.width / 2 if best.expected_names else best.width - 1
+    return next(
+        position
+        for position, merit in enumerate(merits)
+        if merit.expected_names == best.expected_names and merit.width > least_width
+    )
+
+
+def fold_names(expected: Collection[str]) -> set[str]:
+    return set(map(fold, expected)) - {""}
+
+
+def chunks_of_rows(rows: Iterable[NumberedRow], source: TableSource) -> Iterator[Chunk]:
+    """At least one chunk. The first of `rows` is the header."""
+    rows = iter(rows)
+    header = [cell if isinstance(cell, str) else spelling(cell) for cell in next(rows)[1]]
+    check_names(header)
+    data_rows = _data_rows(rows, len(header), source)
+    size = chunk_rows(len(header))
+    # Some rows are read ahead, so that the footer lies in the last chunk together with rows of data.
+    ahead = 2 * _MAX_FOOTER_ROWS
+    batch = list(islice(data_rows, size + ahead))
+    is_only_chunk = len(batch) < size + ahead
+    while len(batch) == size + ahead:
+        yield _chunk(header, batch[:size], source)
+        batch = batch[size:] + list(islice(data_rows, size))
+    yield _chunk(header, _without_footer(batch, source, is_only_chunk), source)
+
+
+def _chunk(header: list[str], rows: list[NumberedRow], source: TableSource) -> Chunk:
+    columns = np.array([cells for _, cells in rows], object).reshape(len(rows), len(header)).T
+    cells: list[tuple[str, Array]] = list(zip(header, columns, strict=True))
+    places = np.array([place for place, _ in rows], int)
+    table = Table({name.strip(): column for name, column in cells if name.strip()}, places, source)
+    return Chunk(table, cells)
+
+
+def _data_rows(rows: Iterable[NumberedRow], width: int, source: TableSource) -> Iterator[NumberedRow]:
+    """The rows that are not empty, all of one width. A blank line is no row, unless the table has one column."""
+    empty_rows = 0
+    first_empty = 0
+    for place, cells in rows:
+        if not any(map(_is_filled, cells)):
+            if len(cells) > 1 or width == 1:
+                first_empty = first_empty or place
+                empty_rows += 1
+        elif len(cells) == width:
+            yield place, cells
+        elif len(cells) < width or any(map(_is_filled, cells[width:])):
+            raise InputError(f"{source.row_word.lower()} {place} has {len(cells)} fields, but the header has {width}.")
+        else:
+            yield place, cells[:width]
+    if empty_rows:
+        where = f"{source.describe_place(first_empty)} of {source.name}"
+        warnings.warn(f"{where} is left out, as all of its cells are empty ({empty_rows:,} such).", stacklevel=2)
+
+
+def _is_filled(cell: Any) -> bool:
+    return not isinstance(cell, str) or bool(cell.strip())
+
+
+def _without_footer(rows: list[NumberedRow], source: TableSource, are_all_rows: bool) -> list[NumberedRow]:
+    cells = [row for _, row in rows]
+    end = len(rows)
+    while end > max(len(rows) - _MAX_FOOTER_ROWS, 1):
+        last, above = cells[end - 1], cells[: end - 1]
+        if not (_is_labelled_summary(last, above) or (are_all_rows and _holds_a_sum(last, above))):
+            break
+        end -= 1
+        where = f"{source.describe_place(rows[end][0])} of {source.name}"
+        warnings.warn(f"{where} is left out, as it sums up the rows above it.", stacklevel=2)
+    return rows[:end]
+
+
+def _is_labelled_summary(row: list[Any], above: list[list[Any]]) -> bool:
+    """Whether it is a word such as "Total", which is no value of its column, and otherwise only numbers."""
+    filled = [position for position, cell in enumerate(row) if _is_filled(cell)]
+    label = row[filled[0]]
+    if not _SUMMARY_WORD.fullmatch(fold(str(label))) or any(other[filled[0]] == label for other in above):
+        return False
+    return all(read_number(row[position]).is_number or row[position] == "-" for position in filled[1:])
+
+
+def _holds_a_sum(row: list[Any], above: list[list[Any]]) -> bool:
+    """Whether some cell is the sum of its column, and so far above each other cell that this is no chance."""
+    if len(above) < _MIN_ROWS_SUMMED:
+        return False
+    return any(
+        _is_sum(cell, (other[position] for other in above), decimal)
+        for position, cell in enumerate(row)
+        for decimal in ".,"
+    )
+
+
+def _is_sum(total_cell: Any, cells: Iterable[Any], decimal: str) -> bool:
+    total = read_number(total_cell).under(decimal)
+    if not math.isfinite(total) or total == 0:
+        return False
+    terms = []
+    for cell in filter(_is_filled, cells):
+        term = read_number(cell).under(decimal)
+        if not abs(term) < abs(total) / 2:
+            return False
+        terms.append(term)
+    return math.isclose(sum(terms), total, rel_tol=_SUM_TOLERANCE)

@@ -1,0 +1,137 @@
+"""Writes chunks of rows, with new columns beside them, as CSV or Parquet. Cells that were read are copied unchanged."""
+
+import csv
+import io
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from karush.core.arrays import Array
+from karush.core.storage import replacing
+from karush.toolkit.tables.files.chunk import Chunk
+from karush.toolkit.tables.files.parquet import is_parquet
+from karush.toolkit.tables.parsing.numbers import read_number
+from karush.toolkit.tables.table import TableSource
+from karush.toolkit.terminal import printable
+
+ExtendedChunk: TypeAlias = tuple[Chunk, Mapping[str, Array]]
+"""Rows to copy as they are, and the columns to add."""
+
+_TEXT_TABLE_NAME = re.compile(r"(\.(csv|tsv|txt)(\.(gz|bz2|zst))?|^[^.]*)$")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def is_table(path: Path) -> bool:
+    """Whether `write_chunks` can write a file of this name."""
+    return is_parquet(path) or bool(_TEXT_TABLE_NAME.search(path.name.lower()))
+
+
+def write_chunks(chunks: Iterable[ExtendedChunk], path: Path | None) -> None:
+    """Write rows with new columns beside them. The file appears only when it is whole.
+
+    Args:
+        chunks: At least one pair of a chunk and the columns to add to it.
+        path: A Parquet or CSV file. With None, CSV goes to standard output.
+
+    Example:
+        >>> from karush.toolkit.tables import Table
+        >>> names = np.array(["Ada", "Alan"], object)
+        >>> write_chunks([(Chunk(Table.of({"name": names}), [("name", names)]), {"score": np.array([0.5, 1])})], None)
+        name,score
+        Ada,0.5
+        Alan,1.0
+    """
+    if path is None:
+        _write_csv(chunks, sys.stdout)
+        return
+    with replacing(path) as temporary:
+        if is_parquet(path):
+            _write_parquet(chunks, temporary)
+        else:
+            with io.TextIOWrapper(pa.output_stream(temporary), "utf-8", newline="") as file:
+                _write_csv(chunks, file, "\t" if ".tsv" in path.name.lower() else None)
+
+
+def _write_parquet(chunks: Iterable[ExtendedChunk], path: Path) -> None:
+    tables = (_as_arrow(chunk, added) for chunk, added in chunks)
+    first = next(tables)
+    with parquet.ParquetWriter(path, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table.cast(first.schema))
+
+
+def _as_arrow(chunk: Chunk, added: Mapping[str, Array]) -> pa.Table:
+    if chunk.schema is None:
+        arrays = [pa.array(map(str, cells), pa.string()) for _, cells in chunk.cells]
+    else:
+        arrays = [cells.cast(field.type) for (_, cells), field in zip(chunk.cells, chunk.schema, strict=True)]  # type: ignore[union-attr]
+    for values in added.values():
+        if values.dtype == object:
+            arrays.append(pa.array([None if value is None else str(value) for value in values], pa.string()))
+        else:
+            arrays.append(pa.array(values, from_pandas=True))
+    names = [name or f"column {position}" for position, (name, _) in enumerate(chunk.cells, start=1)]
+    return pa.table(arrays, [*names, *added], metadata=None if chunk.schema is None else chunk.schema.metadata)
+
+
+class _NewlineEnds:
+    """The `csv` module quotes a carriage return only if its lines end in one, so that is added and taken off again."""
+
+    TERMINATOR = "\r\n"
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self._is_terminal = file.isatty()
+
+    def write(self, line: str) -> None:
+        line = line.removesuffix(self.TERMINATOR)
+        self._file.write((printable(line) if self._is_terminal else line) + "\n")
+
+
+def _write_csv(chunks: Iterable[ExtendedChunk], file: TextIO, separator: str | None = None) -> None:
+    chunks = iter(chunks)
+    first_chunk, first_added = next(chunks)
+    source = first_chunk.table.source
+    decimal = _decimal_mark(source)
+    writer = csv.writer(
+        _NewlineEnds(file), delimiter=separator or source.separator, lineterminator=_NewlineEnds.TERMINATOR
+    )
+    writer.writerow([*(name for name, _ in first_chunk.cells), *map(_escape_formula, first_added)])
+    for chunk, added in chain([(first_chunk, first_added)], chunks):
+        copied = [_copied_cells(cells) for _, cells in chunk.cells]
+        composed = [_composed_cells(values, decimal) for values in added.values()]
+        writer.writerows(zip(*copied, *composed, strict=True))
+
+
+def _decimal_mark(source: TableSource) -> str:
+    return source.notation.decimal or ("," if "," in source.conventions.values() else ".")
+
+
+def _copied_cells(cells: Array | pa.ChunkedArray) -> list[Any]:
+    """Python has no type for nanoseconds or for float32, so Arrow spells those."""
+    if isinstance(cells, np.ndarray):
+        return list(cells)
+    if pa.types.is_float32(cells.type) or (pa.types.is_temporal(cells.type) and "[ns" in str(cells.type)):
+        cells = cells.cast(pa.string())
+    return list(cells.to_pylist())
+
+
+def _composed_cells(values: Array, decimal: str) -> list[Any]:
+    if values.dtype.kind == "f":
+        return ["" if text == "nan" else text.replace(".", decimal) for text in values.astype(str).tolist()]
+    cells = values.tolist()
+    escaped = {cell: _escape_formula(cell) if isinstance(cell, str) else cell for cell in set(cells)}
+    return [escaped[cell] for cell in cells]
+
+
+def _escape_formula(text: str) -> str:
+    """A leading apostrophe stops a spreadsheet from running the cell as a formula."""
+    would_run = len(text) > 1 and text.lstrip().startswith(_FORMULA_STARTS) and not read_number(text).is_number
+    return f"'{text}" if would_run else text
