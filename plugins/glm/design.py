@@ -1,8 +1,11 @@
-"""A GLM's rows, and the sums over them that Newton's method needs."""
+"""A GLM's design matrix, and the sums over its rows that Newton's method needs: deviance, score and information.
+
+The rows are read in blocks that fit in the processor's cache, on several threads.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial, reduce
+from functools import reduce
 from itertools import combinations_with_replacement
 from operator import add
 from typing import Any, Self
@@ -11,147 +14,179 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.core.glm import GLM
-from karush.plugins.glm import generic
-from karush.toolkit.jit.threads import in_place_of_blas, map_blocks
+from karush.core.glm import LikelihoodTerms
+from karush.toolkit.data import is_sparse
+from karush.toolkit.jit.threads import map_blocks, single_threaded_blas
 
 _BLOCK_CELLS = 2**18
+_MIN_CELLS_PER_ROW = 16
+"""A row's labels, predictors and other temporary values take about this much room, however narrow x is."""
+_MIN_BLOCK_ROWS_PER_COLUMN = 4
+"""Below this, adding up the blocks' information matrices would cost as much as computing them."""
 _MIN_BLOCKS_FOR_THREADS = 4
 
 
 @attrs.frozen(eq=False)
-class Sums:
-    """Coefficients run through one output after another, with the intercept first in each.
-
-    `precision` is the information about a shift of every row's linear predictor.
-    """
+class NewtonSums:
+    """Coefficients run through one output after another, with the intercept first in each."""
 
     deviance: float
     score: Array
     information: Array
-    precision: float
+    shift_information: float
+    """The information about a shift of every row's linear predictor."""
 
-    def __add__(self, other: Self) -> "Sums":
-        return Sums(
+    def __add__(self, other: Self) -> "NewtonSums":
+        return NewtonSums(
             self.deviance + other.deviance,
             self.score + other.score,
             self.information + other.information,
-            self.precision + other.precision,
+            self.shift_information + other.shift_information,
         )
 
     @property
-    def finite(self) -> bool:
+    def is_finite(self) -> bool:
         return bool(np.isfinite(self.deviance + self.score.sum() + self.information.sum()))
 
 
 @attrs.frozen(eq=False)
 class Design:
-    """Rows with a weight above 0. `centre` is taken from x, which keeps the information well conditioned.
-
-    `x` is an array, a `Lazy` or a CSR matrix, and is only ever read in blocks.
-    """
+    """The rows of a fit that have a weight above 0."""
 
     x: Any
+    """(n, features): an array, a lazy one or a CSR matrix. It is only ever read in blocks."""
     y: Array
     weights: Array
     offset: Array
     centre: Array
+    """What is subtracted from each column of x, which keeps the information well conditioned."""
     intercept: bool
+    outputs: int | None
+    """As the family's."""
+
+    @property
+    def first_feature(self) -> int:
+        """The position of x's first column among the coefficients of an output."""
+        return 1 if self.intercept else 0
 
     @property
     def width(self) -> int:
-        return int(self.x.shape[1]) + self.intercept
+        """The number of coefficients for each output."""
+        return self.first_feature + int(self.x.shape[1])
 
     @property
     def cells(self) -> int:
         """How many numbers a pass over x reads."""
-        return int(getattr(self.x, "nnz", len(self.y) * self.width))
+        return int(self.x.nnz) if is_sparse(self.x) else len(self.y) * self.width
 
-    def every(self, stride: int) -> Self:
-        """A subsample, weighted to stand for all the rows."""
+    def subsample(self, stride: int) -> Self:
+        """Every `stride`-th row, weighted to stand for all of them."""
         x, y, weights, offset = (each[::stride].astype(float) for each in (self.x, self.y, self.weights, self.offset))
         return attrs.evolve(self, x=x, y=y, weights=weights * stride, offset=offset)
 
-    def total(self, term: Callable[[slice], Any], outputs: int = 1) -> Any:
-        """The sum of `term` over blocks of rows that fit in the cache, on as many threads as BLAS may use."""
-
-        def quietly(rows: slice) -> Any:
-            with np.errstate(all="ignore"):
-                return term(rows)
-
-        blocks = self._blocks(outputs)
-        return reduce(add, (map_blocks if len(blocks) >= _MIN_BLOCKS_FOR_THREADS else map)(quietly, blocks))
-
-    def threads(self, outputs: int) -> AbstractContextManager[None]:
-        """The context for calls of `total`. BLAS keeps its threads if there are too few blocks to share out."""
-        return in_place_of_blas() if len(self._blocks(outputs)) >= _MIN_BLOCKS_FOR_THREADS else nullcontext()
-
-    def score(self, family: GLM, unit: float, coefficients: Array) -> Array:
-        """`Sums.score` alone, at a fraction of the cost."""
-
-        def term(rows: slice) -> Array:
-            x = self._block(rows)
-            slopes = generic.score(family, self._predictor(family, x, coefficients, rows), self.y[rows], unit)
-            return self._score(x, slopes.reshape(len(slopes), -1).T * self.weights[rows])
-
-        score: Array = self.total(term, family.outputs or 1)
-        return score
-
-    def sums(self, family: GLM, unit: float, coefficients: Array | None, eta: Array, gram: bool = True) -> Sums:
-        """The sums at `coefficients`, whose linear predictor is written to `eta`. Only `gram` gives the information.
-
-        Without coefficients they are taken at `eta` as it is, and the score is that of a regression on it.
-        """
-        sums: Sums = self.total(partial(self._block_sums, family, unit, coefficients, eta, gram), family.outputs or 1)
-        return sums
-
-    def _blocks(self, outputs: int) -> list[slice]:
-        size = max(_BLOCK_CELLS // max(self.cells // len(self.y), outputs**2, 16), 4 * self.width)
+    def blocks(self) -> list[slice]:
+        """Slices that cover the rows."""
+        cells_per_row = max(self.cells // len(self.y), (self.outputs or 1) ** 2, _MIN_CELLS_PER_ROW)
+        size = max(_BLOCK_CELLS // cells_per_row, _MIN_BLOCK_ROWS_PER_COLUMN * self.width)
         return [slice(start, start + size) for start in range(0, len(self.y), size)]
 
-    def _block_sums(
-        self, family: GLM, unit: float, coefficients: Array | None, eta: Array, gram: bool, rows: slice
-    ) -> Sums:
-        x, y, weights, eta, outputs = (
-            self._block(rows),
-            self.y[rows],
-            self.weights[rows],
-            eta[rows],
-            family.outputs or 1,
-        )
-        if coefficients is not None:
-            eta[...] = self._predictor(family, x, coefficients, rows)
-        slopes, curvatures = generic.working(family, eta, y, unit)
-        slopes, curvatures = slopes.reshape(-1, outputs).T, curvatures.reshape(-1, outputs, outputs).T * weights
-        if coefficients is None:
-            curvatures = np.abs(curvatures) * np.eye(outputs)[:, :, None]
-            slopes = curvatures.sum(0) * (eta - self.offset[rows]).reshape(-1, outputs).T
-        else:
-            slopes = slopes * weights
-        deviance = float((weights * generic.deviance(family, eta, y)).sum())
-        information = self._information(x, curvatures) if gram else np.zeros(())
-        return Sums(deviance, self._score(x, slopes), information, np.abs(curvatures[0, 0]).sum())
-
-    def _block(self, rows: slice) -> Any:
-        if hasattr(self.x, "indptr"):
+    def read(self, rows: slice) -> Any:
+        """A block of x, centred and in float64. A sparse one stays sparse."""
+        if is_sparse(self.x):
             return _sparse_rows(self.x, rows)
         return self.x[rows] - self.centre if self.centre.any() else self.x[rows].astype(float, copy=False)
 
-    def _predictor(self, family: GLM, x: Any, coefficients: Array, rows: slice) -> Array:
-        matrix = coefficients.reshape(family.outputs, -1).T if family.outputs else coefficients
-        eta: Array = x.dot(matrix[int(self.intercept) :])
+    def sum_blocks(self, term: Callable[[slice], Any]) -> Any:
+        """The sum of `term` over the blocks, on as many threads as BLAS may use."""
+
+        def without_warnings(rows: slice) -> Any:
+            with np.errstate(all="ignore"):
+                return term(rows)
+
+        blocks = self.blocks()
+        if len(blocks) < _MIN_BLOCKS_FOR_THREADS:
+            return reduce(add, map(without_warnings, blocks))
+        return reduce(add, map_blocks(without_warnings, blocks))
+
+    def threads(self) -> AbstractContextManager[None]:
+        """The context for calls of `sum_blocks`. BLAS keeps its threads if there are too few blocks to share out."""
+        return single_threaded_blas() if len(self.blocks()) >= _MIN_BLOCKS_FOR_THREADS else nullcontext()
+
+    def score(self, terms: LikelihoodTerms, coefficients: Array) -> Array:
+        """`NewtonSums.score` alone, at a fraction of the cost."""
+
+        def block_score(rows: slice) -> Array:
+            x = self.read(rows)
+            slopes = terms.score(self._linear_predictor(x, coefficients, rows), self.y[rows])
+            return self._score(x, slopes.reshape(len(slopes), -1).T * self.weights[rows])
+
+        return np.asarray(self.sum_blocks(block_score))
+
+    def sums(self, terms: LikelihoodTerms, coefficients: Array, eta: Array, *, information: bool) -> NewtonSums:
+        """The sums at `coefficients`, whose linear predictor is written to `eta`. The information is optional."""
+
+        def block_sums(rows: slice) -> NewtonSums:
+            x = self.read(rows)
+            eta[rows] = self._linear_predictor(x, coefficients, rows)
+            slopes, curvatures = self._working_terms(terms, eta, rows)
+            matrix = self._information(x, curvatures) if information else np.zeros(())
+            score = self._score(x, slopes * self.weights[rows])
+            return NewtonSums(self._deviance(terms, eta, rows), score, matrix, np.abs(curvatures[0, 0]).sum())
+
+        sums: NewtonSums = self.sum_blocks(block_sums)
+        return sums
+
+    def regression_sums(self, terms: LikelihoodTerms, eta: Array) -> NewtonSums:
+        """The normal equations of a weighted regression of `eta` on x, with the deviance at `eta`."""
+        outputs = self.outputs or 1
+
+        def block_sums(rows: slice) -> NewtonSums:
+            x = self.read(rows)
+            # Each output is regressed by itself, with positive weights.
+            curvatures = np.abs(self._working_terms(terms, eta, rows)[1]) * np.eye(outputs)[:, :, None]
+            targets = (eta[rows] - self.offset[rows]).reshape(-1, outputs).T
+            score = self._score(x, curvatures.sum(0) * targets)
+            matrix = self._information(x, curvatures)
+            return NewtonSums(self._deviance(terms, eta, rows), score, matrix, curvatures[0, 0].sum())
+
+        sums: NewtonSums = self.sum_blocks(block_sums)
+        return sums
+
+    def gram(self) -> Array:
+        """X' diag(weights) X for the centred design X, with the intercept's column: (width, width)."""
+        return np.asarray(
+            self.sum_blocks(lambda rows: self._information(self.read(rows), self.weights[None, None, rows]))
+        )
+
+    def _working_terms(self, terms: LikelihoodTerms, eta: Array, rows: slice) -> tuple[Array, Array]:
+        """The slopes in eta, (outputs, rows), and the weighted curvatures, (outputs, outputs, rows)."""
+        outputs = self.outputs or 1
+        slopes, curvatures = terms.working(eta[rows], self.y[rows])
+        return slopes.reshape(-1, outputs).T, curvatures.reshape(-1, outputs, outputs).T * self.weights[rows]
+
+    def _deviance(self, terms: LikelihoodTerms, eta: Array, rows: slice) -> float:
+        return float((self.weights[rows] * terms.unit_deviance(eta[rows], self.y[rows])).sum())
+
+    def _linear_predictor(self, x: Any, coefficients: Array, rows: slice) -> Array:
+        matrix = coefficients.reshape(self.outputs, -1).T if self.outputs else coefficients
+        eta: Array = x.dot(matrix[self.first_feature :])
         eta += self.offset[rows] + matrix[0] if self.intercept else self.offset[rows]
         return eta
 
     def _score(self, x: Any, slopes: Array) -> Array:
-        score = np.concatenate([slopes.sum(1)[None], x.T.dot(slopes.T)])
-        return score[int(not self.intercept) :].T.ravel()
+        score = x.T.dot(slopes.T)
+        if self.intercept:
+            score = np.concatenate([slopes.sum(1)[None], score])
+        return np.ravel(score.T)
 
     def _information(self, x: Any, curvatures: Array) -> Array:
-        outputs, first = len(curvatures), int(not self.intercept)
-        information = np.empty((outputs, self.width) * 2)
+        outputs = len(curvatures)
+        kept = slice(None) if self.intercept else slice(1, None)
+        information = np.empty((outputs, self.width, outputs, self.width))
         for one, other in combinations_with_replacement(range(outputs), 2):
-            information[one, :, other] = information[other, :, one] = _gram(x, curvatures[one, other])[first:, first:]
+            gram = _weighted_gram(x, curvatures[one, other])[kept, kept]
+            information[one, :, other] = gram
+            information[other, :, one] = gram
         return information.reshape(outputs * self.width, -1)
 
 
@@ -159,27 +194,30 @@ def _sparse_rows(x: Any, rows: slice) -> Any:
     """SciPy's own slice tests the column of every entry, twice."""
     starts = x.indptr[rows.start : rows.stop + 1]
     entries = slice(starts[0], starts[-1])
-    parts = x.data[entries].astype(float), x.indices[entries], starts - starts[0]
+    parts = (x.data[entries].astype(float), x.indices[entries], starts - starts[0])
     return type(x)(parts, (len(starts) - 1, x.shape[1]))
 
 
-def _gram(x: Any, weights: Array) -> Array:
+def _weighted_gram(x: Any, weights: Array) -> Array:
     """[1 x]' diag(weights) [1 x]. Where one matrix times itself will do, BLAS does half the work.
 
     `dot` lets other threads run, which `@` does not for a small result.
     """
-    gram, low, high = np.empty((x.shape[1] + 1,) * 2), weights.min(), weights.max()
+    size = x.shape[1] + 1
+    gram = np.empty((size, size))
     gram[0, 0] = weights.sum()
     gram[0, 1:] = gram[1:, 0] = x.T.dot(weights)
-    if not isinstance(x, np.ndarray):
+    lowest = weights.min()
+    highest = weights.max()
+    if is_sparse(x):
         scaled = x.copy()
         scaled.data *= np.repeat(weights, np.diff(x.indptr))
         gram[1:, 1:] = x.T.tocsr().dot(scaled).toarray()
-    elif low == high:
-        gram[1:, 1:] = low * x.T.dot(x)
-    elif low >= 0 or high <= 0:
+    elif lowest == highest:
+        gram[1:, 1:] = lowest * x.T.dot(x)
+    elif lowest >= 0 or highest <= 0:
         scaled = np.einsum("ij,i->ij", x, np.sqrt(np.abs(weights)))
-        gram[1:, 1:] = np.sign(low + high) * scaled.T.dot(scaled)
+        gram[1:, 1:] = np.sign(lowest + highest) * scaled.T.dot(scaled)
     else:
         gram[1:, 1:] = (x.T * weights).dot(x)
     return gram

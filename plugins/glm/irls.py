@@ -1,7 +1,10 @@
-"""Iteratively reweighted least squares, which is Newton's method with the expected information.
+"""Iteratively reweighted least squares (IRLS), which is Newton's method with the expected information.
 
 From Nelder and Wedderburn, "Generalized linear models" (1972). The information costs several times as much as the
-score, so on a large table each one serves for as many steps as it can.
+score, so a large fit starts on a subsample, and goes on by quasi-Newton (BFGS) steps that need the score alone.
+
+Progress is measured by the Newton decrement, step · score. Here it is divided by a `scale`, so that it is the square
+of the step's typical effect on the linear predictor, relative to that predictor's spread.
 """
 
 from contextlib import suppress
@@ -12,233 +15,247 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import SolveError
 from karush.core.glm import GLM
-from karush.plugins.glm import generic
-from karush.plugins.glm.continuous import is_least_squares
-from karush.plugins.glm.design import Design, Sums
+from karush.plugins.glm.design import Design, NewtonSums
+from karush.plugins.glm.family import is_least_squares
+from karush.plugins.glm.whitening import positive_inverse_root, whiten
+from karush.toolkit.families import initial_predictor, likelihood_terms
+
+TOLERANCE = 1e-7
+"""A fit stops when a step would move the linear predictor by less than this share of its spread."""
 
 _MAX_STEPS = 500
 _MAX_HALVINGS = 40
-_RANK_TOLERANCE = 1e-13
-_STRIDES = 4, 16
+_SCALE_SAMPLE_ROWS = 4096
+_DEVIANCE_ROUNDING = 1e-12
+_MIN_SLOPE_REDUCTION = 0.99
+_LENGTH_WEIGHT = 1e-4
+"""Convergence also bounds the step's length in the first information, to 100 times the tolerance."""
+_MAX_STALLED_DECREMENT = 1e-6
+"""A line search that fails below this has met rounding error. Above it, the fit has failed."""
+_VANISHED_INFORMATION = 1e-9
+_LONG_STEP = 1e-3
+"""Under separation, the information along a step falls to that share of the first, while the step stays long."""
+_MAX_START_DEVIANCE_RATIO = 1e3
+
+_MIN_SUBSAMPLE_STRIDE = 4
+_MAX_SUBSAMPLE_STRIDE = 16
+_MIN_SUBSAMPLE_ROWS = 1000
+_MIN_SUBSAMPLE_ROWS_PER_COEFFICIENT = 30
 _MAX_SUBSAMPLE_CELLS = 2**23
-_MIN_CELLS_TO_COAST = 2**15
-_MAX_INVERTED_WHOLE = 48
-_NEAR = 0.02
-"""Below this gain, the likelihood is close enough to a quadratic for steps that do not check the deviance."""
-_SLOW = 0.1
-"""A step that leaves more than this share of the gain shows that the information is out of date."""
+_SUBSAMPLE_TOLERANCE = 0.03
+"""About the subsample's own sampling error."""
+
+_MIN_CELLS_FOR_BFGS = 2**15
+_QUADRATIC_DECREMENT = 0.02
+"""Below this, the likelihood is close enough to a quadratic for steps that do not check the deviance."""
+_MAX_BFGS_CONTRACTION = 0.1
+"""A step that leaves more than this share of the decrement shows that the information is out of date."""
+_BFGS_SAFETY = 4
 
 
 @attrs.frozen(eq=False)
-class Point:
+class _Iterate:
     """Flat coefficients, their linear predictor, and the sums there with the penalty added."""
 
     coefficients: Array
     eta: Array
-    sums: Sums
+    sums: NewtonSums
 
 
 @attrs.frozen(eq=False)
-class Solution:
-    """`flat` and `runaway` say how much each coefficient takes part in a direction that has no maximum.
-
-    The likelihood is constant along the first, and rises for ever along the second. Gains are measured by `scale`.
-    """
+class IRLSResult:
+    """The flat coefficients of a `Design`, with their covariance at a dispersion of 1."""
 
     coefficients: Array
     covariance: Array
     eta: Array
     deviance: float
     rank: int
-    flat: Array
-    runaway: Array
+    condition: float
+    """Of the first information matrix."""
+    null_loadings: Array
+    """Each coefficient's part in the directions along which the likelihood is constant: collinearity."""
+    separation_loadings: Array
+    """Each coefficient's part in a direction along which the likelihood rises for ever: separation."""
     steps: int
     scale: float
+    """What divides the Newton decrement."""
 
 
 class IRLS:
-    """Minimises (deviance + ridge |coefficients|²) / 2. The intercept has no penalty.
+    """Minimises (deviance + sum(ridge · coefficients²)) / 2. The intercept has no penalty.
 
-    It stops when a step would move the linear predictor by less than `tolerance` times its spread.
+    Args:
+        design: The rows.
+        family: A family on the host.
+        ridge: One penalty for all columns of x, or one for each.
+        tolerance: As `TOLERANCE`.
     """
 
-    def __init__(self, design: Design, family: GLM, ridge: float, tolerance: float = 1e-7) -> None:
-        self._design, self._family, self._ridge, self._tolerance = design, family, ridge, tolerance
+    def __init__(self, design: Design, family: GLM, ridge: float | Array, tolerance: float = TOLERANCE) -> None:
+        self._design = design
+        self._family = family
+        self._ridge = ridge
+        self._tolerance = tolerance
         self._outputs = family.outputs or 1
-        self._penalty = np.tile(float(ridge) * (np.arange(design.width) >= design.intercept), self._outputs)
-        self._unit = float(generic.start(family, design.y[:: len(design.y) // 4096 + 1]).std()) or 1.0
-        self._information: Array | None = None
+        penalty = np.zeros(design.width)
+        penalty[design.first_feature :] = ridge
+        self._penalty = np.tile(penalty, self._outputs)
+        some_labels = design.y[:: len(design.y) // _SCALE_SAMPLE_ROWS + 1]
+        self._eta_spread = float(initial_predictor(family, some_labels).std()) or 1.0
+        self._terms = likelihood_terms(family, self._eta_spread)
+        self._constant_information: Array | None = None
+        """That of least squares, which is computed once."""
 
-    def solve(self, warm: Array | None = None) -> Solution:
-        """`warm` holds coefficients that are near the answer."""
+    def solve(self, warm_start: Array | None = None) -> IRLSResult:
+        """Find the coefficients, from `warm_start` if those are given and have a finite likelihood."""
         with np.errstate(all="ignore"):
-            if warm is None and (solution := self._from_subsample()):
-                return solution
-            if warm is not None and (point := self._evaluate(warm)).sums.finite:
-                return self._iterate(point, point.sums)
+            if warm_start is None:
+                warm_start = self._subsample_start()
+            if warm_start is not None:
+                point = self._evaluate(warm_start)
+                if point.sums.is_finite:
+                    return self._iterate(point, point.sums)
             return self._iterate(*self._cold_start())
 
-    def _iterate(self, point: Point, first: Sums) -> Solution:
-        """The `first` information sets the rank, the basis and the scale of the tolerances."""
-        basis, flat, sizes = _whiten(first.information)
-        scale = first.precision * self._unit**2
+    def _iterate(self, point: _Iterate, first: NewtonSums) -> IRLSResult:
+        """Newton steps from `point`. The `first` information sets the rank, the basis and the scale."""
+        whitening = whiten(first.information)
+        basis = whitening.basis
+        scale = first.shift_information * self._eta_spread**2
         for steps in range(1, _MAX_STEPS + 1):
-            current = point.sums.information
-            whitened, factor = point.sums.score @ basis, basis
-            if current is not first.information:
-                root = _positive_root(basis.T @ current @ basis)
-                whitened, factor = root @ (whitened @ root), basis @ root
-            step, covariance = basis @ whitened, factor @ factor.T
-            gain, length = step @ point.sums.score / scale, whitened @ whitened / scale
-            # The information along the step has all but gone, and yet the step is not small.
-            runs_away = gain < 1e-9 * min(length, 1e-3) and length > 1e-9
-            arrived = max(gain, 1e-4 * length) <= self._tolerance**2
-            following = None if runs_away or arrived else self._advance(point, step, covariance, scale)
-            if following:
-                point = following
-            elif gain > 1e-6 and not arrived:
+            whitened_step = point.sums.score @ basis
+            covariance_root = basis
+            if point.sums.information is not first.information:
+                root = positive_inverse_root(basis.T @ point.sums.information @ basis)
+                whitened_step = root @ (whitened_step @ root)
+                covariance_root = basis @ root
+            step = basis @ whitened_step
+            covariance = covariance_root @ covariance_root.T
+            decrement = step @ point.sums.score / scale
+            length = whitened_step @ whitened_step / scale
+
+            has_converged = max(decrement, _LENGTH_WEIGHT * length) <= self._tolerance**2
+            has_no_information = decrement < _VANISHED_INFORMATION * min(length, _LONG_STEP)
+            is_separated = has_no_information and length > _VANISHED_INFORMATION
+            if not (has_converged or is_separated):
+                next_point = self._advance(point, step, covariance, scale)
+                if next_point is not None:
+                    point = next_point
+                    continue
+            if decrement > _MAX_STALLED_DECREMENT and not has_converged:
                 break
-            else:
-                return Solution(
-                    coefficients=point.coefficients + step * arrived,
-                    covariance=covariance,
-                    eta=point.eta,
-                    deviance=point.sums.deviance - self._penalty @ point.coefficients**2,
-                    rank=basis.shape[1],
-                    flat=flat,
-                    runaway=np.abs(step * sizes) / np.abs(step * sizes).max() if runs_away else np.zeros_like(step),
-                    steps=steps,
-                    scale=scale,
-                )
+            scaled_step = np.abs(step * whitening.column_norms)
+            return IRLSResult(
+                coefficients=point.coefficients + step if has_converged else point.coefficients,
+                covariance=covariance,
+                eta=point.eta,
+                deviance=point.sums.deviance - self._penalty @ point.coefficients**2,
+                rank=basis.shape[1],
+                condition=whitening.condition,
+                null_loadings=whitening.null_loadings,
+                separation_loadings=scaled_step / scaled_step.max() if is_separated else np.zeros_like(step),
+                steps=steps,
+                scale=scale,
+            )
         raise SolveError("The GLM did not converge. Try the family's default link, or a ridge penalty.")
 
-    def _advance(self, point: Point, step: Array, covariance: Array, scale: float) -> Point | None:
-        is_near = step @ point.sums.score < _NEAR * scale
-        if is_near and self._design.cells >= _MIN_CELLS_TO_COAST and self._information is None:
-            further = self._coast(point.coefficients, covariance, scale, point.sums.score)[0]
-            if further is not point.coefficients:
-                trial = self._evaluate(further)
-                if trial.sums.finite and trial.sums.deviance < point.sums.deviance + 1e-12 * scale:
+    def _advance(self, point: _Iterate, step: Array, covariance: Array, scale: float) -> _Iterate | None:
+        """The next iterate: after several BFGS steps where those pay, and else after one Newton step."""
+        is_quadratic = step @ point.sums.score < _QUADRATIC_DECREMENT * scale
+        information_is_costly = self._design.cells >= _MIN_CELLS_FOR_BFGS and self._constant_information is None
+        if is_quadratic and information_is_costly:
+            coefficients, _ = self._bfgs_steps(point.coefficients, covariance, scale, point.sums.score)
+            if coefficients is not point.coefficients:
+                trial = self._evaluate(coefficients)
+                if trial.sums.is_finite and trial.sums.deviance < point.sums.deviance + _DEVIANCE_ROUNDING * scale:
                     return trial
-        return self._search(point, step, scale)
+        return self._line_search(point, step, scale)
 
-    def _coast(self, coefficients: Array, covariance: Array, scale: float, score: Array) -> tuple[Array, float]:
-        """Quasi-Newton steps (BFGS) from this `score`, for as long as they converge fast, and the last one's gain."""
+    def _bfgs_steps(self, coefficients: Array, covariance: Array, scale: float, score: Array) -> tuple[Array, float]:
+        """Step for as long as that converges fast. Returns the coefficients, and the last step's decrement."""
         step = covariance @ score
         while True:
-            following = self._score(coefficients + step)
-            rate = following @ covariance @ following / (step @ score)
-            if not 0 <= rate < 1:
+            next_score = self._score(coefficients + step)
+            contraction = next_score @ covariance @ next_score / (step @ score)
+            if not 0 <= contraction < 1:
                 return coefficients, step @ score / scale
-            coefficients, covariance = coefficients + step, _corrected(covariance, step, score - following)
-            step, score = covariance @ following, following
-            if rate > _SLOW or not 4 * rate * (step @ score) > scale * self._tolerance**2:
+            coefficients = coefficients + step
+            covariance = _bfgs_update(covariance, step, score - next_score)
+            score = next_score
+            step = covariance @ score
+            is_worth_another = _BFGS_SAFETY * contraction * (step @ score) > scale * self._tolerance**2
+            if contraction > _MAX_BFGS_CONTRACTION or not is_worth_another:
                 return coefficients + step, step @ score / scale
 
-    def _search(self, point: Point, step: Array, scale: float) -> Point | None:
+    def _line_search(self, point: _Iterate, step: Array, scale: float) -> _Iterate | None:
         """Halve the step until the deviance falls. Near the answer rounding hides that, so the slope decides."""
+        rounding = _DEVIANCE_ROUNDING * (abs(point.sums.deviance) + scale)
         for halvings in range(_MAX_HALVINGS):
             trial = self._evaluate(point.coefficients + step / 2**halvings)
-            flatter = abs(step @ trial.sums.score) < 0.99 * step @ point.sums.score
-            slack = 1e-12 * (abs(point.sums.deviance) + scale) * flatter
-            if trial.sums.finite and trial.sums.deviance < point.sums.deviance + slack:
+            is_flatter = abs(step @ trial.sums.score) < _MIN_SLOPE_REDUCTION * step @ point.sums.score
+            slack = rounding if is_flatter else 0.0
+            if trial.sums.is_finite and trial.sums.deviance < point.sums.deviance + slack:
                 return trial
         return None
 
-    def _from_subsample(self) -> Solution | None:
-        """Start from a few of many rows, which saves most of the work on all of them, unless those mislead."""
-        stride = min(len(self._design.y) // max(1000, 30 * self._design.width), _STRIDES[1])
-        if stride < _STRIDES[0] or is_least_squares(self._family):
+    def _subsample_start(self) -> Array | None:
+        """Coefficients near the answer, from a few of many rows. None if the rows are few, or if those mislead."""
+        rows_needed = max(_MIN_SUBSAMPLE_ROWS, _MIN_SUBSAMPLE_ROWS_PER_COEFFICIENT * self._design.width)
+        stride = min(len(self._design.y) // rows_needed, _MAX_SUBSAMPLE_STRIDE)
+        if stride < _MIN_SUBSAMPLE_STRIDE or is_least_squares(self._family):
             return None
-        few = self._design.every(max(stride, self._design.cells // _MAX_SUBSAMPLE_CELLS))
+        subsample = self._design.subsample(max(stride, self._design.cells // _MAX_SUBSAMPLE_CELLS))
         with suppress(SolveError):
-            rough = IRLS(few, self._family, self._ridge, tolerance=0.03).solve()
-            if not rough.runaway.any():
+            rough = IRLS(subsample, self._family, self._ridge, _SUBSAMPLE_TOLERANCE).solve()
+            if not rough.separation_loadings.any():
                 score = self._score(rough.coefficients)
-                start, gain = self._coast(rough.coefficients, rough.covariance, rough.scale, score)
-                if gain < _NEAR and (point := self._evaluate(start)).sums.finite:
-                    return self._iterate(point, point.sums)
+                start, decrement = self._bfgs_steps(rough.coefficients, rough.covariance, rough.scale, score)
+                if decrement < _QUADRATIC_DECREMENT:
+                    return start
         return None
 
-    def _cold_start(self) -> tuple[Point, Sums]:
+    def _cold_start(self) -> tuple[_Iterate, NewtonSums]:
         """Regress on the labels' own linear predictors. If that leaves the link's domain, start from a constant."""
-        rough = generic.start(self._family, self._design.y)
-        first = self._design.sums(self._family, self._unit, None, rough) + self._penalised(0 * self._penalty)
+        rough_eta = initial_predictor(self._family, self._design.y)
+        first = self._design.regression_sums(self._terms, rough_eta) + self._penalty_sums(np.zeros_like(self._penalty))
         if not np.isfinite(first.information).all():
             raise SolveError("The GLM's sums overflow. Rescale the columns or the labels.")
-        basis = _whiten(first.information)[0]
-        self._information = first.information if is_least_squares(self._family) else None
+        if is_least_squares(self._family):
+            self._constant_information = first.information
+        basis = whiten(first.information).basis
         point = self._evaluate(basis @ (basis.T @ first.score))
-        if self._design.intercept and not (point.sums.finite and point.sums.deviance < 1e3 * abs(first.deviance)):
-            constant = np.zeros((self._outputs, self._design.width))
-            constant[:, 0] = (rough - self._design.offset).mean(0)
-            other = self._evaluate(constant.ravel())
-            point = point if point.sums.finite and point.sums.deviance < other.sums.deviance else other
-        if not point.sums.finite:
+        is_plausible = point.sums.is_finite and point.sums.deviance < _MAX_START_DEVIANCE_RATIO * abs(first.deviance)
+        if self._design.intercept and not is_plausible:
+            intercepts = np.zeros((self._outputs, self._design.width))
+            intercepts[:, 0] = (rough_eta - self._design.offset).mean(0)
+            constant = self._evaluate(intercepts.ravel())
+            if not (point.sums.is_finite and point.sums.deviance < constant.sums.deviance):
+                point = constant
+        if not point.sums.is_finite:
             raise SolveError("The GLM found no start with a finite likelihood. Try the family's default link.")
         return point, first
 
-    def _evaluate(self, coefficients: Array) -> Point:
+    def _evaluate(self, coefficients: Array) -> _Iterate:
         rows = len(self._design.y)
         eta = np.empty((rows, self._outputs) if self._family.outputs else rows)
-        sums = self._design.sums(self._family, self._unit, coefficients, eta, gram=self._information is None)
-        sums = sums + self._penalised(coefficients) if self._ridge else sums
-        known = self._information
-        return Point(coefficients, eta, sums if known is None else attrs.evolve(sums, information=known))
+        sums = self._design.sums(self._terms, coefficients, eta, information=self._constant_information is None)
+        if self._penalty.any():
+            sums += self._penalty_sums(coefficients)
+        if self._constant_information is not None:
+            sums = attrs.evolve(sums, information=self._constant_information)
+        return _Iterate(coefficients, eta, sums)
 
     def _score(self, coefficients: Array) -> Array:
-        score: Array = self._design.score(self._family, self._unit, coefficients) - self._penalty * coefficients
-        return score
+        return np.asarray(self._design.score(self._terms, coefficients) - self._penalty * coefficients)
 
-    def _penalised(self, coefficients: Array) -> Sums:
-        return Sums(self._penalty @ coefficients**2, -self._penalty * coefficients, np.diag(self._penalty), 0.0)
-
-
-def _whiten(information: Array) -> tuple[Array, Array, Array]:
-    """A basis in which the information is the identity, each column's part in what it leaves out, and their sizes."""
-    sizes = np.sqrt(np.abs(np.diag(information)))
-    sizes[sizes == 0] = 1
-    scaled = information / np.outer(sizes, sizes)
-    if (root := _inverse_root(scaled)) is not None:
-        return root / sizes[:, None], np.zeros_like(sizes), sizes
-    values, vectors = np.linalg.eigh(scaled)
-    kept = np.abs(values) > _RANK_TOLERANCE * np.abs(values).max()
-    basis = vectors[:, kept] / np.sqrt(np.abs(values[kept])) / sizes[:, None]
-    return basis, np.linalg.norm(vectors[:, ~kept], axis=1), sizes
+    def _penalty_sums(self, coefficients: Array) -> NewtonSums:
+        return NewtonSums(self._penalty @ coefficients**2, -self._penalty * coefficients, np.diag(self._penalty), 0.0)
 
 
-def _positive_root(information: Array) -> Array:
-    """`_inverse_root` with every eigenvalue made positive, so that a step goes uphill on a convex stretch too."""
-    if (root := _inverse_root(information)) is not None:
-        return root
-    values, vectors = np.linalg.eigh(information)
-    scaled: Array = vectors / np.sqrt(np.maximum(np.abs(values), 1e-15 * np.abs(values).max(initial=1e-280)))
-    return scaled
-
-
-def _inverse_root(matrix: Array) -> Array | None:
-    """R with R R' = inverse(matrix), if that is far from singular. It costs less than the eigenvalues."""
-    try:
-        root: Array = _lower_inverse(np.linalg.cholesky(matrix)).T
-    except np.linalg.LinAlgError:
-        return None
-    return root if np.square(root).sum() * np.trace(matrix) < 0.01 / _RANK_TOLERANCE else None
-
-
-def _lower_inverse(lower: Array) -> Array:
-    """By halves, as NumPy's inverse cannot use the zeros, and SciPy's would wake a second pool of BLAS threads."""
-    if len(lower) <= _MAX_INVERTED_WHOLE:
-        return np.asarray(np.linalg.inv(lower))
-    half, inverse = len(lower) // 2, np.zeros_like(lower)
-    inverse[:half, :half] = first = _lower_inverse(lower[:half, :half])
-    inverse[half:, half:] = second = _lower_inverse(lower[half:, half:])
-    inverse[half:, :half] = -second @ (lower[half:, :half] @ first)
-    return inverse
-
-
-def _corrected(covariance: Array, step: Array, change: Array) -> Array:
-    """The nearest matrix that maps this `change` in the score to the `step` that made it."""
-    mapped, curvature = covariance @ change, step @ change
-    half = np.outer(step * (1 + change @ mapped / curvature) / 2 - mapped, step / curvature)
-    corrected: Array = covariance + half + half.T
-    return corrected
+def _bfgs_update(covariance: Array, step: Array, score_change: Array) -> Array:
+    """The nearest inverse information that maps this change in the score to the step that made it."""
+    mapped = covariance @ score_change
+    curvature = step @ score_change
+    half = np.outer(step * (1 + score_change @ mapped / curvature) / 2 - mapped, step / curvature)
+    return np.asarray(covariance + half + half.T)

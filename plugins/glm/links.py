@@ -1,7 +1,6 @@
-"""Links, which tie a family's mean to the linear predictor."""
+"""The built-in links. Each keeps its logarithms accurate where the mean rounds to 0 or 1."""
 
 import math
-from abc import ABC, abstractmethod
 
 import numpy as np
 from scipy import special
@@ -9,50 +8,38 @@ from scipy import special
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
+from karush.core.link import MIN_MEAN
+from karush.core.link import Link as Link  # ALIAS
 
-TINY = 1e-30
-_LARGEST_EXPONENT = 300.0
+_MAX_EXPONENT = 300.0
+"""The square of exp(300) is still finite in float64."""
+_MAX_LOG_ODDS = 708
+"""The largest whole number whose exponential and its reciprocal are both normal floats."""
+_PROBIT_TAIL = -20.0
+_CLOGLOG_TAIL = -35.0
+"""Below these, the logarithm of the mean comes from its asymptotic form."""
+_CLOGLOG_SATURATION = 10.0
+"""Above this, the mean is 1 to the last digit."""
 
 
 def safe_exp(x: Tensor) -> Tensor:
     """exp in float64, continued by its tangent above 1e130 so that values and derivatives stay finite."""
-    if isinstance(x, np.ndarray) and x.max(initial=0) < _LARGEST_EXPONENT:
+    if isinstance(x, np.ndarray) and x.max(initial=0) < _MAX_EXPONENT:
         return np.exp(x)
-    return ops.exp(ops.clip(x, max=_LARGEST_EXPONENT)) * (1 + ops.relu(x - _LARGEST_EXPONENT))
-
-
-class Link(ABC):
-    """eta = g(mean). Override the two logarithms where the mean can round to 0 or 1."""
-
-    symmetric = False
-    """Whether the mean at -eta is 1 minus that at eta."""
-
-    @abstractmethod
-    def to_predictor(self, mean: Array) -> Array:
-        """g, in NumPy."""
-
-    @abstractmethod
-    def to_mean(self, eta: Tensor) -> Tensor:
-        """The inverse of g, in `karush.ops`."""
-
-    @abstractmethod
-    def slope(self, eta: Array, mean: Array) -> Tensor:
-        """d mean / d eta, in NumPy, from whichever of the two is easier."""
-
-    def log_mean(self, eta: Tensor) -> Tensor:
-        return ops.log(ops.clip(self.to_mean(eta), TINY))
-
-    def log_complement(self, eta: Tensor) -> Tensor:
-        """log(1 - mean)."""
-        return self.log_mean(-eta) if self.symmetric else ops.log(ops.clip(1 - self.to_mean(eta), TINY))
-
-    def chances(self, eta: Array) -> tuple[Array, Array]:
-        """The mean and 1 - mean, in NumPy, each with all its digits."""
-        return np.exp(self.log_mean(eta)), np.exp(self.log_complement(eta))
+    return ops.exp(ops.clip(x, max=_MAX_EXPONENT)) * (1 + ops.relu(x - _MAX_EXPONENT))
 
 
 class Power(Link):
-    """eta = mean ** exponent."""
+    """eta = mean ** exponent.
+
+    Args:
+        exponent: Any finite number but 0, which is the log link.
+
+    Example:
+        >>> import numpy as np
+        >>> Power(0.5).to_mean(np.array([3.0])).tolist()
+        [9.0]
+    """
 
     def __init__(self, exponent: float) -> None:
         if not isinstance(exponent, int | float) or not 0 < abs(exponent) < math.inf:
@@ -63,36 +50,46 @@ class Power(Link):
         return mean**self.exponent
 
     def to_mean(self, eta: Tensor) -> Tensor:
-        return eta if self.exponent == 1 else self._in_domain(eta) ** (1 / self.exponent)
+        return eta if self.exponent == 1 else self._clip_to_domain(eta) ** (1 / self.exponent)
 
     def slope(self, eta: Array, mean: Array) -> Tensor:
-        return self._in_domain(eta) ** (1 / self.exponent - 1) / self.exponent
+        return self._clip_to_domain(eta) ** (1 / self.exponent - 1) / self.exponent
 
-    def _in_domain(self, eta: Tensor) -> Tensor:
-        return eta if abs(self.exponent) == 1 else ops.clip(eta, TINY)
+    def _clip_to_domain(self, eta: Tensor) -> Tensor:
+        return eta if abs(self.exponent) == 1 else ops.clip(eta, MIN_MEAN)
 
 
 class Identity(Power):
+    """eta = mean."""
+
     def __init__(self) -> None:
         super().__init__(1)
 
 
 class Inverse(Power):
+    """eta = 1 / mean."""
+
     def __init__(self) -> None:
         super().__init__(-1)
 
 
 class InverseSquared(Power):
+    """eta = 1 / mean²."""
+
     def __init__(self) -> None:
         super().__init__(-2)
 
 
 class Sqrt(Power):
+    """eta = sqrt(mean)."""
+
     def __init__(self) -> None:
         super().__init__(0.5)
 
 
 class Log(Link):
+    """eta = log(mean)."""
+
     def to_predictor(self, mean: Array) -> Tensor:
         return np.log(mean)
 
@@ -107,6 +104,8 @@ class Log(Link):
 
 
 class Logit(Link):
+    """eta = log(mean / (1 - mean))."""
+
     symmetric = True
 
     def to_predictor(self, mean: Array) -> Tensor:
@@ -123,12 +122,14 @@ class Logit(Link):
         return -ops.softplus(-eta)
 
     def chances(self, eta: Array) -> tuple[Array, Array]:
-        odds = np.exp(np.clip(eta, -708, 708))
-        rest = 1 / (1 + odds)
-        return odds * rest, rest
+        odds = np.exp(np.clip(eta, -_MAX_LOG_ODDS, _MAX_LOG_ODDS))
+        failure = 1 / (1 + odds)
+        return odds * failure, failure
 
 
 class Probit(Link):
+    """eta is the standard normal quantile of the mean."""
+
     symmetric = True
 
     def to_predictor(self, mean: Array) -> Tensor:
@@ -141,30 +142,32 @@ class Probit(Link):
         return np.exp(-(eta**2) / 2) / math.sqrt(2 * math.pi)
 
     def log_mean(self, eta: Tensor) -> Tensor:
-        """Below -20, by the asymptotic series of the normal tail."""
-        square = ops.square(ops.clip(eta, max=-19.0))
-        series = 1 - (1 - (3 - (15 - 105 / square) / square) / square) / square
-        tail = ops.log(series) - (square + ops.log(2 * math.pi * square)) / 2
-        return ops.where(eta < -20, tail, ops.log(self.to_mean(ops.clip(eta, -21.0))))
+        # Each branch is clipped just beyond its own range, so that neither leaks NaN into the other's derivative.
+        square = ops.square(ops.clip(eta, max=_PROBIT_TAIL + 1))
+        asymptotic_series = 1 - (1 - (3 - (15 - 105 / square) / square) / square) / square
+        in_tail = ops.log(asymptotic_series) - (square + ops.log(2 * math.pi * square)) / 2
+        in_body = ops.log(self.to_mean(ops.clip(eta, _PROBIT_TAIL - 1)))
+        return ops.where(eta < _PROBIT_TAIL, in_tail, in_body)
 
     def chances(self, eta: Array) -> tuple[Array, Array]:
         return special.ndtr(eta), special.ndtr(-eta)
 
 
 class CLogLog(Link):
-    """eta = log(-log(1 - mean))."""
+    """The complementary log-log link, eta = log(-log(1 - mean))."""
 
     def to_predictor(self, mean: Array) -> Tensor:
         return np.log(-np.log1p(-mean))
 
     def to_mean(self, eta: Tensor) -> Tensor:
-        return -ops.expm1(-ops.exp(ops.clip(eta, max=10.0)))
+        return -ops.expm1(-ops.exp(ops.clip(eta, max=_CLOGLOG_SATURATION)))
 
     def slope(self, eta: Array, mean: Array) -> Tensor:
         return np.exp(eta - safe_exp(eta))
 
     def log_mean(self, eta: Tensor) -> Tensor:
-        return ops.where(eta < -35, eta, ops.log(self.to_mean(ops.clip(eta, -36.0))))
+        in_body = ops.log(self.to_mean(ops.clip(eta, _CLOGLOG_TAIL - 1)))
+        return ops.where(eta < _CLOGLOG_TAIL, eta, in_body)
 
     def log_complement(self, eta: Tensor) -> Tensor:
         return -safe_exp(eta)

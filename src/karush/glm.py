@@ -1,13 +1,15 @@
 """Generalised linear models: the families, the links, and a plain fit that needs no framework."""
 
 from karush.core.glm import GLM
+from karush.core.link import Link
 from karush.plugins.glm.classes import Bernoulli, Binomial, Categorical
-from karush.plugins.glm.continuous import Gamma, Gaussian, InverseGaussian, Tweedie
+from karush.plugins.glm.continuous import Gamma, Gaussian, InverseGaussian
 from karush.plugins.glm.counts import NegativeBinomial, Poisson
 from karush.plugins.glm.family import Dispersed, Family
 from karush.plugins.glm.fit import fit
-from karush.plugins.glm.links import Link, Power
+from karush.plugins.glm.links import Power
 from karush.plugins.glm.result import GLMResult
+from karush.plugins.glm.tweedie import Tweedie
 
 __all__ = [
     "GLM",

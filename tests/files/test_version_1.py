@@ -33,7 +33,7 @@ def answers(name, model):
 
 
 def test_every_kind_of_model_has_a_file():
-    saveable = [spec for spec in ks.read_registry("karush") if spec.kind in ("model", "flow")]
+    saveable = [spec for spec in ks.read_registry("karush") if spec.kind in ("model", "result", "flow")]
     kinds = {spec.load() for spec in saveable if issubclass(spec.load(), ks.Saveable)}
     assert {type(ks.load(path)) for path in FOLDER.glob("*.karush")} == kinds
 

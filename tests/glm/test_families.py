@@ -4,7 +4,7 @@ from scipy import integrate, special, stats
 
 import karush as ks
 from karush import glm, ops
-from karush.plugins.glm.generic import interval
+from karush.toolkit.families import prediction_interval
 
 ETA = np.array([-1.0, 0.3, 2.0])
 MEAN = np.exp(ETA)
@@ -42,7 +42,7 @@ def test_samples_are_valid_and_have_the_stated_moments_and_intervals(family):
     assert family.valid(y).all()
     assert y.mean() == pytest.approx(family.mean(eta)[0], abs=0.03)
     assert y.var() == pytest.approx(family.variance(eta)[0], rel=0.05)
-    low, high = interval(family, eta[:1], 0.8)
+    low, high = prediction_interval(family, eta[:1], 0.8)
     assert ((low < y) & (y < high)).mean() - 0.02 < 0.8 < ((low <= y) & (y <= high)).mean() + 0.02
 
 
@@ -117,6 +117,6 @@ def test_a_link_inverts_its_mean_and_knows_its_slope(name):
 @pytest.mark.parametrize("mean", [1e12, 1e30])
 def test_the_interval_of_a_huge_count_is_normal(mean):
     eta = np.log([3.0, mean])
-    ends = np.array(interval(glm.Poisson(), eta, 0.95))
+    ends = np.array(prediction_interval(glm.Poisson(), eta, 0.95))
     np.testing.assert_array_equal(ends[:, 0], stats.poisson(3).interval(0.95))
     np.testing.assert_allclose((ends[:, 1] - np.exp(eta[1])) / mean**0.5, [-1.96, 1.96], atol=0.2)

@@ -1,0 +1,7 @@
+"""What fits, intervals and diagnostics compute from any `GLM` family, with or without closed forms."""
+
+from karush.toolkit.families.parameters import fit_family_parameters
+from karush.toolkit.families.quantiles import prediction_interval, randomised_ranks
+from karush.toolkit.families.terms import initial_predictor, likelihood_terms
+
+__all__ = ["fit_family_parameters", "initial_predictor", "likelihood_terms", "prediction_interval", "randomised_ranks"]
