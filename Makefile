@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: venv demo test lint docs bench
+# Each worker gets one thread, because thread pools that share a core wait on each other.
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+PYTEST_OPTIONS := --numprocesses auto --maxprocesses 4 --dist loadfile --quiet
+
+.PHONY: venv demo test quick lowest lint docs bench
 
 venv: .venv/installed
 
@@ -22,9 +26,21 @@ lint: venv
 docs: venv
 	$(BIN)/mkdocs build --strict --quiet
 
-# Each worker gets one thread, because thread pools that share a core wait on each other.
 test: lint docs
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --quiet
+	$(ONE_THREAD) $(BIN)/pytest $(PYTEST_OPTIONS)
+
+quick: venv
+	$(ONE_THREAD) $(BIN)/pytest $(PYTEST_OPTIONS) -m "not slow"
+
+.venv-lowest/installed: pyproject.toml | venv
+	$(PYTHON) -m venv --clear --without-pip .venv-lowest
+	$(BIN)/uv pip install --quiet --no-cache --python .venv-lowest/bin/python --resolution lowest-direct \
+		--editable ".[torch,tensorflow,convex,test]"
+	touch $@
+
+# The quick tests, with each dependency at the lowest version that pyproject.toml allows.
+lowest: .venv-lowest/installed
+	$(ONE_THREAD) .venv-lowest/bin/pytest $(PYTEST_OPTIONS) -m "not slow"
 
 bench: venv
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"

@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +21,21 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Whole fits, subprocesses and the manual.
+SLOW = """
+backends/test_repeated_fits cli/test_report diglm/test_diglm estimators/test_diglm estimators/test_scikit_learn
+manual/test_composition manual/test_demo manual/test_docs manual/test_docstrings nodes/test_examples
+nodes/test_frameworks nodes/test_reference plugins/test_packages rates/test_precision_floors rates/test_reference
+training/test_devices workers/test_workers
+"""
+
+
+def pytest_collection_modifyitems(items):
+    slow = {Path(__file__).parent / f"{name}.py" for name in SLOW.split()}
+    for item in items:
+        if item.path in slow:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_addoption(parser):
