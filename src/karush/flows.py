@@ -1,11 +1,11 @@
 """Normalising flows: a density model for tables, and the bijectors that it is built of."""
 
 from karush.core.flow import Flow
+from karush.plugins.flows.bijectors.base import Bijector
 from karush.plugins.flows.bijectors.chain import Chain
 from karush.plugins.flows.bijectors.layers import (
     AffineCoupling,
     AutoregressiveSpline,
-    Bijector,
     ElementwiseSpline,
     SplineCoupling,
 )

@@ -11,8 +11,8 @@ import torch
 import karush as ks
 from karush import flows, ops
 from karush.plugins.flows.bijectors import spline, spline_bin
-from karush.plugins.flows.kernels import fused_host as steps_kernel
-from karush.plugins.flows.kernels.fused import Step
+from karush.plugins.flows.kernels import fused_host
+from karush.plugins.flows.kernels.fused import FusedLayer, LayerKind
 
 
 def case(spread=3.0, dtype="float64", rows=300, bins=6):
@@ -22,7 +22,7 @@ def case(spread=3.0, dtype="float64", rows=300, bins=6):
 
 
 def conditioned(rows, inputs=3, hidden=(17, 7), dtype="float64"):
-    """No size is a multiple of the lanes or of a tile."""
+    """No size is a multiple of a vector or of a tile."""
     random, widths = np.random.default_rng(1), (inputs, *hidden, 2 * (3 * 5 - 1))
     shapes = [shape for before, after in pairwise(widths) for shape in ((after, before), (after, 1))]
     weights = [random.normal(0, 0.4, shape) for shape in shapes]
@@ -60,7 +60,7 @@ def test_one_bin_by_hand():
 @pytest.mark.parametrize("bins", [2, 6])
 def test_the_kernel_equals_the_formula_on_every_backend(backend, inverse, bins):
     arrays = case(bins=bins)
-    compiled = steps_kernel.forward([Step(0, 0)], inverse, arrays, keep=False)[0]
+    compiled = fused_host.forward([FusedLayer(LayerKind.SPLINE, 0, 0)], inverse, arrays, keep=False)[0]
     for ours, expected in zip(spline.formula(*map(backend.tensor, arrays), inverse=inverse), compiled, strict=True):
         np.testing.assert_allclose(ops.to_numpy(ours), expected, atol=1e-10)
 

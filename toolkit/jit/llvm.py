@@ -22,7 +22,7 @@ NumbaType = Any
 intrinsic: Callable[[Callable[..., object]], Callable[..., Any]] = extending.intrinsic
 
 
-class Vector(types.Type):  # type: ignore[misc]
+class Vector(types.Type):
     """`count` floats in vector registers, by default a cache line of them. A `mask` has a truth value for each."""
 
     def __init__(self, dtype: NumbaType, count: int | None = None, mask: bool = False) -> None:

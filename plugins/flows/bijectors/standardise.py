@@ -8,7 +8,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.module import Module
-from karush.plugins.flows.bijectors.layers import Bijector
+from karush.plugins.flows.bijectors.base import Bijector
 from karush.toolkit.data.inputs import host, table
 
 _QUANTILES = 512

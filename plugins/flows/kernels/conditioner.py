@@ -1,8 +1,10 @@
-"""A conditioner's layers on panels, whose lanes are rows of the batch.
+"""A conditioner's dense layers on packed arrays, by a register-tiled matrix product with the bias and ReLU fused in.
 
-BLAS would copy both factors of each small product, and leave the bias and the ReLU to further passes over memory.
+BLAS would copy both factors of each small product, and leave the bias and the ReLU to further passes over memory. A
+packed array has the shape (groups, features, width): see `karush.toolkit.jit.vector_math`.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,43 +26,61 @@ from karush.toolkit.jit.vector_math import (
 
 _TILE = 6
 """Rows of a product that are summed at once. With AVX2 or NEON they fill three quarters of the registers."""
-_PLAIN, _RELU, _GATED = range(3)
+
+# What is applied to a product before it is stored.
+_IDENTITY = 0
+_RELU = 1
+_RELU_GRADIENT = 2
 
 
 def forward(given: Array, weights: Sequence[Array]) -> list[Array]:
     """`given`, and each layer's output. `weights` has a matrix and a bias for each layer."""
     outputs = [given]
-    for at in range(0, len(weights), 2):
-        mode = _RELU if at + 2 < len(weights) else _PLAIN
-        outputs.append(multiply(weights[at][None], outputs[-1], weights[at + 1].ravel(), mode))
+    depth = len(weights) // 2
+    for layer in range(depth):
+        activation = _IDENTITY if layer == depth - 1 else _RELU
+        outputs.append(multiply(weights[2 * layer][None], outputs[-1], weights[2 * layer + 1].ravel(), activation))
     return outputs
 
 
-def backward(inputs: Sequence[Array], weights: Sequence[Array], d_output: Array) -> tuple[Array, list[Array]]:
-    """The gradients of the first of the layers' `inputs`, and of the `weights`."""
+def backward(layer_inputs: Sequence[Array], weights: Sequence[Array], d_output: Array) -> tuple[Array, list[Array]]:
+    """The gradients of the conditioner's input and of its `weights`, from that of its output."""
     d_weights: list[Array] = []
     for layer in reversed(range(len(weights) // 2)):
-        d_weights[:0] = matrix_gradient(inputs[layer], d_output), _row_sums(d_output)
-        d_output = multiply(weights[2 * layer].T[None], d_output, None, _GATED if layer else _PLAIN, inputs[layer])
+        given = layer_inputs[layer]
+        d_weights = [matrix_gradient(given, d_output), _bias_gradient(d_output), *d_weights]
+        activation = _RELU_GRADIENT if layer > 0 else _IDENTITY
+        d_output = multiply(weights[2 * layer].T[None], d_output, None, activation, gate=given)
     return d_output, d_weights
 
 
 def matrix_gradient(factor: Array, d_product: Array) -> Array:
-    """The gradient of a matrix, from the panels that it multiplied and the gradient of the product."""
-    panels, rows, lanes = factor.shape
-    turned = empty_packed(-(-rows // lanes), panels * lanes, factor.dtype)
-    _transpose(factor, turned)
-    return unpack(multiply(d_product, turned), rows)
+    """The gradient of a matrix, from the packed `factor` that it multiplied and the gradient of the product."""
+    groups, features, width = factor.shape
+    transposed = empty_packed(math.ceil(features / width), groups * width, factor.dtype)
+    _transpose(factor, transposed)
+    return unpack(multiply(d_product, transposed), features)
 
 
 def multiply(
-    left: Array, right: Array, bias: Array | None = None, mode: int = _PLAIN, gate: Array | None = None
+    left: Array, right: Array, bias: Array | None = None, activation: int = _IDENTITY, gate: Array | None = None
 ) -> Array:
-    """`left` is a matrix in strips that lie side by side, and `right` is in panels."""
-    strips, rows, width = left.shape
-    bias, product = np.zeros(rows, right.dtype) if bias is None else bias, empty_packed(len(right), rows, right.dtype)
-    check_shapes((strips * width, rows), (right.shape[1], len(bias)))
-    _product(np.ascontiguousarray(left), right, bias, mode, product if gate is None else gate, product)
+    """`activation(left @ right + bias)`, packed.
+
+    Args:
+        left: A matrix as strips that lie side by side, (strips, rows, columns of a strip). A plain matrix is one strip,
+            and a packed one has a strip for each group.
+        right: Packed.
+        bias: Shape (rows,).
+        activation: One of the constants above.
+        gate: For the gradient of a ReLU, that ReLU's output.
+    """
+    strips, rows, strip_width = left.shape
+    if bias is None:
+        bias = np.zeros(rows, right.dtype)
+    check_shapes((strips * strip_width, rows), (right.shape[1], len(bias)))
+    product = empty_packed(len(right), rows, right.dtype)
+    _multiply(np.ascontiguousarray(left), right, bias, activation, product if gate is None else gate, product)
     return product
 
 
@@ -70,61 +90,77 @@ def check_shapes(found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
         raise InputError(f"A conditioner does not fit its layer: it has the lengths {found} in place of {wanted}.")
 
 
-def _row_sums(panels: Array) -> Array:
-    sums = np.zeros((1, *panels.shape[1:]), panels.dtype)
-    _sum_rows(panels, sums)
+def _bias_gradient(d_output: Array) -> Array:
+    sums = np.zeros((1, *d_output.shape[1:]), d_output.dtype)
+    _sum_over_samples(d_output, sums)
     return sums[0, :, :1].copy()
 
 
 @vector_kernel
-def _sum_rows(panels: Array, sums: Array) -> None:
-    """Each row's sum goes into its first lane of the one panel `sums`."""
-    for panel in range(len(panels)):
-        for row in range(panels.shape[1]):
-            store(sums, 0, row, load(sums, 0, row) + load(panels, panel, row))
-    for row in range(panels.shape[1]):
-        sums[0, row, 0] = reduce_sum(load(sums, 0, row))
+def _sum_over_samples(packed: Array, sums: Array) -> None:
+    """Each feature's sum goes into `sums[0, feature, 0]`."""
+    for group in range(len(packed)):
+        for feature in range(packed.shape[1]):
+            store(sums, 0, feature, load(sums, 0, feature) + load(packed, group, feature))
+    for feature in range(packed.shape[1]):
+        sums[0, feature, 0] = reduce_sum(load(sums, 0, feature))
 
 
 @vector_kernel
-def _product(left: Array, right: Array, bias: Array, mode: int, gate: Array, product: Array) -> None:
-    """A tile that overhangs `left` repeats its last row."""
-    strips, rows, width = left.shape
-    last, tiles = np.uintp(rows - 1), (rows + _TILE - 1) // _TILE
-    for at in range(len(right) * tiles):
+def _multiply(left: Array, right: Array, bias: Array, activation: int, gate: Array, product: Array) -> None:
+    """The tile is written out so that its six sums stay in registers. One that overhangs repeats the last row."""
+    strips, rows, strip_width = left.shape
+    last = np.uintp(rows - 1)
+    tiles = (rows + _TILE - 1) // _TILE
+    for task in range(len(right) * tiles):
         # The outer loop runs over the factor that holds the batch, so that each part of it is fetched once.
-        panel, row = (at // tiles, at % tiles * _TILE) if strips == 1 else (at % len(right), at // len(right) * _TILE)
-        r0, r1, r2 = np.uintp(row), min(np.uintp(row + 1), last), min(np.uintp(row + 2), last)
-        r3, r4, r5 = min(np.uintp(row + 3), last), min(np.uintp(row + 4), last), min(np.uintp(row + 5), last)
-        s0, s1, s2 = full_like(bias, bias[r0]), full_like(bias, bias[r1]), full_like(bias, bias[r2])
-        s3, s4, s5 = full_like(bias, bias[r3]), full_like(bias, bias[r4]), full_like(bias, bias[r5])
+        if strips == 1:
+            group = task // tiles
+            first = task % tiles * _TILE
+        else:
+            group = task % len(right)
+            first = task // len(right) * _TILE
+        # Unsigned indices spare Numba its test for negative ones.
+        row0 = np.uintp(first)
+        row1 = min(np.uintp(first + 1), last)
+        row2 = min(np.uintp(first + 2), last)
+        row3 = min(np.uintp(first + 3), last)
+        row4 = min(np.uintp(first + 4), last)
+        row5 = min(np.uintp(first + 5), last)
+        sum0 = full_like(bias, bias[row0])
+        sum1 = full_like(bias, bias[row1])
+        sum2 = full_like(bias, bias[row2])
+        sum3 = full_like(bias, bias[row3])
+        sum4 = full_like(bias, bias[row4])
+        sum5 = full_like(bias, bias[row5])
         for strip in range(strips):
-            for k in range(width):
-                lanes = load(right, panel, strip * width + k)
-                s0 += left[strip, r0, k] * lanes
-                s1 += left[strip, r1, k] * lanes
-                s2 += left[strip, r2, k] * lanes
-                s3 += left[strip, r3, k] * lanes
-                s4 += left[strip, r4, k] * lanes
-                s5 += left[strip, r5, k] * lanes
-        store(product, panel, r0, _activated(s0, mode, load(gate, panel, r0)))
-        store(product, panel, r1, _activated(s1, mode, load(gate, panel, r1)))
-        store(product, panel, r2, _activated(s2, mode, load(gate, panel, r2)))
-        store(product, panel, r3, _activated(s3, mode, load(gate, panel, r3)))
-        store(product, panel, r4, _activated(s4, mode, load(gate, panel, r4)))
-        store(product, panel, r5, _activated(s5, mode, load(gate, panel, r5)))
+            for k in range(strip_width):
+                vector = load(right, group, strip * strip_width + k)
+                sum0 += left[strip, row0, k] * vector
+                sum1 += left[strip, row1, k] * vector
+                sum2 += left[strip, row2, k] * vector
+                sum3 += left[strip, row3, k] * vector
+                sum4 += left[strip, row4, k] * vector
+                sum5 += left[strip, row5, k] * vector
+        store(product, group, row0, _activate(sum0, activation, load(gate, group, row0)))
+        store(product, group, row1, _activate(sum1, activation, load(gate, group, row1)))
+        store(product, group, row2, _activate(sum2, activation, load(gate, group, row2)))
+        store(product, group, row3, _activate(sum3, activation, load(gate, group, row3)))
+        store(product, group, row4, _activate(sum4, activation, load(gate, group, row4)))
+        store(product, group, row5, _activate(sum5, activation, load(gate, group, row5)))
 
 
 @vector_inlined
-def _activated(total: Tensor, mode: int, gate: Tensor) -> Tensor:
-    if mode == _PLAIN:
+def _activate(total: Tensor, activation: int, gate: Tensor) -> Tensor:
+    if activation == _IDENTITY:
         return total
-    return ops.where((total if mode == _RELU else gate) <= 0, 0, total)
+    switch = total if activation == _RELU else gate
+    return ops.where(switch <= 0, 0, total)
 
 
 @vector_kernel
-def _transpose(panels: Array, turned: Array) -> None:
-    lanes = panels.shape[2]
-    for panel in range(len(panels)):
-        for block in range(len(turned)):
-            transpose_square(panels, panel, block * lanes, turned, block, panel * lanes)
+def _transpose(packed: Array, transposed: Array) -> None:
+    width = packed.shape[2]
+    for group in range(len(packed)):
+        for block in range(len(transposed)):
+            transpose_square(packed, group, block * width, transposed, block, group * width)

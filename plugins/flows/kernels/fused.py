@@ -1,56 +1,89 @@
-"""Runs of splines and matrices, which the host does in one kernel and a framework records as one operation."""
+"""Runs a sequence of linear and coupling layers as one operation, so that a framework dispatches and records only one.
 
+This file describes such a sequence, and hands it to the backend as a `Kernel`. On the CPU the backend calls the
+compiled code in `fused_host`, and anywhere else the formula in tensor operations.
+"""
+
+import enum
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from karush.core.arrays import Tensor
+from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import backend_of
 from karush.core.kernels import Kernel
 from karush.toolkit.jit.heap import keep_the_heap
 
-_SMALLEST_COMPILED = 2048
-"""Fewer entries than this do not repay the loading of Numba."""
+_MIN_COMPILED_CELLS = 2048
+"""Fewer NumPy entries than this do not repay the loading of Numba."""
 
 
-class Step(NamedTuple):
-    """Splines that move all but the `kept` first columns, given those and the context. With None, it is a matrix.
-
-    `weights` counts the step's arrays: a matrix and a bias for each layer of its conditioner, or else one.
-    One that `is_affine` scales and shifts those columns instead.
-    """
-
-    kept: int | None
-    weights: int
-    is_affine: bool = False
+class LayerKind(enum.Enum):
+    LINEAR = enum.auto()
+    SPLINE = enum.auto()
+    AFFINE = enum.auto()
 
 
-def with_weights(steps: Sequence[Step], weights: Sequence[Tensor]) -> Iterator[tuple[Step, Sequence[Tensor]]]:
-    """Each step, and its share of the `weights`."""
+class FusedLayer(NamedTuple):
+    """A matrix, or a coupling that moves all but the `kept` first columns, given those and the context."""
+
+    kind: LayerKind
+    kept: int
+    weight_count: int
+    """How many arrays it takes: its matrix, or a matrix and a bias for each layer of its conditioner."""
+
+
+def split_weights(
+    layers: Sequence[FusedLayer], weights: Sequence[Tensor]
+) -> Iterator[tuple[FusedLayer, Sequence[Tensor]]]:
+    """Each layer, and its share of the `weights`."""
     start = 0
-    for step in steps:
-        yield step, weights[start : start + step.weights]
-        start += step.weights
+    for layer in layers:
+        yield layer, weights[start : start + layer.weight_count]
+        start += layer.weight_count
 
 
-def run_steps(
-    steps: Sequence[Step],
+def run_fused(
+    layers: Sequence[FusedLayer],
     inputs: Sequence[Tensor],
     inverse: bool,
     formula: Callable[..., Sequence[Tensor]],
     pullback: Callable[..., Sequence[Tensor]] | None = None,
 ) -> Sequence[Tensor]:
-    """`formula(*inputs)`, which takes the `steps` on columns of shape (features, n), a context and all the weights."""
+    """The new columns, (features, n), and the couplings' log-determinant, (n,).
+
+    Args:
+        layers: In the order in which they act. At least one is a coupling.
+        inputs: The columns, (features, n), the context, (width, n), and then all the layers' weights.
+        inverse: Whether the couplings run backwards. Matrices are applied as they are.
+        formula: The same map in tensor operations, called as `formula(*inputs)`.
+        pullback: The gradients of the forward formula, if they are faster than autodiff's.
+    """
     keep_the_heap()
-    forward = partial(_compiled, "forward", steps, inverse)
-    if backend := backend_of(inputs[0]):
-        backward, pullback = (None, None) if inverse else (partial(_compiled, "backward", steps), pullback)
-        return backend.run_kernel(Kernel(formula, forward, backward, pullback, (*steps, inverse)), *inputs)
-    return formula(*inputs) if inputs[0].size < _SMALLEST_COMPILED else forward(inputs, False)[0]
+    forward = partial(_compiled_forward, layers, inverse)
+    backend = backend_of(inputs[0])
+    if backend is None:
+        return formula(*inputs) if inputs[0].size < _MIN_COMPILED_CELLS else forward(inputs, False)[0]
+    key = (*layers, inverse)
+    if inverse:
+        return backend.run_kernel(Kernel(formula, forward, key=key), *inputs)
+    return backend.run_kernel(Kernel(formula, forward, partial(_compiled_backward, layers), pullback, key), *inputs)
 
 
-def _compiled(name: str, *arguments: Any) -> Any:
-    # Imported late, because Numba is slow to load and a few rows never need it.
-    import karush.plugins.flows.kernels.fused_host as kernel
+# These two import late, because Numba is slow to load and a few rows never need it.
 
-    return getattr(kernel, name)(*arguments)
+
+def _compiled_forward(
+    layers: Sequence[FusedLayer], inverse: bool, inputs: Sequence[Array], keep: bool
+) -> tuple[list[Array], list[Array]]:
+    from karush.plugins.flows.kernels.fused_host import forward
+
+    return forward(layers, inverse, inputs, keep)
+
+
+def _compiled_backward(
+    layers: Sequence[FusedLayer], inputs: Sequence[Array], saved: Sequence[Array], gradients: Sequence[Array]
+) -> list[Array]:
+    from karush.plugins.flows.kernels.fused_host import backward
+
+    return backward(layers, inputs, saved, gradients)

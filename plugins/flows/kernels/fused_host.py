@@ -1,6 +1,8 @@
-"""`steps` on the host, with their derivative.
+"""The forward and backward pass of fused layers on NumPy arrays.
 
-The batch goes through all the steps in blocks that fit in the cache, and each block is laid out in panels: see `lanes`.
+The batch goes through all the layers in blocks of rows that fit in the processor's cache, on several threads. Inside a
+block, arrays are packed for SIMD across the rows: see `karush.toolkit.jit.vector_math`. The blocks do not depend on
+the number of threads, so neither does the result.
 """
 
 import math
@@ -11,80 +13,106 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.flows.bijectors import affine
-from karush.plugins.flows.kernels import conditioner as network_kernel
-from karush.plugins.flows.kernels import spline as spline_kernel
-from karush.plugins.flows.kernels.fused import Step, with_weights
+from karush.plugins.flows.kernels import conditioner, spline
+from karush.plugins.flows.kernels.fused import FusedLayer, LayerKind, split_weights
 from karush.toolkit.jit.threads import map_blocks
 from karush.toolkit.jit.vector_math import pack, unpack
 
 _BLOCK_CELLS = 2**19
+"""The activations of one coupling on one block: 2 MiB in float32."""
 _MIN_BLOCK_ROWS = 512
-_WHOLE_PANELS = 16
+_WIDEST_VECTOR = 16
+_FORWARD = {LayerKind.SPLINE: spline.forward, LayerKind.AFFINE: affine.forward}
+_BACKWARD = {LayerKind.SPLINE: spline.backward, LayerKind.AFFINE: affine.backward}
 
 
 def forward(
-    steps: Sequence[Step], inverse: bool, inputs: Sequence[Array], keep: bool
+    layers: Sequence[FusedLayer], inverse: bool, inputs: Sequence[Array], keep: bool
 ) -> tuple[list[Array], list[Array]]:
-    """The new columns and the log-determinant, and if asked to `keep` them, each block's panels for `backward`."""
+    """The new columns and the log-determinant, and if asked to `keep` them, the activations for `backward`."""
     columns, context, *weights = inputs
-    network_kernel.check_shapes(context.shape[1:], columns.shape[1:])
-    moved, log_det = np.empty(columns.shape, columns.dtype), np.empty(columns.shape[1], columns.dtype)
+    conditioner.check_shapes(context.shape[1:], columns.shape[1:])
+    moved = np.empty(columns.shape, columns.dtype)
+    log_det = np.empty(columns.shape[1], columns.dtype)
 
-    def block(rows: slice) -> list[Array]:
-        x, extra, saved, slopes = pack(columns[:, rows]), pack(context[:, rows]), [], []
-        for (kept, _, is_affine), own in with_weights(steps, weights):
-            layers = [] if kept is None else network_kernel.forward(np.concatenate([x[:, :kept], extra], 1), own)
-            saved += [x, *layers] if keep else []
-            if kept is None:
-                x = network_kernel.multiply(own[0][None], x)
-            else:
-                x, slope = (affine if is_affine else spline_kernel).forward(x, kept, layers[-1], inverse)
-                slopes.append(slope)
-        moved[:, rows] = unpack(x, count := rows.stop - rows.start)
+    def run_block(rows: slice) -> list[Array]:
+        x = pack(columns[:, rows])
+        packed_context = pack(context[:, rows])
+        saved = []
+        slopes = []
+        for layer, own_weights in split_weights(layers, weights):
+            if keep:
+                saved.append(x)
+            if layer.kind is LayerKind.LINEAR:
+                x = conditioner.multiply(own_weights[0][None], x)
+                continue
+            given = np.concatenate([x[:, : layer.kept], packed_context], 1)
+            activations = conditioner.forward(given, own_weights)
+            if keep:
+                saved += activations
+            x, slope = _FORWARD[layer.kind](x, layer.kept, activations[-1], inverse)
+            slopes.append(slope)
+        count = rows.stop - rows.start
+        moved[:, rows] = unpack(x, count)
         log_det[rows] = np.add.reduce(np.log(np.concatenate(slopes, 1)), 1).ravel()[:count]
         return saved
 
-    return [moved, log_det], [panels for saved in map_blocks(block, _blocks(steps, inputs)) for panels in saved]
+    saved_by_block = map_blocks(run_block, _blocks(layers, inputs))
+    saved = [array for block in saved_by_block for array in block]
+    return [moved, log_det], saved
 
 
 def backward(
-    steps: Sequence[Step], inputs: Sequence[Array], saved: Sequence[Array], gradients: Sequence[Array]
+    layers: Sequence[FusedLayer], inputs: Sequence[Array], saved: Sequence[Array], gradients: Sequence[Array]
 ) -> list[Array]:
-    """The gradients of the inputs of `forward`, from those of its results."""
-    (columns, context, *weights), blocks = inputs, _blocks(steps, inputs)
-    d_columns, d_context = np.empty(columns.shape, columns.dtype), np.zeros(context.shape, context.dtype)
-    each = len(saved) // len(blocks)
+    """The gradients of the inputs of `forward`, from those of its results and the activations that it `saved`."""
+    columns, context, *weights = inputs
+    d_moved, d_log_det = gradients
+    d_columns = np.empty(columns.shape, columns.dtype)
+    d_context = np.zeros(context.shape, context.dtype)
+    blocks = _blocks(layers, inputs)
+    saved_per_block = len(saved) // len(blocks)
 
-    def block(number: int) -> list[Array]:
-        rows, stack = blocks[number], list(saved[number * each : (number + 1) * each])
-        d_x, d_log_det, count = (
-            pack(gradients[0][:, rows]),
-            pack(gradients[1][None, rows]),
-            rows.stop - rows.start,
-        )
+    def run_block(number: int) -> list[Array]:
+        rows = blocks[number]
+        count = rows.stop - rows.start
+        stack = list(saved[number * saved_per_block : (number + 1) * saved_per_block])
+        d_x = pack(d_moved[:, rows])
+        packed_d_log_det = pack(d_log_det[None, rows])
         d_weights: list[Array] = []
-        for (kept, _, is_affine), own in reversed(list(with_weights(steps, weights))):
-            if kept is None:
-                d_weights.insert(0, network_kernel.matrix_gradient(stack.pop(), d_x))
-                d_x = network_kernel.multiply(own[0].T[None], d_x)
+        for layer, own_weights in reversed(list(split_weights(layers, weights))):
+            if layer.kind is LayerKind.LINEAR:
+                d_weights.insert(0, conditioner.matrix_gradient(stack.pop(), d_x))
+                d_x = conditioner.multiply(own_weights[0].T[None], d_x)
                 continue
-            raw, *layers, x = [stack.pop() for _ in range(len(own) // 2 + 2)]
-            d_raw = (affine if is_affine else spline_kernel).backward(x, kept, raw, d_x, d_log_det)
-            d_given, d_weights[:0] = network_kernel.backward(layers[::-1], own, d_raw)
-            d_x[:, :kept] += d_given[:, :kept]
+            raw = stack.pop()
+            layer_inputs = [stack.pop() for _ in range(layer.weight_count // 2)][::-1]
+            x = stack.pop()
+            d_raw = _BACKWARD[layer.kind](x, layer.kept, raw, d_x, packed_d_log_det)
+            d_given, d_own_weights = conditioner.backward(layer_inputs, own_weights, d_raw)
+            d_weights = d_own_weights + d_weights
+            d_x[:, : layer.kept] += d_given[:, : layer.kept]
             if len(context):
-                d_context[:, rows] += unpack(d_given[:, kept:], count)
+                d_context[:, rows] += unpack(d_given[:, layer.kept :], count)
         d_columns[:, rows] = unpack(d_x, count)
         return d_weights
 
-    shares = map_blocks(block, range(len(blocks)))
-    return [d_columns, d_context, *reduce(lambda total, share: list(map(np.add, total, share)), shares)]
+    d_weights = reduce(_add_each, map_blocks(run_block, range(len(blocks))))
+    return [d_columns, d_context, *d_weights]
 
 
-def _blocks(steps: Sequence[Step], inputs: Sequence[Array]) -> list[slice]:
+def _add_each(first: list[Array], second: list[Array]) -> list[Array]:
+    return list(map(np.add, first, second))
+
+
+def _blocks(layers: Sequence[FusedLayer], inputs: Sequence[Array]) -> list[slice]:
     """Runs of rows of about the same length. There is always one, so that an empty batch has gradients too."""
-    rows, splines = inputs[0].shape[1], sum(step.kept is not None for step in steps)
-    height = sum(map(len, inputs)) // (2 * splines)
-    count = rows // max(_BLOCK_CELLS // max(height, 1), _MIN_BLOCK_ROWS) or 1
-    size = math.ceil(rows / count / _WHOLE_PANELS) * _WHOLE_PANELS
-    return [slice(at, min(at + size, rows)) for at in range(0, rows or 1, size or 1)]
+    rows = inputs[0].shape[1]
+    if not rows:
+        return [slice(0, 0)]
+    couplings = sum(layer.kind is not LayerKind.LINEAR for layer in layers)
+    # A matrix and its bias each have a row for every activation.
+    cells_per_row = max(sum(map(len, inputs)) // (2 * couplings), 1)
+    count = max(rows // max(_BLOCK_CELLS // cells_per_row, _MIN_BLOCK_ROWS), 1)
+    size = math.ceil(rows / count / _WIDEST_VECTOR) * _WIDEST_VECTOR
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]

@@ -1,4 +1,9 @@
-"""Splines on panels, as vector code from Numba. Their parameters are the rows of `raw`."""
+"""The splines of a coupling layer and their gradients, compiled to SIMD code across the rows of a batch.
+
+The formulas are those of `bijectors/spline_bin.py`. Arrays are packed, with the shape (groups, features, width): see
+`karush.toolkit.jit.vector_math`. With K bins and d moving columns, feature k d + j of `raw` is parameter k of column
+j, in the order: K widths, K heights, K - 1 slopes.
+"""
 
 import inspect
 
@@ -9,96 +14,120 @@ from karush.core.arrays import Array, Tensor
 from karush.plugins.flows.bijectors import spline_bin
 from karush.plugins.flows.bijectors.spline_bin import (
     BOUND,
-    across_bin,
+    Span,
     bin_gradient,
-    by_place,
+    map_in_bin,
     positive,
     positive_slope,
+    select_by_side,
 )
 from karush.plugins.flows.kernels.conditioner import check_shapes
 from karush.toolkit.jit.vector_math import empty_packed, full_like, load, store, vector_inlined, vector_kernel
 
-for _, _shared in inspect.getmembers(spline_bin, inspect.isfunction):
-    vector_inlined(_shared)
+# Marked here, so that `spline_bin` itself need not import Numba.
+for _, _formula in inspect.getmembers(spline_bin, inspect.isfunction):
+    vector_inlined(_formula)
 
 
 def forward(x: Array, kept: int, raw: Array, inverse: bool) -> tuple[Array, Array]:
-    """`x` with all but its `kept` first columns moved, and the slope of each that moved."""
-    moved, slopes = x.copy(), np.empty((len(x), x.shape[1] - kept, x.shape[2]), x.dtype)
-    _push_forward(moved, kept, raw, inverse, slopes, _sizes(x, kept, raw))
+    """`x` with all but its `kept` first features moved, and the slope of each that moved."""
+    groups, features, width = x.shape
+    moved = x.copy()
+    slopes = np.empty((groups, features - kept, width), x.dtype)
+    _forward(moved, kept, raw, inverse, slopes, _scratch_for_sizes(x, kept, raw))
     return moved, slopes
 
 
 def backward(x: Array, kept: int, raw: Array, d_x: Array, d_log_det: Array) -> Array:
-    """The gradient of `raw`. `d_x` changes in place, from the gradient of the moved columns to that of `x`."""
+    """The gradient of `raw`. `d_x` changes in place, from the gradient of the result of `forward` to that of `x`."""
     d_raw = empty_packed(len(raw), raw.shape[1], raw.dtype)
-    _pull_back(x, kept, raw, d_x, d_log_det, d_raw, _sizes(x, kept, raw))
+    _backward(x, kept, raw, d_x, d_log_det, d_raw, _scratch_for_sizes(x, kept, raw))
     return d_raw
 
 
-def _sizes(x: Array, kept: int, raw: Array) -> Array:
-    """Room for the size of each bin on both sides."""
-    count = x.shape[1] - kept
-    bins = max((raw.shape[1] // count + 1) // 3, 1)
-    check_shapes(raw.shape[1:2], ((3 * bins - 1) * count,))
+def _scratch_for_sizes(x: Array, kept: int, raw: Array) -> Array:
+    """Room for the size of each bin on both axes."""
+    moving = x.shape[1] - kept
+    bins = max((raw.shape[1] // moving + 1) // 3, 1)
+    check_shapes(raw.shape[1:2], ((3 * bins - 1) * moving,))
     return np.empty((2, bins, x.shape[2]), x.dtype)
 
 
 @vector_inlined
-def _find_bin(x: Tensor, raw: Array, panel: int, column: int, side: int, sizes: Array) -> Tensor:
-    """The bin that holds `x` on one side, and what `across_bin` needs of it."""
-    bins, zero = sizes.shape[1], full_like(x, 0)
-    columns, source_total, target_total = raw.shape[1] // (3 * bins - 1), zero, zero
+def _find_bin(
+    x: Tensor, raw: Array, group: int, column: int, source_axis: int, sizes: Array
+) -> tuple[Tensor, Tensor, Span, Span, Tensor, Tensor]:
+    """The index of the bin that holds `x`, and the arguments of `map_in_bin`. The axis is 1 for the inverse."""
+    bins = sizes.shape[1]
+    moving = raw.shape[1] // (3 * bins - 1)
+    zero = full_like(x, 0)
+    source_total = target_total = zero
     for k in range(bins):
-        width = positive(load(raw, panel, (side * bins + k) * columns + column))
-        height = positive(load(raw, panel, ((1 - side) * bins + k) * columns + column))
-        store(sizes, 0, k, width)
-        store(sizes, 1, k, height)
-        source_total, target_total = source_total + width, target_total + height
-    place = (x + BOUND) * source_total / (2 * BOUND)
-    index = left = bottom = width = height = first = last = knot = level = before = zero
+        source_size = positive(load(raw, group, (source_axis * bins + k) * moving + column))
+        target_size = positive(load(raw, group, ((1 - source_axis) * bins + k) * moving + column))
+        store(sizes, 0, k, source_size)
+        store(sizes, 1, k, target_size)
+        source_total += source_size
+        target_total += target_size
+    position = (x + BOUND) * source_total / (2 * BOUND)
+
+    # Each row is in another bin, so all bins are visited, and a row keeps the last one that starts at or before it.
+    index = source_start = source_size = target_start = target_size = raw_first = raw_last = zero
+    source_knot = target_knot = raw_slope = zero
     for k in range(bins):
-        passed = knot <= place
-        after = load(raw, panel, (2 * bins + k) * columns + column) if k < bins - 1 else zero
-        index = ops.where(passed, k, index)
-        first, last = ops.where(passed, before, first), ops.where(passed, after, last)
-        left, width = ops.where(passed, knot, left), ops.where(passed, load(sizes, 0, k), width)
-        bottom, height = ops.where(passed, level, bottom), ops.where(passed, load(sizes, 1, k), height)
-        knot, level, before = knot + load(sizes, 0, k), level + load(sizes, 1, k), after
-    share = (place - left) / width
+        is_reached = source_knot <= position
+        next_raw_slope = load(raw, group, (2 * bins + k) * moving + column) if k < bins - 1 else zero
+        index = ops.where(is_reached, k, index)
+        raw_first = ops.where(is_reached, raw_slope, raw_first)
+        raw_last = ops.where(is_reached, next_raw_slope, raw_last)
+        source_start = ops.where(is_reached, source_knot, source_start)
+        source_size = ops.where(is_reached, load(sizes, 0, k), source_size)
+        target_start = ops.where(is_reached, target_knot, target_start)
+        target_size = ops.where(is_reached, load(sizes, 1, k), target_size)
+        source_knot += load(sizes, 0, k)
+        target_knot += load(sizes, 1, k)
+        raw_slope = next_raw_slope
+    share = (position - source_start) / source_size
     share = ops.where(share > 1, 1, share)
-    return index, share, (left, width, source_total), (bottom, height, target_total), first, last
+    source = (source_start, source_size, source_total)
+    target = (target_start, target_size, target_total)
+    return index, share, source, target, raw_first, raw_last
 
 
 @vector_kernel
-def _push_forward(columns: Array, kept: int, raw: Array, inverse: bool, slopes: Array, sizes: Array) -> None:
-    for panel in range(len(columns)):
+def _forward(columns: Array, kept: int, raw: Array, inverse: bool, slopes: Array, sizes: Array) -> None:
+    for group in range(len(columns)):
         for column in range(slopes.shape[1]):
-            x = load(columns, panel, kept + column)
-            _, share, source, target, first, last = _find_bin(x, raw, panel, column, int(inverse), sizes)
-            y, slope = across_bin(share, source, target, first, last, inverse)
-            store(columns, panel, kept + column, ops.where(abs(x) < BOUND, y, x))
-            store(slopes, panel, column, ops.where(abs(x) < BOUND, slope, 1))
+            x = load(columns, group, kept + column)
+            inside = abs(x) < BOUND
+            _, share, source, target, raw_first, raw_last = _find_bin(x, raw, group, column, int(inverse), sizes)
+            y, slope = map_in_bin(share, source, target, raw_first, raw_last, inverse)
+            store(columns, group, kept + column, ops.where(inside, y, x))
+            store(slopes, group, column, ops.where(inside, slope, 1))
 
 
 @vector_kernel
-def _pull_back(
+def _backward(
     columns: Array, kept: int, raw: Array, d_columns: Array, d_log_det: Array, d_raw: Array, sizes: Array
 ) -> None:
-    bins, count = sizes.shape[1], columns.shape[1] - kept
-    for panel in range(len(columns)):
-        for column in range(count):
-            x, d_y = load(columns, panel, kept + column), load(d_columns, panel, kept + column)
+    bins = sizes.shape[1]
+    moving = columns.shape[1] - kept
+    for group in range(len(columns)):
+        for column in range(moving):
+            x = load(columns, group, kept + column)
             inside = abs(x) < BOUND
-            x, d_log_slope = ops.where(inside, x, 0), ops.where(inside, load(d_log_det, panel, 0), 0)
-            index, t, source, target, first, last = _find_bin(x, raw, panel, column, 0, sizes)
+            x = ops.where(inside, x, 0)
+            d_y = load(d_columns, group, kept + column)
+            d_log_slope = ops.where(inside, load(d_log_det, group, 0), 0)
+            index, share, source, target, raw_first, raw_last = _find_bin(x, raw, group, column, 0, sizes)
             d_x, d_widths, d_heights, d_first, d_last = bin_gradient(
-                x, t, source, target, first, last, ops.where(inside, d_y, 0), d_log_slope
+                x, share, source, target, raw_first, raw_last, ops.where(inside, d_y, 0), d_log_slope
             )
-            store(d_columns, panel, kept + column, ops.where(inside, d_x, d_y))
+            store(d_columns, group, kept + column, ops.where(inside, d_x, d_y))
             for k in range(bins):
-                for row, d_sizes in ((k * count + column, d_widths), ((bins + k) * count + column, d_heights)):
-                    store(d_raw, panel, row, by_place(k - index, d_sizes) * positive_slope(load(raw, panel, row)))
+                for feature, d_sizes in ((k * moving + column, d_widths), ((bins + k) * moving + column, d_heights)):
+                    d_size = select_by_side(k - index, d_sizes)
+                    store(d_raw, group, feature, d_size * positive_slope(load(raw, group, feature)))
             for k in range(bins - 1):
                 d_slope = ops.where(index == k, d_last, ops.where(index == k + 1, d_first, 0))
-                store(d_raw, panel, (2 * bins + k) * count + column, d_slope)
+                store(d_raw, group, (2 * bins + k) * moving + column, d_slope)

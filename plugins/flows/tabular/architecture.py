@@ -11,7 +11,7 @@ from karush.core import registry
 from karush.core.errors import InputError, check_count
 from karush.core.flow import Flow
 from karush.plugins.flows.bijectors.chain import Chain
-from karush.plugins.flows.bijectors.conditioner import Factory
+from karush.plugins.flows.bijectors.conditioner import ConditionerFactory
 from karush.plugins.flows.bijectors.linear import LULinear, Permutation
 from karush.plugins.flows.tabular.columns import Layout
 from karush.plugins.flows.tabular.discrete import Discrete
@@ -32,7 +32,7 @@ class Architecture:
     context: int
     masks: Sequence[Sequence[bool]] | None
     split: float | None
-    conditioner: Factory
+    conditioner: ConditionerFactory
 
     def __attrs_post_init__(self) -> None:
         check_count("context", self.context, least=0)

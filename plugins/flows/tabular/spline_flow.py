@@ -17,7 +17,7 @@ from karush.core.flow import Flow
 from karush.core.solver import Callback, History
 from karush.core.storage import FilePath, Record, Saveable
 from karush.plugins.flows.bijectors.chain import Chain
-from karush.plugins.flows.bijectors.conditioner import Factory
+from karush.plugins.flows.bijectors.conditioner import ConditionerFactory
 from karush.plugins.flows.tabular.architecture import Architecture
 from karush.plugins.flows.tabular.calibration import Calibration, outliers
 from karush.plugins.flows.tabular.columns import Column, Layout, declared_kinds
@@ -68,7 +68,7 @@ class SplineFlow(Flow, Saveable):
         linear: bool = True,
         masks: Sequence[Sequence[bool]] | None = None,
         split: float | None = None,
-        conditioner: Factory = None,
+        conditioner: ConditionerFactory = None,
     ) -> None:
         check_count("features", features, most=MAX_FEATURES)
         if names is not None and len(names) != features:

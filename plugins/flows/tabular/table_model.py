@@ -14,7 +14,6 @@ from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import get_backend
 from karush.core.flow import Flow
 from karush.core.module import Module
-from karush.plugins.flows.bijectors.layers import map_columns
 from karush.plugins.flows.bijectors.standardise import Standardise
 from karush.plugins.flows.tabular.columns import Layout
 from karush.plugins.flows.tabular.discrete import Discrete
@@ -93,7 +92,7 @@ class TableModel(Module):
         if self.body is None:
             return Encoding(given[:, :0], given, log_prob)
         standard, log_slope = (ops.astype(each, dtype) for each in self._standard(columns, noise))
-        z, log_det = map_columns(self.body, standard, given, inverse=False)
+        z, log_det = self.body.map_columns(standard, given, inverse=False)
         log_base = -0.5 * ops.sum(ops.square(z), 0) - self.body.features * _LOG_ROOT_2_PI
         return Encoding(
             ops.matrix_transpose(z), self._beside(given, standard), log_base + log_det + log_slope + log_prob
@@ -115,7 +114,7 @@ class TableModel(Module):
         given = self._given(columns, context, flag_zeros=False)
         numeric, total = self.layout.numeric_part(columns), 0.0
         for layer in (self.body, self.standardise) if inverse else (self.standardise, self.body):
-            numeric, log_det = map_columns(layer, numeric, given, inverse)
+            numeric, log_det = layer.map_columns(numeric, given, inverse)
             total = log_det + total
         return ops.matrix_transpose(self.layout.join(numeric, columns)), total
 
@@ -138,7 +137,7 @@ class TableModel(Module):
         else:
             z = get_backend(device).normal(shape, random.integers(2**63), ops.asarray(0, device, "float64"))
         z, given = ops.astype(z, ops.dtype(context)), np.hstack([one_hot, context])
-        standard = map_columns(self.body, z, ops.asarray(given, z) if given.shape[1] else None, inverse=True)[0]
+        standard = self.body.map_columns(z, ops.asarray(given, z) if given.shape[1] else None, inverse=True)[0]
         # Flattening lays the values out by rows, before they leave the device.
         flat = ops.reshape(ops.matrix_transpose(self.standardise.restore(ops.astype(standard, "float64"))), (-1,))
         return self.layout.valid_rows(np.require(ops.to_numpy(flat), requirements="W").reshape(shape[::-1]), one_hot)

@@ -22,7 +22,7 @@ def _check(flow: Flow, backend: Backend) -> None:
     require_storable(flow)
     random = np.random.default_rng(0)
     x = random.normal(size=(200, flow.features))
-    context = random.normal(size=(200, width)) if (width := getattr(flow, "context", 0)) else None
+    context = random.normal(size=(200, flow.context)) if flow.context else None
     flow.build(dtype="float64", seed=0).prepare(x * 1.5 + 0.5, context)
     for parameter in flow.parameters():
         backend.assign(parameter, ops.to_numpy(parameter) + random.normal(0, 0.1, tuple(parameter.shape)))
