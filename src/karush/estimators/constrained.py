@@ -146,7 +146,9 @@ class ConstrainedClassifier(TableClassifier):
         except InputError as error:
             certificate, remark = None, str(error)
         unchecked = [name for name in self.verdict_.violations if name not in verdict.violations]
-        return ClassifierAssessment(title, verdict, certificate, remark, by_group, unconstrained, unchecked)
+        return ClassifierAssessment(
+            title, verdict, certificate, remark, by_group, unconstrained, unchecked, self.verdict_
+        )
 
     def to_record(self) -> Record:
         record = super().to_record()

@@ -1,116 +1,151 @@
-"""What a report says of a constrained classifier."""
+"""What a report says of a constrained classifier.
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, ClassVar
+An assessment holds the exact verdict. Its page, its text and its summary all come from `redact`, which takes out the
+figures that would give away a few rows, but never the fact that a requirement fails.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
 import attrs
-import numpy as np
 
-from karush.core.arrays import Array
-from karush.plugins.rates.compile.columns import read_column
-from karush.plugins.rates.evaluate.certificate import Certificate
-from karush.plugins.rates.evaluate.intervals import clopper_pearson, effective_rows, weight_moments
-from karush.plugins.rates.evaluate.verdict import CONFIDENCE, Verdict
+from karush.plugins.rates.evaluate.certificate import Certificate, Finding
+from karush.plugins.rates.evaluate.verdict import Requirement, Verdict
+from karush.report.disclosure import MIN_ROWS, is_small
+from karush.report.groups import GroupTable
 from karush.report.page import Assessment
-from karush.toolkit.data.lazy import Values, filled, total
 
-MAX_GROUPS_SHOWN = 50
+_Line = TypeVar("_Line", Requirement, Finding)
 
-
-@attrs.frozen
-class Share:
-    """A rate with its exact 95% interval. It is NaN if no row counts towards it."""
-
-    value: float
-    low: float
-    high: float
-
-
-@attrs.frozen
-class GroupRates:
-    """`column` is None for all rows together."""
-
-    column: str | None
-    group: Any
-    rows: float
-    rates: dict[str, Share]
+WITHHELD_NOTE = (
+    f"Some figures are withheld, because they would give away a group of fewer than {MIN_ROWS} rows. "
+    "The model's `evaluate` method gives them."
+)
 
 
 @attrs.frozen(eq=False, repr=False)
 class ClassifierAssessment(Assessment):
+    """A classifier on one set of rows.
+
+    Attributes:
+        verdict: Its requirements, counted on these rows.
+        certificate: What these rows show about new data, if they can show anything.
+        remark: Why there is no certificate.
+        groups: Its rates by group.
+        unconstrained: The objective that a model fitted without the constraints has on these rows.
+        unchecked: The fit's requirements on groups that have no row here.
+        fit_verdict: The verdict on the training rows, which shows the groups that were small there.
+        is_redacted: Whether figures have been replaced by NaN.
+    """
+
     template: ClassVar[str] = "classifier.html"
     verdict: Verdict
     certificate: Certificate | None
     remark: str
-    """Why there is no certificate."""
-    groups: list[GroupRates]
+    groups: GroupTable
     unconstrained: float | None
-    """The objective that a model fitted without the constraints has on these rows."""
     unchecked: list[str]
-    """The fit's requirements on groups that have no row here."""
+    fit_verdict: Verdict | None = None
+    is_redacted: bool = False
 
     @property
     def passed(self) -> bool:
         return self.verdict.feasible and not self.unchecked
 
+    @property
+    def allows_training_curves(self) -> bool:
+        return not _small_requirements(self.fit_verdict or self.verdict)
+
+    def redact(self) -> Self:
+        small_here = _small_requirements(self.verdict)
+        small_in_fit = _small_requirements(self.fit_verdict or self.verdict)
+        names = _anonymous_names(list(dict.fromkeys([*small_here, *small_in_fit])))
+        # One group's figures follow from the total and those of the others, so all go together.
+        hides_figures = bool(small_here or self.groups.small_columns or is_small(self.verdict.rows))
+        hides_objective = bool(is_small(self.verdict.rows)) or any(
+            repr(column) in self.verdict.goal for column in self.groups.small_columns
+        )
+        certificate = self.certificate
+        if certificate:
+            findings = tuple(_redact_line(each, names, hides_figures) for each in certificate.findings)
+            certificate = attrs.evolve(certificate, findings=findings)
+        return attrs.evolve(
+            self,
+            verdict=_redact_verdict(self.verdict, names, hides_figures, hides_objective),
+            certificate=certificate,
+            unconstrained=None if hides_objective else self.unconstrained,
+            unchecked=[names.get(name, name) for name in self.unchecked],
+            fit_verdict=None,
+            is_redacted=hides_figures,
+        )
+
     def summary(self) -> dict[str, Any]:
-        verdict, certificate = self.verdict, self.certificate
+        shown = self.redact()
+        certificate = shown.certificate
         return {
-            **attrs.asdict(verdict),
-            "feasible": self.passed,
-            "unchecked": self.unchecked,
+            **attrs.asdict(shown.verdict),
+            "feasible": shown.passed,
+            "unchecked": shown.unchecked,
             "certificate": certificate and {"status": certificate.status, **attrs.asdict(certificate)},
-            "unconstrained_objective": self.unconstrained,
-            "groups": [attrs.asdict(group) for group in self.groups],
+            "unconstrained_objective": shown.unconstrained,
+            "groups": [attrs.asdict(line) for line in shown.groups],
+            "figures_withheld": shown.is_redacted,
         }
 
     def __repr__(self) -> str:
-        certificate = [str(self.certificate)] if self.certificate and self.certificate.findings else []
-        unchecked = [f"NOT CHECKED, because its group has no row here: {name}" for name in self.unchecked]
-        return "\n".join([f"On {self.title}:", *unchecked, str(self.verdict), *certificate])
+        shown = self.redact()
+        lines = [f"On {shown.title}:"]
+        lines += [f"NOT CHECKED, because its group has no row here: {name}" for name in shown.unchecked]
+        lines += _lines_without_figures(shown.verdict) if shown.is_redacted else [str(shown.verdict)]
+        if shown.certificate and shown.certificate.findings:
+            text = str(shown.certificate)
+            lines.append(text.splitlines()[0] if shown.is_redacted else text)
+        return "\n".join(lines)
 
 
-def group_rates(
-    y: Values, decisions: Values, classes: Array, groups: Mapping[str, Values], weights: Values | None
-) -> list[GroupRates]:
-    """Rates for all rows, then for the largest groups of each column. `classes` ends with the positive one."""
-    weights = filled(y, 1.0) if weights is None else weights
-
-    def describe(name: str | None, codes: Values, values: tuple[Any, ...]) -> list[GroupRates]:
-        moments = total(partial(_moments, classes, len(values)), codes, y, decisions, weights)
-        sizes = moments[0].sum((1, 2))
-        largest = np.sort(np.argsort(-sizes)[:MAX_GROUPS_SHOWN])
-        return [GroupRates(name, values[at], float(sizes[at]), _rates(moments[:, at], len(classes))) for at in largest]
-
-    found = describe(None, filled(y, 0), (None,))
-    for name, values in groups.items():
-        column = read_column(name, values, len(y))
-        found += describe(name, column.codes, column.values)
-    return found
+def _small_requirements(verdict: Verdict) -> list[str]:
+    return [requirement.name for requirement in verdict.requirements if is_small(requirement.rows)]
 
 
-def _moments(classes: Array, groups: int, codes: Array, y: Array, decisions: Array, weights: Array) -> Array:
-    """The `weight_moments` by group, by whether the label is positive, and by whether the decision is wrong."""
-    places = codes * 4 + (y == classes[-1]) * 2 + (y != decisions)
-    return np.array([np.bincount(places, each, 4 * groups) for each in weight_moments(weights)]).reshape(
-        -1, groups, 2, 2
+def _anonymous_names(names: Sequence[str]) -> dict[str, str]:
+    """For each name that ends with a group in brackets, one with a number in the group's place."""
+    grouped = [name for name in names if name.endswith("]") and " [" in name]
+    return {name: f"{name.partition(' [')[0]} [small group {number}]" for number, name in enumerate(grouped, 1)}
+
+
+def _redact_line(line: _Line, names: Mapping[str, str], hides_figures: bool) -> _Line:
+    """A requirement or a finding under its anonymous name, and perhaps with none of its numbers."""
+    fields = attrs.asdict(line, recurse=False)
+    changes: dict[str, Any] = {"name": names.get(fields["name"], fields["name"])}
+    if hides_figures:
+        changes |= {name: math.nan for name, value in fields.items() if isinstance(value, float)}
+        changes |= {name: None for name in fields if name == "rows_needed"}
+    return attrs.evolve(line, **changes)
+
+
+def _redact_verdict(verdict: Verdict, names: Mapping[str, str], hides_figures: bool, hides_objective: bool) -> Verdict:
+    def violations(by_name: Mapping[str, float]) -> dict[str, float]:
+        return {names.get(name, name): math.nan if hides_figures else value for name, value in by_name.items()}
+
+    decisions = attrs.evolve(
+        verdict.decisions,
+        objective=math.nan if hides_objective else verdict.decisions.objective,
+        violations=violations(verdict.decisions.violations),
+    )
+    return attrs.evolve(
+        verdict,
+        objective=math.nan if hides_objective else verdict.objective,
+        violations=violations(verdict.violations),
+        decisions=decisions,
+        requirements=tuple(_redact_line(each, names, hides_figures) for each in verdict.requirements),
+        # These are the names of groups whose sizes the verdict does not know.
+        unchecked=() if names else verdict.unchecked,
     )
 
 
-def _rates(moments: Array, classes: int) -> dict[str, Share]:
-    (_, false_alarms), (found, missed) = moments[0]
-    negatives, positives = moments.sum(2).T
-    rates = {"Error": _share(false_alarms + missed, negatives + positives)}
-    if classes == 2:
-        rates["Positive decisions"] = _share(false_alarms + found, negatives + positives)
-        rates |= {"Recall": _share(found, positives), "False positive rate": _share(false_alarms, negatives)}
-    return rates
-
-
-def _share(weight: float, among: Array) -> Share:
-    if not among[0]:
-        return Share(np.nan, np.nan, np.nan)
-    value, trials = float(weight / among[0]), effective_rows(among)
-    low, high = clopper_pearson(np.array(value * trials), np.array(trials), (1 - CONFIDENCE) / 2)
-    return Share(value, float(low), float(high))
+def _lines_without_figures(verdict: Verdict) -> list[str]:
+    headline, objective, *_ = str(verdict).splitlines()
+    lines = [headline] if math.isnan(verdict.objective) else [headline, objective]
+    lines += [f"  {each.name}: {'holds' if each.holds else 'FAILS'}" for each in verdict.requirements]
+    return [*lines, WITHHELD_NOTE]

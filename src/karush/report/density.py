@@ -1,8 +1,9 @@
-"""What a report says of a DIGLM."""
+"""What a report says of a DIGLM. No bar or point of its charts stands for only a few rows."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
 import numpy as np
@@ -12,75 +13,105 @@ from karush.core.glm import GLM
 from karush.plugins.flows.tabular import diagnostics
 from karush.plugins.flows.tabular.calibration import outliers
 from karush.plugins.models.diglm import DIGLM
+from karush.report.disclosure import MIN_ROWS, is_small
 from karush.report.page import Assessment
-from karush.toolkit.data.lazy import Values, filled, sample_of, total
-from karush.toolkit.data.spool import computed
-from karush.toolkit.tables.columns import Category, Quantity
-from karush.toolkit.tables.encoder import TableEncoder
+from karush.toolkit.data import Values, full_column, map_once, sample_positions, sum_blocks
+from karush.toolkit.tables import Category, Quantity, TableEncoder
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 MAX_COLUMNS_DRAWN = 24
 _MAX_TICKS = 16
+_MAX_TICK_LENGTH = 14
 _FALSE_ALARM_RATE = 0.05
+_MIN_ROWS_FOR_CURVES = 20 * MIN_ROWS
+"""Neighbouring points of the rejection curve differ by a twentieth of the rows."""
+_ROWS_PER_BAR = 3 * MIN_ROWS
+"""Bars are widened to hold this many rows on average, so that few have to be left out."""
 
 
 @attrs.frozen(eq=False, repr=False)
 class DensityAssessment(Assessment):
+    """A DIGLM on one set of rows.
+
+    Attributes:
+        rows: How many there are.
+        charted: How many of them are behind the charts, the calibration error and the distances.
+        figures: Means over all rows, by name.
+        marginals: Each column beside the model's samples of it.
+        reliability: Whether the stated uncertainty is right.
+        rejection: What abstaining on unfamiliar rows gains.
+        has_curves: Whether there are enough labelled rows to draw those two.
+        encoder: What the columns mean, for the charts' axes.
+    """
+
     template: ClassVar[str] = "density.html"
     rows: int
     charted: int
-    """How many of the rows are behind the charts, the calibration error and the distances."""
     figures: dict[str, float]
     marginals: list[diagnostics.Marginal]
     reliability: diagnostics.Reliability
     rejection: diagnostics.Rejection
+    has_curves: bool
     encoder: TableEncoder
 
     @classmethod
     def of(
         cls, title: str, model: DIGLM, encoder: TableEncoder, x: Values, y: Values, offset: Values, weights: Values
     ) -> Self:
-        weights = filled(x, 1.0) if weights is None else weights
-        eta = computed(model, x) if offset is None else computed(lambda rows, own: model(rows, offset=own), x, offset)
-        log_prob, some = computed(model.log_prob, x), sample_of(x)
-        scored, rows = _Scored(model.family, eta[some], log_prob[some]), x[some]
-        reliability = diagnostics.reliability(scored, rows, y[some], weights=weights[some])
-        rejection = diagnostics.rejection(scored, rows, y[some], weights=weights[some])
+        """Run `model` once on the encoded rows `x`, whose labels `y` are NaN where they are not known."""
+        weights = full_column(x, 1.0) if weights is None else weights
+        if offset is None:
+            eta = map_once(model, x)
+        else:
+            eta = map_once(lambda rows, offsets: model(rows, offset=offsets), x, offset)
+        log_prob = map_once(model.log_prob, x)
 
-        def mean(function: Callable[..., Array], counts: Values, *columns: Values) -> float:
-            return float(total(lambda own, *blocks: own @ function(*blocks), counts, *columns) / counts.sum())
+        charted = sample_positions(x)
+        rows = x[charted]
+        scored = _ScoredRows(model.family, eta[charted], log_prob[charted])
+        reliability = diagnostics.reliability(scored, rows, y[charted], weights=weights[charted])
+        rejection = diagnostics.rejection(scored, rows, y[charted], weights=weights[charted])
 
-        counted, bound = weights * ~np.isnan(y), ", at most" if model.flow.log_prob_is_bound else ""
+        label_weights = weights * ~np.isnan(y)
         label_log_prob = partial(model.ready(rows)[1].log_likelihood, model.family)
+        qualifier = ", at most" if model.flow.log_prob_is_bound else ""
         figures = {
-            rejection.metric: mean(partial(_score, model.family), counted, eta, y),
+            rejection.metric: _mean(partial(_score, model.family), label_weights, eta, y),
             "calibration error": reliability.error,
-            "label negative log-likelihood": -mean(label_log_prob, counted, eta, y),
-            f"feature negative log-likelihood{bound}": -mean(np.asarray, weights, log_prob),
+            "label negative log-likelihood": -_mean(label_log_prob, label_weights, eta, y),
+            f"feature negative log-likelihood{qualifier}": -_mean(np.asarray, weights, log_prob),
         }
         if model.flow.calibration and len(model.flow.calibration.scores) >= 1 / _FALSE_ALARM_RATE:
-            figures["share of outliers"] = mean(partial(_is_outlier, model), weights, log_prob)
-        marginals = diagnostics.marginals(model, rows, weights=weights[some])
-        return cls(title, len(x), len(rows), figures, marginals, reliability, rejection, encoder)
+            figures["share of outliers"] = _mean(partial(_is_outlier, model), weights, log_prob)
+
+        categories = {column.name for column in encoder.columns if isinstance(column, Category)}
+        counted_rows = rows[weights[charted] > 0]
+        marginals = [
+            _without_small_bars(marginal, values, can_merge=marginal.name not in categories)
+            for marginal, values in zip(
+                diagnostics.marginals(model, rows, weights=weights[charted]), counted_rows.T, strict=True
+            )
+        ]
+        has_curves = bool(np.count_nonzero(label_weights[charted]) >= _MIN_ROWS_FOR_CURVES)
+        return cls(title, len(x), len(rows), figures, marginals, reliability, rejection, has_curves, encoder)
 
     def summary(self) -> dict[str, Any]:
         distances = {marginal.name: marginal.distance for marginal in self.marginals}
         return {"rows": self.rows, **self.figures, "kolmogorov_smirnov": distances}
 
-    def column_charts(self) -> dict[str, Any]:
+    def column_charts(self) -> dict[str, "Figure"]:
         """The columns whose samples are least like the data, worst first."""
-        columns, charts = {column.name: column for column in self.encoder.columns}, {}
-        for marginal in sorted(self.marginals, key=lambda each: -each.distance)[:MAX_COLUMNS_DRAWN]:
-            charts[marginal.name] = figure = attrs.evolve(marginal, name="").plot()
-            match columns.get(marginal.name):
-                case Category(levels=levels) if len(levels) <= _MAX_TICKS:
-                    names = ["".join(filter(str.isprintable, level))[:14] for level in levels]
-                    figure.axes[0].set_xticks(range(len(levels)), names, rotation=40, ha="right", fontsize=8)
-                case Category():
-                    figure.axes[0].set_xlabel("Categories, in alphabetical order")
-                case Quantity(kind="date"):
-                    figure.axes[0].set_xlabel("Days since 1970")
-                case Quantity(has_missing=True):
-                    figure.axes[0].set_xlabel("Missing values are drawn at 0")
+        columns = {column.name: column for column in self.encoder.columns}
+        drawable = [marginal for marginal in self.marginals if marginal.data.any()]
+        charts = {}
+        for marginal in sorted(drawable, key=lambda each: -each.distance)[:MAX_COLUMNS_DRAWN]:
+            # The caption has the name already.
+            figure = attrs.evolve(marginal, name="").plot()
+            _label_axis(figure.axes[0], columns.get(marginal.name))
+            charts[marginal.name] = figure
         return charts
 
     def __repr__(self) -> str:
@@ -89,7 +120,7 @@ class DensityAssessment(Assessment):
 
 
 @attrs.frozen(eq=False)
-class _Scored:
+class _ScoredRows:
     """Stands in for a DIGLM on rows that it has been run on already."""
 
     family: GLM
@@ -103,9 +134,47 @@ class _Scored:
         return self._log_prob
 
 
-def _score(family: Any, eta: Array, y: Array) -> Array:
+def _without_small_bars(marginal: diagnostics.Marginal, values: Array, *, can_merge: bool) -> diagnostics.Marginal:
+    """The histogram of `values` with no bar for a few rows, and with an axis that ends where the other bars do."""
+    edges = marginal.edges
+    bars = len(edges) - 1
+    bars_to_merge = math.ceil(bars * _ROWS_PER_BAR / len(values)) if can_merge else 1
+    starts = np.arange(0, bars, bars_to_merge)
+    rows = np.add.reduceat(np.histogram(values, edges)[0], starts)
+    data = np.where(is_small(rows), 0, np.add.reduceat(marginal.data, starts))
+    samples = np.add.reduceat(marginal.samples, starts)
+    edges = np.append(edges[starts], edges[-1])
+
+    shown = np.flatnonzero(data)
+    if not len(shown):
+        return attrs.evolve(marginal, edges=np.zeros(1), data=np.zeros(0), samples=np.zeros(0))
+    span = slice(shown[0], shown[-1] + 1) if can_merge else slice(0, len(data))
+    return attrs.evolve(marginal, edges=edges[span.start : span.stop + 1], data=data[span], samples=samples[span])
+
+
+def _label_axis(axes: "Axes", column: object) -> None:
+    match column:
+        case Category(levels=levels) if len(levels) <= _MAX_TICKS:
+            names = ["".join(filter(str.isprintable, level))[:_MAX_TICK_LENGTH] for level in levels]
+            axes.set_xticks(range(len(levels)), names, rotation=40, ha="right", fontsize=8)
+        case Category():
+            axes.set_xlabel("Categories, in alphabetical order")
+        case Quantity(kind="date"):
+            axes.set_xlabel("Days since 1970")
+        case Quantity(has_missing=True):
+            axes.set_xlabel("Missing values are drawn at 0")
+
+
+def _mean(function: Callable[..., Array], weights: Values, *columns: Values) -> float:
+    """The weighted mean of a row-wise function of the columns."""
+    total = sum_blocks(lambda block_weights, *blocks: block_weights @ function(*blocks), weights, *columns)
+    return float(total / weights.sum())
+
+
+def _score(family: GLM, eta: Array, y: Array) -> Array:
     """Whether each row's class is right, or else its absolute error. It is 0 for an unlabelled row."""
-    scores: Array = family.most_likely(eta) == y if hasattr(family, "most_likely") else abs(family.mean(eta) - y)
+    classes = family.most_likely(eta)
+    scores: Array = abs(family.mean(eta) - y) if classes is None else classes == y
     return np.nan_to_num(scores)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import attrs
 import jinja2
@@ -11,6 +11,7 @@ from markupsafe import Markup
 from karush import __version__
 from karush.core.solver import History
 from karush.core.storage import FilePath, replacing
+from karush.report.disclosure import MIN_ROWS
 from karush.toolkit.terminal import printable
 
 
@@ -26,6 +27,15 @@ class Assessment(ABC):
         """Whether every requirement holds on these rows."""
         return True
 
+    @property
+    def allows_training_curves(self) -> bool:
+        """Whether the fit's history can be drawn without giving away a small group."""
+        return True
+
+    def redact(self) -> Self:
+        """A copy with only the figures that may be published."""
+        return self
+
     @abstractmethod
     def summary(self) -> dict[str, Any]:
         """The figures as plain values."""
@@ -33,7 +43,14 @@ class Assessment(ABC):
 
 @attrs.frozen(eq=False, repr=False)
 class Report:
-    """The last of the `assessments` is the one that best shows how the model does on new data."""
+    """A page about one model. It displays in a notebook, and prints as text.
+
+    Attributes:
+        subject: What the page is about, for its title.
+        assessments: The model on each set of rows. The last best shows how it does on new data.
+        history: The fit's series, for the training curves.
+        constraints: The names of the columns of the history's violations.
+    """
 
     subject: str
     assessments: Sequence[Assessment]
@@ -41,17 +58,27 @@ class Report:
     constraints: Sequence[str] = ()
 
     def html(self) -> str:
+        """The page, with its pictures and styles inside it."""
+        # matplotlib takes long to import, and only a page needs it.
         from karush.report import charts
 
         loader = jinja2.PackageLoader("karush.report")
         environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-        environment.filters["picture"] = charts.data_address
+        environment.filters["picture"] = charts.data_url
+        template = environment.get_template(self.assessments[0].template)
+        has_curves = all(assessment.allows_training_curves for assessment in self.assessments)
         with charts.plain_text():
-            curves = charts.training_curves(self.history, self.constraints)
-            template = environment.get_template(self.assessments[0].template)
-            return printable(template.render(attrs.asdict(self, recurse=False), curves=curves, version=__version__))
+            page = template.render(
+                subject=self.subject,
+                assessments=[assessment.redact() for assessment in self.assessments],
+                curves=charts.training_curves(self.history, self.constraints) if has_curves else {},
+                min_rows=MIN_ROWS,
+                version=__version__,
+            )
+        return printable(page)
 
     def save(self, path: FilePath) -> None:
+        """Write the page to a file. An old one stays whole until that is done."""
         page = self.html()
         with replacing(path) as temporary:
             temporary.write_text(page, encoding="utf-8")
@@ -61,6 +88,5 @@ class Report:
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles out of the notebook.
-        return Markup('<iframe sandbox srcdoc="{}" style="width:100%;height:40em;border:0"></iframe>').format(
-            self.html()
-        )
+        frame = Markup('<iframe sandbox srcdoc="{}" style="width:100%;height:40em;border:0"></iframe>')
+        return frame.format(self.html())
