@@ -2,7 +2,6 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any
 
 import attrs
 
@@ -11,20 +10,25 @@ from karush.core.errors import InputError, check_options
 
 @attrs.frozen
 class Config:
-    backend: str | None = attrs.field(
-        default=None, validator=attrs.validators.optional(attrs.validators.instance_of(str))
-    )
+    """`backend` names the default backend."""
+
+    backend: str | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.backend is not None and not isinstance(self.backend, str):
+            raise InputError(f"'backend' must be a name, but got {self.backend!r}.")
 
 
 def read_config() -> tuple[Config, Path]:
     """The settings, and the file that they are looked for in."""
-    own = Path("karush.toml")
-    path = own if own.is_file() else Path("pyproject.toml")
+    has_own_file = Path("karush.toml").is_file()
+    path = Path("karush.toml" if has_own_file else "pyproject.toml")
+    if not path.is_file():
+        return Config(), path
     try:
-        tables: Any = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
-        settings = tables if path is own else tables.get("tool", {}).get("karush", {})
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        settings = tables if has_own_file else tables.get("tool", {}).get("karush", {})
         check_options(Config, settings)
         return Config(**settings), path
     except (ValueError, TypeError) as error:
-        cause = error.args[0] if isinstance(error, TypeError) else error
-        raise InputError(f"Cannot use {path.resolve()}: {cause}") from error
+        raise InputError(f"Cannot use {path.resolve()}: {error}") from error

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
+_MAX_CHOICES_LISTED = 20
+
 
 class KarushError(Exception):
     """The base of every error that Karush raises on purpose."""
@@ -25,7 +27,12 @@ class SolveError(KarushError):
 
 
 class InfeasibleError(SolveError):
-    """The named `constraints` do not hold. `classifier` is the closest one that the fit found."""
+    """A fit found nothing that meets its constraints.
+
+    Attributes:
+        constraints: The names of those that do not hold.
+        classifier: The closest one that the fit found.
+    """
 
     def __init__(self, message: str, constraints: Iterable[str] = (), classifier: Any = None) -> None:
         super().__init__(message)
@@ -35,15 +42,18 @@ class InfeasibleError(SolveError):
 
 def unknown(what: str, name: object, known: Iterable[object]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one."""
-    names = sorted(map(str, known))
-    by_folded = {choice.casefold(): choice for choice in names}
-    nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=1)
-    hint = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
-    choices = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    names = sorted(str(choice) for choice in known)
+    by_lower_case = {choice.casefold(): choice for choice in names}
+    nearest = difflib.get_close_matches(str(name).casefold(), by_lower_case, n=1)
+    hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    choices = ", ".join(names[:_MAX_CHOICES_LISTED])
+    if len(names) > _MAX_CHOICES_LISTED:
+        choices += ", ..."
     return InputError(f"Unknown {what} {name!r}.{hint} Choices: {choices or 'none'}.")
 
 
 def check_choice(what: str, name: object, known: Collection[str]) -> None:
+    """Refuse a `name` that is not among `known`. `what` says what it names, such as "activation"."""
     if not isinstance(name, str) or name not in known:
         raise unknown(what, name, known)
 
@@ -59,6 +69,7 @@ def check_options(function: Callable[..., object], options: Collection[str]) -> 
 
 
 def check_count(name: str, value: object, least: int = 1, most: float = math.inf) -> None:
+    """Refuse a `value` that is not a whole number from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, but got {value!r}.")
     if int(value) > most:
@@ -66,6 +77,8 @@ def check_count(name: str, value: object, least: int = 1, most: float = math.inf
 
 
 def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:
-    if not isinstance(value, Real) or not (0 < float(value) < math.inf or (or_zero and value == 0)):
+    """Refuse a `value` that is not a finite number above 0, or with `or_zero`, at least 0."""
+    is_valid = isinstance(value, Real) and (0 < float(value) < math.inf or (or_zero and value == 0))
+    if not is_valid:
         limit = "at least 0" if or_zero else "above 0"
         raise InputError(f"{name} must be a finite number {limit}, but got {value!r}.")

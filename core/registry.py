@@ -82,7 +82,17 @@ def providers() -> Iterator[Provider]:
 
 
 def register(*specs: Spec) -> None:
-    """Add components in this process, under the provider "local". A later one replaces its namesake."""
+    """Add components in this process, under the provider "local". A later one replaces its namesake.
+
+    Example:
+        >>> import karush as ks
+        >>> class First(ks.CandidateSelector):
+        ...     def select(self, candidates):
+        ...         return candidates.only(0)
+        >>> ks.register(ks.Spec("selector", "first", First))
+        >>> type(ks.create("selector", "first")).__name__
+        'First'
+    """
     for spec in specs:
         if not isinstance(spec, Spec):
             raise InputError(f"register takes Spec(kind, name, factory) records, but got {spec!r}.")
@@ -96,14 +106,20 @@ def components(kind: str) -> dict[str, Spec]:
     check_choice("kind", kind, KINDS)
     found = [(provider, spec) for provider in providers() for spec in provider.specs if spec.kind == kind]
     names = [spec.name for _, spec in found]
-    return {
-        spec.name if names.count(spec.name) == 1 or provider is _built_in() else f"{provider.name}:{spec.name}": spec
-        for provider, spec in found
-    }
+    specs = {}
+    for provider, spec in found:
+        has_bare_name = provider is _built_in() or names.count(spec.name) == 1
+        specs[spec.name if has_bare_name else f"{provider.name}:{spec.name}"] = spec
+    return specs
 
 
 def available(kind: str) -> list[str]:
-    """The names of the components of a kind whose requirements are installed."""
+    """The names of the components of a kind whose requirements are installed.
+
+    Example:
+        >>> "shrink" in available("selector")
+        True
+    """
     return [name for name, spec in components(kind).items() if spec.obstacle() is None]
 
 
@@ -130,16 +146,16 @@ def name_of(factory: type) -> tuple[str, str]:
         for spec in provider.specs:
             module, _, attribute = str(spec.target).partition(":")
             if factory is spec.target or factory is getattr(sys.modules.get(module), attribute, None):
-                return spec.kind, spec.name if provider is _built_in() else f"{provider.name}:{spec.name}"
+                name = spec.name if provider is _built_in() else f"{provider.name}:{spec.name}"
+                return spec.kind, name
     raise InputError(f"A file names registered components only, and {factory.__qualname__} is not one.")
 
 
 def _not_found(kind: str, name: str, wanted: str) -> InputError:
-    error = InputError(
-        f"{unknown(kind, name, components(kind))} If it is a plugin's, install that plugin or register it."
-    )
     if wanted and wanted not in (provider.name for provider in providers()):
         return InputError(f"Unknown {kind} {name!r}: no plugin named {wanted!r} is installed.")
+    advice = "If it is a plugin's, install that plugin or register it."
+    error = InputError(f"{unknown(kind, name, components(kind))} {advice}")
     for provider in providers():
         if provider.failure and wanted in ("", provider.name):
             error = InputError(f"{error} The plugin {provider.name!r} failed to load: {provider.failure!r}.")
@@ -148,7 +164,17 @@ def _not_found(kind: str, name: str, wanted: str) -> InputError:
 
 
 def create(kind: str, name: str, /, **options: Any) -> Any:
-    """Make a registered component, as in `create("solver", "proxy_lagrangian", regret="swap")`."""
+    """Make a registered component.
+
+    Args:
+        kind: Such as "solver", "node" or "glm".
+        name: Its name, or "provider:name".
+        **options: Arguments for its constructor.
+
+    Example:
+        >>> create("solver", "proxy_lagrangian", regret="swap").regret
+        'swap'
+    """
     factory = find(kind, name).load()
     check_options(factory, options)
     return factory(**options)

@@ -24,7 +24,7 @@ class Linearization:
     """A mixture's objective and violations as a piecewise linear function of its weights, for a linear program.
 
     For weights w, the pieces are `slopes @ (w @ statistics) + offsets`. A block is the largest of its pieces, and an
-    output is the sum of its blocks. Output 0 is the objective, and each other one must be at most 0.
+    output is the sum of its blocks. Output 0 is the objective, in any unit, and each other one must be at most 0.
 
     Attributes:
         statistics: Shape (candidates, s), dense or sparse: the quantities that mix linearly.
@@ -103,6 +103,9 @@ class Candidates:
         """A model of `mix` near `weights`. It is exact unless some ratio's denominator varies."""
         values = np.column_stack([self.objectives, self.violations])
         outputs = values.shape[1]
+        # A linear program's tolerances are absolute. A power of two brings the objective near 1 with no rounding.
+        _, exponent = np.frexp(np.abs(self.objectives).max())
+        values[:, 0] = np.ldexp(self.objectives, -exponent)
         return Linearization(values, np.eye(outputs), np.zeros(outputs), np.arange(outputs), np.arange(outputs))
 
 

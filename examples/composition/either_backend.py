@@ -19,7 +19,8 @@ positive = ">50K"
 subject_to = ["recall(by='sex') >= recall() - 0.05"]
 """
 
-train, errors = Path(__file__).resolve().parents[1] / "data" / "adult-test.csv.gz", {}
+train = Path(__file__).resolve().parents[1] / "data" / "adult-test.csv.gz"
+errors = {}
 for backend in ks.available("backend"):
     Path(f"{backend}.toml").write_text(JOB.format(backend=backend, train=train))
     subprocess.run([sys.executable, "-m", "karush", "fit", f"{backend}.toml"], check=True)

@@ -9,7 +9,8 @@ random = np.random.default_rng(0)
 group = random.random(4000) < 0.5
 x = random.normal(size=(4000, 2)) + np.outer(group, [0.7, 2.0])
 y = (x[:, 0] + 0.5 * random.logistic(size=4000) > 0.5).astype(float)
-train, held_out = slice(3000), slice(3000, None)
+train = slice(3000)
+held_out = slice(3000, None)
 
 problem = rates.RateProblem(
     minimize=rates.model_loss(),

@@ -10,7 +10,9 @@ class SparseGate(ks.Module):
     """Sends each row to a few of four experts, and scores it by their mix."""
 
     def __init__(self):
-        self.gate, self.select, self.experts = ks.MLP((16,), outputs=4), nodes.Sparsemax(), ks.MLP((), outputs=4)
+        self.gate = ks.MLP((16,), outputs=4)
+        self.select = nodes.Sparsemax()
+        self.experts = ks.MLP((), outputs=4)
 
     def __call__(self, x):
         return ks.ops.sum(self.select(self.gate(x)) * self.experts(x), axis=1)

@@ -19,13 +19,17 @@ _swapping = threading.RLock()
 
 
 class ModuleNetwork(Network):
+    """A callable `karush.Module` as a `Network`."""
+
     def __init__(self, model: Any, example: Array) -> None:
         self.model = model
-        floats = (each for each in model.variables().values() if "float" in ops.dtype(each))
-        self._like = next(iter(model.parameters()), next(floats, None))
-        self(self.inputs(example))  # A module may declare its parameters at its first call.
-        self.variables, self.buffers = model.parameters(), model.buffers()
-        self._like = next(iter(self.variables), self._like)
+        self._like = _first_float_variable(model)
+        # A module may declare its parameters at its first call.
+        self(self.inputs(example))
+        self.variables = model.parameters()
+        self.buffers = model.buffers()
+        if self.variables:
+            self._like = self.variables[0]
 
     def __call__(self, x: Tensor, training: bool = False) -> Tensor:
         return self.model(x)
@@ -34,11 +38,29 @@ class ModuleNetwork(Network):
         return copy.deepcopy(self.model)
 
     def inputs(self, x: Array) -> Tensor:
-        return get_backend(self.model).tensor(x, "float32") if self._like is None else ops.asarray(x, self._like)
+        if self._like is None:
+            return get_backend(self.model).tensor(x, "float32")
+        return ops.asarray(x, self._like)
+
+
+def _first_float_variable(model: Module) -> Tensor | None:
+    """The variable whose dtype and device the model's inputs should have."""
+    for variable in (*model.parameters(), *model.buffers()):
+        if ops.dtype(variable).startswith(("float", "bfloat")):
+            return variable
+    return None
 
 
 def as_network(model: Any, example: Array, backend: Backend, seed: int | None = None, like: Tensor = None) -> Network:
-    """`seed` fixes the parameters that do not exist yet. Those of a `Module` follow the tensor `like`."""
+    """One view of a `karush.Module`, a `torch.nn.Module` or a Keras model.
+
+    Args:
+        model: Maps features to scores.
+        example: A few rows of features, from which parameters that do not exist yet are made.
+        backend: The framework of the model, or the one that a `Module` is to use.
+        seed: Fixes those parameters.
+        like: A tensor whose dtype and device the new parameters of a `Module` follow.
+    """
     if not isinstance(model, Module):
         return backend.network(model, example, seed)
     if not callable(model):
@@ -47,10 +69,12 @@ def as_network(model: Any, example: Array, backend: Backend, seed: int | None = 
 
 
 def current_values(network: Network) -> list[Array]:
+    """A NumPy copy of the network's variables, and then of its buffers."""
     return [ops.to_numpy(variable).copy() for variable in (*network.variables, *network.buffers)]
 
 
 def assign_values(network: Network, values: Snapshot) -> None:
+    """The inverse of `current_values`."""
     backend = get_backend(network.model)
     for variable, value in zip((*network.variables, *network.buffers), values, strict=True):
         backend.assign(variable, value)

@@ -14,6 +14,7 @@ def progress_bar(steps: int) -> Iterator[Callable[[int], None]]:
         yield lambda _: None
         return
 
+    # Imported here, to keep `import karush` quick.
     from rich.console import Console
     from rich.progress import Progress
 

@@ -1,4 +1,4 @@
-"""Values that change over a fit, as functions of the share of steps done."""
+"""Values that change over a fit, as functions of the share of steps done, from 0 to 1."""
 
 import math
 
@@ -6,9 +6,19 @@ import attrs
 
 from karush.core.errors import check_positive
 
+_WARMUP_START = 0.04
+"""Above 0, so that the first step is not wasted."""
+
 
 @attrs.frozen
 class Constant:
+    """The same `value` at every step.
+
+    Example:
+        >>> Constant(0.5)(0.9)
+        0.5
+    """
+
     value: float = 1.0
 
     def __call__(self, done: float) -> float:
@@ -17,11 +27,20 @@ class Constant:
 
 @attrs.frozen
 class Linear:
-    """From `start` to `end` over the first share `until` of the steps, then constant."""
+    """From `start` to `end` over the first share `until` of the steps, then constant.
+
+    Example:
+        >>> schedule = Linear(start=0.0, end=10.0, until=0.5)
+        >>> [schedule(done) for done in (0.0, 0.25, 0.75)]
+        [0.0, 5.0, 10.0]
+    """
 
     start: float = 1.0
     end: float = 0.0
-    until: float = attrs.field(default=1.0, validator=lambda _, __, value: check_positive("until", value))
+    until: float = 1.0
+
+    def __attrs_post_init__(self) -> None:
+        check_positive("until", self.until)
 
     def __call__(self, done: float) -> float:
         return self.start + (self.end - self.start) * min(done / self.until, 1.0)
@@ -29,13 +48,21 @@ class Linear:
 
 @attrs.frozen
 class Cosine:
-    """Up to 1 over the first share `warmup` of the steps, then half a cosine down to `end`."""
+    """Up to 1 over the first share `warmup` of the steps, then half a cosine down to `end`.
+
+    See Loshchilov and Hutter, "SGDR: stochastic gradient descent with warm restarts" (2017).
+
+    Example:
+        >>> schedule = Cosine(warmup=0.2)
+        >>> [round(schedule(done), 2) for done in (0.0, 0.2, 0.6, 1.0)]
+        [0.04, 1.0, 0.5, 0.0]
+    """
 
     warmup: float = 0.0
     end: float = 0.0
 
     def __call__(self, done: float) -> float:
-        if done <= self.warmup:
-            return 0.04 + 0.96 * done / self.warmup if self.warmup else 1.0
+        if self.warmup and done <= self.warmup:
+            return _WARMUP_START + (1 - _WARMUP_START) * done / self.warmup
         angle = math.pi * (done - self.warmup) / (1 - self.warmup)
         return self.end + (1 - self.end) * (1 + math.cos(angle)) / 2

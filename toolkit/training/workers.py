@@ -1,6 +1,8 @@
 """Data parallelism. Each worker runs the model on its share of a batch, and all get the outputs for the whole batch.
 
 So every count is summed over the workers before anything is divided by it, and whatever follows is as in one process.
+A backend provides one collective, a sum, and the others here are built on it. Every worker must make the same
+collective calls in the same order. In a single process they do nothing.
 """
 
 import math
@@ -17,29 +19,41 @@ from karush.core.backend import Backend
 from karush.core.dispatch import backend_of, get_backend, load_backend, use_backend
 from karush.core.errors import InputError, KarushError
 from karush.core.workers import Workers
-from karush.toolkit.data.streams import is_stream
+from karush.toolkit.data import is_stream
 
 _ALONE = Workers()
+_WORD_BYTES = np.dtype(np.int64).itemsize
+
 _current: ContextVar[Workers | None] = ContextVar("karush_workers", default=None)
-_started: ContextVar[Workers] = ContextVar("karush_started_workers", default=_ALONE)
+"""The workers that share the present fit. None outside any fit."""
+_launched: ContextVar[Workers] = ContextVar("karush_launched_workers", default=_ALONE)
 """Unlike the current ones, these stay as they are in a callback and in a block that fits alone."""
 
 
 def workers() -> Workers:
-    """This process among those of `torchrun`, or of the strategy in scope."""
+    """This process among those of `torchrun`, or of the TensorFlow strategy in scope.
+
+    Returns:
+        A record with this process's `rank`, the `size` of the group, and `is_chief`.
+
+    Example:
+        >>> import karush as ks
+        >>> ks.workers().is_chief
+        True
+    """
     with distributed_fit():
-        return _started.get()
+        return _launched.get()
 
 
 @contextmanager
 def alone() -> Iterator[None]:
     """Within the block, each process fits by itself."""
-    with _among(_ALONE):
+    with _use_workers(_ALONE):
         yield
 
 
 def current_workers() -> Workers:
-    """Outside a fit, a process is alone."""
+    """The workers that share the present fit. Outside a fit, a process is alone."""
     return _current.get() or _ALONE
 
 
@@ -47,76 +61,119 @@ def current_workers() -> Workers:
 def distributed_fit(
     model: object = None, x: object = None, backend: str | Backend | None = None, *, trains: bool = True
 ) -> Iterator[None]:
-    """The block of a fit. The workers' framework, or else that of a stream `x`, is its default backend."""
+    """The block of a fit, in which the collectives reach any other workers.
+
+    The workers' framework, or else that of a stream `x`, is the default backend within it.
+
+    Args:
+        model: The model to train, whose framework may have workers.
+        x: The features, or a stream of batches.
+        backend: The backend that the user named.
+        trains: False for a fit that needs no framework, so that none is imported for it.
+    """
     with ExitStack() as stack:
         if is_stream(x) and backend_of(x):
             stack.enter_context(use_backend(backend_of(x)))
-        chosen = _current.get()
-        own = [get_backend(model, None if is_stream(x) else x, backend=backend)] if trains else []
-        backends = {each.name: each for each in (*own, *_imported())}.values()
-        found = [stack.enter_context(each.workers(launch=chosen is None)) for each in backends]
-        team = next((each for each in found if each.size > 1), _started.get())
-        stack.callback(_started.reset, _started.set(team))
-        stack.enter_context(_among(chosen or team))
+        backends = []
+        if trains:
+            backends.append(get_backend(model, None if is_stream(x) else x, backend=backend))
+        backends.extend(_imported_backends())
+
+        enclosing = _current.get()
+        distinct = {each.name: each for each in backends}
+        groups = [stack.enter_context(each.workers(launch=enclosing is None)) for each in distinct.values()]
+        launched = next((group for group in groups if group.size > 1), _launched.get())
+        token = _launched.set(launched)
+        stack.callback(_launched.reset, token)
+        stack.enter_context(_use_workers(enclosing or launched))
         if current_workers().size > 1:
             stack.enter_context(use_backend(current_workers().backend))
         yield
 
 
 def across_workers(function: Callable[..., Tensor], *columns: Tensor) -> Tensor:
-    """`function(*columns)` for a row-wise function, of which each worker computes its share. A column may be None.
+    """`function(*columns)` for a row-wise function, of which each worker computes its share of the rows.
 
     The mean of the workers' gradients is the gradient that one process would find.
+
+    Args:
+        function: Maps columns of r rows to a result of r rows, each of which depends on its own row only.
+        *columns: Each of shape (n, ...), or None after the first. Every worker passes the same.
+
+    Returns:
+        The result for all rows, of shape (n, ...).
+
+    Example:
+        >>> import numpy as np
+        >>> across_workers(lambda x: 2 * x, np.array([1.0, 2.0]))
+        array([2., 4.])
     """
-    team = current_workers()
-    if team.size == 1:
+    group = current_workers()
+    if group.size == 1:
         return function(*columns)
     rows = columns[0].shape[0]
-    start, stop = (rows * rank // team.size for rank in (team.rank, team.rank + 1))
-    # A worker with no row still needs the result's shape.
-    own = function(*(None if each is None else each[start : max(stop, start + 1)] for each in columns))[: stop - start]
+    start = rows * group.rank // group.size
+    stop = rows * (group.rank + 1) // group.size
+    # A worker with no row still needs the result's shape, so it computes one and drops it.
+    computed = slice(start, max(stop, start + 1))
+    share = function(*(None if column is None else column[computed] for column in columns))[: stop - start]
 
-    def placed(share: Tensor) -> Tensor:
-        before, after = (ops.zeros((count, *share.shape[1:]), share) for count in (start, rows - stop))
-        return ops.concat([before, share, after])
+    def pad(part: Tensor) -> Tensor:
+        before = ops.zeros((start, *part.shape[1:]), part)
+        after = ops.zeros((rows - stop, *part.shape[1:]), part)
+        return ops.concat([before, part, after])
 
-    if not ops.is_tensor(own):
-        return all_reduce(placed(own))
-    fixed = ops.stop_gradient(own)
-    return ops.stop_gradient(team.sum(placed(fixed))) + placed((own - fixed) * team.size)
+    if not ops.is_tensor(share):
+        return all_reduce(pad(share))
+    constant = ops.stop_gradient(share)
+    gathered = ops.stop_gradient(group.sum(pad(constant)))
+    # This is 0, but carries the share's derivative, scaled for the mean that is later taken over the workers.
+    derivative = pad((share - constant) * group.size)
+    return gathered + derivative
 
 
 def all_reduce_mean(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The workers' mean of each tensor, in one exchange."""
-    team = current_workers()
-    mean = team.sum(ops.concat([ops.reshape(each, (-1,)) for each in tensors])) / team.size
-    pieces = ops.split(mean, [math.prod(each.shape) for each in tensors])
-    return [ops.asarray(ops.reshape(piece, each.shape), each) for piece, each in zip(pieces, tensors, strict=True)]
+    group = current_workers()
+    flat = ops.concat([ops.reshape(tensor, (-1,)) for tensor in tensors])
+    means = ops.split(group.sum(flat) / group.size, [math.prod(tensor.shape) for tensor in tensors])
+    return [ops.asarray(ops.reshape(mean, tensor.shape), tensor) for mean, tensor in zip(means, tensors, strict=True)]
 
 
 def all_reduce(array: Array) -> Array:
-    team = current_workers()
-    return array if team.backend is None else ops.to_numpy(team.sum(load_backend(team.backend).tensor(array)))
+    """The sum over the workers of a NumPy array, whose shape and dtype they share."""
+    group = current_workers()
+    if group.backend is None:
+        return array
+    return ops.to_numpy(group.sum(load_backend(group.backend).tensor(array)))
 
 
 def broadcast(data: bytes, source: int = 0) -> bytes:
-    """The `data` of the worker `source`."""
-    if (team := current_workers()).size == 1:
+    """The `data` of the worker `source`. That of the others is ignored."""
+    group = current_workers()
+    if group.size == 1:
         return data
-    own = data if team.rank == source else b""
+    own = data if group.rank == source else b""
     length = int(all_reduce(np.array([len(own)]))[0])
-    # Adding zeros leaves the bits of an integer as they are.
-    return all_reduce(np.frombuffer(own.ljust(length + 8 - length % 8, b"\0"), np.int64).copy()).tobytes()[:length]
+    # The others add zeros, which leaves the bits of an integer as they are.
+    padded = own.ljust((length // _WORD_BYTES + 1) * _WORD_BYTES, b"\0")
+    words = np.frombuffer(padded, np.int64).copy()
+    return all_reduce(words).tobytes()[:length]
 
 
 def broadcast_arrays(arrays: Sequence[Array]) -> list[Array]:
     """The chief's values of arrays whose shapes and dtypes all workers share."""
-    data = bytearray(broadcast(b"".join(array.tobytes() for array in arrays)))
-    starts = np.cumsum([0, *(array.nbytes for array in arrays)])
-    return [np.ndarray(each.shape, each.dtype, data, at).copy() for each, at in zip(arrays, starts, strict=False)]
+    data = broadcast(b"".join(array.tobytes() for array in arrays))
+    received = []
+    offset = 0
+    for array in arrays:
+        received.append(np.ndarray(array.shape, array.dtype, data, offset).copy())
+        offset += array.nbytes
+    return received
 
 
 def any_rank(flag: bool) -> bool:
+    """Whether `flag` is true on any worker."""
     return bool(all_reduce(np.array([int(flag)]))[0])
 
 
@@ -128,11 +185,13 @@ def sharing_errors() -> Iterator[None]:
     except Exception as error:
         _first_message(f"Worker {current_workers().rank} failed with {type(error).__name__}: {error}")
         raise
-    if message := _first_message(""):
+    message = _first_message("")
+    if message:
         raise KarushError(message)
 
 
 def require_same(digest: bytes, what: str) -> None:
+    """Raise on every worker unless all have the same `digest`. `what` names its content for the message."""
     if any_rank(broadcast(digest) != digest):
         raise InputError(
             f"The {current_workers().size} workers differ in {what}. To share a fit, each makes the same call. "
@@ -141,22 +200,28 @@ def require_same(digest: bytes, what: str) -> None:
 
 
 def _first_message(own: str) -> str:
-    team = current_workers()
-    ranks = np.flatnonzero(all_reduce((np.arange(team.size) == team.rank) * len(own)))
-    return broadcast(own.encode(errors="replace"), int(ranks[0])).decode() if len(ranks) else ""
+    """The message of the lowest rank that has one, or ""."""
+    group = current_workers()
+    lengths = np.zeros(group.size, np.int64)
+    lengths[group.rank] = len(own)
+    senders = np.flatnonzero(all_reduce(lengths))
+    if not len(senders):
+        return ""
+    return broadcast(own.encode(errors="replace"), int(senders[0])).decode()
 
 
 @contextmanager
-def _among(team: Workers) -> Iterator[None]:
-    token = _current.set(team)
+def _use_workers(group: Workers) -> Iterator[None]:
+    token = _current.set(group)
     try:
         yield
     finally:
         _current.reset(token)
 
 
-def _imported() -> Iterator[Backend]:
+def _imported_backends() -> Iterator[Backend]:
+    """Those whose framework the program has imported already, and which may so have started workers."""
     for name, spec in registry.components("backend").items():
-        if sys.modules.keys() >= set(spec.requires):
+        if all(module in sys.modules for module in spec.requires):
             with suppress(KarushError):
                 yield load_backend(name)

@@ -11,6 +11,7 @@ Line: TypeAlias = tuple[str, str, str]
 
 
 def run(part: str, folder: Path) -> list[Line]:
+    """Solve the problems of one of the `PARTS`, and draw their pictures into `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     lines: list[Line] = importlib.import_module(f"karush.demo.{part}").run(folder)
     return lines

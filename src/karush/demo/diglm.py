@@ -8,27 +8,29 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.stats import kstest, uniform
 
-from karush import flows
+from karush import DIGLM, flows
 from karush.core.arrays import Array
 from karush.core.solver import History, Progress
 from karush.demo import Line
-from karush.plugins.models.diglm import DIGLM
 
 _POINTS = 3000
+"""The most that a scatter plot shows."""
 
 
 def xor(rows: int, seed: int) -> tuple[Array, Array]:
+    """Points in a square, with the label 1 where their two coordinates differ in sign."""
     x = np.random.default_rng(seed).uniform(-1, 1, (rows, 2))
     return x, (x[:, 0] * x[:, 1] < 0).astype(float)
 
 
 def run(folder: Path) -> list[Line]:
-    model, frames = DIGLM(flows.SplineFlow(features=2)), {}
+    model = DIGLM(flows.SplineFlow(features=2))
+    frames = {}
 
-    def film(progress: Progress) -> None:
+    def add_frame(progress: Progress) -> None:
         frames[progress.step] = model.sample(_POINTS, seed=0)
 
-    model.fit(*xor(32_768, seed=0), density_weight=1.0, seed=0, callback=film)
+    model.fit(*xor(32_768, seed=0), density_weight=1.0, seed=0, callback=add_frame)
     x, y = xor(16_384, seed=1)
     samples, labels = model.sample(20_000, seed=0)
     figure = Figure((9, 4.6), layout="constrained")
@@ -36,7 +38,7 @@ def run(folder: Path) -> list[Line]:
     _scatter(left, x, y, "XOR data")
     _scatter(right, samples, labels, "Samples from the DIGLM")
     figure.savefig(folder / "xor-samples.png")
-    _curves(model.history).savefig(folder / "xor-training.png")
+    _plot_training(model.history).savefig(folder / "xor-training.png")
     _animate(frames, folder / "xor-training.gif")
     distance = max(kstest(column, uniform(-1, 2).cdf).statistic for column in samples.T)
     return [
@@ -52,7 +54,7 @@ def _scatter(axes: Axes, x: Array, y: Array, title: str) -> None:
     axes.set(title=title, xlabel="x1", ylabel="x2", xlim=(-1.4, 1.4), ylim=(-1.4, 1.4), aspect="equal")
 
 
-def _curves(history: History) -> Figure:
+def _plot_training(history: History) -> Figure:
     figure = Figure((10, 4), layout="constrained")
     loss, accuracy = figure.subplots(1, 2)
     loss.plot(history["step"], history["objective"], label="held-out rows")

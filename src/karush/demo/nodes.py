@@ -12,9 +12,13 @@ from karush.core.arrays import Array, Tensor
 from karush.demo import Line
 
 _CIRCLE_POINT = np.array([0.50740436, 0.31461995, 0.4479928])
+"""The input for which the objective was published."""
+_SWEEP_POINTS = 60
 
 
 class MinKL(nodes.DeclarativeNode):
+    """The distribution u with the least cross-entropy against x, which is x / sum(x)."""
+
     def objective(self, x: Tensor, u: Tensor) -> Tensor:
         return -ops.sum(x * ops.log(u))
 
@@ -26,6 +30,8 @@ class MinKL(nodes.DeclarativeNode):
 
 
 class Circle(nodes.DeclarativeNode):
+    """The least of sum(x u²) where a cylinder meets a plane. If u is a minimiser, so is -u."""
+
     def objective(self, x: Tensor, u: Tensor) -> Tensor:
         return ops.sum(x * u**2)
 
@@ -37,6 +43,8 @@ class Circle(nodes.DeclarativeNode):
 
 
 class OrderedCircle(Circle):
+    """`Circle` with u1 <= u2, which leaves one of the two minimisers."""
+
     def inequalities(self, x: Tensor, u: Tensor) -> Tensor:
         return u[0] - u[1]
 
@@ -77,14 +85,16 @@ def _sweep(
     path: Path,
     up_to_sign: bool = False,
 ) -> list[Line]:
-    x = np.tile(point, (60, 1))
-    x[:, 0] = np.geomspace(0.1, 10, 60)
+    """Compare the node's value and derivative with the `exact` ones, as x1 runs through two decades."""
+    x = np.tile(point, (_SWEEP_POINTS, 1))
+    x[:, 0] = np.geomspace(0.1, 10, _SWEEP_POINTS)
     found = np.array([node(x), node.jacobian(x)[:, :, 0]])
     expected = np.stack([exact(row) for row in x], axis=1)
     if up_to_sign:
         found *= np.sign(np.sum(found[0] * expected[0], axis=1, keepdims=True))
     figure = Figure((10, 4), layout="constrained")
-    figure.suptitle(f"The {name} node{', up to sign' * up_to_sign}: Karush as dots, the closed form as lines")
+    qualifier = ", up to sign" if up_to_sign else ""
+    figure.suptitle(f"The {name} node{qualifier}: Karush as dots, the closed form as lines")
     for axes, ours, theirs, label in zip(figure.subplots(1, 2), found, expected, ("u", "du / dx1"), strict=True):
         axes.plot(x[:, 0], theirs, color="grey", linewidth=1)
         axes.plot(x[:, 0], ours, ".", label=["u1", "u2", "u3"])
@@ -96,16 +106,21 @@ def _sweep(
 
 
 def _bilevel(path: Path) -> list[Line]:
-    backend, node, values = get_backend(), MinKL(), []
+    """Minimise |u(x)|² + (|x| - 10)² through the node u, by L-BFGS-B on the node's implicit gradient."""
+    backend = get_backend()
+    node = MinKL()
+    values = []
 
-    def upper(point: Array) -> tuple[float, Array]:
+    def upper_objective(point: Array) -> tuple[float, Array]:
         x = backend.variable(point)
         value, (gradient,) = backend.gradients(lambda: ops.sum(node(x) ** 2) + (ops.vector_norm(x) - 10) ** 2, [x])
         values.append(float(ops.to_numpy(value)))
         return values[-1], ops.to_numpy(gradient)
 
     options = {"ftol": 1e-15, "gtol": 1e-10}
-    x = minimize(upper, np.arange(1.0, 6), jac=True, method="L-BFGS-B", bounds=[(1e-6, None)] * 5, options=options).x
+    start = np.arange(1.0, 6)
+    bounds = [(1e-6, None)] * len(start)
+    x = minimize(upper_objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
     figure = Figure((7, 4), layout="constrained")
     axes = figure.subplots()
     axes.semilogy(np.maximum(np.array(values) - 0.2, 1e-17), "o-")

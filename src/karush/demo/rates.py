@@ -14,9 +14,13 @@ PUBLISHED = {"last": 0.455, "best": 0.429, "stochastic": 0.414}
 
 
 def sandwich(rows: int = 1000, seed: int = 10) -> tuple[Array, Array]:
+    """One feature: about 0 for the 5% of rows that are positive, and about -1 or 1 for the rest."""
+    # The legacy generator, in this order of draws, gives the published data.
     random = np.random.RandomState(seed)
-    y, middle, left = random.rand(rows) > 0.95, random.normal(0, 1, rows), random.rand(rows) > 0.5
-    sides = np.where(left, random.normal(-1, 1, rows), random.normal(1, 1, rows))
+    y = random.rand(rows) > 0.95
+    middle = random.normal(0, 1, rows)
+    is_left = random.rand(rows) > 0.5
+    sides = np.where(is_left, random.normal(-1, 1, rows), random.normal(1, 1, rows))
     return np.where(y, middle, sides)[:, None], y
 
 
@@ -25,9 +29,9 @@ def run(folder: Path) -> list[Line]:
     problem = rates.RateProblem(minimize=rates.maximum(rates.fpr(), rates.fnr()))
     fitted = rates.fit(MLP(hidden=(5,)), problem, x, y, seed=0)
     classifiers = {"last": fitted.reselect("last"), "best": fitted.reselect("best"), "stochastic": fitted}
-    _data(x, y).savefig(folder / "sandwich-data.png")
-    _training(fitted).savefig(folder / "sandwich-training.png")
-    _decisions(classifiers, x, y).savefig(folder / "sandwich-decisions.png")
+    _plot_data(x, y).savefig(folder / "sandwich-data.png")
+    _plot_training(fitted).savefig(folder / "sandwich-training.png")
+    _plot_decisions(classifiers, x, y).savefig(folder / "sandwich-decisions.png")
     fresh = fitted.evaluate(*sandwich(100_000, seed=0)).objective
     return [
         *(
@@ -39,20 +43,20 @@ def run(folder: Path) -> list[Line]:
     ]
 
 
-def _data(x: Array, y: Array) -> Figure:
+def _plot_data(x: Array, y: Array) -> Figure:
     figure = Figure((7, 4), layout="constrained")
     axes = figure.subplots()
+    edges = np.linspace(-4.5, 4.5, 37).tolist()
     for rows, name in ((~y, "negatives"), (y, "positives")):
-        axes.hist(
-            x[rows, 0], np.linspace(-4.5, 4.5, 37).tolist(), density=True, alpha=0.55, label=f"{rows.sum()} {name}"
-        )
+        axes.hist(x[rows, 0], edges, density=True, alpha=0.55, label=f"{rows.sum()} {name}")
     axes.set(title="The sandwich data", xlabel="x", ylabel="density within the class")
     axes.legend()
     return figure
 
 
-def _training(classifier: rates.Classifier) -> Figure:
-    figure, history = Figure((7, 6), layout="constrained"), classifier.history
+def _plot_training(classifier: rates.Classifier) -> Figure:
+    history = classifier.history
+    figure = Figure((7, 6), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True)
     top.plot(history["step"], history["objective"], label="each snapshot")
     top.axhline(classifier.verdict.objective, color="black", linestyle="--", label="the stochastic classifier")
@@ -70,8 +74,9 @@ def _training(classifier: rates.Classifier) -> Figure:
     return figure
 
 
-def _decisions(classifiers: dict[str, rates.Classifier], x: Array, y: Array) -> Figure:
-    figure, grid = Figure((7, 7), layout="constrained"), np.linspace(-4.5, 4.5, 901)
+def _plot_decisions(classifiers: dict[str, rates.Classifier], x: Array, y: Array) -> Figure:
+    grid = np.linspace(-4.5, 4.5, 901)
+    figure = Figure((7, 7), layout="constrained")
     for axes, (name, classifier) in zip(figure.subplots(3, sharex=True), classifiers.items(), strict=True):
         axes.fill_between(grid, classifier.decision_probability(grid[:, None]), alpha=0.4, color="C2")
         axes.plot(x[~y], np.full((~y).sum(), -0.07), "|", alpha=0.3, label="negatives")

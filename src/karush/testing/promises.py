@@ -1,4 +1,4 @@
-"""What the conformance checks share."""
+"""What the conformance checks share. Each `require` raises an AssertionError that names the broken promise."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -13,8 +13,15 @@ from karush.core.dispatch import get_backend, use_backend
 from karush.core.errors import InputError
 from karush.core.storage import Saveable, arguments_of
 
+_TOLERANCES = {"float64": 1e-8, "float32": 2e-3}
+"""How far tensors of each dtype may be from NumPy's float64. They allow for a formula that loses some digits."""
+_DIFFERENCE_STEP = 1e-6
+_DIFFERENCE_TOLERANCE = 1e-4
+
 
 def on_every_backend(check: Callable[[Backend], None]) -> None:
+    """Run `check` with each installed backend as the default. A failure names the backend."""
+    # With none installed, `get_backend` raises the error that says what to install.
     for name in registry.available("backend") or [get_backend().name]:
         with use_backend(name) as backend:
             try:
@@ -24,32 +31,41 @@ def on_every_backend(check: Callable[[Backend], None]) -> None:
 
 
 def fresh(kind: str, component: Any, interface: type, /, **options: Any) -> Any:
-    """A new instance, since a module stays on the backend of its first use."""
+    """A new instance from a registered name, a class or an instance. A module stays on the backend of its first use."""
     options = copy.deepcopy(options)
     if isinstance(component, str):
         made = registry.create(kind, component, **options)
+    elif isinstance(component, interface):
+        made = copy.deepcopy(component)
     else:
-        made = copy.deepcopy(component) if isinstance(component, interface) else component(**options)
+        made = component(**options)
     require(isinstance(made, interface), f"a {kind} is an instance of {interface.__name__}", f"it is {made!r}")
     return made
 
 
 def require(kept: object, promise: str, found: str = "") -> None:
+    """Fail unless `kept`. `found` says what happened instead."""
     if not kept:
-        raise AssertionError(f"Broken promise: {promise}{f', but {found}' if found else ''}.")
+        detail = f", but {found}" if found else ""
+        raise AssertionError(f"Broken promise: {promise}{detail}.")
 
 
 def require_close(actual: Tensor, expected: Tensor, tolerance: float, promise: str) -> None:
     """The tolerance is absolute up to a size of 1, and relative above it."""
-    actual, expected = (ops.to_numpy(each).astype(float) for each in (actual, expected))
+    actual = ops.to_numpy(actual).astype(float)
+    expected = ops.to_numpy(expected).astype(float)
     require(actual.shape == expected.shape, promise, f"the shape is {actual.shape} and not {expected.shape}")
+    if not actual.size:
+        return
     errors = np.abs(actual - expected) / np.maximum(np.abs(expected), 1)
-    for worst in np.argsort(errors, axis=None)[-1:]:
-        found = f"it gave {actual.flat[worst]:.8g} in place of {expected.flat[worst]:.8g}"
-        require(errors.flat[worst] <= tolerance, promise, found)
+    # A NaN counts as the largest.
+    worst = np.argmax(errors)
+    found = f"it gave {actual.flat[worst]:.8g} in place of {expected.flat[worst]:.8g}"
+    require(errors.flat[worst] <= tolerance, promise, found)
 
 
 def require_storable(component: object) -> None:
+    """The component is `Saveable`, or keeps each of its constructor's arguments in an attribute."""
     try:
         if not isinstance(component, Saveable):
             arguments_of(component)
@@ -60,23 +76,38 @@ def require_storable(component: object) -> None:
 def require_tensors(backend: Backend, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Array]) -> None:
     """`function` gives on tensors what it gives on NumPy arrays, in their dtype, with the right derivatives."""
     expected = function(*inputs)
-    require(not any(map(ops.is_tensor, expected)), "NumPy in gives NumPy out")
-    for dtype, tolerance in (("float64", 1e-8), ("float32", 2e-3)):
-        for actual, wanted in zip(function(*(backend.tensor(x, dtype) for x in inputs)), expected, strict=True):
+    require(not any(ops.is_tensor(each) for each in expected), "NumPy in gives NumPy out")
+    for dtype, tolerance in _TOLERANCES.items():
+        outputs = function(*(backend.tensor(x, dtype) for x in inputs))
+        for actual, wanted in zip(outputs, expected, strict=True):
             require(ops.is_tensor(actual) and ops.dtype(actual) == dtype, f"a {dtype} tensor in gives one out")
             require_close(actual, wanted, tolerance, f"{dtype} tensors give the values that NumPy arrays do")
+    _require_derivatives(backend, function, inputs, [np.shape(each) for each in expected])
 
+
+def _require_derivatives(
+    backend: Backend,
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Array],
+    output_shapes: Sequence[tuple[int, ...]],
+) -> None:
+    """Compare the gradient of a random sum of the outputs with a central difference, in a random direction."""
     random = np.random.default_rng(0)
-    weights = [random.normal(size=np.shape(each)) for each in expected]
+    weights = [random.normal(size=shape) for shape in output_shapes]
 
-    def total(*arguments: Tensor) -> Tensor:
-        return sum(ops.sum(ops.multiply(*pair)) for pair in zip(function(*arguments), weights, strict=True))
+    def weighted_sum(arguments: Sequence[Tensor]) -> Tensor:
+        outputs = function(*arguments)
+        return sum(ops.sum(ops.multiply(output, weight)) for output, weight in zip(outputs, weights, strict=True))
 
     variables = [backend.variable(x) for x in inputs]
     # The last term keeps the loss connected, so that a missing derivative shows as a wrong one.
-    _, gradients = backend.gradients(lambda: total(*variables) + 0 * ops.sum(variables[0]), variables)
+    _, gradients = backend.gradients(lambda: weighted_sum(variables) + 0 * ops.sum(variables[0]), variables)
     for index, gradient in enumerate(gradients):
-        step = 1e-6 * random.normal(size=inputs[index].shape)
-        ahead, behind = (total(*inputs[:index], inputs[index] + each, *inputs[index + 1 :]) for each in (step, -step))
-        slope = np.sum(ops.to_numpy(gradient) * step)
-        require_close(slope / 1e-6, (ahead - behind) / 2e-6, 1e-4, "the derivative matches finite differences")
+        direction = random.normal(size=inputs[index].shape)
+        ahead = list(inputs)
+        behind = list(inputs)
+        ahead[index] = inputs[index] + _DIFFERENCE_STEP * direction
+        behind[index] = inputs[index] - _DIFFERENCE_STEP * direction
+        difference = (weighted_sum(ahead) - weighted_sum(behind)) / (2 * _DIFFERENCE_STEP)
+        slope = np.sum(ops.to_numpy(gradient) * direction)
+        require_close(slope, difference, _DIFFERENCE_TOLERANCE, "the derivative matches finite differences")

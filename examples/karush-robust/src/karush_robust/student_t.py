@@ -22,7 +22,8 @@ class StudentT(ks.GLM):
         return ops.exp(2 * self.read("log_scale", eta)) * ops.ones_like(eta) * self.degrees / (self.degrees - 2)
 
     def log_likelihood(self, eta: ks.Tensor, y: ks.Tensor) -> ks.Tensor:
-        log_scale, half = self.read("log_scale", eta), self.degrees / 2
+        log_scale = self.read("log_scale", eta)
+        half = self.degrees / 2
         constant = math.lgamma(half + 0.5) - math.lgamma(half) - math.log(math.pi * self.degrees) / 2
         t = (y - eta) * ops.exp(-log_scale)
         return constant - log_scale - (half + 0.5) * ops.log1p(ops.square(t) / self.degrees)
