@@ -1,4 +1,4 @@
-"""Names for the two kinds of array."""
+"""Type names for arrays and their axes."""
 
 from typing import Any, TypeAlias
 
@@ -9,3 +9,6 @@ Array: TypeAlias = NDArray[Any]
 
 Tensor: TypeAlias = Any
 """An array of any backend, or of NumPy. The frameworks share no static type."""
+
+Axes: TypeAlias = int | tuple[int, ...] | None
+"""One axis, several, or None for all."""

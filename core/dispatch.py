@@ -20,6 +20,7 @@ def _named(name: str) -> Backend:
 
 
 def load_backend(backend: str | Backend) -> Backend:
+    """The one instance of a named backend, or the instance given."""
     if isinstance(backend, str):
         return _named(backend)
     checked: Backend = registry.resolve("backend", backend, Backend)
@@ -28,18 +29,26 @@ def load_backend(backend: str | Backend) -> Backend:
 
 @cache
 def _owner(kind: type) -> Backend | None:
-    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
-    if packages <= {"builtins", "numpy"}:
+    """The first backend that requires the package which defines `kind`, or else one of its base classes."""
+    packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
+    if set(packages) <= {"builtins", "numpy"}:
         return None
     specs = registry.components("backend")
-    return next((_named(name) for name, spec in specs.items() if packages & set(spec.requires)), None)
+    for package in packages:
+        for name, spec in specs.items():
+            if package in spec.requires:
+                return _named(name)
+    return None
 
 
 def backend_of(value: object) -> Backend | None:
     """The backend of a tensor, a framework's model or a built `Module`. None for anything else."""
     kind: type = type(value)
-    own = getattr(value, "backend", None)
-    return _owner(kind) or (own if isinstance(own, Backend) else None)
+    owner = _owner(kind)
+    if owner is not None:
+        return owner
+    declared = getattr(value, "backend", None)
+    return declared if isinstance(declared, Backend) else None
 
 
 def get_backend(*values: object, backend: str | Backend | None = None) -> Backend:
@@ -47,12 +56,21 @@ def get_backend(*values: object, backend: str | Backend | None = None) -> Backen
 
     In order: that of the tensors and models in `values`, `backend`, `use_backend`, the variable
     KARUSH_BACKEND, the config file, then the first one installed.
+
+    Args:
+        values: Any arguments of the call. NumPy arrays and numbers belong to no backend.
+        backend: A name or an instance. It must agree with `values`.
+
+    Raises:
+        InputError: If the arguments belong to different backends.
     """
     found = {owner.name: owner for owner in map(backend_of, values) if owner}
     if len(found) > 1:
         raise InputError(f"The tensors and models given mix {' and '.join(found)}. Use one, or pass NumPy arrays.")
     if backend is None:
-        return found.popitem()[1] if found else _block_choice.get() or _process_choice or _configured()
+        if found:
+            return found.popitem()[1]
+        return _block_choice.get() or _process_choice or _configured()
     asked = load_backend(backend)
     if found and asked.name not in found:
         raise InputError(f"backend={asked.name!r} was asked for, but a tensor or model given is on {min(found)}.")
@@ -64,7 +82,8 @@ def _configured() -> Backend:
     source = "KARUSH_BACKEND"
     if not name:
         config, path = read_config()
-        name, source = config.backend, str(path)
+        name = config.backend
+        source = str(path)
     if name is None:
         return _first_installed()
     try:
@@ -75,19 +94,31 @@ def _configured() -> Backend:
 
 @cache
 def _first_installed() -> Backend:
-    if names := registry.available("backend"):
+    names = registry.available("backend")
+    if names:
         return _named(names[0])
     advice = " ".join(f"For {name}: {spec.install}" for name, spec in registry.components("backend").items())
     raise PluginError(f"Karush needs a framework, and none is installed. {advice}")
 
 
 class use_backend:
-    """Choose the backend for the process, or with `with`, for a block in the current thread."""
+    """Choose the backend for the process, or with `with`, for a block in the current thread.
+
+    Args:
+        backend: A name, an instance, or None to undo an earlier choice.
+
+    Example:
+        >>> import karush
+        >>> with karush.use_backend("torch") as backend:
+        ...     backend.name
+        'torch'
+    """
 
     def __init__(self, backend: str | Backend | None) -> None:
         global _process_choice
         self._backend = None if backend is None else load_backend(backend)
-        self._before = _process_choice, _block_choice.get()
+        self._earlier_process_choice = _process_choice
+        self._earlier_block_choice = _block_choice.get()
         if _block_choice.get():
             _block_choice.set(self._backend)
         else:
@@ -95,9 +126,10 @@ class use_backend:
 
     def __enter__(self) -> Backend:
         global _process_choice
-        _process_choice = self._before[0]
+        # The constructor cannot know that a block follows, so its choice for the process is undone here.
+        _process_choice = self._earlier_process_choice
         _block_choice.set(self._backend)
         return get_backend()
 
     def __exit__(self, *_: object) -> None:
-        _block_choice.set(self._before[1])
+        _block_choice.set(self._earlier_block_choice)

@@ -1,6 +1,5 @@
-"""The part of a `Backend` that swaps a formula for compiled host code, where that is faster."""
+"""A formula with compiled host code, which `Backend.run_kernel` uses in its place where that is faster."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 
 import attrs
@@ -23,17 +22,3 @@ class Kernel:
     backward: Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], Sequence[Array]] | None = None
     pullback: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]] | None = None
     key: Hashable = None
-
-
-class Kernels(ABC):
-    @abstractmethod
-    def on_host(self, x: Tensor) -> bool:
-        """Whether `x` holds plain values in the host's memory: it is on no device and in no trace or transform."""
-
-    def can_read(self, x: Tensor) -> bool:
-        """Whether `x` may be checked: it is on the host, or on a device but in no trace and in no step of a fit."""
-        return self.on_host(x)
-
-    @abstractmethod
-    def run_kernel(self, kernel: Kernel, *inputs: Tensor) -> Sequence[Tensor]:
-        """`kernel.formula(*inputs)`, with every derivative that the formula has, by the fastest route."""

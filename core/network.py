@@ -8,6 +8,8 @@ from karush.core.arrays import Array, Tensor
 
 
 class Network(ABC):
+    """What training needs of a model, be it a `karush.Module` or one of the framework's own."""
+
     model: Any
     variables: Sequence[Tensor]
     """What an optimiser trains."""
@@ -15,7 +17,8 @@ class Network(ABC):
     """The rest of the model's state, such as running means and frozen layers."""
 
     @abstractmethod
-    def __call__(self, x: Tensor, training: bool = False) -> Tensor: ...
+    def __call__(self, x: Tensor, training: bool = False) -> Tensor:
+        """The scores of the rows `x`. `training` turns on dropout and the updates of running statistics."""
 
     @abstractmethod
     def copy(self) -> Any:
@@ -35,12 +38,3 @@ class Network(ABC):
 
     def refresh(self) -> None:  # noqa: B027
         """Renew whatever the model derives from frozen values, once those have been loaded."""
-
-
-class Networks(ABC):
-    @abstractmethod
-    def network(self, model: Any, example: Array, seed: int | None) -> Network:
-        """View a model of the framework. Parameters that it lacks are made from the rows `example`.
-
-        A `seed` fixes those parameters, and any random state that the model keeps for itself.
-        """

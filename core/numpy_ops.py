@@ -1,6 +1,6 @@
 """`karush.ops` for NumPy arrays, so that a formula written for training also serves on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,27 +16,38 @@ from numpy.linalg import cholesky, diagonal, eigh, inv, slogdet, solve
 from scipy import special
 from scipy.special import digamma, erf, erfc, log_softmax, ndtri, softmax, xlogy
 
-from karush.core.arrays import Array, Tensor
+from karush.core.arrays import Array, Axes, Tensor
 
-to_numpy = stop_gradient = np.asarray
-shape, cumulative_sum, sigmoid, lgamma = np.shape, np.cumsum, special.expit, special.gammaln
+to_numpy = np.asarray
+stop_gradient = np.asarray
+shape = np.shape
+cumulative_sum = np.cumsum
+sigmoid = special.expit
+lgamma = special.gammaln
 
 
-def _reduction(function: Any) -> Any:
+def _reduction(function: Callable[..., Tensor]) -> Callable[[Tensor, Axes, bool], Tensor]:
     return lambda x, axis, keepdims: function(x, axis=axis, keepdims=keepdims)
 
 
-sum, mean, prod, max, min = map(_reduction, (np.sum, np.mean, np.prod, np.max, np.min))
-any, all, logsumexp = map(_reduction, (np.any, np.all, special.logsumexp))
+sum = _reduction(np.sum)
+mean = _reduction(np.mean)
+prod = _reduction(np.prod)
+max = _reduction(np.max)
+min = _reduction(np.min)
+any = _reduction(np.any)
+all = _reduction(np.all)
+logsumexp = _reduction(special.logsumexp)
 
 
 @cache
-def _name(kind: "np.dtype[Any]") -> str:
+def _dtype_name(kind: "np.dtype[Any]") -> str:
+    """NumPy works the name out in Python at each request, which takes longer than a small operation."""
     return kind.name
 
 
 def dtype(x: Tensor) -> str:
-    return _name(np.asarray(x).dtype)
+    return _dtype_name(np.asarray(x).dtype)
 
 
 def asarray(value: Any, like: Tensor, name: str | None) -> Array:

@@ -20,7 +20,20 @@ Combine: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]] | None
 
 @attrs.frozen
 class Optimizer:
-    """`schedule` multiplies the learning rate. `weight_decay` is decoupled and needs "adam"."""
+    """An optimiser that takes the same steps on every backend. Its other constants are torch's defaults.
+
+    Args:
+        name: "adam", "sgd", "adagrad" or "rmsprop".
+        learning_rate: The step size.
+        schedule: Multiplies the learning rate. It maps the share of the steps done, from 0 to 1, to a factor.
+        weight_decay: Decoupled, as in AdamW (Loshchilov and Hutter, 2019). It needs "adam".
+        clip_norm: The largest Euclidean norm of all the gradients together. A longer one is scaled down to it.
+
+    Example:
+        >>> from karush import Optimizer
+        >>> Optimizer("sgd", learning_rate=0.1, schedule=lambda done: 1 - done).name
+        'sgd'
+    """
 
     name: str = "adam"
     learning_rate: float = 0.01
@@ -58,4 +71,9 @@ class Updater(ABC):
         """A copy of the moments and counters."""
 
     @abstractmethod
-    def load_state(self, state: Sequence[Array]) -> None: ...
+    def load_state(self, state: Sequence[Array]) -> None:
+        """Go on from a `state` that an updater of the same kind gave."""
+
+    def describe(self) -> str:
+        """The optimiser's kind and its settings when it was bound. It is the same in every process."""
+        return type(self).__qualname__

@@ -9,7 +9,10 @@ from karush.core.arrays import Tensor
 
 @attrs.frozen
 class Workers:
-    """This process is number `rank` of `size`. Each must call `sum` in the same order, with tensors of one shape."""
+    """This process is number `rank` of `size`. Each must call `sum` in the same order, with tensors of one shape.
+
+    `sum` is an all-reduce: every worker gets the sum of what all of them gave. `backend` names the one that it runs on.
+    """
 
     rank: int = 0
     size: int = 1

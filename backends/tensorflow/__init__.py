@@ -1,6 +1,5 @@
 """The TensorFlow backend, with Keras 3."""
 
-from types import ModuleType
 from typing import ClassVar
 
 from karush.backends.tensorflow import ops
@@ -10,7 +9,7 @@ from karush.backends.tensorflow.kernels import TensorFlowKernels
 from karush.backends.tensorflow.layers import TensorFlowLayers
 from karush.backends.tensorflow.networks import TensorFlowNetworks
 from karush.backends.tensorflow.parameters import TensorFlowParameters
-from karush.core.backend import Backend
+from karush.core.ops_protocol import Ops
 
 
 class TensorFlowBackend(
@@ -20,7 +19,8 @@ class TensorFlowBackend(
     TensorFlowNetworks,
     TensorFlowLayers,
     TensorFlowKernels,
-    Backend,
 ):
+    """Each base class implements one part of `Backend`."""
+
     name = "tensorflow"
-    ops: ClassVar[ModuleType] = ops
+    ops: ClassVar[Ops] = ops

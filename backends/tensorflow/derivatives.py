@@ -4,17 +4,19 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import forwardprop_util, record
 
-from karush.backends.tensorflow import recording, tracing
+from karush.backends.tensorflow import layers, private, recording, tracing
 from karush.core.arrays import Array, Tensor
-from karush.core.derivatives import Derivatives, Program, Pullback
+from karush.core.backend import Backend
+from karush.core.derivatives import CANNOT_EXPORT, Program, Pullback
 from karush.core.errors import InputError
+from karush.core.layers import refuse_hidden_parameters
 
 
-class TensorFlowDerivatives(Derivatives):
+class TensorFlowDerivatives(Backend):
     def cannot_factor(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.InvalidArgumentError) and "not invertible" in error.message
 
@@ -58,21 +60,26 @@ class TensorFlowDerivatives(Derivatives):
         constants: Sequence[Tensor],
         on_host: Pullback | None = None,
     ) -> Tensor:
+        saved = [*inputs, *constants]
+        wanted = range(len(inputs))
+
         def gradient(cotangent: Tensor) -> Any:
             # Only forward mode asks for the gradient before the result exists.
-            if not attached:
+            if not is_attached:
                 return self._transposable(value, inputs, pullback, constants)(cotangent)
-            if on_host and _is_last_derivative(value):
-                output, weights, *saved = map(np.asarray, (value, tf.convert_to_tensor(cotangent), *inputs, *constants))
-                return list(map(tf.convert_to_tensor, on_host(output, weights, saved, range(len(inputs)))))
+            cotangent = tf.convert_to_tensor(cotangent)
+            if on_host and _is_final_derivative(value):
+                arrays = [np.asarray(x) for x in saved]
+                gradients = on_host(np.asarray(value), np.asarray(cotangent), arrays, wanted)
+                return list(map(tf.convert_to_tensor, gradients))
             # A graph's gradient may be built for an outer forward mode, during which no tape would record.
-            with nullcontext() if tf.executing_eagerly() else forwardprop_util.push_forwardprop_state():
+            with nullcontext() if tf.executing_eagerly() else private.tapes_recording():
                 output = self.with_pullback(value, inputs, pullback, constants)
-                return pullback(output, tf.convert_to_tensor(cotangent), [*inputs, *constants], range(len(inputs)))
+                return pullback(output, cotangent, saved, wanted)
 
-        attached = False
+        is_attached = False
         result = tf.custom_gradient(lambda *_: (tf.stop_gradient(value), gradient))(*inputs)
-        attached = True
+        is_attached = True
         return result
 
     def _transposable(
@@ -82,13 +89,13 @@ class TensorFlowDerivatives(Derivatives):
 
         Forward mode would transpose the pullback itself, but no tape records meanwhile, so that would give zeros.
         """
-        if not tf.executing_eagerly() or forwardprop_util.pack_tangents(list(inputs)).tangents:
+        if not tf.executing_eagerly() or private.may_have_tangents(inputs):
             raise InputError(
                 "On TensorFlow, forward mode reaches through a node only in eager calls, and cannot be nested. "
                 "Use a GradientTape for the inner derivative."
             )
 
-        def push(
+        def push_forward(
             tangents: Sequence[Tensor], value: Tensor, inputs: Sequence[Tensor], fixed: Sequence[Tensor]
         ) -> Tensor:
             output = self.with_pullback(value, inputs, pullback, fixed)
@@ -101,14 +108,17 @@ class TensorFlowDerivatives(Derivatives):
 
         def transposed(*tangents: Tensor) -> Tensor:
             arguments = list(tangents), value, list(inputs), list(constants)
-            with forwardprop_util.push_forwardprop_state():
-                traced = tf.function(push, autograph=False).get_concrete_function(*arguments)
+            with private.tapes_recording():
+                traced = tf.function(push_forward, autograph=False).get_concrete_function(*arguments)
             return traced(*arguments)
 
         return tf.custom_gradient(lambda _: ([tf.zeros_like(x) for x in inputs], transposed))
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
-        return recording.record(function, inputs)
+        program = recording.record(function, inputs)
+        if program.captured.shape[0]:
+            refuse_hidden_parameters(keras.Layer, layers.trainable_in)
+        return program
 
     def trace(self, function: Callable[..., Any], after: int) -> Callable[..., Any]:
         return tracing.Trace(function)
@@ -128,22 +138,25 @@ class TensorFlowDerivatives(Derivatives):
 
         if tf.executing_eagerly():
             return [tf.convert_to_tensor(each) for each in typed(*map(np.asarray, inputs))]
-        results = tf.numpy_function(
-            tracing.callback()(typed), list(map(tf.stop_gradient, inputs)), [dtype for _, dtype in outputs]
-        )
-        results = zip(tf.nest.flatten(results), outputs, strict=True)
-        return [tf.ensure_shape(tf.stop_gradient(result), shape) for result, (shape, _) in results]
+        if tf.inside_function():
+            # A SavedModel would hold only a token for the Python function, and fail in any other process.
+            tf.compat.v1.get_default_graph().mark_as_unsaveable(CANNOT_EXPORT)
+        constants = list(map(tf.stop_gradient, inputs))
+        results = tf.numpy_function(tracing.callback()(typed), constants, [dtype for _, dtype in outputs])
+        pairs = zip(tf.nest.flatten(results), outputs, strict=True)
+        return [tf.ensure_shape(tf.stop_gradient(result), shape) for result, (shape, _) in pairs]
 
 
-def _is_last_derivative(value: Tensor) -> bool:
+def _is_final_derivative(value: Tensor) -> bool:
     """Whether a backward pass runs eagerly on the CPU, with no tape or accumulator to differentiate it in turn."""
-    plain = tf.executing_eagerly() and value.dtype in (tf.float32, tf.float64) and "CPU" in value.device
-    return plain and not record.could_possibly_record()
+    is_plain = tf.executing_eagerly() and value.dtype in (tf.float32, tf.float64) and "CPU" in value.device
+    return is_plain and not private.may_record()
 
 
 def _watch(
     function: Callable[..., Tensor], inputs: Sequence[Tensor], persistent: bool = False
 ) -> tuple[Any, Tensor, list[Tensor]]:
+    """Call `function` under a new tape. Returns the tape, the value, and the inputs that the tape watches."""
     # Copies, in case the function reaches the same tensors in another way.
     watched = [tf.identity(x) for x in inputs]
     with tf.GradientTape(persistent, watch_accessed_variables=False) as tape:

@@ -14,16 +14,44 @@ from tensorflow import (
 
 from karush.core.arrays import Array, Tensor
 
-ceil, expm1, log, log1p, xlogy = tf.math.ceil, tf.math.expm1, tf.math.log, tf.math.log1p, tf.math.xlogy
-lgamma, digamma, erf, erfc, ndtri = tf.math.lgamma, tf.math.digamma, tf.math.erf, tf.math.erfc, tf.math.ndtri
-isfinite, isnan, maximum, minimum = tf.math.is_finite, tf.math.is_nan, tf.maximum, tf.minimum
-relu, softplus, softmax, log_softmax = tf.nn.relu, tf.math.softplus, tf.nn.softmax, tf.nn.log_softmax
-sum, mean, prod, max, min = tf.reduce_sum, tf.reduce_mean, tf.reduce_prod, tf.reduce_max, tf.reduce_min
-any, all, logsumexp, cumulative_sum = tf.reduce_any, tf.reduce_all, tf.reduce_logsumexp, tf.cumsum
-permute_dims, matrix_transpose, split = tf.transpose, tf.linalg.matrix_transpose, tf.split
-diagonal, diag_embed, segment_sum = tf.linalg.diag_part, tf.linalg.diag, tf.math.unsorted_segment_sum
-inv, cholesky, eigh = tf.linalg.inv, tf.linalg.cholesky, tf.linalg.eigh
-slogdet, solve = tf.linalg.slogdet, tf.linalg.solve
+ceil = tf.math.ceil
+expm1 = tf.math.expm1
+log = tf.math.log
+log1p = tf.math.log1p
+xlogy = tf.math.xlogy
+lgamma = tf.math.lgamma
+digamma = tf.math.digamma
+erf = tf.math.erf
+erfc = tf.math.erfc
+ndtri = tf.math.ndtri
+isfinite = tf.math.is_finite
+isnan = tf.math.is_nan
+maximum = tf.maximum
+minimum = tf.minimum
+relu = tf.nn.relu
+softplus = tf.math.softplus
+softmax = tf.nn.softmax
+log_softmax = tf.nn.log_softmax
+sum = tf.reduce_sum
+mean = tf.reduce_mean
+prod = tf.reduce_prod
+max = tf.reduce_max
+min = tf.reduce_min
+any = tf.reduce_any
+all = tf.reduce_all
+logsumexp = tf.reduce_logsumexp
+cumulative_sum = tf.cumsum
+permute_dims = tf.transpose
+matrix_transpose = tf.linalg.matrix_transpose
+split = tf.split
+diagonal = tf.linalg.diag_part
+diag_embed = tf.linalg.diag
+segment_sum = tf.math.unsorted_segment_sum
+inv = tf.linalg.inv
+cholesky = tf.linalg.cholesky
+eigh = tf.linalg.eigh
+slogdet = tf.linalg.slogdet
+solve = tf.linalg.solve
 
 
 def dtype(x: Tensor) -> str:
@@ -36,10 +64,21 @@ def shape(x: Tensor) -> list[Any]:
 
 def to_numpy(x: Tensor) -> Array:
     # A variable's own `numpy` takes twice as long.
-    return np.asarray((x.value() if isinstance(x, tf.Variable) and tf.executing_eagerly() else x).numpy())
+    if isinstance(x, tf.Variable) and tf.executing_eagerly():
+        x = x.value()
+    return np.asarray(x.numpy())
+
+
+def supported_dtype(value: Any) -> Any:
+    """The dtype of a tensor, or the nearest to that which NumPy gives any other value."""
+    if tf.is_tensor(value):
+        return value.dtype
+    found = np.asarray(value).dtype
+    return np.float64 if found.type is np.longdouble else found.newbyteorder("=")
 
 
 def convert(value: Any, wanted: Any) -> Tensor:
+    """A tensor, a NumPy array or a number as a tensor of the dtype `wanted`."""
     if tf.is_tensor(value):
         return tf.cast(tf.convert_to_tensor(value), wanted)
     # `tf.cast` would take a Python float through float32.
@@ -63,12 +102,16 @@ def silu(x: Tensor) -> Tensor:
 
 
 def logaddexp(a: Tensor, b: Tensor) -> Tensor:
-    return logsumexp(stack([a + zeros_like(b), b + zeros_like(a)]), 0)
+    broadcast = [a + zeros_like(b), b + zeros_like(a)]
+    return logsumexp(stack(broadcast), 0)
 
 
 def clip(x: Tensor, low: float | None, high: float | None) -> Tensor:
-    x = x if low is None else maximum(x, convert(low, x.dtype))
-    return x if high is None else minimum(x, convert(high, x.dtype))
+    if low is not None:
+        x = maximum(x, convert(low, x.dtype))
+    if high is not None:
+        x = minimum(x, convert(high, x.dtype))
+    return x
 
 
 def argsort(x: Tensor, axis: int) -> Tensor:
@@ -100,10 +143,12 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    # `gather` takes a batch of indices only along the last axis.
     last = len(x.shape) - 1
     swap = list(range(last + 1))
-    swap[axis], swap[last] = last, axis % (last + 1)
-    return tf.transpose(tf.gather(tf.transpose(x, swap), tf.transpose(indices, swap), batch_dims=last), swap)
+    swap[axis], swap[last] = swap[last], swap[axis]
+    taken = tf.gather(tf.transpose(x, swap), tf.transpose(indices, swap), batch_dims=last)
+    return tf.transpose(taken, swap)
 
 
 def searchsorted(edges: Tensor, x: Tensor) -> Tensor:

@@ -1,4 +1,9 @@
-"""Notes the TensorFlow operations that a function makes on its inputs, so that they can be compared and replayed."""
+"""Notes the TensorFlow operations that a function makes on its inputs, so that they can be compared and replayed.
+
+The function is traced, and its graph is read operation by operation. Every other tensor that takes part, such as a
+layer's weight, is lifted into one differentiable vector. The operations then make a pure function, and two recordings
+with the same operations can share their compiled derivatives. All floats are float64.
+"""
 
 import inspect
 import math
@@ -10,6 +15,7 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
+from karush.backends.tensorflow import private
 from karush.core.arrays import Tensor
 from karush.core.derivatives import NEEDS_VALUES, Program
 from karush.core.errors import InputError
@@ -17,11 +23,12 @@ from karush.core.errors import InputError
 _Source: TypeAlias = tuple[str, Any]
 """Where an operand comes from: an earlier value, a captured one, or a constant that is part of the program."""
 
-_RENAMED = {("Squeeze", "squeeze_dims"): "axis"}
+_KEYWORDS = {("Squeeze", "squeeze_dims"): "axis"}
+"""The attributes of operations that have another name in `tf.raw_ops`."""
 
 
 @attrs.frozen
-class _Step:
+class _Operation:
     kind: str
     operands: tuple[_Source, ...]
     settings: tuple[tuple[str, Any], ...]
@@ -29,25 +36,26 @@ class _Step:
 
 def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
     shapes = tuple(tuple(x.shape) for x in inputs)
-    graph, failure = _graph(function, shapes, tf.float64)
+    graph, failure = _trace(function, shapes, tf.float64)
     if failure:
         # TensorFlow does not mix dtypes, so a function with float32 constants or layers is traced in float32.
-        graph, failure = _graph(function, shapes, tf.float32)
-    if isinstance(failure, tf.errors.OperatorNotAllowedInGraphError | NotImplementedError) or "SymbolicTensor" in str(
-        failure
-    ):
+        graph, failure = _trace(function, shapes, tf.float32)
+    is_disallowed = isinstance(failure, tf.errors.OperatorNotAllowedInGraphError | NotImplementedError)
+    if is_disallowed or "SymbolicTensor" in str(failure):
         raise InputError(NEEDS_VALUES) from failure
     if failure:
         raise failure
-    recorder = _Recorder()
-    outputs = tuple(map(recorder.source, recorder.follow(graph, [("value", index) for index in range(len(inputs))])))
-    key = (tuple(recorder.steps), outputs, tuple(tuple(x.shape) for x in recorder.captured))
+    recorder = _Recorder(len(inputs))
+    results = recorder.follow(graph, [("value", index) for index in range(len(inputs))])
+    outputs = tuple(map(recorder.source, results))
+    steps = tuple(recorder.steps)
+    captured_shapes = tuple(tuple(x.shape) for x in recorder.captured)
     parts = [tf.reshape(x, [-1]) for x in recorder.captured]
     vector = tf.concat(parts, 0) if parts else tf.constant(np.zeros(0))
-    return Program(partial(_replay, *key), vector, (*key, shapes))
+    return Program(partial(_replay, steps, outputs, captured_shapes), vector, (steps, outputs, captured_shapes, shapes))
 
 
-def _graph(function: Callable[..., Any], shapes: Sequence[Any], dtype: Any) -> tuple[Any, Exception | None]:
+def _trace(function: Callable[..., Any], shapes: Sequence[Any], dtype: Any) -> tuple[Any, Exception | None]:
     """The trace and the error that ended it. Were that raised, variables made on the way would stay uninitialised."""
     failures = []
 
@@ -58,20 +66,20 @@ def _graph(function: Callable[..., Any], shapes: Sequence[Any], dtype: Any) -> t
             failures.append(error)
 
     signature = [tf.TensorSpec(shape, dtype) for shape in shapes]
-    return tf.function(guarded, signature, autograph=False).get_concrete_function().graph, next(iter(failures), None)
+    trace = tf.function(guarded, signature, autograph=False).get_concrete_function()
+    return trace.graph, next(iter(failures), None)
 
 
 class _Recorder:
     """An operation that no input reaches just runs. Its result is captured if a later one mixes it with an input."""
 
-    def __init__(self) -> None:
-        self.steps: list[_Step] = []
+    def __init__(self, input_count: int) -> None:
+        self.steps: list[_Operation] = []
         self.captured: list[Tensor] = []
-        self._count = 0
+        self._value_count = input_count
 
     def follow(self, graph: Any, inputs: Sequence[Any]) -> list[Any]:
         """The graph's outputs. Each is a source if it depends on an input, and otherwise a value."""
-        self._count = self._count or len(inputs)
         # A tape sees a variable only if it is read as one, and not through its handle.
         variables = {id(variable.handle): variable for variable in graph.variables}
         given = [*inputs, *(variables.get(id(x), x) for x in graph.external_captures)][: len(graph.inputs)]
@@ -83,60 +91,64 @@ class _Recorder:
         return [known[x.name] for x in graph.outputs]
 
     def source(self, value: Any, fixed: bool = False) -> _Source:
+        """Where the replay finds a value. Integers, and floats that are `fixed`, are constants if they can be."""
         if isinstance(value, tuple):
             return value
         if fixed or not tf.as_dtype(value.dtype).is_floating:
-            if (constant := tf.get_static_value(value)) is not None:
+            constant = tf.get_static_value(value)
+            if constant is not None:
                 return "constant", (np.asarray(constant).tobytes(), constant.dtype.name, constant.shape)
             self.captured.append(tf.cast(value, tf.float64))
-            return "cast", (len(self.captured) - 1, _widen(value.dtype))
+            return "cast", (len(self.captured) - 1, _wide_dtype(value.dtype))
         self.captured.append(tf.cast(value, tf.float64))
         return "captured", len(self.captured) - 1
 
     def _visit(self, operation: Any, operands: list[Any]) -> Sequence[Any]:
         kind = operation.type
         if kind == "Const":
-            return [_widened(np.asarray(tf.get_static_value(operation.outputs[0])))]
+            return [_widen(np.asarray(tf.get_static_value(operation.outputs[0])))]
         if kind.endswith("PartitionedCall"):
-            return self.follow(operation.graph._get_function(operation.get_attr("f").name).graph, operands)
+            return self.follow(private.called_graph(operation), operands)
         if kind in ("Identity", "IdentityN"):
             return operands
         if kind in ("ReadVariableOp", "ResourceGather"):
-            value = _widened(tf.convert_to_tensor(operands[0]))
-            return [value] if len(operands) == 1 else self._apply("GatherV2", [value, operands[1], np.int32(0)], (), 1)
+            value = _widen(tf.convert_to_tensor(operands[0]))
+            if kind == "ReadVariableOp":
+                return [value]
+            return self._apply("GatherV2", [value, operands[1], np.int32(0)], (), 1)
         if any(attribute.type == "func" for attribute in operation.op_def.attr):
             raise InputError(f"{NEEDS_VALUES} This one holds the control flow {kind}.")
-        settings = tuple((keyword, _frozen(operation.get_attr(name))) for name, keyword in _settings(kind).items())
+        settings = tuple((keyword, _as_hashable(operation.get_attr(name))) for name, keyword in _settings(kind).items())
         return self._apply(kind, operands, settings, len(operation.outputs))
 
     def _apply(self, kind: str, operands: list[Any], settings: Any, count: int) -> Sequence[Any]:
         if not any(isinstance(operand, tuple) for operand in operands):
-            return _run(kind, list(map(_widened, operands)), settings)
+            return _run(kind, list(map(_widen, operands)), settings)
         if "PyFunc" in kind:
             raise InputError(f"{NEEDS_VALUES} This one calls the host, which has no derivative.")
         # A constant exponent keeps the logarithm of the base out of the derivatives.
         sources = (self.source(x, fixed=kind == "Pow" and index == 1) for index, x in enumerate(operands))
-        self.steps.append(_Step(kind, tuple(sources), settings))
-        self._count += count
-        return [("value", index) for index in range(self._count - count, self._count)]
+        self.steps.append(_Operation(kind, tuple(sources), settings))
+        self._value_count += count
+        return [("value", index) for index in range(self._value_count - count, self._value_count)]
 
 
-def _widen(dtype: Any) -> Any:
+def _wide_dtype(dtype: Any) -> Any:
     return tf.float64 if dtype.is_floating else dtype
 
 
-def _widened(value: Tensor) -> Tensor:
+def _widen(value: Tensor) -> Tensor:
     if isinstance(value, np.ndarray):
         return value.astype(np.float64) if value.dtype.kind == "f" else value
-    return tf.cast(value, _widen(value.dtype))
+    return tf.cast(value, _wide_dtype(value.dtype))
 
 
-def _frozen(setting: Any) -> Any:
+def _as_hashable(setting: Any) -> Any:
     if isinstance(setting, list):
-        return tuple(map(_frozen, setting))
+        return tuple(map(_as_hashable, setting))
     if hasattr(setting, "unknown_rank"):
         return tuple(tf.TensorShape(setting))
-    return _widen(setting) if isinstance(setting, tf.DType) else setting
+    return _wide_dtype(setting) if isinstance(setting, tf.DType) else setting
 
 
 @cache
@@ -148,24 +160,31 @@ def _definition(kind: str) -> Any:
 def _settings(kind: str) -> dict[str, str]:
     """The attributes of an operation that do not follow from its operands, each with its keyword in Python."""
     parameters = inspect.signature(getattr(tf.raw_ops, kind)).parameters
-    keywords = {each.name: _RENAMED.get((kind, each.name), each.name) for each in _definition(kind).attr}
+    keywords = {each.name: _KEYWORDS.get((kind, each.name), each.name) for each in _definition(kind).attr}
     return {name: keyword for name, keyword in keywords.items() if keyword in parameters}
 
 
 def _run(kind: str, operands: Sequence[Tensor], settings: Sequence[tuple[str, Any]]) -> list[Tensor]:
-    function, slots = getattr(tf.raw_ops, kind), _definition(kind).input_arg
-    remaining, arguments = [tf.convert_to_tensor(operand) for operand in operands], dict(settings)
+    function = getattr(tf.raw_ops, kind)
+    slots = _definition(kind).input_arg
+    remaining = [tf.convert_to_tensor(operand) for operand in operands]
+    arguments = dict(settings)
     for name, slot in zip(inspect.signature(function).parameters, slots, strict=False):
-        listed = slot.number_attr or slot.type_list_attr
-        arguments[name] = [remaining.pop(0) for _ in operands[len(slots) - 1 :]] if listed else remaining.pop(0)
+        takes_a_list = slot.number_attr or slot.type_list_attr
+        if takes_a_list:
+            # It takes all operands but one for each other slot.
+            arguments[name] = [remaining.pop(0) for _ in range(len(operands) - len(slots) + 1)]
+        else:
+            arguments[name] = remaining.pop(0)
     return list(tf.nest.flatten(function(**arguments)))
 
 
 def _replay(
-    steps: Sequence[_Step], outputs: Sequence[_Source], shapes: Sequence[Any], vector: Tensor, *inputs: Tensor
+    steps: Sequence[_Operation], outputs: Sequence[_Source], shapes: Sequence[Any], vector: Tensor, *inputs: Tensor
 ) -> list[Tensor]:
     parts = tf.split(vector, [math.prod(shape) for shape in shapes]) if shapes else ()
-    values, captured = list(inputs), [tf.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
+    captured = [tf.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
+    values = list(inputs)
 
     def fetch(source: _Source) -> Tensor:
         match source:
@@ -173,7 +192,9 @@ def _replay(
                 return tf.constant(np.frombuffer(content, dtype).reshape(shape))
             case "cast", (index, dtype):
                 return tf.cast(captured[index], dtype)
-        return (values if source[0] == "value" else captured)[source[1]]
+            case "captured", index:
+                return captured[index]
+        return values[source[1]]
 
     for step in steps:
         values += _run(step.kind, [fetch(source) for source in step.operands], step.settings)

@@ -1,6 +1,5 @@
 """The torch backend."""
 
-from types import ModuleType
 from typing import ClassVar
 
 from karush.backends.torch import ops
@@ -10,11 +9,11 @@ from karush.backends.torch.kernels import TorchKernels
 from karush.backends.torch.layers import TorchLayers
 from karush.backends.torch.networks import TorchNetworks
 from karush.backends.torch.parameters import TorchParameters
-from karush.core.backend import Backend
+from karush.core.ops_protocol import Ops
 
 
-class TorchBackend(
-    TorchParameters, TorchExecution, TorchDerivatives, TorchNetworks, TorchLayers, TorchKernels, Backend
-):
+class TorchBackend(TorchParameters, TorchExecution, TorchDerivatives, TorchNetworks, TorchLayers, TorchKernels):
+    """Each base class implements one part of `Backend`."""
+
     name = "torch"
-    ops: ClassVar[ModuleType] = ops
+    ops: ClassVar[Ops] = ops

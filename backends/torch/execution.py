@@ -1,6 +1,6 @@
 """Loops and randomness on torch. Nothing uses `torch.compile`, which costs more than a short fit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -9,24 +9,25 @@ import torch
 
 from karush.backends.torch import cluster
 from karush.backends.torch.loops import GraphLoop, run_eagerly
-from karush.core import noise
 from karush.core.arrays import Tensor
-from karush.core.backend import Carry, Execution, Step
+from karush.core.backend import Backend, Carry, Step
 from karush.core.workers import Workers
 
 _NUMPY_DTYPES = (torch.float32, torch.float64, torch.int64)
 
 
-class TorchExecution(Execution):
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return function
-
-    def repeat(self, step: Step[Carry], capacity: int, total: int | None = None, like: Tensor = None) -> Step[Carry]:
+class TorchExecution(Backend):
+    def repeat(
+        self,
+        step: Step[Carry],
+        capacity: int,
+        total: int | None = None,
+        like: Tensor = None,
+        components: Sequence[object] | None = None,
+    ) -> Step[Carry]:
         if like is not None and like.is_cuda:
-            return GraphLoop(step, capacity, like.device)
+            return GraphLoop(step, capacity, like.device, components)
         return partial(run_eagerly, step, None if like is None else like.device)
-
-    uniform, normal = staticmethod(noise.uniform), staticmethod(noise.normal)
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:

@@ -1,69 +1,145 @@
 """Any Karush module as a `torch.nn.Module`."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
+import numpy as np
+import safetensors.numpy
 import torch
 
+from karush.backends.torch import ops, private
+from karush.core import storage
+from karush.core.arrays import Array, Tensor
+from karush.core.backend import Backend
 from karush.core.errors import InputError
-from karush.core.layers import Layers, held_by
+from karush.core.layers import ModuleLayer, held_by
 from karush.core.module import Module
 
+_EXTRA_STATE = "karush_extra_state"
+"""The entry of a `state_dict` for what a fit found beside its parameters, such as the kinds of a flow's columns."""
 
-class TorchLayers(Layers):
+
+class TorchLayers(Backend):
     def layer(self, module: Module) -> Any:
         return KarushLayer(module)
 
 
-class KarushLayer(torch.nn.Module):
+def trainable_in(value: object) -> Iterable[Tensor]:
+    """The trainable parameters of a layer, or a trainable parameter itself."""
+    if isinstance(value, torch.nn.Module):
+        return [parameter for parameter in value.parameters() if parameter.requires_grad]
+    return [value] if isinstance(value, torch.nn.Parameter) and value.requires_grad else []
+
+
+class KarushLayer(private.ConvertibleModule, ModuleLayer):
     """Calls `module`. Its variables are this layer's, under their names with "/" for "."."""
 
     def __init__(self, module: Module) -> None:
         super().__init__()
-        self.module, self._paths, self._listed = module, dict[str, str](), False
-        self._adopt()
+        self.module = module
+        # By the module's name for each variable: the layer's name for it, and the variable when it was registered.
+        self._names: dict[str, str] = {}
+        self._registered: dict[str, Tensor] = {}
+        self._was_listed = False
+        self._follow_module()
         for name, value in held_by(module):
             if isinstance(value, torch.nn.Module | torch.nn.Parameter):
                 setattr(self, f"module/{name}", value)
+        self.register_state_dict_pre_hook(KarushLayer._before_saving)  # type: ignore[no-untyped-call]
+        self.register_state_dict_post_hook(KarushLayer._add_extra_state)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(KarushLayer._load_extra_state)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(KarushLayer._after_loading)  # type: ignore[no-untyped-call]
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
+        has_new_parameters = self._follow_module()
         # The module must see what `functional_call` puts in place of the parameters.
-        with self.module.substituted({path: getattr(self, name) for name, path in self._paths.items()}):
+        with self.module.substituted(self._tensors()):
             result = self.module(*inputs, **options)  # type: ignore[operator]
-        if self._adopt() and self._listed:
-            raise InputError(
-                f"{type(self.module).__name__} made its parameters only in this call, so an optimiser made earlier "
-                "lacks them. Give it its input size, or call it once, before you make the layer."
-            )
+        if self._follow_module() or has_new_parameters:
+            self._refuse_if_listed("Give it its input size, or call or fit it once, before you make the layer.")
         return result
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[Any]:
         # Every listing of a model's parameters passes through here.
-        self._listed = True
+        if not self._was_listed:
+            self._follow_module()
+        self._was_listed = True
         yield from super().named_modules(*arguments, **options)
 
     def extra_repr(self) -> str:
         return type(self.module).__name__
 
-    def _adopt(self) -> bool:
-        """Register the variables that are new, and say whether there were any."""
+    def after_conversion(self) -> None:
+        # Buffers have been replaced by new tensors. The module's own variables take over their memory.
+        for path, tensor in self._tensors().items():
+            variable = self._registered[path]
+            if tensor is not variable and not isinstance(tensor, torch.nn.Parameter):
+                variable.data = tensor
+                self.register_buffer(self._names[path], variable)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {path: getattr(self, name) for path, name in self._names.items()}
+
+    def _follow_module(self) -> bool:
+        """Register the variables that the module has now. Returns whether any is new."""
         if self.module.unbuilt:
             self.module.build(backend="torch")
-        new = {path: variable for path, variable in self.module.variables().items() if path not in self._paths.values()}
+        variables = self.module.variables()
+        for path in [path for path, known in self._registered.items() if variables.get(path) is not known]:
+            delattr(self, self._names.pop(path))
+            del self._registered[path]
+        new = {path: variable for path, variable in variables.items() if path not in self._registered}
         for path, variable in new.items():
             name = path.replace(".", "/")
-            name += "_" * hasattr(self, name)
-            self._paths[name] = path
+            if hasattr(self, name):
+                name += "_"
+            self._names[path] = name
+            self._registered[path] = variable
             if any(variable is buffer for buffer in self.module.buffers()):
-                self.register_buffer(name, variable.data)
+                self.register_buffer(name, variable)
             else:
                 self.register_parameter(name, variable)
         return bool(new)
 
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
-        # `to` replaces buffers with new tensors, whose memory the module's own variables must go on sharing.
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        for path, variable in self.module.variables().items():
-            for name in (name for name in self._buffers if self._paths.get(name) == path):
-                variable.data = getattr(self, name)
-        return self
+    def _refuse_if_listed(self, advice: str) -> None:
+        if self._was_listed:
+            name = type(self.module).__name__
+            raise InputError(f"{name} has just made new parameters, so an optimiser made earlier lacks them. {advice}")
+
+    def _before_saving(self, *_: object) -> None:
+        self._follow_module()
+
+    def _add_extra_state(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        records = {path: part.extra_state() for path, part in self.module.named_modules()}
+        records = {path: record for path, record in records.items() if record}
+        if records:
+            state[prefix + _EXTRA_STATE] = _pack(records)
+
+    def _load_extra_state(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        packed = state.pop(prefix + _EXTRA_STATE, None)
+        if packed is not None:
+            records = _unpack(packed)
+            for path, part in self.module.named_modules():
+                if path in records:
+                    part.load_extra_state(records[path])
+        if self._follow_module():
+            self._refuse_if_listed("Load the state again, and then make the optimiser.")
+
+    def _after_loading(self, *_: object) -> None:
+        # With `assign=True`, torch has put the loaded tensors in place of the layer's.
+        self._registered = self._tensors()
+        self.module.replace_variables(self._registered)
+
+
+def _pack(records: Mapping[str, Any]) -> Tensor:
+    """Records as a tensor of bytes, since tools that handle a `state_dict` expect only tensors."""
+    arrays: dict[str, Array] = {}
+    text = json.dumps(storage.encode(records, arrays))
+    content = safetensors.numpy.save({**arrays, "json": np.frombuffer(text.encode(), np.uint8)})
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def _unpack(packed: Tensor) -> Any:
+    arrays = safetensors.numpy.load(ops.to_numpy(packed.to(torch.uint8)).tobytes())
+    return storage.decode(json.loads(arrays.pop("json").tobytes()), arrays)

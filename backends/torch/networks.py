@@ -7,26 +7,28 @@ from typing import Any
 import torch
 
 from karush.backends.torch import ops
-from karush.backends.torch.execution import TorchExecution
 from karush.core.arrays import Array, Tensor
+from karush.core.backend import Backend
 from karush.core.errors import InputError
-from karush.core.network import Network, Networks
+from karush.core.network import Network
 
 
-class TorchNetworks(Networks):
+class TorchNetworks(Backend):
     def network(self, model: Any, example: Array, seed: int | None) -> Network:
         if not isinstance(model, torch.nn.Module):
             raise InputError(f"On torch, a model must be a karush.Module or a torch.nn.Module, but got {model!r}.")
         # The fit sums the gradients itself, and the wrapper would wait for its own turn to do that.
-        model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-        with TorchExecution().seeded(seed or 0), torch.no_grad():
+        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+            model = model.module
+        with self.seeded(seed or 0), torch.no_grad():
             return TorchNetwork(model, example)
 
 
 class TorchNetwork(Network):
     def __init__(self, model: torch.nn.Module, example: Array) -> None:
-        self.model, self._modules = model, list(model.modules())
-        self._embeds = any(isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag) for each in self._modules)
+        self.model = model
+        self._layers = list(model.modules())
+        self._has_embedding = any(isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag) for each in self._layers)
         self(self.inputs(example))  # Lazy modules make their parameters here.
         self.variables = self.trainable()
         self._frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
@@ -43,11 +45,11 @@ class TorchNetwork(Network):
         # A model that is in training mode keeps any part that its owner put in evaluation mode.
         if training and self.model.training:
             return self.model(x)
-        modes = [module.training for module in self._modules]
+        modes = [module.training for module in self._layers]
         try:
             return self.model.train(training)(x)
         finally:
-            for module, mode in zip(self._modules, modes, strict=True):
+            for module, mode in zip(self._layers, modes, strict=True):
                 module.training = mode
 
     def copy(self) -> Any:
@@ -55,4 +57,6 @@ class TorchNetwork(Network):
 
     def inputs(self, x: Array) -> Tensor:
         floats = (each for each in chain(self.model.parameters(), self.model.buffers()) if each.is_floating_point())
-        return ops.asarray(x, next(floats, torch.zeros(())), "int64" if self._embeds and x.dtype.kind in "iu" else None)
+        like = next(floats, torch.zeros(()))
+        holds_indices = self._has_embedding and x.dtype.kind in "iu"
+        return ops.asarray(x, like, "int64" if holds_indices else None)

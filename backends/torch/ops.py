@@ -1,6 +1,7 @@
 """`karush.ops` for torch tensors."""
 
-from collections.abc import Sequence
+import builtins
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,28 +16,50 @@ from torch.linalg import cholesky, diagonal, eigh, inv, slogdet
 from torch.nn.functional import silu
 from torch.special import ndtri
 
-from karush.backends.torch.executables import sent as _sent
-from karush.core.arrays import Array
+from karush.backends.torch.executables import send_constant
+from karush.core.arrays import Array, Axes
 
-equal, cumulative_sum, stop_gradient, shape = torch.eq, torch.cumsum, torch.detach, Tensor.size
-# Aliases such as `torch.multiply` lack some batching rules.
-multiply, divide, subtract, not_equal, clip = torch.mul, torch.div, torch.sub, torch.ne, torch.clamp
-expand_dims, permute_dims, unstack, concat = torch.unsqueeze, torch.permute, torch.unbind, torch.cat
+equal = torch.eq
+cumulative_sum = torch.cumsum
+stop_gradient = torch.detach
+expand_dims = torch.unsqueeze
+permute_dims = torch.permute
+unstack = torch.unbind
+concat = torch.cat
+# torch has these under the array API's names too, but those aliases lack some batching rules.
+multiply = torch.mul
+divide = torch.div
+subtract = torch.sub
+not_equal = torch.ne
+clip = torch.clamp
 
 
-def _reduction(function: Any) -> Any:
+def _reduction(function: Callable[..., Tensor]) -> Callable[[Tensor, Axes, bool], Tensor]:
     return lambda x, axis, keepdims: function(x, tuple(range(x.ndim)) if axis is None else axis, keepdims)
 
 
-sum, mean, max, min = map(_reduction, (torch.sum, torch.mean, torch.amax, torch.amin))
-any, all, logsumexp = map(_reduction, (torch.any, torch.all, torch.logsumexp))
+sum = _reduction(torch.sum)
+mean = _reduction(torch.mean)
+max = _reduction(torch.amax)
+min = _reduction(torch.amin)
+any = _reduction(torch.any)
+all = _reduction(torch.all)
+logsumexp = _reduction(torch.logsumexp)
 
 
-def prod(x: Tensor, axis: int | tuple[int, ...] | None, keepdims: bool) -> Tensor:
-    axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
-    for each in sorted((each % x.ndim for each in axes), reverse=True):
+def prod(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    # torch multiplies along one axis at a time. The last goes first, so that the others keep their numbers.
+    if axis is None:
+        axis = tuple(range(x.ndim))
+    elif isinstance(axis, int):
+        axis = (axis,)
+    for each in sorted((each % x.ndim for each in axis), reverse=True):
         x = torch.prod(x, each, keepdims)
     return x
+
+
+def shape(x: Tensor) -> Sequence[int]:
+    return x.size()
 
 
 def dtype(x: Tensor) -> str:
@@ -47,21 +70,35 @@ def to_numpy(x: Tensor) -> Array:
     return (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True)
 
 
-def from_host(value: Any) -> Any:
-    """torch shares memory only with arrays that are writable and have no negative stride."""
-    shareable = not isinstance(value, np.ndarray) or (value.flags.writeable and value.flags.c_contiguous)
-    return value if shareable else np.array(value, order="C")
+def shareable(value: Any) -> Any:
+    """`value`, or a copy if it is an array whose memory torch cannot share.
+
+    That needs it to be writable, in this machine's byte order, no wider than float64, and without a negative stride.
+    """
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.type is np.longdouble:
+        return value.astype(np.float64, order="C")
+    flags = value.flags
+    # An axis of length 1 may have a negative stride, and still count as contiguous.
+    if flags.writeable and flags.c_contiguous and value.dtype.isnative and _is_forward(value):
+        return value
+    return np.array(value, value.dtype.newbyteorder("="), order="C")
+
+
+def _is_forward(array: Array) -> bool:
+    return builtins.min(array.strides, default=0) >= 0
 
 
 def asarray(value: Any, like: Tensor, name: str | None) -> Tensor:
     wanted = getattr(torch, name) if name else like.dtype
     if type(value) is np.ndarray and value.dtype.kind == "f" and like.is_cpu:
-        value = torch.from_numpy(from_host(value))
+        value = torch.from_numpy(shareable(value))
     if isinstance(value, Tensor):
         return value if value.dtype is wanted and value.device == like.device else value.to(like.device, wanted)
     if like.is_cuda:
-        return _sent(torch.as_tensor(from_host(value), dtype=wanted, device="cpu"), like.device)
-    return torch.as_tensor(from_host(value), dtype=wanted, device=like.device)
+        return send_constant(torch.as_tensor(shareable(value), dtype=wanted, device="cpu"), like.device)
+    return torch.as_tensor(shareable(value), dtype=wanted, device=like.device)
 
 
 def full(shape: Sequence[int], value: float, like: Tensor) -> Tensor:

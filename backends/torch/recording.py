@@ -1,4 +1,8 @@
-"""Notes the torch calls that a function makes on its inputs, so that they can be compared and replayed."""
+"""Notes the torch calls that a function makes on its inputs, so that they can be compared and replayed.
+
+Every other tensor that takes part, such as a layer's weight, is lifted into one differentiable vector. The calls then
+make a pure function, and two recordings with the same calls can share their traced derivatives. All floats are float64.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +20,8 @@ _Template: TypeAlias = tuple[Any, Any]
 """An argument in hashable form: its kind, and what it takes to rebuild it."""
 _Step: TypeAlias = tuple[Callable[..., Any], _Template]
 
-_SEQUENCES, _PLAIN = (tuple, list), {bool, int, float, str, type(None)}
+_SEQUENCES = (tuple, list)
+_LITERAL_TYPES = {bool, int, float, str, type(None)}
 _READS_VALUES = {"__array__", "__bool__", "__float__", "__index__", "__int__", "allclose", "equal", "is_nonzero"}
 _READS_VALUES |= {"item", "numpy", "tensor", "tolist"}
 _OPERATORS: dict[str, Any] = {"add": torch.add, "subtract": torch.sub, "multiply": torch.mul, "divide": torch.div}
@@ -24,20 +29,20 @@ _OPERATORS |= {"matmul": torch.matmul, "power": torch.pow}
 
 
 def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
-    samples = [_marked(x.detach().to(torch.float64, copy=True)) for x in inputs]
+    samples = [_mark_as_recorded(x.detach().to(torch.float64, copy=True)) for x in inputs]
     with _Recorder(samples) as recorder:
         results = function(*samples)
     outputs = recorder.describe(list(results))
-    captured = [x.to(samples[0]).reshape(-1) for x in recorder.captured]
-    key = (tuple(recorder.steps), outputs, tuple(x.shape for x in recorder.captured))
-    vector = torch.cat(captured) if captured else torch.zeros(0, dtype=torch.float64, device=samples[0].device)
-    return Program(partial(_replay, *key), vector, (*key, *(x.shape for x in samples)))
+    steps = tuple(recorder.steps)
+    captured_shapes = tuple(x.shape for x in recorder.captured)
+    parts = [x.reshape(-1) for x in recorder.captured]
+    vector = torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64, device=inputs[0].device)
+    key = (steps, outputs, captured_shapes, *(x.shape for x in inputs))
+    return Program(partial(_replay, steps, outputs, captured_shapes), vector, key)
 
 
 class _Recorded(Tensor):
     """A tensor that an input reaches. Unlike a plain one, it may stand to the right of a NumPy array."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if ufunc.__name__ not in _OPERATORS or method != "__call__" or options:
@@ -54,43 +59,49 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, inputs: list[Tensor]) -> None:
         self.steps: list[_Step] = []
         self.captured: list[Tensor] = []
-        self._values, self._inputs = list(inputs), len(inputs)
-        self._places = {id(x): index for index, x in enumerate(inputs)}
+        self._values = list(inputs)
+        self._input_count = len(inputs)
+        self._device = inputs[0].device
+        self._positions = {id(x): index for index, x in enumerate(inputs)}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments = (args, kwargs or {})
-        if func.__name__ == "__get__" and not isinstance(attribute := func(*args), Tensor):
-            return attribute
-        if not self._depends(args) and not (kwargs and self._depends(list(kwargs.values()))):
-            return func(*args, **arguments[1])
-        if func.__name__ in _READS_VALUES:
-            raise InputError(f"{NEEDS_VALUES} This one calls {func.__name__} on a tensor.")
-        if _writes(func.__name__) and args and not any(args[0] is x for x in self._values[self._inputs :]):
+        kwargs = kwargs or {}
+        name = func.__name__
+        if name == "__get__":
+            # A property such as `shape` gives no tensor, and needs no step.
+            attribute = func(*args)
+            if not isinstance(attribute, Tensor):
+                return attribute
+        if not self._depends_on_input(args) and not self._depends_on_input(list(kwargs.values())):
+            return func(*args, **kwargs)
+        if name in _READS_VALUES:
+            raise InputError(f"{NEEDS_VALUES} This one calls {name} on a tensor.")
+        if _writes_in_place(name) and args and not self._is_intermediate(args[0]):
             raise InputError(
-                f"A node's methods cannot change an input or a constant in place, but this one calls {func.__name__}. "
+                f"A node's methods cannot change an input or a constant in place, but this one calls {name}. "
                 "Write a = a + b for a += b, and use ops.stack or ops.concat to build a vector."
             )
-        func = Tensor.double if func is Tensor.float else func
-        template = self.describe(arguments)
+        if func is Tensor.float:
+            func = Tensor.double
+        template = self.describe((args, kwargs))
         args, kwargs = _rebuild(template, self._values, self.captured)
         result = func(*args, **kwargs)
         self.steps.append((func, template))
         for tensor in _tensors(result):
-            self._places[id(tensor)] = len(self._values)
-            self._values.append(_marked(tensor))
+            self._positions[id(tensor)] = len(self._values)
+            self._values.append(_mark_as_recorded(tensor))
         return result
 
     def describe(self, value: Any) -> _Template:
-        if id(value) in self._places:
-            return "value", self._places[id(value)]
-        if type(value) in _PLAIN:
+        """The template of an argument. A float tensor that no input reaches is captured on the way."""
+        if id(value) in self._positions:
+            return "value", self._positions[id(value)]
+        if type(value) in _LITERAL_TYPES:
             return type(value), value
         if isinstance(value, _SEQUENCES):
             return (list if isinstance(value, list) else tuple), tuple(map(self.describe, value))
         if isinstance(value, np.ndarray | np.generic):
-            return self.describe(
-                torch.tensor(value.copy(), device=self._values[0].device) if value.ndim else value.item()
-            )
+            return self.describe(torch.tensor(value.copy(), device=self._device) if value.ndim else value.item())
         if isinstance(value, Tensor):
             return self._capture(value)
         if isinstance(value, torch.device):
@@ -102,20 +113,26 @@ class _Recorder(TorchFunctionMode):
         return type(value), torch.float64 if value is torch.float32 else value
 
     def _capture(self, tensor: Tensor) -> _Template:
+        # Indices and masks have no derivative, and may decide a shape, so they are part of the program.
         if not tensor.is_floating_point():
             return "indices", (tuple(tensor.reshape(-1).tolist()), tensor.dtype, tensor.shape)
-        self.captured.append(tensor.to(self._values[0].device, torch.float64, copy=True))
+        self.captured.append(tensor.to(self._device, torch.float64, copy=True))
         return "captured", len(self.captured) - 1
 
-    def _depends(self, value: Any) -> bool:
-        return any(map(self._depends, value)) if isinstance(value, _SEQUENCES) else id(value) in self._places
+    def _is_intermediate(self, value: Any) -> bool:
+        return any(value is result for result in self._values[self._input_count :])
+
+    def _depends_on_input(self, value: Any) -> bool:
+        return (
+            any(map(self._depends_on_input, value)) if isinstance(value, _SEQUENCES) else id(value) in self._positions
+        )
 
 
-def _writes(name: str) -> bool:
+def _writes_in_place(name: str) -> bool:
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
-def _marked(tensor: Tensor) -> Tensor:
+def _mark_as_recorded(tensor: Tensor) -> Tensor:
     tensor.__class__ = _Recorded
     return tensor
 
@@ -138,7 +155,8 @@ def _rebuild(template: _Template, values: Sequence[Tensor], captured: Sequence[T
         case "slice":
             return slice(*_rebuild(content, values, captured))
         case "indices":
-            return torch.tensor(content[0], dtype=content[1], device=values[0].device).reshape(content[2])
+            entries, dtype, shape = content
+            return torch.tensor(entries, dtype=dtype, device=values[0].device).reshape(shape)
     return content
 
 
@@ -146,7 +164,8 @@ def _replay(
     steps: Sequence[_Step], outputs: _Template, shapes: Sequence[torch.Size], vector: Tensor, *inputs: Tensor
 ) -> Any:
     parts = vector.split([shape.numel() for shape in shapes]) if shapes else ()
-    values, captured = list(inputs), [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+    captured = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+    values = list(inputs)
     for func, template in steps:
         args, kwargs = _rebuild(template, values, captured)
         values += _tensors(func(*args, **kwargs))

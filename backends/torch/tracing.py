@@ -1,118 +1,160 @@
-"""Turns a function into its primitive operations, which run without the dispatch of `torch.func`."""
+"""Turns a function into a list of its primitive operations, which run without the dispatch of `torch.func`.
 
+The operations are noted as one call makes them, and written out as Python by `torch.fx`. torch's own `make_fx` would do
+the same, but patches `torch.nn.Module` for all threads while it runs.
+"""
+
+import contextvars
+import operator
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+
+from karush.backends.torch import modes, private
 
 _aten = torch.ops.aten
-# As methods, these are reached in half the time that `torch.ops` takes, and sooner still without a list to parse.
-_RESHAPES = {_aten.view.default, _aten.unsqueeze.default, _aten.squeeze.dim}
-_SHAPED = {_aten.view.default, _aten.expand.default, _aten.permute.default}
-_BROADCASTING = {getattr(_aten, name).Tensor for name in ("add", "div", "mul", "sub")}
+_ALIASES = {_aten.alias.default, _aten.detach.default}
+_TAKE_A_SHAPE = {_aten.view.default, _aten.expand.default, _aten.permute.default}
 _METHODS = {
-    *(getattr(_aten, name).default for name in ("exp", "log", "neg", "bmm")),
-    *(_aten.mul.Scalar, _aten.pow.Tensor_Scalar, _aten.select.int, _aten.sum.dim_IntList),
-    *(_RESHAPES | _SHAPED | _BROADCASTING),
+    *_TAKE_A_SHAPE,
+    *(getattr(_aten, name).default for name in ("exp", "log", "neg", "bmm", "unsqueeze")),
+    *(getattr(_aten, name).Tensor for name in ("add", "div", "mul", "sub")),
+    *(_aten.mul.Scalar, _aten.pow.Tensor_Scalar, _aten.select.int, _aten.squeeze.dim, _aten.sum.dim_IntList),
 }
-_COPIES = {_aten.alias.default, _aten.detach.default}
+"""Operators whose tensor method has the same name and arguments, and is reached in half the time."""
+
+_lock = threading.RLock()
+"""torch keeps a flag for the whole process while a thread's operations are observed."""
 
 
 class Trace:
-    """A function of tensors of fixed shapes, traced after it has been called `after` times."""
+    """A function of tensors of fixed shapes, traced after it has been called `after` times. It has no derivative."""
 
     def __init__(self, function: Callable[..., Any], after: int) -> None:
-        self._function, self._calls_left = function, after
+        self._function = function
+        self._eager_calls_left = after
+        self._traced: Callable[..., Any] | None = None
 
     def __call__(self, *inputs: Tensor) -> Any:
-        self._calls_left -= 1
-        if self._calls_left == -1:
-            self._function = _trace(self._function, [x.detach().clone() for x in inputs])
-        return self._function(*inputs)
+        if self._traced is not None:
+            return self._traced(*inputs)
+        if modes.has_saved_tensor_hooks():
+            return _in_new_thread(self, inputs)
+        self._eager_calls_left -= 1
+        # Exactly one call traces. Other threads carry on eagerly meanwhile.
+        if self._eager_calls_left == -1:
+            self._traced = _trace(self._function, [x.detach().clone() for x in inputs])
+        return (self._traced or self._function)(*inputs)
 
 
-def _trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
-    from torch.fx.experimental.proxy_tensor import make_fx
+def _in_new_thread(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    """Hooks on saved tensors belong to a thread, and torch has no way to suspend them."""
+    stream = torch.cuda.current_stream(inputs[0].device) if inputs[0].is_cuda else None
 
-    module = make_fx(function, _error_on_data_dependent_ops=False)(*inputs)
-    module.graph.eliminate_dead_code()
-    if not any(node.op == "call_function" and node.is_impure() for node in module.graph.nodes):
-        _simplify(module.graph)
-        _skip_needless_views(module.graph, _fold_constants(module))
-    for node in module.graph.nodes:
-        _shorten_call(node)
-    module.recompile()
-    forward: Callable[..., Any] = module.forward
+    def run() -> Any:
+        with torch.no_grad():
+            if stream is None:
+                return function(*inputs)
+            with torch.cuda.stream(stream):
+                return function(*inputs)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, run).result()
+
+
+def _trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any] | None:
+    builder = _GraphBuilder(inputs)
+    observing = private.observing(builder.add_operation)
+    if observing is None:
+        return None
+    with _lock, observing:
+        results = function(*inputs)
+    graph = builder.graph
+    graph.output(builder.as_argument(results))
+    graph.eliminate_dead_code()
+    writes_in_place = any(node.op == "call_function" and node.is_impure() for node in graph.nodes)
+    if not writes_in_place:
+        _fold_constants(graph, builder.constants)
+    for node in graph.nodes:
+        _call_as_method(node)
+    constants = {node.name: value for node, value in builder.constants.items() if node.op == "get_attr"}
+    forward: Callable[..., Any] = fx.GraphModule(constants, graph).forward
     return forward
 
 
-def _simplify(graph: torch.fx.Graph) -> None:
-    """Drop operations that change nothing, and those that repeat an earlier one."""
-    seen: dict[str, torch.fx.Node] = {}
-    for node in (node for node in list(graph.nodes) if node.op == "call_function"):
-        same = node.args[0] if _is_identity(node) else seen.setdefault(str((node.target, node.args, node.kwargs)), node)
-        if same is not node:
-            node.replace_all_uses_with(same)
+class _GraphBuilder:
+    """Makes a node for each operation. A tensor that no operation made, and that is no input, is a constant."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self.graph = fx.Graph()
+        self.constants: dict[fx.Node, Any] = {}
+        # By `id`. Each tensor is kept too, so that no later one takes its `id`.
+        self._nodes: dict[int, tuple[fx.Node, Tensor]] = {}
+        for index, x in enumerate(inputs):
+            self._bind(x, self.graph.placeholder(f"input{index}"))
+
+    def add_operation(self, operation: Any, arguments: Any, options: Any, result: Any) -> None:
+        if operation is _aten.lift_fresh.default:
+            # The tensor of a `torch.tensor(...)`. Each run needs its own, in case it is written to.
+            self._nodes.pop(id(result), None)
+            arguments = (result.clone(),)
+            operation = _aten.clone.default
+        options = {name: self.as_argument(value) for name, value in options.items()}
+        node = self.graph.call_function(operation, self.as_argument(tuple(arguments)), options)
+        self._bind(result, node)
+
+    def as_argument(self, value: Any) -> Any:
+        """`value` with each tensor in it replaced by its node."""
+        if isinstance(value, list | tuple):
+            items = [self.as_argument(item) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._nodes:
+            name = f"constant{len(self.constants)}"
+            node = self.graph.create_node("get_attr", name, name=name)
+            self.constants[node] = value
+            self._bind(value, node)
+        return self._nodes[id(value)][0]
+
+    def _bind(self, result: Any, node: fx.Node) -> None:
+        if isinstance(result, Tensor):
+            self._nodes[id(result)] = (node, result)
+        elif isinstance(result, list | tuple):
+            for index, item in enumerate(result):
+                self._bind(item, self.graph.call_function(operator.getitem, (node, index)))
+
+
+def _fold_constants(graph: fx.Graph, constants: dict[fx.Node, Any]) -> None:
+    """Compute once what depends on no input, such as the basis vectors of a Jacobian, and skip mere aliases."""
+    node: Any
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if all(source in constants for source in node.all_input_nodes):
+            arguments, options = fx.map_arg((node.args, node.kwargs), constants.__getitem__)
+            constants[node] = node.target(*arguments, **options)
+        elif node.target in _ALIASES:
+            node.replace_all_uses_with(node.args[0])
+    for node, value in constants.items():
+        if node.op == "call_function" and isinstance(value, Tensor):
+            node.op = "get_attr"
+            node.target = node.name
+            node.args = ()
+            node.kwargs = {}
     graph.eliminate_dead_code()
 
 
-def _fold_constants(module: torch.fx.GraphModule) -> dict[torch.fx.Node, Any]:
-    values: dict[torch.fx.Node, Any] = {}
-    for node in list(module.graph.nodes):
-        if node.op == "call_function" and all(source in values for source in node.all_input_nodes):
-            arguments, options = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*arguments, **options)
-    for node in (node for node, value in values.items() if isinstance(value, Tensor)):
-        setattr(module, node.name, values[node])
-        node.op, node.target, node.args, node.kwargs = "get_attr", node.name, (), {}
-    module.graph.eliminate_dead_code()
-    return values
-
-
-def _skip_needless_views(graph: torch.fx.Graph, constants: dict[torch.fx.Node, Any]) -> None:
-    """Merge reshapes in a row, and drop products with one and the expansions that broadcasting would do."""
-    node: Any
-    for node in (node for node in graph.nodes if node.op == "call_function" and _shape(node) is not None):
-        source: Any = node.args[0] if node.args else None
-        if node.target in _RESHAPES and getattr(source, "target", None) in _RESHAPES:
-            node.target, node.args = _aten.view.default, (source.args[0], _shape(node))
-        for side in (0, 1) if node.target in _BROADCASTING else ():
-            own, other = node.args[side], node.args[1 - side]
-            if not _shape(own) or _shape(other) != _shape(node):
-                continue
-            if own.target is _aten.expand.default and _shape(own.args[0]):
-                node.update_arg(side, own.args[0])
-            elif node.target is _aten.mul.Tensor and _is_one(constants.get(own)) and _layout(other) == _layout(node):
-                node.replace_all_uses_with(other)
-    _simplify(graph)
-
-
-def _shorten_call(node: Any) -> None:
-    if node.target in _METHODS and isinstance(node.args[0], torch.fx.Node):
-        node.args = (node.args[0], *node.args[1]) if node.target in _SHAPED and node.args[1] else node.args
-        node.op, node.target = "call_method", node.target.overloadpacket.__name__
-    elif node.target is _aten.cat.default:
+def _call_as_method(node: Any) -> None:
+    if node.target is _aten.cat.default:
         node.target = torch.cat
-
-
-def _is_one(value: Any) -> bool:
-    return isinstance(value, Tensor) and bool((value == 1).all())
-
-
-def _shape(node: Any) -> list[int] | None:
-    value = getattr(node, "meta", {}).get("val")
-    return list(value.shape) if isinstance(value, Tensor) else None
-
-
-def _layout(node: Any) -> tuple[Any, ...]:
-    """A later `view` relies on the strides."""
-    return node.meta["val"].dtype, node.meta["val"].stride()
-
-
-def _is_identity(node: Any) -> bool:
-    if node.target in (_aten.view.default, _aten.expand.default):
-        return list(node.args[1]) == _shape(node.args[0])
-    if node.target is _aten.permute.default:
-        return list(node.args[1]) == sorted(node.args[1])
-    return node.target in _COPIES
+    elif node.target in _METHODS and isinstance(node.args[0], fx.Node):
+        if node.target in _TAKE_A_SHAPE and node.args[1]:
+            # Separate numbers are parsed sooner than a list.
+            node.args = (node.args[0], *node.args[1])
+        node.op = "call_method"
+        node.target = node.target.overloadpacket.__name__

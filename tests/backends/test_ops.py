@@ -136,8 +136,8 @@ def tensor(request):
 
 
 def test_every_operation_has_a_case():
-    operations = {name for name in dir(ops) if getattr(getattr(ops, name), "__module__", "") == "karush.core.ops"}
-    operations = {name for name in operations if inspect.isfunction(getattr(ops, name))}
+    operations = {name for name, _ in inspect.getmembers(ops, inspect.isfunction)}
+    assert all(getattr(ops, name).__doc__ for name in operations)
     covered = {each.id for each in SMOOTH + STEPPED}
     assert operations - covered == {"asarray", "dtype", "is_tensor", "shape", "to_numpy"}
 
