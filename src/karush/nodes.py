@@ -7,9 +7,11 @@ from karush.plugins.nodes.conic.node import Convex
 from karush.plugins.nodes.conic.problem import ConeProblem
 from karush.plugins.nodes.declarative.node import DeclarativeNode
 from karush.plugins.nodes.gallery.least_squares import LeastSquares
-from karush.plugins.nodes.gallery.projections import L1Ball, L2Ball, LInfBall, Simplex, Sparsemax
-from karush.plugins.nodes.gallery.scalar import RobustPool, SoftTopK
-from karush.plugins.nodes.gallery.transport import OptimalTransport
+from karush.plugins.nodes.gallery.pooling import RobustPool
+from karush.plugins.nodes.gallery.projections import L2Ball, LInfBall
+from karush.plugins.nodes.gallery.simplex import L1Ball, Simplex, Sparsemax
+from karush.plugins.nodes.gallery.top_k import SoftTopK
+from karush.plugins.nodes.gallery.transport.node import OptimalTransport
 from karush.plugins.nodes.qp.node import QP
 from karush.toolkit.nodes import ClosedFormNode, ForwardResult
 

@@ -211,7 +211,7 @@ def test_transport_has_the_same_gradients_in_blocks(backend, monkeypatch, shared
     inputs = [random.random((7, 3, 4)), random.dirichlet(np.ones(3), 7), random.dirichlet(np.ones(4), 7)]
     inputs[shared], weights = inputs[shared][0], random.normal(size=(7, 3, 4))
     whole = pull(backend, nodes.OptimalTransport(), inputs, weights)
-    monkeypatch.setattr("karush.plugins.nodes.gallery.transport._BLOCK_ENTRIES", 24)
+    monkeypatch.setattr("karush.plugins.nodes.gallery.transport.node._BLOCK_ENTRIES", 24)
     for found, expected in zip(pull(backend, nodes.OptimalTransport(), inputs, weights), whole, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-12)
 
@@ -265,3 +265,20 @@ def test_a_mask_may_leave_exactly_k_entries(backend):
     solution = nodes.SoftTopK(2, on_failure="mask").solve(np.array([[1, 2, -np.inf], [1, -np.inf, -np.inf]]))
     assert solution.status.tolist() == ["optimal", "infeasible"]
     np.testing.assert_allclose(solution.value[0], [1, 1, 0])
+
+
+AWKWARD = {
+    "big-endian": lambda x: x.astype(">f8"),
+    "longdouble": lambda x: x.astype(np.longdouble),
+    "reversed": lambda x: x[::-1].copy()[::-1],
+}
+
+
+@pytest.mark.parametrize("convert", AWKWARD.values(), ids=AWKWARD)
+def test_any_layout_of_an_array_works(backend, convert):
+    calls = [(node, inputs) for node, _, inputs in CASES.values()]
+    calls += [(Nearest(), [X]), (nodes.QP(), [np.eye(4), X]), (lambda x: Nearest()(x, start=x), [X])]
+    for node, inputs in calls:
+        one_row = [x[:1] if len(x) == 6 else x for x in inputs]
+        np.testing.assert_allclose(node(*map(convert, one_row)), node(*one_row), atol=1e-14, strict=True)
+    assert nodes.Sparsemax()(X.astype(">f4")).dtype == np.float32

@@ -9,7 +9,7 @@ import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 import attrs
@@ -19,6 +19,7 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_options
 from karush.core.node import Status, is_ok
+from karush.toolkit.jit.kernels import as_kernel_array
 from karush.toolkit.nodes import roots
 from karush.toolkit.nodes.batching import Batch, Inputs, Shape, find_nan, replace_samples
 from karush.toolkit.nodes.host_node import Attached, HostNode, Plan
@@ -86,6 +87,8 @@ class ClosedFormNode(HostNode):
     """Optional. `multipliers(*inputs, u, *saved)` gives those of a batch, in the shape (samples, constraints)."""
     keeps_dtype: ClassVar[bool] = False
     """Whether `vjp`, `output` and `multipliers` get the caller's dtype, which is faster, in place of float64."""
+    low_precision: frozenset[str] = frozenset()
+    """During a call, the names of the inputs that came in floats shorter than float64, for a tolerance to allow for."""
 
     @abstractmethod
     def forward(self, *inputs: Any, **_: Any) -> Array | ForwardResult:
@@ -109,7 +112,7 @@ class ClosedFormNode(HostNode):
 
     def arguments(self, *inputs: Any, **keywords: Any) -> tuple[Inputs, dict[str, Any]]:
         """The inputs that a call gives, under the names that `forward` has for them."""
-        signature = _signature_of(type(self))
+        signature = _signature_of(type(self).forward)
         if len(signature.parameters) != len(self.input_ranks):
             raise InputError(
                 f"{type(self).__name__} has input_ranks={tuple(self.input_ranks)}, but its forward takes "
@@ -129,7 +132,9 @@ class ClosedFormNode(HostNode):
         if (self.vjp is None) == (self.residual is None):
             raise InputError(f"{type(self).__name__} needs exactly one of the methods vjp and residual.")
         # The backward pass, or a trace, runs later, and must see the attributes as they are now.
-        call = _Call(copy.copy(self), batch)
+        node = copy.copy(self)
+        node.low_precision = batch.low_precision
+        call = _Call(node, batch)
         if self.residual is not None:
             return call.plan_by_residual()
         if self.parameters():
@@ -140,10 +145,10 @@ class ClosedFormNode(HostNode):
         return call.plan_by_vjp()
 
 
-@cache
-def _signature_of(kind: type[ClosedFormNode]) -> inspect.Signature:
-    """That of `forward`, without `self`."""
-    return inspect.signature(partial(kind.forward, None))
+@lru_cache(256)
+def _signature_of(forward: Callable[..., object]) -> inspect.Signature:
+    """That of a class's `forward`, without `self`."""
+    return inspect.signature(partial(forward, None))
 
 
 class _Call:
@@ -153,7 +158,7 @@ class _Call:
         self._node = node
         self._batch = batch
         self._names = batch.names
-        self._declared = _signature_of(type(node)).parameters
+        self._declared = _signature_of(type(node).forward).parameters
         shapes = self._with_omitted(batch.sample_shapes)
         self._shapes = [tuple(node.value_shape(*shapes)), *map(tuple, node.saved_shapes(*shapes))]
         self._dtype = batch.dtype if node.keeps_dtype else "float64"
@@ -214,7 +219,8 @@ class _Call:
         if not isinstance(result, ForwardResult):
             result = ForwardResult(result)
 
-        arrays = [np.require(x, float, "CW") for x in (result.value, *result.saved)]
+        # The result may be a view of an input, which is read-only and so gets copied.
+        arrays = [as_kernel_array(x) for x in (result.value, *result.saved)]
         code = np.zeros(samples, int) if result.code is None else np.asarray(result.code, int)
         residual = np.zeros(samples) if result.residual is None else np.asarray(result.residual, float)
         self._check_shapes(samples, arrays, code, residual)

@@ -132,8 +132,7 @@ def _drift(linearize: Linearization, next_point: Array, jacobian: Array, inverse
 
 
 def _is_finite(values: Array, jacobian: Array) -> Array:
-    finite: Array = np.isfinite(values).all(axis=1) & np.isfinite(jacobian).all(axis=(1, 2))
-    return finite
+    return np.asarray(np.isfinite(values).all(axis=1) & np.isfinite(jacobian).all(axis=(1, 2)))
 
 
 def _invert(jacobian: Array) -> tuple[Array, Array]:

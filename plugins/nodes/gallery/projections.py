@@ -1,8 +1,4 @@
-"""Euclidean projections. The host finds the face that the answer lies on, and the derivative is that face's."""
-
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+"""Euclidean projections that are a formula: onto the L2 and L-infinity balls."""
 
 import numpy as np
 
@@ -10,196 +6,102 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
-from karush.plugins.nodes.kkt.dense import highest
-from karush.toolkit.jit.kernels import allocate, for_kernels, inlined, inner, kernel, on_all_cores
-from karush.toolkit.nodes.batching import Batch
-from karush.toolkit.nodes.host_node import Attached, HostNode, Plan
+from karush.toolkit.nodes import ClosedFormNode, ForwardResult, Shape
 
-_KINK = 1e-12
+KINK = 1e-12
+"""A point this close to where the derivative jumps, relative to the radius, is degenerate."""
 
 
-class Projection(HostNode):
-    """argmin over a set of |u - x|² / 2, along the last axis."""
+class Projection(ClosedFormNode):
+    """argmin of |u - x|² / 2 over a set with a radius, along the last axis."""
 
     def __init__(self, radius: float = 1.0, *, on_failure: str = "raise") -> None:
         super().__init__(on_failure=on_failure)
         check_positive("radius", radius)
         self.radius = radius
 
-    def _size(self, batch: Batch) -> int:
+    def value_shape(self, x: Shape) -> Shape:
         check_positive("radius", self.radius)
-        if not batch.sample_shapes[0][0]:
+        if x == (0,):
             raise InputError(f"{type(self).__name__} needs at least one entry on the last axis.")
-        return int(batch.sample_shapes[0][0])
-
-
-class Simplex(Projection):
-    """The projection onto u >= 0 with sum(u) = radius: u = max(x - t, 0). An entry of -inf gets zero.
-
-    Michelot (1986) finds t. The multiplier is t.
-    """
-
-    def plan(self, batch: Batch) -> Plan:
-        size, find = self._size(batch), partial(_threshold, float(self.radius), False, batch.dtype)
-        return Plan(batch.inputs, find, _face_findings(batch, size), partial(_onto_face, batch))
-
-
-class Sparsemax(Simplex):
-    """A softmax that gives exact zeros: the projection onto the probability simplex. Martins and Astudillo (2016)."""
-
-    def __init__(self, *, on_failure: str = "raise") -> None:
-        super().__init__(on_failure=on_failure)
-
-
-class L1Ball(Projection):
-    """The projection onto sum(|u|) <= radius: u = sign(x) max(|x| - t, 0). Duchi and others (2008)."""
-
-    def plan(self, batch: Batch) -> Plan:
-        size, radius = self._size(batch), float(self.radius)
-
-        def find(x: Array) -> list[Array]:
-            code, residual, value, level = _threshold(radius, True, batch.dtype, np.abs(x))
-            return [code, residual, np.copysign(value, x, out=value), level]
-
-        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
-            (value, level), outside = _onto_face(batch, inputs, found), found[1] > 0
-            return ops.where(outside, value, ops.astype(inputs[0], batch.dtype)), lambda: ops.where(outside, level(), 0)
-
-        return Plan(batch.inputs, find, _face_findings(batch, size), attach)
+        return x
 
 
 class L2Ball(Projection):
-    """The projection onto |u| <= radius: u = x min(1, radius / |x|). The multiplier is max(|x| - radius, 0)."""
+    """The projection of the last axis onto |u| <= radius: u = x min(1, radius / |x|).
 
-    def plan(self, batch: Batch) -> Plan:
-        self._size(batch)
+    The multiplier is max(|x| - radius, 0).
+
+    Args:
+        radius: That of the ball.
+        on_failure: "raise" or "mask".
+
+    Example:
+        >>> from karush import nodes
+        >>> nodes.L2Ball(1.0)([3.0, 4.0]).round(6)
+        array([0.6, 0.8])
+    """
+
+    def forward(self, x: Array) -> ForwardResult:
+        length = vector_lengths(x)
+        on_kink = np.abs(length / self.radius - 1) <= KINK
+        value = x * (self.radius / np.maximum(length, self.radius))
+        return exact_result(value, finite=np.isfinite(length), degenerate=on_kink)
+
+    def vjp(self, x: Tensor, u: Tensor, cotangent: Tensor) -> Tensor:
+        is_inside = ops.all(ops.equal(u, x), -1, keepdims=True)
         radius = float(self.radius)
+        # Outside, x · direction is |x|. Inside, the radius keeps the unused branch finite.
+        direction = u / radius
+        length = ops.where(is_inside, radius, ops.sum(x * direction, -1, keepdims=True))
+        return ops.where(is_inside, cotangent, radius / length * tangential_part(cotangent, direction))
 
-        def find(x: Array) -> list[Array]:
-            # Dividing by the largest entry keeps the squares from overflowing.
-            unit = np.maximum(np.abs(x).max(axis=1, keepdims=True), radius)
-            length = np.linalg.norm(x / unit, axis=1, keepdims=True) * unit
-            return [*_closed_form(length, np.abs(length / radius - 1) <= _KINK), unit, length > radius]
-
-        def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
-            x, (unit, outside) = ops.astype(inputs[0], "float64"), found
-            length = unit * ops.sqrt(ops.where(outside, ops.sum(ops.square(x / unit), -1, keepdims=True), 1.0))
-            return x * ops.where(outside, radius / length, 1.0), lambda: ops.where(outside, length - radius, 0.0)
-
-        return Plan(batch.inputs, find, [((1,), "float64"), ((1,), "bool")], attach)
+    def multipliers(self, x: Tensor, u: Tensor) -> Tensor:
+        return ops.sum((x - u) * u / float(self.radius), -1, keepdims=True)
 
 
 class LInfBall(Projection):
-    """The projection onto max(|u|) <= radius: u = clip(x, -radius, radius). The multipliers are |x - u|."""
+    """The projection of the last axis onto max(|u|) <= radius: u = clip(x, -radius, radius).
 
-    def plan(self, batch: Batch) -> Plan:
-        self._size(batch)
-        radius = float(self.radius)
+    The multipliers are |x - u|.
 
-        def attach(inputs: Sequence[Tensor], _: Sequence[Tensor]) -> Attached:
-            value = ops.clip(x := ops.astype(inputs[0], batch.dtype), -radius, radius)
-            return value, lambda: ops.abs(x - value)
+    Args:
+        radius: That of the ball.
+        on_failure: "raise" or "mask".
 
-        return Plan(batch.inputs, lambda x: _closed_form(x, np.abs(np.abs(x) / radius - 1) <= _KINK), [], attach)
+    Example:
+        >>> from karush import nodes
+        >>> nodes.LInfBall(1.0)([3.0, -0.5])
+        array([ 1. , -0.5])
+    """
 
+    keeps_dtype = True
 
-def _closed_form(values: Array, on_kink: Array) -> list[Array]:
-    finite = np.isfinite(values).all(axis=1)
-    return [np.where(finite, on_kink.any(axis=1), Status.NOT_FINITE), np.where(finite, 0, np.inf)]
+    def forward(self, x: Array) -> ForwardResult:
+        on_kink = np.abs(np.abs(x) / self.radius - 1) <= KINK
+        return exact_result(np.clip(x, -self.radius, self.radius), finite=np.isfinite(x), degenerate=on_kink)
 
+    def vjp(self, x: Tensor, u: Tensor, cotangent: Tensor) -> Tensor:
+        return ops.where(ops.equal(u, x), cotangent, 0.0)
 
-def _face_findings(batch: Batch, size: int) -> list[tuple[Sequence[int], str]]:
-    """The projection and t."""
-    return [((size,), batch.dtype), ((1,), batch.dtype)]
-
-
-def _onto_face(batch: Batch, inputs: Sequence[Tensor], found: Sequence[Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
-    """On a face with the normal s = sign(u), du = |s| (dx - s (s · dx) / (s · s)) and dt = (s · dx) / (s · s)."""
-    (value, level), x, attached = found, ops.astype(inputs[0], batch.dtype), batch.backend.with_pullback
-    return attached(value, [x], _of_value, [], _of_value_on_host), lambda: attached(level, [x], _of_level, [value])
+    def multipliers(self, x: Tensor, u: Tensor) -> Tensor:
+        return ops.abs(x - u)
 
 
-def _normal(u: Tensor) -> tuple[Tensor, Tensor]:
-    signs = ops.sign(ops.stop_gradient(u))
-    return signs, ops.clip(ops.sum(signs * signs, -1, keepdims=True), 1.0)
+def vector_lengths(x: Array) -> Array:
+    """The length of each row, as a column. Dividing by the largest entry keeps the squares in range."""
+    largest = np.maximum(np.abs(x).max(axis=1, keepdims=True), np.finfo(float).tiny)
+    lengths: Array = np.linalg.norm(x / largest, axis=1, keepdims=True) * largest
+    return lengths
 
 
-def _of_value(u: Tensor, cotangent: Tensor, *_: Any) -> list[Tensor]:
-    signs, count = _normal(u)
-    signed = signs * cotangent
-    return [signs * (signed - ops.sum(signed, -1, keepdims=True) / count)]
+def tangential_part(vector: Tensor, direction: Tensor) -> Tensor:
+    """`vector` without its part along a direction of unit length."""
+    return vector - direction * ops.sum(direction * vector, -1, keepdims=True)
 
 
-def _of_level(_: Tensor, cotangent: Tensor, saved: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
-    signs, count = _normal(saved[1])
-    return [signs * (cotangent / count)]
-
-
-def _of_value_on_host(u: Array, cotangent: Array, *_: Any) -> list[Array]:
-    _along_face(for_kernels(u, u.dtype), for_kernels(cotangent, u.dtype), gradient := np.empty(u.shape, u.dtype))
-    return [gradient]
-
-
-@kernel
-def _along_face(u: Array, cotangents: Array, gradients: Array) -> None:
-    for b in range(len(u)):
-        total, count = 0.0, 0
-        for i in range(u.shape[1]):
-            total, count = total + _sign(u[b, i]) * cotangents[b, i], count + (u[b, i] != 0)
-        for i in range(u.shape[1]):
-            gradients[b, i] = _sign(u[b, i]) * (_sign(u[b, i]) * cotangents[b, i] - total / max(count, 1))
-
-
-@inlined
-def _sign(x: float) -> float:
-    return 1.0 if x > 0 else -1.0 if x < 0 else 0.0
-
-
-def _threshold(radius: float, ball: bool, dtype: str, x: Array) -> list[Array]:
-    """The codes, the residuals and the findings of `_face_findings`."""
-    (samples, size), kind = x.shape, np.float32 if dtype == "float32" else np.float64
-    findings = [allocate((samples, length), kind) for length in (size, 1)]
-    results = [np.empty(samples, int), np.empty(samples), *findings]
-    on_all_cores(_threshold_batch, samples, 8 * size, x, radius, ball, *results, scratch=[size])
-    return results
-
-
-@kernel
-def _threshold_batch(first: int, last: int, *batch: Any) -> None:
-    """Solve sum(max(x - t, 0)) = radius for t. For a ball, t is at least zero."""
-    x, radius, ball, codes, residuals, values, levels, candidates = batch
-    for b in range(first, last):
-        top, valid = highest(x[b], x.shape[1]), True
-        for i in range(x.shape[1]):
-            valid &= x[b, i] < np.inf
-        # Measuring from the largest entry keeps every digit, however large the entries are.
-        level = _michelot(x[b], top, radius, candidates) if valid and top > -np.inf else np.nan
-        inside = ball and level + top < 0
-        level, top = (0.0, 0.0) if inside else (level, top)
-        total, kinks = 0.0, 0
-        for i in range(x.shape[1]):
-            gap = (x[b, i] - top) - level
-            values[b, i] = value = gap if gap > 0 else 0.0
-            total, kinks = total + value, kinks + (abs(gap) <= _KINK * radius)
-        levels[b, 0], on_kink = level + top, (kinks > 0 and not inside) or (ball and abs(level + top) <= _KINK * radius)
-        codes[b] = Status.NOT_FINITE.value if np.isnan(level) else int(on_kink and total >= radius * (1 - _KINK))
-        residuals[b] = np.inf if np.isnan(level) else 0.0 if inside else abs(total / radius - 1)
-
-
-@inner
-def _michelot(x: Array, top: float, radius: float, candidates: Array) -> float:
-    count, level = 0, -radius
-    for entry in x:
-        candidates[count] = entry - top
-        count += entry - top > level
-    while True:
-        kept, total = 0, 0.0
-        for i in range(count):
-            total += candidates[i]
-        level = (total - radius) / count
-        for i in range(count):
-            candidates[kept] = candidates[i]
-            kept += candidates[i] > level
-        if kept == count:
-            return level
-        count = kept
+def exact_result(value: Array, finite: Array, degenerate: Array) -> ForwardResult:
+    """A formula's answer. A sample fails unless all of its `finite` hold, and is degenerate if any such flag does."""
+    is_finite = finite.all(axis=1)
+    code = np.select([~is_finite, degenerate.any(axis=1)], [Status.NOT_FINITE, Status.DEGENERATE], Status.OPTIMAL)
+    return ForwardResult(value, code, residual=np.where(is_finite, 0.0, np.inf))

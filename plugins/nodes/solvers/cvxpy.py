@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import attrs
 import clarabel
@@ -13,11 +13,29 @@ from scipy import sparse
 from karush.core.arrays import Array
 from karush.core.errors import check_choice, check_count, check_positive
 from karush.core.node import Status
-from karush.core.node_solver import Attempt, NodeProblem, NodeSolver
-from karush.plugins.nodes.conic.problem import ConeProblem, ConeSizes
-from karush.toolkit.jit.kernels import on_all_cores
+from karush.core.node_solver import Attempt, ConeProblem, ConeSizes, NodeProblem, NodeSolver
+from karush.toolkit.jit.kernels import run_on_all_cores
 
-_Matrices = tuple[Any, Array, Any, Array]
+_MAX_INTERIOR_POINT_STEPS = 200
+_NEEDS_REFINEMENT = 1e-7
+"""For a tighter tolerance than this, Clarabel needs its equilibration and iterative refinement."""
+_OPERATIONS_PER_CALL = 200_000
+_OPERATIONS_PER_ENTRY = 100
+
+
+class _ConeSample(NamedTuple):
+    """One sample of a `ConeProblem`. `P` is its upper triangle."""
+
+    P: sparse.csc_matrix
+    c: Array
+    A: sparse.csc_matrix
+    b: Array
+
+
+class _ConeAnswer(NamedTuple):
+    x: Array | float
+    y: Array | float
+    cause: Status
 
 
 @attrs.frozen
@@ -35,68 +53,86 @@ class CVXPY(NodeSolver):
 
     def solve(self, problem: ConeProblem | NodeProblem) -> Attempt:
         conic = ConeProblem.of_quadratic(problem) if isinstance(problem, NodeProblem) else problem
-        weight, lengths = conic.units
-        scaled = np.triu(conic.P) / weight[..., None], conic.c / weight, conic.A / lengths[..., None], conic.b / lengths
-        finite = np.isfinite(sum(x.reshape(len(x), -1).sum(axis=1) for x in scaled))
-        x, y, causes = np.full_like(conic.c, np.nan), np.zeros_like(conic.b), np.full(len(finite), Status.NOT_FINITE)
+        objective_size, row_sizes = conic.units
+        P = np.triu(conic.P) / objective_size[..., None]
+        c = conic.c / objective_size
+        A = conic.A / row_sizes[..., None]
+        b = conic.b / row_sizes
+        finite = np.isfinite(sum(array.reshape(len(array), -1).sum(axis=1) for array in (P, c, A, b)))
+        x = np.full_like(c, np.nan)
+        y = np.zeros_like(b)
+        causes = np.full(len(c), Status.NOT_FINITE)
 
         def solve_range(first: int, last: int) -> None:
-            hessians, matrices = _SharedPattern(scaled[0]), _SharedPattern(scaled[2])
+            hessians = _SharedPattern(P)
+            matrices = _SharedPattern(A)
             method = self._clarabel(conic.cones) if self.method == "clarabel" else partial(self._scs, conic.cones)
-            for s in filter(finite.__getitem__, range(first, last)):
-                x[s], y[s], verdict = method((hessians[s], scaled[1][s], matrices[s], scaled[3][s]))
-                causes[s] = verdict
+            for s in range(first, last):
+                if finite[s]:
+                    x[s], y[s], causes[s] = method(_ConeSample(hessians[s], c[s], matrices[s], b[s]))
 
-        on_all_cores(solve_range, len(x), 200_000 + 100 * conic.A[0].size)
-        return Attempt(x, y * weight / lengths, causes)
+        run_on_all_cores(solve_range, len(x), _OPERATIONS_PER_CALL + _OPERATIONS_PER_ENTRY * A[0].size)
+        return Attempt(x, y * objective_size / row_sizes, causes)
 
-    def _clarabel(self, sizes: ConeSizes) -> Callable[[_Matrices], tuple[Any, Any, Status]]:
-        cones = [clarabel.ZeroConeT(sizes.zero), clarabel.NonnegativeConeT(sizes.nonnegative)]
-        cones += [
+    def _clarabel(self, sizes: ConeSizes) -> Callable[[_ConeSample], _ConeAnswer]:
+        cones = [
+            clarabel.ZeroConeT(sizes.zero),
+            clarabel.NonnegativeConeT(sizes.nonnegative),
             *map(clarabel.SecondOrderConeT, sizes.second_order),
             *map(clarabel.PSDTriangleConeT, sizes.semidefinite),
+            *[clarabel.ExponentialConeT()] * sizes.exponential,
         ]
-        cones += [clarabel.ExponentialConeT()] * sizes.exponential
         settings = clarabel.DefaultSettings()
-        settings.verbose, settings.max_iter, settings.max_threads = False, min(self.max_iterations, 200), 1
+        settings.verbose = False
+        settings.max_iter = min(self.max_iterations, _MAX_INTERIOR_POINT_STEPS)
+        settings.max_threads = 1
         settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = self.tolerance
-        settings.iterative_refinement_enable = settings.equilibrate_enable = self.tolerance < 1e-7
+        settings.iterative_refinement_enable = settings.equilibrate_enable = self.tolerance < _NEEDS_REFINEMENT
         settings.presolve_enable = settings.chordal_decomposition_enable = False
         solver = None
 
-        def solve(data: _Matrices) -> tuple[Any, Any, Status]:
+        def solve(data: _ConeSample) -> _ConeAnswer:
             nonlocal solver
             # Setting up costs as much as solving, but its equilibration suits only the data that it saw.
             if solver is None or settings.equilibrate_enable:
                 solver = clarabel.DefaultSolver(*data, cones, settings)
             else:
-                solver.update(P=data[0].data.tolist(), q=data[1].tolist(), A=data[2].data.tolist(), b=data[3].tolist())
+                solver.update(P=data.P.data.tolist(), q=data.c.tolist(), A=data.A.data.tolist(), b=data.b.tolist())
             result = solver.solve()
             status = str(result.status)
-            return result.x, result.z, _cause("PrimalInfeasible" in status, "DualInfeasible" in status)
+            cause = _cause(infeasible="PrimalInfeasible" in status, unbounded="DualInfeasible" in status)
+            return _ConeAnswer(result.x, result.z, cause)
 
         return solve
 
-    def _scs(self, sizes: ConeSizes, data: _Matrices) -> tuple[Any, Any, Status]:
-        hessian, c, matrix, b = data
-        if not len(b):
-            return np.nan, 0.0, Status.NOT_CONVERGED
+    def _scs(self, sizes: ConeSizes, data: _ConeSample) -> _ConeAnswer:
+        if not len(data.b):  # SCS refuses a problem with no constraint.
+            return _ConeAnswer(np.nan, 0.0, Status.NOT_CONVERGED)
         order = sizes.lower_triangle_order()
-        cones = {"z": sizes.zero, "l": sizes.nonnegative, "q": list(sizes.second_order), "s": list(sizes.semidefinite)}
-        settings = {
-            "verbose": False,
-            "eps_abs": self.tolerance,
-            "eps_rel": self.tolerance,
-            "max_iters": self.max_iterations,
+        cones = {
+            "z": sizes.zero,
+            "l": sizes.nonnegative,
+            "q": list(sizes.second_order),
+            "s": list(sizes.semidefinite),
+            "ep": sizes.exponential,
         }
-        problem = {"P": hessian, "c": c, "A": matrix[order], "b": b[order]}
-        result = scs.solve(problem, cones | {"ep": sizes.exponential}, **settings)
+        result = scs.solve(
+            {"P": data.P, "c": data.c, "A": data.A[order], "b": data.b[order]},
+            cones,
+            verbose=False,
+            eps_abs=self.tolerance,
+            eps_rel=self.tolerance,
+            max_iters=self.max_iterations,
+        )
         status = result["info"]["status"]
-        return result["x"], result["y"][np.argsort(order)], _cause("infeasible" in status, "unbounded" in status)
+        cause = _cause(infeasible="infeasible" in status, unbounded="unbounded" in status)
+        return _ConeAnswer(result["x"], result["y"][np.argsort(order)], cause)
 
 
 def _cause(infeasible: bool, unbounded: bool) -> Status:
-    return Status.INFEASIBLE if infeasible else Status.UNBOUNDED if unbounded else Status.NOT_CONVERGED
+    if infeasible:
+        return Status.INFEASIBLE
+    return Status.UNBOUNDED if unbounded else Status.NOT_CONVERGED
 
 
 class _SharedPattern:
@@ -104,9 +140,10 @@ class _SharedPattern:
 
     def __init__(self, matrices: Array) -> None:
         used = (matrices != 0).any(axis=0)
-        self._matrices, self._places = matrices, np.nonzero(used.T)[::-1]
+        self._matrices = matrices
+        self._columns, self._rows = np.nonzero(used.T)
         self._sparse = sparse.csc_matrix(used, dtype=float)
 
-    def __getitem__(self, sample: int) -> Any:
-        self._sparse.data = self._matrices[sample][self._places]
+    def __getitem__(self, sample: int) -> sparse.csc_matrix:
+        self._sparse.data = self._matrices[sample][self._rows, self._columns]
         return self._sparse

@@ -7,9 +7,16 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import check_count
 from karush.core.node_solver import Attempt, Expansion, NodeProblem, NodeSolver
-from karush.toolkit.jit.kernels import on_all_cores
+from karush.toolkit.jit.kernels import run_on_all_cores
 
+# DAQP's codes for the kind of a row, and for no limit.
+_INEQUALITY = 0
 _EQUALITY = 5
+_NO_LOWER_LIMIT = -1e30
+
+_FEASIBILITY_TOLERANCE = 1e-10
+_PROXIMAL_IF_SINGULAR = -1e-6
+"""A negative weight asks for proximal steps only where the Hessian needs them."""
 
 
 @attrs.frozen
@@ -22,19 +29,23 @@ class DAQP(NodeSolver):
         return isinstance(problem, NodeProblem) and problem.quadratic
 
     def solve(self, problem: NodeProblem) -> Attempt:
-        value, multipliers = np.zeros_like(problem.start), problem.no_multipliers()
-        expansion = problem.expand(value.copy(), multipliers.copy())
-        kinds = np.where(np.arange(problem.constraints) < problem.equalities, _EQUALITY, 0).astype(np.intc)
+        value = np.zeros_like(problem.start)
+        multipliers = problem.no_multipliers()
+        at_zero = problem.expand(value.copy(), multipliers.copy())
+        kinds = np.full(problem.constraints, _INEQUALITY, np.intc)
+        kinds[: problem.equalities] = _EQUALITY
 
         def solve_range(first: int, last: int) -> None:
             for sample in range(first, last):
-                value[sample], multipliers[sample] = self._solve_one(expansion.take(np.array([sample])), kinds)
+                value[sample], multipliers[sample] = self._solve_one(at_zero.take(np.array([sample])), kinds)
 
-        on_all_cores(solve_range, len(value), value.shape[1] ** 2 * (value.shape[1] + problem.constraints))
+        samples, size = value.shape
+        run_on_all_cores(solve_range, samples, size**2 * (size + problem.constraints))
         return Attempt(value, multipliers)
 
-    def _solve_one(self, expansion: Expansion, kinds: Array) -> tuple[Array | float, Array | float]:
-        _, gradient, values, jacobian, hessian = (array[0] for array in expansion.arrays)
+    def _solve_one(self, at_zero: Expansion, kinds: Array) -> tuple[Array | float, Array | float]:
+        """u and the multipliers, or NaN and zero if there is no answer."""
+        _, gradient, values, jacobian, hessian = (array[0] for array in at_zero.arrays)
         if not all(np.isfinite(array).all() for array in (gradient, values, jacobian, hessian)):
             return np.nan, 0.0
         # DAQP's tolerances are absolute, so it gets an objective and constraints of unit size.
@@ -42,7 +53,18 @@ class DAQP(NodeSolver):
         lengths = np.linalg.norm(jacobian, axis=1)
         lengths[lengths == 0] = 1
         upper = -values / lengths
-        rows = jacobian / lengths[:, None], upper, np.where(kinds == _EQUALITY, upper, -1e30), kinds.copy()
-        settings = {"iter_limit": self.max_iterations, "primal_tol": 1e-10, "eps_prox": -1e-6}
-        u, _, flag, details = daqp.solve(hessian / scale, gradient / scale, *rows, **settings)
-        return (u, details["lam"] * scale / lengths) if flag > 0 else (np.nan, 0.0)
+        lower = np.where(kinds == _EQUALITY, upper, _NO_LOWER_LIMIT)
+        u, _, exit_flag, details = daqp.solve(
+            hessian / scale,
+            gradient / scale,
+            jacobian / lengths[:, None],
+            upper,
+            lower,
+            kinds.copy(),
+            iter_limit=self.max_iterations,
+            primal_tol=_FEASIBILITY_TOLERANCE,
+            eps_prox=_PROXIMAL_IF_SINGULAR,
+        )
+        if exit_flag <= 0:
+            return np.nan, 0.0
+        return u, details["lam"] * scale / lengths

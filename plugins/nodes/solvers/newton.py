@@ -1,4 +1,7 @@
-"""Newton's method on the KKT conditions, for the whole batch at once."""
+"""Newton's method on the KKT conditions, for the whole batch at once.
+
+The framework evaluates all samples' derivatives in one call, and a compiled kernel then moves each sample on.
+"""
 
 import attrs
 import numpy as np
@@ -7,8 +10,12 @@ from karush.core.arrays import Array
 from karush.core.errors import check_count
 from karush.core.node_solver import Attempt, NodeProblem, NodeSolver
 from karush.plugins.nodes.solvers import sqp
+from karush.plugins.nodes.solvers.line_search import DONE, ESTIMATE, START
 
+_ONE_STEP_FROM_EXACT = 1e-7
+"""The solver stops at this residual, because polishing takes the last step."""
 _ENTRIES_WORTH_SKIPPING = 20_000
+"""A smaller batch is evaluated whole to the end, because a new size needs a new trace."""
 
 
 @attrs.frozen
@@ -21,30 +28,33 @@ class Newton(NodeSolver):
     max_iterations: int = attrs.field(default=500, validator=lambda _, field, value: check_count(field.name, value))
 
     def solve(self, problem: NodeProblem) -> Attempt:
-        # Polishing takes the last step.
-        return iterate(problem, Attempt(problem.start, problem.no_multipliers()), self.max_iterations, goal=1e-7)
+        begin = Attempt(problem.start, problem.no_multipliers())
+        return iterate(problem, begin, self.max_iterations, goal=_ONE_STEP_FROM_EXACT)
 
 
 def iterate(problem: NodeProblem, begin: Attempt, limit: int, goal: float, fewest_steps: int = 0) -> Attempt:
     """Step until each sample's residual meets the goal or stops falling, and return the last accepted points."""
     if begin.multipliers is None:
-        state = sqp.Iterates(begin.value, problem.no_multipliers(), sqp.ESTIMATE)
+        iterates = sqp.first_iterates(begin.value, problem.no_multipliers(), ESTIMATE)
     else:
-        state = sqp.Iterates(begin.value, begin.multipliers, sqp.START)
+        iterates = sqp.first_iterates(begin.value, begin.multipliers, START)
+    stopping = sqp.Stopping(goal, fewest_steps)
+    size = begin.value.shape[1]
+    entries_per_sample = size * iterates.trial.shape[1]
     samples = np.arange(len(begin.value))
     for _ in range(limit):
-        expansion = problem.expand(*_split(state.point.take(samples, 0), state.size))
-        state.advance(samples, expansion, problem.equalities, goal, fewest_steps)
-        (running,) = state.progress["phase"][samples].nonzero()
+        expansion = problem.expand(*_split(iterates.trial.take(samples, 0), size))
+        sqp.advance(iterates, samples, expansion, problem.equalities, stopping)
+        (running,) = (iterates.progress["phase"][samples] != DONE).nonzero()
         if not len(running):
             break
-        if (
-            len(samples) >= 4 * len(running)
-            and len(samples) * state.size * state.point.shape[1] > _ENTRIES_WORTH_SKIPPING
-        ):
-            problem, samples = problem.take(running), samples[running]
-    return Attempt(*_split(state.search[:, 0], state.size))
+        most_are_done = len(samples) >= 4 * len(running)
+        if most_are_done and len(samples) * entries_per_sample > _ENTRIES_WORTH_SKIPPING:
+            problem = problem.take(running)
+            samples = samples[running]
+    return Attempt(*_split(iterates.accepted, size))
 
 
 def _split(points: Array, size: int) -> tuple[Array, Array]:
+    """u and the multipliers."""
     return points[:, :size].copy(), points[:, size:].copy()

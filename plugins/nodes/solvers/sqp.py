@@ -4,210 +4,254 @@ Samples advance independently, so one may be backtracking while another takes a 
 constraints make worse gets one more step to redeem itself (the watchdog), which keeps convergence quadratic.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.nodes.kkt.dense import add_multiple, clear, dot, largest, largest_diagonal, set_multiple, whiten
-from karush.plugins.nodes.kkt.residual import TOLERANCE, measure, pull
-from karush.plugins.nodes.solvers.active_set import solve_qp, workspace
-from karush.toolkit.jit.kernels import inner, kernel, on_all_cores
-
-DONE, ESTIMATE, START, FULL_STEP, WATCHDOG, SHORT_STEP = range(6)
-_PROGRESS = np.dtype(
-    [(name, "i8") for name in ("phase", "steps", "wary")]
-    + [(name, "f8") for name in ("residual", "merit", "slope", "length", "radius")]
+from karush.core.node_solver import Expansion
+from karush.plugins.nodes.kkt.dense import (
+    add_multiple,
+    clear,
+    dot,
+    inverse_cholesky,
+    max_abs,
+    max_abs_diagonal,
+    set_multiple,
 )
-_SHORT_OF_ZERO = 0.75
-_DIVERGED = 1e20
+from karush.plugins.nodes.kkt.residual import gradient_share, kkt_residual
+from karush.plugins.nodes.solvers import active_set
+from karush.plugins.nodes.solvers.line_search import (
+    DONE,
+    ESTIMATE,
+    FULL_STEP,
+    PROGRESS,
+    START,
+    WATCHDOG,
+    LineSearch,
+    LocalProblem,
+    Progress,
+    accept,
+    backtrack,
+    begin,
+    improves,
+    violation,
+)
+from karush.toolkit.jit.kernels import inner, kernel, run_on_all_cores
+
+_WATCHDOG_VIOLATION = 1e-6
+"""A full step is blamed on curved constraints if it violates them by this share of the predicted decrease."""
+_LEAST_CURVATURE = 1e-12
+"""A pivot below this share of the Hessian's largest diagonal entry is no curvature."""
+_PENALTY_WEIGHTS = (1.0, 0.0, 1e3, 1.0)
+"""The penalties to try on the active rows, in units of the curvature. The last stays if a shift is needed too."""
+_SMALLEST_SHIFT = 1e-8
+"""In units of the curvature."""
+_ESTIMATE_STEP = 1e-3
+"""The length of the step that estimates the multipliers, relative to u."""
 
 
-class Iterates:
-    """The state of a batch. `point` holds u and then the multipliers, and is where to expand next."""
+class Iterates(NamedTuple):
+    """The fields of `LineSearch` and the progress, with a row for each sample. `trial` is where to expand next."""
 
-    def __init__(self, u: Array, multipliers: Array, phase: int) -> None:
-        self.size = u.shape[1]
-        self.point = np.ascontiguousarray(np.concatenate([u, multipliers], axis=1))
-        self.progress = np.zeros(len(u), _PROGRESS)
-        self.progress["phase"], self.progress["residual"] = phase, np.inf
-        # The last accepted point, the step from it, and the weights of the merit function.
-        self.search = np.zeros((len(u), 3, self.point.shape[1]))
-        self.search[:, 0] = self.point
+    trial: Array
+    accepted: Array
+    step: Array
+    weights: Array
+    progress: Array
 
-    def advance(self, samples: Array, expansion: Any, equalities: int, goal: float, fewest_steps: int) -> None:
-        """Judge each sample's point by its row of the expansion, and move it on unless it meets the goal."""
-        state = samples, self.point, self.search, self.progress
-        operations = self.size**2 * self.point.shape[1]
-        on_all_cores(
-            _advance_range, len(samples), operations, *state, *expansion.arrays, equalities, goal, fewest_steps
+
+class Stopping(NamedTuple):
+    """A sample is done when its residual meets the goal, after at least this many steps."""
+
+    goal: float
+    fewest_steps: int
+
+
+class _ExpandedBatch(NamedTuple):
+    """An `Expansion` as a kernel takes it, with the index in `Iterates` of each row."""
+
+    samples: Array
+    objective: Array
+    gradient: Array
+    constraints: Array
+    jacobian: Array
+    hessian: Array
+    equalities: int
+
+
+class _Scratch(NamedTuple):
+    """One thread's memory."""
+
+    gradient_terms: Array
+    scales: Array
+    penalties: Array
+    step: Array
+    whitening: Array
+    zero_hessian: Array
+    for_residual: Array
+
+
+def first_iterates(u: Array, multipliers: Array, phase: int) -> Iterates:
+    point = np.ascontiguousarray(np.concatenate([u, multipliers], axis=1))
+    progress = np.zeros(len(u), PROGRESS)
+    progress["phase"] = phase
+    progress["residual"] = np.inf
+    return Iterates(point, point.copy(), np.zeros(point.shape), np.zeros(multipliers.shape), progress)
+
+
+def advance(iterates: Iterates, samples: Array, expansion: Expansion, equalities: int, stopping: Stopping) -> None:
+    """Judge the trial point of each of `samples` by its row of the expansion, and move it on unless it is done."""
+    batch = _ExpandedBatch(samples, *expansion.arrays, equalities)  # type: ignore[call-arg,arg-type]
+    size = expansion.gradient.shape[1]
+    rows = expansion.constraints.shape[1]
+
+    def advance_range(first: int, last: int) -> None:
+        scratch = _Scratch(
+            gradient_terms=np.empty(size),
+            scales=np.empty(rows),
+            penalties=np.empty(rows),
+            step=np.empty(size + rows),
+            whitening=np.empty((size, size)),
+            zero_hessian=np.zeros((size, size)),
+            for_residual=np.empty((2, size)),
         )
+        _advance(first, last, iterates, batch, stopping, scratch, active_set.workspace(size, rows))
 
-
-def _advance_range(first: int, last: int, *batch: Any) -> None:
-    size, rows = batch[5].shape[1], batch[6].shape[1]
-    shapes = size, rows, rows, size + rows, (2, size, size), (2, size)
-    _advance(first, last, *batch, *map(np.empty, shapes), *workspace(size, rows))
+    run_on_all_cores(advance_range, len(samples), size**2 * (size + rows))
 
 
 @kernel
-def _advance(first: int, last: int, *batch: Any) -> None:
-    samples, points, searches, progress, f, g, c, jacobians, hessians, equalities = batch[:10]
-    goal, fewest_steps, forces, scales, spare, step, matrices, scratch = batch[10:18]
-    work, size, rows = batch[18:], g.shape[1], c.shape[1]
-    for b in range(first, last):
-        state, point, search = progress[samples[b]], points[samples[b]], searches[samples[b]]
+def _advance(
+    first: int,
+    last: int,
+    iterates: Iterates,
+    batch: _ExpandedBatch,
+    stopping: Stopping,
+    scratch: _Scratch,
+    work: active_set.Workspace,
+) -> None:
+    size = batch.gradient.shape[1]
+    rows = batch.constraints.shape[1]
+    for row in range(first, last):
+        s = batch.samples[row]
+        state = iterates.progress[s]
         if state["phase"] == DONE:
             continue
-        jacobian, hessian = jacobians[b % len(jacobians)], hessians[b % len(hessians)]
-        u, multipliers, weights = point[:size], point[size:], search[2, size:]
-        residual = measure(u, multipliers, g[b], c[b], jacobian, hessian, equalities, forces, scales, scratch)
-        finite = residual < np.inf and abs(f[b]) < np.inf
-        penalty = _penalty(c[b], weights, equalities)
-        accepted = finite and _improves(state, f[b] + penalty, residual)
-        if not accepted and not (finite and state["phase"] == FULL_STEP and penalty > -1e-6 * state["slope"]):
-            _backtrack(state, point, search, size * (not finite))
+        search = LineSearch(iterates.trial[s], iterates.accepted[s], iterates.step[s], iterates.weights[s])
+        local = LocalProblem(
+            batch.objective[row],
+            batch.gradient[row],
+            batch.constraints[row],
+            batch.jacobian[row % len(batch.jacobian)],
+            batch.hessian[row % len(batch.hessian)],
+            scratch.scales,
+            batch.equalities,
+        )
+        u = search.trial[:size]
+        multipliers = search.trial[size:]
+        residual = kkt_residual(
+            u,
+            multipliers,
+            local.gradient,
+            local.values,
+            local.jacobian,
+            local.hessian,
+            local.equalities,
+            scratch.gradient_terms,
+            local.scales,
+            scratch.for_residual,
+        )
+
+        finite = residual < np.inf and abs(local.objective) < np.inf
+        violated = violation(local.values, search.weights, local.equalities)
+        accepted = finite and improves(state, local.objective + violated, residual)
+        gets_watchdog = finite and state["phase"] == FULL_STEP and violated > -_WATCHDOG_VIOLATION * state["slope"]
+        if not accepted and not gets_watchdog:
+            backtrack(state, search, size, left_domain=not finite)
             continue
-        if accepted and state["phase"] != ESTIMATE and _accept(state, point, search, residual, goal, fewest_steps, u):
-            continue
-        for j in range(equalities, rows if state["phase"] == START else 0):
-            # An interior-point solver leaves small multipliers on slack constraints.
-            slack = -c[b, j] / scales[j]
-            multipliers[j] *= multipliers[j] > 0 and slack <= pull(multipliers[j], jacobian[j], forces, slack)
-        _convexify(state, u, multipliers, g[b], jacobian, hessian, equalities, spare, matrices)
-        _newton_step(multipliers, g[b], c[b], jacobian, scales, equalities, spare, matrices[0], step, work)
+        if accepted and state["phase"] != ESTIMATE:
+            meets_goal = residual <= stopping.goal and state["steps"] >= stopping.fewest_steps
+            accept(state, search, size, residual, meets_goal)
+            if state["phase"] == DONE:
+                continue
+
+        if state["phase"] == START:
+            _drop_slack_multipliers(multipliers, local, scratch.gradient_terms)
+        _convexify(state, u, multipliers, local, scratch)
+        _newton_step(multipliers, local, scratch, work)
         if state["phase"] == ESTIMATE:
-            add_multiple(multipliers, 1.0, step[size:], rows)
+            add_multiple(multipliers, 1.0, scratch.step[size:], rows)
             state["phase"] = START
         elif accepted:
-            _aim(state, point, search, step, f[b], g[b], c[b], jacobian, scales, equalities, spare)
+            begin(state, search, scratch.step, local, scratch.penalties)
         else:
-            add_multiple(point, 1.0, step, size + rows)
+            add_multiple(search.trial, 1.0, scratch.step, size + rows)
             state["phase"] = WATCHDOG
 
 
 @inner
-def _penalty(values: Array, weights: Array, equalities: int) -> float:
-    total = 0.0
-    for j in range(len(values)):
-        total += weights[j] * (abs(values[j]) if j < equalities else max(values[j], 0.0))
-    return total
+def _drop_slack_multipliers(multipliers: Array, local: LocalProblem, gradient_terms: Array) -> None:
+    """An interior-point solver leaves small multipliers on slack constraints."""
+    for j in range(local.equalities, len(multipliers)):
+        slack = -local.values[j] / local.scales[j]
+        if not (
+            multipliers[j] > 0 and slack <= gradient_share(multipliers[j], local.jacobian[j], gradient_terms, slack)
+        ):
+            multipliers[j] = 0.0
 
 
 @inner
-def _improves(state: Any, merit: float, residual: float) -> bool:
-    # Near the answer the merit function is lost in rounding, but the residual is not.
-    converging = state["residual"] < 1e-4 and residual < 0.5 * state["residual"]
-    descends = merit <= state["merit"] + 1e-4 * state["length"] * state["slope"]
-    return bool(state["phase"] <= START or descends or converging)
+def _convexify(state: Progress, u: Array, multipliers: Array, local: LocalProblem, scratch: _Scratch) -> None:
+    """Factor a positive definite stand-in for the Hessian, into `scratch.whitening`.
 
-
-@inner
-def _backtrack(state: Any, point: Array, search: Array, undefined: int) -> None:
-    """`undefined` is the number of variables if the functions were not finite at the point, and otherwise 0."""
-    crossing = _to_zero(search[0], search[1], undefined)
-    shorter = state["length"] * (0.5 if state["length"] > 0.1 else 0.2)
-    # The edge of a domain is most often at zero, as for a logarithm or a root. The next few steps stop short of it too.
-    state["wary"] = 3 if crossing <= state["length"] else 0
-    state["length"] = max(_SHORT_OF_ZERO * crossing, 1e-3 * shorter) if state["wary"] else shorter
-    stuck = state["phase"] <= START or state["residual"] <= TOLERANCE or state["length"] < 1e-14
-    state["phase"] = DONE if stuck else SHORT_STEP
-    set_multiple(point, 1.0, search[0], len(point))
-    if not stuck:
-        add_multiple(point, state["length"], search[1], len(point))
-
-
-@inner
-def _to_zero(u: Array, step: Array, size: int) -> float:
-    """How much of the step takes the first variable to zero."""
-    crossing = np.inf
-    for i in range(size):
-        if u[i] * step[i] < 0:
-            crossing = min(crossing, -u[i] / step[i])
-    return crossing
-
-
-@inner
-def _accept(state: Any, point: Array, search: Array, residual: float, goal: float, fewest_steps: int, u: Array) -> bool:
-    """Make this the point to search from, and say whether the sample is done."""
-    moved = 0.0
-    for i in range(len(u)):
-        moved = max(moved, abs(u[i] - search[0, i]))
-    stalled = state["steps"] > 0 and residual > 0.9 * state["residual"]
-    stalled = stalled and (residual <= TOLERANCE or moved <= 1e-15 * largest(u, len(u)))
-    if (residual <= goal and state["steps"] >= fewest_steps) or stalled or largest(u, len(u)) > _DIVERGED:
-        state["phase"] = DONE
-    elif state["phase"] == START:
-        state["radius"] = max(largest(u, len(u)), 1.0)
-    else:
-        state["radius"] = max(state["radius"], moved) * 4 if state["length"] == 1 else max(2 * moved, 1e-12)
-    state["residual"] = residual
-    set_multiple(search[0], 1.0, point, len(point))
-    return bool(state["phase"] == DONE)
-
-
-@inner
-def _newton_step(multipliers: Array, gradient: Array, values: Array, jacobian: Array, *rest: Any) -> None:
-    """Solve the local QP for the change in u and in the multipliers."""
-    scales, equalities, penalties, whitening, step, work = rest
-    size = len(gradient)
-    set_multiple(step, 1.0, gradient, size)
-    for j in range(len(values)):
-        if penalties[j] != 0:
-            add_multiple(step, penalties[j] * values[j], jacobian[j], size)
-    solve_qp(whitening, jacobian, values, scales, equalities, step, work)
-    for j in range(len(values)):
-        step[size + j] = (step[size + j] if j < equalities else max(step[size + j], 0.0)) - multipliers[j]
-
-
-@inner
-def _convexify(state: Any, u: Array, multipliers: Array, gradient: Array, jacobian: Array, *rest: Any) -> None:
-    """Factor a positive definite stand-in for H. A penalty on the active rows keeps the step, so it comes first."""
-    hessian, equalities, penalties, matrices = rest
-    whitening, shift = matrices[0], largest(gradient, len(u)) / state["radius"]
+    A penalty on the active rows keeps the step as it is, so it comes before a shift of the diagonal.
+    """
+    size = len(u)
+    jacobian = local.jacobian
+    hessian = local.hessian
+    penalties = scratch.penalties
+    whitening = scratch.whitening
+    shift = max_abs(local.gradient, size) / state["radius"]
     clear(penalties, len(penalties))
     if state["phase"] == ESTIMATE:
         # A step too short to reach the inactive constraints leaves the least-squares multipliers of the others.
-        hessian, shift = matrices[1], (largest(gradient, len(u)) + 1e-100) / (1e-3 * max(largest(u, len(u)), 1e-2))
-        for i in range(len(u)):
-            clear(hessian[i], len(u))
-    elif whiten(hessian, jacobian, penalties, 0.0, 1e-12 * largest_diagonal(hessian), whitening):
+        hessian = scratch.zero_hessian
+        shift = (max_abs(local.gradient, size) + 1e-100) / (_ESTIMATE_STEP * max(max_abs(u, size), 1e-2))
+    elif inverse_cholesky(hessian, jacobian, penalties, 0.0, _LEAST_CURVATURE * max_abs_diagonal(hessian), whitening):
         return
+
     curvature = 0.0
-    for i in range(len(u)):
-        curvature = max(curvature, largest(hessian[i], len(u)))
+    for i in range(size):
+        curvature = max(curvature, max_abs(hessian[i], size))
     scale = curvature or shift or 1.0
-    for weight in (1.0, 0.0, 1e3, 1.0):
+    for weight in _PENALTY_WEIGHTS:
         for j in range(len(penalties)):
-            active = state["phase"] != ESTIMATE and (j < equalities or multipliers[j] > 0)
-            square = dot(jacobian[j], jacobian[j], len(u)) if active else 0.0
+            active = state["phase"] != ESTIMATE and (j < local.equalities or multipliers[j] > 0)
+            square = dot(jacobian[j], jacobian[j], size) if active else 0.0
             penalties[j] = weight * scale / square if square > 0 else 0.0
-        if whiten(hessian, jacobian, penalties, 0.0, 0.0, whitening):
+        if inverse_cholesky(hessian, jacobian, penalties, 0.0, 0.0, whitening):
             return
-    shift = max(min(shift, 0.1 * scale) if curvature else shift, 1e-8 * scale)
-    while not whiten(hessian, jacobian, penalties, shift, 0.0, whitening) and shift < np.inf:
+
+    if curvature:
+        shift = min(shift, 0.1 * scale)
+    shift = max(shift, _SMALLEST_SHIFT * scale)
+    while not inverse_cholesky(hessian, jacobian, penalties, shift, 0.0, whitening) and shift < np.inf:
         shift *= 4
-    whiten(hessian, jacobian, penalties, 1.5 * shift, 0.0, whitening)
+    # A shift that only just suffices would give a step of enormous length.
+    inverse_cholesky(hessian, jacobian, penalties, 1.5 * shift, 0.0, whitening)
 
 
 @inner
-def _aim(state: Any, point: Array, search: Array, step: Array, *local: Any) -> None:
-    """Begin a line search along `step`, with Powell's weights in the merit function."""
-    objective, gradient, values, jacobian, scales, equalities, predicted = local
-    size, rows = len(gradient), len(values)
-    weights, noise = search[2, size:], abs(objective)
-    for j in range(rows):
-        needed = 1.5 * abs(point[size + j] + step[size + j])
-        weights[j] = max(needed, (weights[j] + needed) / 2)
-        predicted[j] = values[j] + dot(jacobian[j], step, size) if weights[j] else 0.0
-        noise += weights[j] * scales[j]
-    penalty = _penalty(values, weights, equalities)
-    state["merit"] = objective + penalty + 1e-14 * noise
-    state["slope"] = min(dot(gradient, step, size) + _penalty(predicted, weights, equalities) - penalty, 0.0)
-    state["length"] = min(1.0, 1e6 * state["radius"] / largest(step, size))
-    if state["wary"]:
-        state["wary"] -= 1
-        state["length"] = min(state["length"], max(_SHORT_OF_ZERO * _to_zero(point, step, size), 1e-3))
-    state["phase"], state["steps"] = FULL_STEP, state["steps"] + 1
-    set_multiple(search[1], 1.0, step, size + rows)
-    add_multiple(point, state["length"], step, size + rows)
+def _newton_step(multipliers: Array, local: LocalProblem, scratch: _Scratch, work: active_set.Workspace) -> None:
+    """Solve the local QP for the change in u and in the multipliers, into `scratch.step`."""
+    size = len(local.gradient)
+    step = scratch.step
+    set_multiple(step, 1.0, local.gradient, size)
+    for j in range(len(multipliers)):
+        if scratch.penalties[j] != 0:
+            add_multiple(step, scratch.penalties[j] * local.values[j], local.jacobian[j], size)
+    active_set.solve_qp(scratch.whitening, local.jacobian, local.values, local.scales, local.equalities, step, work)
+    for j in range(len(multipliers)):
+        target = step[size + j] if j < local.equalities else max(step[size + j], 0.0)
+        step[size + j] = target - multipliers[j]

@@ -16,30 +16,90 @@ from karush.testing.promises import fresh, on_every_backend, require, require_cl
 
 _POINTS = np.array([[0.9, 0.5, 0.1], [0.3, 0.4, 0.5]])
 _PROJECTIONS = np.array([[0.7, 0.3, 0.0], [0.7, 1.0, 1.3]]) / [[1], [3]]
+_STEP = 1e-6
 
 
 def check_node(node: Any, /, *inputs: Any, **options: Any) -> None:
-    """Check the status, batching, dtypes and derivatives at `inputs`: one sample, at which the node is smooth."""
+    """Check a node's status, batching, dtypes, masking, tracing and first two derivatives, on every backend.
+
+    Args:
+        node: An instance, a class or a registered name.
+        *inputs: One sample of each input, at which the node is smooth.
+        **options: For the class or the name.
+
+    Raises:
+        AssertionError: It says which promise was broken.
+    """
     arrays = [np.asarray(x, float) for x in inputs]
     on_every_backend(lambda backend: _check_node(fresh("node", node, nodes.Node, **options), arrays, backend))
 
 
 def _check_node(node: nodes.Node, inputs: list[Array], backend: Backend) -> None:
     def values(*arguments: Tensor) -> tuple[Tensor, ...]:
-        value = node(*arguments)
-        return value if isinstance(value, tuple) else (value,)
+        return _parts(node(*arguments))
 
     solution = node.build(dtype="float64", seed=0).solve(*inputs)
     require(np.all(solution.ok), "the sample is solved", f"its status is {solution.status}")
     others = [x * 1.01 for x in inputs]
-    together = values(*map(np.stack, zip(inputs, others, strict=True)))
+    batch = [np.stack(pair) for pair in zip(inputs, others, strict=True)]
+    together = values(*batch)
     for batched, *apart in zip(together, values(*inputs), values(*others), strict=True):
         require_close(batched, np.stack(apart), 1e-7, "a batch gives what its samples give one by one")
     require_tensors(backend, values, inputs)
+    for traced, expected in zip(backend.compile(values)(*map(backend.tensor, batch)), together, strict=True):
+        require_close(traced, expected, 1e-7, "a compiled call gives what an eager one does")
+    _check_second_derivative(node, inputs, backend)
+    _check_masking(node, batch, backend)
+
+
+def _check_second_derivative(node: nodes.Node, inputs: list[Array], backend: Backend) -> None:
+    """Along one line through the inputs, the slope of the first derivative."""
+    random = np.random.default_rng(0)
+    weights = [random.normal(size=np.shape(part)) for part in _parts(node(*inputs))]
+    directions = [random.normal(size=x.shape) for x in inputs]
+    one = backend.tensor(1.0, "float64")
+
+    def total(length: Tensor) -> Tensor:
+        moved = (ops.add(x, ops.multiply(length, step)) for x, step in zip(inputs, directions, strict=True))
+        return sum(ops.sum(ops.multiply(*pair)) for pair in zip(_parts(node(*moved)), weights, strict=True))
+
+    def slope(length: Tensor) -> Tensor:
+        return backend.vjp(total, [length], one)[0]
+
+    (curvature,) = backend.vjp(slope, [0 * one], one)
+    difference = (slope(_STEP * one) - slope(-_STEP * one)) / (2 * _STEP)
+    require_close(curvature, difference, 1e-4, "the second derivative matches finite differences")
+
+
+def _check_masking(node: nodes.Node, batch: list[Array], backend: Backend) -> None:
+    spoilt = np.stack([batch[0][0], np.full_like(batch[0][1], np.nan)])
+    masking = copy.copy(node)
+    masking.on_failure = "mask"
+    solution = masking.solve(spoilt, *batch[1:])
+    require(solution.ok.tolist() == [True, False], "a NaN fails its own sample alone", f"it gave {solution.status}")
+    require(not any(part[1].any() for part in _parts(solution.value)), "a masked sample gives zeros")
+
+    def total(x: Tensor) -> Tensor:
+        return sum(ops.sum(part) for part in _parts(masking(x, *batch[1:])))
+
+    (gradient,) = map(ops.to_numpy, backend.vjp(total, [backend.tensor(spoilt)], backend.tensor(1.0, "float64")))
+    require(np.isfinite(gradient).all() and not gradient[1].any(), "a masked sample adds no gradient")
+
+
+def _parts(value: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
 
 def check_node_solver(solver: Any, /, **options: Any) -> None:
-    """Check its own answers, before any polishing, on each form of one projection that it supports."""
+    """Check a solver's own answers, before any polishing, on each form of one projection that it supports.
+
+    Args:
+        solver: An instance, a class or a registered name.
+        **options: For the class or the name.
+
+    Raises:
+        AssertionError: It says which promise was broken.
+    """
     on_every_backend(lambda _: _check_node_solver(fresh("node_solver", solver, nodes.NodeSolver, **options)))
 
 
@@ -61,14 +121,18 @@ def _check_node_solver(solver: nodes.NodeSolver) -> None:
 
 
 class _Watched(nodes.NodeSolver):
+    """A solver that keeps the attempts of another."""
+
     def __init__(self, solver: nodes.NodeSolver) -> None:
-        self.solver, self.attempts = solver, list[nodes.Attempt]()
+        self.solver = solver
+        self.attempts: list[nodes.Attempt] = []
 
     def supports(self, problem: object) -> bool:
         return self.solver.supports(problem)
 
     def solve(self, problem: Any) -> nodes.Attempt:
-        self.attempts.append(attempt := self.solver.solve(problem))
+        attempt = self.solver.solve(problem)
+        self.attempts.append(attempt)
         require(isinstance(attempt, nodes.Attempt), "solve returns an Attempt", f"it gave {type(attempt)}")
         return copy.deepcopy(attempt)
 
@@ -90,7 +154,7 @@ class _OnSimplex(_Smooth):
 
 
 def _cases() -> Iterator[tuple[str, Callable[[nodes.NodeSolver], nodes.Solution], Array]]:
-    def declared(kind: type[nodes.DeclarativeNode], solver: nodes.NodeSolver) -> nodes.Solution:
+    def declarative(kind: type[nodes.DeclarativeNode], solver: nodes.NodeSolver) -> nodes.Solution:
         return kind(solver=solver, on_failure="mask").solve(_POINTS)
 
     def quadratic(solver: nodes.NodeSolver) -> nodes.Solution:
@@ -100,12 +164,13 @@ def _cases() -> Iterator[tuple[str, Callable[[nodes.NodeSolver], nodes.Solution]
     def conic(solver: nodes.NodeSolver) -> nodes.Solution:
         import cvxpy
 
-        x, u = cvxpy.Parameter(3), cvxpy.Variable(3, nonneg=True)
+        x = cvxpy.Parameter(3)
+        u = cvxpy.Variable(3, nonneg=True)
         problem = cvxpy.Problem(cvxpy.Minimize(cvxpy.sum_squares(u - x)), [cvxpy.sum(u) == 1])
         return nodes.Convex(problem, parameters=[x], variables=[u], solver=solver, on_failure="mask").solve(_POINTS)
 
-    yield "a problem with no constraints", partial(declared, _Smooth), _POINTS
-    yield "a problem with constraints", partial(declared, _OnSimplex), _PROJECTIONS
+    yield "a problem with no constraints", partial(declarative, _Smooth), _POINTS
+    yield "a problem with constraints", partial(declarative, _OnSimplex), _PROJECTIONS
     yield "a quadratic program", quadratic, _PROJECTIONS
     if "cvxpy" in registry.available("node_solver"):
         yield "a cvxpy problem", conic, _PROJECTIONS
