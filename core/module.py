@@ -302,8 +302,6 @@ class Module:
                     if isinstance(item, Module) and id(item) not in seen:
                         yield from item._descend(f"{prefix}{name}.{index}.", seen)
 
-    _walk = named_modules  # ALIAS
-
 
 def _replace_parts(value: Any, copies: Mapping[int, Module]) -> Any:
     """An attribute's value, with each module in it replaced by its copy."""

@@ -1,10 +1,12 @@
 """A folder from which a fit goes on exactly where it stopped.
 
-Each snapshot has a file of its own. The file "latest" is written after it, and says how many of them count.
+It holds safetensors files: "fingerprint", which says whose folder it is; "snapshot-1", "snapshot-2" and so on; and
+"latest", which has the optimiser's state and says how many snapshots count. That one is written last, so an
+interruption at any moment leaves a folder that can be resumed.
+
 Of several workers, only the chief touches the folder, so they need not share a disk.
 """
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,58 +15,97 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from karush.core import ops
 from karush.core.arrays import Array
 from karush.core.errors import InputError
-from karush.core.optimizer import Optimizer
-from karush.core.problem import Problem
-from karush.core.solver import Snapshot, Solver, Training
+from karush.core.solver import Snapshot
 from karush.core.storage import FilePath, replacing
-from karush.toolkit.data.lazy import blocks
-from karush.toolkit.training.batches import host_values
+from karush.toolkit.training.fingerprint import Fingerprinter
 from karush.toolkit.training.workers import any_rank, broadcast, current_workers, sharing_errors
+
+_LAYOUT_VERSION = 2
+_STATE_PREFIX = "state/"
 
 
 @attrs.frozen(eq=False)
-class Saved:
+class Checkpoint:
+    """What the loop needs in order to replay one snapshot."""
+
     step: int
     batch_objective: float
     snapshot: Snapshot
-    state: Mapping[str, Array]
+    solver_state: Mapping[str, Array]
+    units: Array
 
 
-class Checkpoints:
-    def __init__(self, folder: FilePath | None, identity: bytes) -> None:
-        self._folder, self._identity = Path(folder or ""), np.frombuffer(identity, np.uint8)
+class CheckpointFolder:
+    """Writes and reads one fit's checkpoints. Every worker makes the same calls, and only the chief's `path` counts."""
+
+    def __init__(self, path: FilePath | None, fingerprinter: Fingerprinter) -> None:
+        self._folder = Path(path or "")
+        self._fingerprinter = fingerprinter
         with sharing_errors():
             if current_workers().is_chief:
                 self._make_folder()
 
-    def write(self, number: int, saved: Saved, optimizer_state: Sequence[Array]) -> None:
-        state = {f"state/{name}": value for name, value in saved.state.items()}
-        scalars = {"step": np.array(saved.step), "batch_objective": np.array(saved.batch_objective)}
-        latest = {**_numbered(optimizer_state), "count": np.array(number), "identity": self._identity}
+    def write(self, number: int, checkpoint: Checkpoint, optimizer_state: Sequence[Array]) -> None:
+        """Add the checkpoint `number`, counted from 1."""
+        arrays = {
+            **_by_position(checkpoint.snapshot),
+            **{_STATE_PREFIX + name: value for name, value in checkpoint.solver_state.items()},
+            "step": np.array(checkpoint.step),
+            "batch_objective": np.array(checkpoint.batch_objective),
+            "units": checkpoint.units,
+        }
+        latest = {
+            **_by_position(optimizer_state),
+            "version": np.array(_LAYOUT_VERSION),
+            "count": np.array(number),
+        }
         with sharing_errors():
+            # Every worker runs the model for this, in case a layer of the user's exchanges values with the others.
+            fingerprint = self._fingerprinter.take(checkpoint.snapshot) if number == 1 else None
             if current_workers().is_chief:
-                self._write(f"snapshot-{number}", {**_numbered(saved.snapshot), **state, **scalars})
+                if fingerprint:
+                    self._write("fingerprint", fingerprint)
+                self._write(f"snapshot-{number}", arrays)
                 self._write("latest", latest)
 
-    def snapshots(self) -> Iterator[Saved]:
+    def read(self) -> Iterator[Checkpoint]:
+        """The checkpoints so far, oldest first. Those of another fit are refused before the first is given."""
         if not any_rank(current_workers().is_chief and self._path("latest").exists()):
             return
         latest = self._read("latest")
-        if not np.array_equal(latest.get("identity", ()), self._identity):
-            raise InputError(
-                f"The checkpoint in {self._folder} comes from a fit with other data, settings or model. "
-                "Repeat that call, with the rows in the same order, or name another folder."
-            )
+        self._require_own(latest)
         for number in range(1, int(latest["count"]) + 1):
-            arrays = self._read(f"snapshot-{number}")
-            state = {name.removeprefix("state/"): value for name, value in arrays.items() if name.startswith("state/")}
-            yield Saved(int(arrays["step"]), float(arrays["batch_objective"]), _listed(arrays), state)
+            yield self._read_checkpoint(number)
 
     def optimizer_state(self) -> list[Array]:
-        return _listed(self._read("latest"))
+        """The optimiser's moments and counters at the last checkpoint."""
+        return _in_order(self._read("latest"))
+
+    def _require_own(self, latest: Mapping[str, Array]) -> None:
+        if not np.array_equal(latest.get("version", ()), _LAYOUT_VERSION):
+            raise InputError(
+                f"The checkpoint in {self._folder} comes from another release of Karush, so this one cannot tell "
+                "whether it belongs to this fit. Finish the fit with that release, or name another folder."
+            )
+        fingerprint = self._read("fingerprint")
+        first = self._read_checkpoint(1)
+        with sharing_errors():
+            difference = self._fingerprinter.find_difference(fingerprint, first.snapshot)
+        # The fingerprint is the chief's, so the chief's answer holds for all.
+        difference = broadcast((difference or "").encode()).decode()
+        if difference:
+            raise InputError(
+                f"The checkpoint in {self._folder} comes from a fit with other data, settings or model: it differs in "
+                f"{difference}. Repeat that call, or name another folder."
+            )
+
+    def _read_checkpoint(self, number: int) -> Checkpoint:
+        arrays = self._read(f"snapshot-{number}")
+        state = {name.removeprefix(_STATE_PREFIX): arrays[name] for name in arrays if name.startswith(_STATE_PREFIX)}
+        step = int(arrays["step"])
+        return Checkpoint(step, float(arrays["batch_objective"]), _in_order(arrays), state, arrays["units"])
 
     def _make_folder(self) -> None:
         try:
@@ -88,26 +129,11 @@ class Checkpoints:
             raise InputError(f"Cannot resume from {self._path(name)}: it is missing or damaged ({error}).") from error
 
 
-def identity(solver: Solver, problem: Problem, training: Training) -> bytes:
-    """A digest of what must be the same for a checkpoint, or another worker, to belong to a fit."""
-    optimizer = training.optimizer
-    settings = (
-        (training.steps, training.batch_size, training.snapshots, training.seed, problem.backend.name),
-        attrs.evolve(optimizer, schedule=None) if isinstance(optimizer, Optimizer) else type(optimizer),
-        solver if attrs.has(type(solver)) else type(solver),
-        (problem.constraints, problem.description),
-        [(tuple(each.shape), ops.dtype(each)) for each in (*problem.variables, *problem.buffers)],
-    )
-    digest = hashlib.sha256(repr(settings).encode())
-    for column in map(host_values, (*problem.data.values(), *(training.validation or {}).values())):
-        for part in blocks(column):
-            digest.update(np.ascontiguousarray(column[part]).data)
-    return digest.digest()
-
-
-def _numbered(arrays: Sequence[Array]) -> dict[str, Array]:
+def _by_position(arrays: Sequence[Array]) -> dict[str, Array]:
     return {str(index): array for index, array in enumerate(arrays)}
 
 
-def _listed(arrays: Mapping[str, Array]) -> list[Array]:
-    return [arrays[str(index)] for index in range(sum(map(str.isdigit, arrays)))]
+def _in_order(arrays: Mapping[str, Array]) -> list[Array]:
+    """The inverse of `_by_position`, which leaves out the arrays that have names."""
+    positions = sorted(int(name) for name in arrays if name.isdigit())
+    return [arrays[str(position)] for position in positions]

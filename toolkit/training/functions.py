@@ -4,26 +4,55 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import attrs
+import numpy as np
 
 from karush.core import ops
-from karush.core.arrays import Tensor
+from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import get_backend
-from karush.core.errors import InputError
+from karush.core.errors import InputError, check_choice, check_positive
 from karush.core.problem import Batch, Evaluation, Problem
+from karush.toolkit.training.scaling import estimate_units
 
 Function: TypeAlias = Callable[[Batch], Tensor]
 
 
 @attrs.frozen
 class Proxied:
-    """A term whose true `value` has no useful derivative, with a `proxy` for the variables to descend."""
+    """A term whose true value has no useful derivative, such as a count.
+
+    Attributes:
+        value: The true function, which the multipliers follow and by which snapshots are judged.
+        proxy: A smooth stand-in, which the variables descend.
+    """
 
     value: Function
     proxy: Function
 
 
 class FunctionProblem(Problem):
-    """Each term is a scalar function of a batch, which reads `variables` by itself, or a `Proxied` pair."""
+    """Minimise f(batch), subject to each g(batch) <= 0 and each h(batch) = 0.
+
+    Each term is a function from a batch to a scalar, which reads `variables` by itself, or a `Proxied` pair.
+
+    Args:
+        variables: The framework's variables to train, such as `model.parameters()`.
+        objective: The term f.
+        inequalities: The terms g, by name.
+        equalities: The terms h, by name.
+        data: Columns with a row each on the first axis. A batch holds some of their rows under the same names.
+        units: By how much the "objective", or a named constraint, changes over a typical move of the variables. A term
+            that is left out has the unit 1. By default, the units are estimated from gradients near the start.
+
+    Example:
+        >>> import numpy as np
+        >>> import karush as ks
+        >>> u = ks.get_backend().variable(np.zeros(1))
+        >>> problem = ks.FunctionProblem([u], lambda _: (u[0] - 2) ** 2, inequalities={"cap": lambda _: u[0] - 1})
+        >>> training = ks.Training(steps=300, optimizer=ks.Optimizer("sgd", 0.2))
+        >>> run = ks.create("solver", "augmented_lagrangian").solve(problem, training)
+        >>> run.snapshots[-1][0].round(2)
+        array([1.])
+    """
 
     def __init__(
         self,
@@ -33,28 +62,56 @@ class FunctionProblem(Problem):
         inequalities: Mapping[str, Function | Proxied] | None = None,
         equalities: Mapping[str, Function | Proxied] | None = None,
         data: Batch | None = None,
+        units: Mapping[str, float] | None = None,
     ) -> None:
-        inequalities, equalities, data = inequalities or {}, equalities or {}, data or {}
-        if shared := inequalities.keys() & equalities.keys():
-            raise InputError(f"{min(shared)!r} names both an inequality and an equality.")
+        inequalities = inequalities or {}
+        equalities = equalities or {}
+        data = data or {}
+        shared_names = inequalities.keys() & equalities.keys()
+        if shared_names:
+            raise InputError(f"{min(shared_names)!r} names both an inequality and an equality.")
+        for name, unit in (units or {}).items():
+            check_choice("term", name, ["objective", *inequalities, *equalities])
+            check_positive(f"The unit of {name!r}", unit)
+
         self.variables = list(variables)
-        self.inequalities, self.equalities = tuple(inequalities), tuple(equalities)
+        self.inequalities = tuple(inequalities)
+        self.equalities = tuple(equalities)
         backend = get_backend(*self.variables, *data.values())
         self.data = {name: self._beside_variables(backend.tensor(column)) for name, column in data.items()}
+        self.description = "" if units is None else repr(sorted(units.items()))
         self._terms = [("objective", objective), *inequalities.items(), *equalities.items()]
+        self._given_units = units
 
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
-        values, proxies = [], []
+        values = []
+        proxies = []
         for name, term in self._terms:
-            values.append(self._scalar(name, term.value if isinstance(term, Proxied) else term, batch))
-            proxies.append(self._scalar(name, term.proxy, batch) if isinstance(term, Proxied) else values[-1])
-        true = ops.stop_gradient(ops.stack(values))
-        return Evaluation(true[0], true[1:], lambda weights: ops.vecdot(weights, ops.stack(proxies)))
+            if isinstance(term, Proxied):
+                values.append(self._call(name, term.value, batch))
+                proxies.append(self._call(name, term.proxy, batch))
+            else:
+                value = self._call(name, term, batch)
+                values.append(value)
+                proxies.append(value)
+        true_values = ops.stop_gradient(ops.stack(values))
+        return Evaluation(true_values[0], true_values[1:], lambda weights: ops.vecdot(weights, ops.stack(proxies)))
+
+    def units(self, batch: Batch) -> Array:
+        if self._given_units is not None:
+            return np.array([self._given_units.get(name, 1.0) for name, _ in self._terms], float)
+
+        def smooth_term(name: str, term: Function | Proxied) -> Callable[[], Tensor]:
+            function = term.proxy if isinstance(term, Proxied) else term
+            return lambda: self._call(name, function, batch)
+
+        return estimate_units(self, [smooth_term(name, term) for name, term in self._terms])
 
     def _beside_variables(self, column: Tensor) -> Tensor:
+        """`column` on the variables' device, in its own dtype."""
         return ops.asarray(column, self.variables[0], ops.dtype(column)) if self.variables else column
 
-    def _scalar(self, name: str, function: Function, batch: Batch) -> Tensor:
+    def _call(self, name: str, function: Function, batch: Batch) -> Tensor:
         value = ops.asarray(function(batch), self.variables[0])
         if any(length != 1 for length in value.shape):
             raise InputError(f"{name!r} must give one number, but gave the shape {tuple(value.shape)}.")

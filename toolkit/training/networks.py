@@ -16,6 +16,7 @@ from karush.core.network import Network
 from karush.core.solver import Snapshot
 
 _swapping = threading.RLock()
+"""Two threads that predict with one model must not see each other's values."""
 
 
 class ModuleNetwork(Network):
@@ -83,10 +84,6 @@ def assign_values(network: Network, values: Snapshot) -> None:
 @contextmanager
 def holding(network: Network, values: Snapshot) -> Iterator[None]:
     """Give the model these values within the block, and its own again afterwards."""
-    with _swapping:
-        before = current_values(network)
-        try:
-            assign_values(network, values)
-            yield
-        finally:
-            assign_values(network, before)
+    variables = [*network.variables, *network.buffers]
+    with _swapping, get_backend(network.model).substituted(variables, values):
+        yield
