@@ -1,6 +1,7 @@
 """`fit`, `predict`, `evaluate` and `sample`, from files to files."""
 
 import csv
+import io
 import json
 import os
 import re
@@ -227,3 +228,38 @@ def test_a_bad_test_file_is_named_and_the_fit_is_kept(fit):
     result = fit(DATA + 'test = "test.csv"\n' + MODEL + 'solver = { name = "proxy_lagrangian", regret = "external" }')
     assert (result.code, Path("job.karush").exists(), Path("job.html").exists()) == (2, True, True), result.err
     assert re.search(r"test\.csv: Line \d+, column 'hired': 'nope' is not among the labels", result.err)
+
+
+def test_the_decimal_mark_of_a_job_holds_for_later_commands(fit, command):
+    price = pd.Series(range(1000, 9000, 20))
+    frame = pd.DataFrame({"price": price, "rent": 2 * price + price % 7}).map(
+        lambda cell: f"{cell:,}".replace(",", ".")
+    )
+    frame.assign(dear=(price > 5000).astype(int)).to_csv("prices.tsv", sep="\t", index=False)
+    data = '[data]\ntrain = "prices.tsv"\ndecimal = ","\n'
+    assert fit(data + 'target = "dear"\n[model]\nkind = "constrained"\nsteps = 200\n').code == 0
+    command("predict", "job.karush", "prices.tsv", "--output", "out.tsv")
+    assert (pd.read_csv("out.tsv", sep="\t")["prediction"] == (price > 5000)).mean() > 0.99
+    fitted = json.loads(fit(data + 'target = "rent"\n' + DIGLM, "--json").out)["train"]
+    assert json.loads(command("evaluate", "job.karush", "prices.tsv", "--json").out) == fitted
+
+
+def test_a_column_of_counts_stands_for_repeated_rows(fit, command):
+    lines = FRAME.assign(n=FRAME.index % 3)
+    lines.to_csv("people.csv", index=False)
+    lines.loc[lines.index.repeat(lines["n"])].drop(columns="n").to_csv("repeated.csv", index=False)
+    counted = json.loads(fit(DATA + 'counts = "n"\n' + MODEL, "--json").out)["train"]["decisions"]
+    assert "n" not in ks.load("job.karush").needed_columns
+    repeated = json.loads(command("evaluate", "job.karush", "repeated.csv", "--counts", "", "--json").out)["decisions"]
+    assert repeated["violations"] == pytest.approx(counted["violations"])
+    lines.assign(n=1.5).to_csv("people.csv", index=False)
+    assert "Line 2, column 'n': '1.5' is no count" in command("evaluate", "job.karush", "people.csv").err
+
+
+def test_standard_output_is_utf_8_in_any_locale(command, monkeypatch):
+    FRAME[:2].assign(name="Zoë €").to_csv("in.csv", index=False, encoding="cp1252")
+    stdout = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr("sys.stdout", stdout)
+    assert command("predict", "model.karush", "in.csv").code == 0
+    stdout.flush()
+    assert stdout.buffer.getvalue().decode().count("Zoë €") == 2

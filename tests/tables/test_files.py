@@ -58,11 +58,16 @@ def test_a_row_that_holds_the_name_of_the_target_is_not_the_header(read, title):
     assert read(title + frame.to_csv(), ["churn"])["age"].tolist() == ["30", "40"]
 
 
-@pytest.mark.parametrize("footer", ["Total,,55", "GRAND TOTAL:,,54", ",,55", "Yhteensä,55,55"])
+@pytest.mark.parametrize("footer", ["Total,,55", "GRAND TOTAL:,,54", ",,55", "Yhteensä,55,55", "11,Total,7"])
 def test_a_footer_of_totals_is_left_out_with_a_note(read, footer):
     rows = "".join(f"shop {row},{row},{row}\n" for row in range(1, 11))
     with pytest.warns(UserWarning, match="Line 12 of t.csv is left out, as it sums up"):
         assert read(f"shop,x,y\n{rows}{footer}\n\n").rows == 10
+
+
+def test_subtotals_among_the_rows_are_left_out_with_a_note(read):
+    with pytest.warns(UserWarning, match="Line 4 of t.csv is left out, as it sums up"):
+        assert read("shop,x,y\na,1,1\nb,2,2\nSubtotal,,3\nc,4,4\n")["y"].tolist() == ["1", "2", "4"]
 
 
 def test_a_footer_is_found_wherever_the_chunks_end(read, monkeypatch):
@@ -73,7 +78,10 @@ def test_a_footer_is_found_wherever_the_chunks_end(read, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("rows", ["Total,1\nPartial,0\nTotal,1\n", "a,1\nb,-1\n" * 5 + "a,1\nb,1\n", "a,1\nTotal,no\n"])
+@pytest.mark.parametrize(
+    "rows",
+    ["Total,1\nPartial,0\nTotal,1\n", "a,1\nb,-1\n" * 5 + "a,1\nb,1\n", "a,1\nTotal,no\n", "a,1\na,0\n" * 3 + "a,3\n"],
+)
 def test_a_last_row_of_data_stays(read, rows):
     assert read("kind,y\n" + rows).rows == rows.count("\n")
 
@@ -116,6 +124,20 @@ def test_a_workbook_keeps_its_numbers_codes_and_dates(tmp_path):
     np.testing.assert_array_equal(DateFormat().read(table, "day"), [1.5, np.nan])
     np.testing.assert_array_equal(NumberFormat().read(table, "at"), [6.5, 18])
     np.testing.assert_array_equal(NumberFormat(",", has_thousands=True).read(table, "2024"), [1.234, np.nan])
+
+
+def test_text_in_a_workbook_is_not_taken_for_a_number_of_its_own(tmp_path):
+    pd.DataFrame({"y": ["8.455", "3.380,34", 1.234, 0], "paid": [True, False] * 2}).to_excel(tmp_path / "t.xlsx")
+    table = TableFile(tmp_path / "t.xlsx", ["y"]).first
+    assert (NumberFormat().read(table, "y").tolist(), table["paid"][0]) == ([8455, 3380.34, 1.234, 0], "true")
+
+
+def test_a_sheet_with_a_far_cell_is_refused_before_it_fills_the_memory(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["XFD1048576"] = "y", 1
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(ks.InputError, match="a sheet spans over 16,777,216 cells"):
+        TableFile(tmp_path / "t.xlsx")
 
 
 def test_a_named_pandas_index_is_a_column_only_if_it_is_asked_for(tmp_path):

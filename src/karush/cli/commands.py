@@ -153,7 +153,12 @@ def plugins(json: Json = False) -> None:
 @app.command()
 def new_plugin(
     folder: Annotated[Path, Argument(help="A new folder. The package and its component are named after it.")],
-    kind: Annotated[str, Option(help="solver, selector, node, node_solver, flow or glm.")],
+    kind: Annotated[
+        str,
+        Option(
+            help="solver, selector, rate, surrogate, model, node, closed_form_node, node_solver, flow, glm or link."
+        ),
+    ],
 ) -> None:
     """Write an installable plugin package, with a small working component and its tests."""
     from karush.cli.scaffold import write_plugin

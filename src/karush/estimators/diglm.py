@@ -19,6 +19,8 @@ from karush.toolkit.data import Dataset
 from karush.toolkit.tables import Category, NumberFormat, Table, TableEncoder
 from karush.toolkit.tables.frames import EXACT_FLOAT_LIMIT
 
+_MAX_LEVELS = 500
+"""Of all categories together. A flow models each level given the others, so they cost more than in a classifier."""
 _ROWS_TO_FIND_COMMON_LEVELS = 20_000
 _MIN_SHARE_OF_COMMON_LEVEL = 0.005
 """A file of format version 1 has no counts. A level that its flow draws less often than this may be one row's."""
@@ -119,7 +121,8 @@ class DIGLMEstimator(TableEstimator):
         usual_family = self._learn_labels(rows)
         for name in self._offset_columns:
             self.formats_[name] = NumberFormat.fit(rows.survey.sample, name)[1]
-        self.encoder_ = TableEncoder.fit(rows.survey.without(self._offset_columns), self.columns)
+        survey = rows.survey.without(self._offset_columns)
+        self.encoder_ = TableEncoder.fit(survey, self.columns, max_levels=_MAX_LEVELS)
         names, kinds = zip(*self.encoder_.layout(), strict=True)
         declared = {position: kind for position, kind in enumerate(kinds) if kind}
         flow = SplineFlow(

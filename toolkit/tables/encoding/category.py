@@ -74,7 +74,8 @@ class Category:
         return codes
 
     def to_cells(self, codes: Array) -> Array:
-        spellings = [*self.levels, OTHER] if self.has_other else self.levels
+        needs_other = self.has_other or (codes == len(self.levels)).any()
+        spellings = [*self.levels, OTHER] if needs_other else self.levels
         return values_of_one_type(spellings).take(codes.astype(int))
 
     def conceal(self, codes: Collection[int]) -> Self:

@@ -34,6 +34,8 @@ _NO_FEATURE = 2.0**50
 """In `compact`, the place of the 1 for a value that sets no feature."""
 _LARGEST_FEATURE = 1e30
 _DESCRIBED_CHARACTERS = 400
+_VERSION_1_FIRST_YEAR = 1977
+"""Models of format version 1 were fitted with years of two digits read as the hundred from this one."""
 
 
 class OrdinalColumn(NamedTuple):
@@ -243,7 +245,8 @@ class TableEncoder:
     def from_record(cls, record: dict[str, Any] | list[dict[str, Any]]) -> Self:
         """Format version 1 has just the list of columns."""
         if isinstance(record, list):
-            return cls(list(map(_column_from_record, record)), may_hold_rare_values=True)
+            columns = [_column_from_record(column | _version_1_format(column)) for column in record]
+            return cls(columns, may_hold_rare_values=True)
         return cls(
             list(map(_column_from_record, record["columns"])), list(map(Interval.from_record, record["intervals"]))
         )
@@ -289,6 +292,12 @@ class TableEncoder:
     @cached_property
     def _starts(self) -> Array:
         return np.cumsum([0, *np.maximum(self._widths[:-1], 1)])
+
+
+def _version_1_format(record: dict[str, Any]) -> dict[str, Any]:
+    if "levels" in record:
+        return {}
+    return {"format": {"first_year": _VERSION_1_FIRST_YEAR} if record["kind"] == "date" else {}}
 
 
 def _column_from_record(record: dict[str, Any]) -> Quantity | Category:

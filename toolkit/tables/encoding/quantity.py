@@ -164,7 +164,7 @@ class Quantity:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         format_type = DateFormat if record["kind"] == "date" else NumberFormat
-        fields: dict[str, Any] = record | {"format": format_type(**record.get("format", {}))}
+        fields: dict[str, Any] = record | {"format": format_type(**record["format"])}
         return cls(**fields)
 
 

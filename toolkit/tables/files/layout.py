@@ -14,7 +14,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError
-from karush.toolkit.tables.cells import fold, spelling
+from karush.toolkit.tables.cells import fold, is_missing_number, spelling
 from karush.toolkit.tables.files.chunk import Chunk, check_names, chunk_rows
 from karush.toolkit.tables.parsing.numbers import read_number
 from karush.toolkit.tables.table import Table, TableSource
@@ -102,6 +102,8 @@ def _data_rows(rows: Iterable[NumberedRow], width: int, source: TableSource) -> 
             if len(cells) > 1 or width == 1:
                 first_empty = first_empty or place
                 empty_rows += 1
+        elif _is_subtotal(cells):
+            _warn_of_summary(place, source)
         elif len(cells) == width:
             yield place, cells
         elif len(cells) < width or any(map(_is_filled, cells[width:])):
@@ -125,24 +127,34 @@ def _without_footer(rows: list[NumberedRow], source: TableSource, are_all_rows: 
         if not (_is_labelled_summary(last, above) or (are_all_rows and _holds_a_sum(last, above))):
             break
         end -= 1
-        where = f"{source.describe_place(rows[end][0])} of {source.name}"
-        warnings.warn(f"{where} is left out, as it sums up the rows above it.", stacklevel=2)
+        _warn_of_summary(rows[end][0], source)
     return rows[:end]
 
 
+def _warn_of_summary(place: int, source: TableSource) -> None:
+    warnings.warn(f"{source.describe_place(place)} of {source.name} is left out, as it sums up rows.", stacklevel=2)
+
+
+def _is_subtotal(row: list[Any]) -> bool:
+    """Among the data, where "Total" could be a category, such a row must also have an empty cell."""
+    return str(row[0])[-5:].lower() == "total" and "" in row and _is_labelled_summary(row, above=[])
+
+
 def _is_labelled_summary(row: list[Any], above: list[list[Any]]) -> bool:
-    """Whether it is a word such as "Total", which is no value of its column, and otherwise only numbers."""
-    filled = [position for position, cell in enumerate(row) if _is_filled(cell)]
-    label = row[filled[0]]
-    if not _SUMMARY_WORD.fullmatch(fold(str(label))) or any(other[filled[0]] == label for other in above):
+    """Whether it has only numbers and one word such as "Total", which is no value of its column."""
+    words = [
+        (position, cell)
+        for position, cell in enumerate(row)
+        if not is_missing_number(cell) and not read_number(cell).is_number
+    ]
+    if len(words) != 1:
         return False
-    return all(read_number(row[position]).is_number or row[position] == "-" for position in filled[1:])
+    ((position, word),) = words
+    return bool(_SUMMARY_WORD.fullmatch(fold(word))) and all(other[position] != word for other in above)
 
 
 def _holds_a_sum(row: list[Any], above: list[list[Any]]) -> bool:
     """Whether some cell is the sum of its column, and so far above each other cell that this is no chance."""
-    if len(above) < _MIN_ROWS_SUMMED:
-        return False
     return any(
         _is_sum(cell, (other[position] for other in above), decimal)
         for position, cell in enumerate(row)
@@ -160,4 +172,5 @@ def _is_sum(total_cell: Any, cells: Iterable[Any], decimal: str) -> bool:
         if not abs(term) < abs(total) / 2:
             return False
         terms.append(term)
-    return math.isclose(sum(terms), total, rel_tol=_SUM_TOLERANCE)
+    has_enough_terms = len(terms) - terms.count(0) >= _MIN_ROWS_SUMMED
+    return has_enough_terms and math.isclose(sum(terms), total, rel_tol=_SUM_TOLERANCE)

@@ -1,10 +1,13 @@
 """Reads the sheet of an Excel workbook that holds the table. A sheet is in memory as a whole."""
 
+import re
 import warnings
 import zipfile
+import zlib
 from collections.abc import Collection, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
 import attrs
 import fastexcel
@@ -18,7 +21,11 @@ from karush.toolkit.tables.frames import EXACT_FLOAT_LIMIT, narrow_type
 from karush.toolkit.tables.table import Notation, TableSource
 
 MAX_UNPACKED_BYTES = 2**30
+MAX_SHEET_CELLS = 2**24
 
+_FILLED_REFERENCE = re.compile(rb'\sr="([A-Za-z]*)([0-9]+)"[^<>]*(?<!/)>')
+_BLOCK_BYTES = 2**24
+_DAMAGE = (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 _DAY_OF_A_BARE_TIME = "1899-12-31 "
 
 
@@ -28,8 +35,9 @@ def read_workbook(path: Path, expected: Collection[str], notation: Notation) -> 
         workbook = fastexcel.read_excel(path)
         sheet, titles = _find_table(workbook, expected, path.name)
         rows = _sheet_rows(workbook, sheet)
-    except (fastexcel.FastExcelError, zipfile.BadZipFile, NotImplementedError) as error:
-        raise InputError(f"it is damaged, locked or no workbook ({str(error).splitlines()[0]}).") from error
+    except _DAMAGE as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"it is damaged, locked or no workbook ({cause}).") from error
     numbered = enumerate(rows[titles:], start=titles + 1)
     for chunk in chunks_of_rows(numbered, TableSource(path.name, notation)):
         columns = {name: _with_own_type(np.asarray(column)) for name, column in chunk.table.columns.items()}
@@ -37,9 +45,33 @@ def read_workbook(path: Path, expected: Collection[str], notation: Notation) -> 
 
 
 def _check_size(path: Path) -> None:
+    """fastexcel allocates the whole rectangle up to a sheet's farthest cell, and ends the process if it cannot."""
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise InputError(f"it unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB. Save it as CSV or Parquet.")
+        for name in archive.namelist():
+            if "worksheets/" in name:
+                with archive.open(name) as sheet:
+                    if _cells_spanned(sheet) > MAX_SHEET_CELLS:
+                        raise InputError(f"a sheet spans over {MAX_SHEET_CELLS:,} cells. Save it as CSV or Parquet.")
+
+
+def _cells_spanned(sheet: IO[bytes]) -> int:
+    rows = 0
+    column_names: set[bytes] = set()
+    for block in iter(partial(sheet.read, _BLOCK_BYTES), b""):
+        references = _FILLED_REFERENCE.findall(block)
+        column_names.update(letters for letters, _ in references)
+        rows = max(rows, max((int(digits) for _, digits in references), default=0))
+    return rows * max(map(_column_number, column_names), default=0)
+
+
+def _column_number(letters: bytes) -> int:
+    """A is 1, Z is 26 and AA is 27."""
+    number = 0
+    for letter in letters.upper():
+        number = 26 * number + letter - ord("A") + 1
+    return number
 
 
 def _find_table(workbook: fastexcel.ExcelReader, expected: Collection[str], file_name: str) -> tuple[str, int]:
@@ -47,7 +79,7 @@ def _find_table(workbook: fastexcel.ExcelReader, expected: Collection[str], file
     names = fold_names(expected)
     merits = {}
     for sheet in workbook.sheet_names:
-        rows = _sheet_rows(workbook, sheet, MAX_TITLE_LINES)
+        rows = list(zip(*_load_columns(workbook, sheet, "string", MAX_TITLE_LINES), strict=True))
         if rows:
             merits[sheet] = [HeaderMerit.of(row, names) for row in rows]
     if not merits:
@@ -59,23 +91,30 @@ def _find_table(workbook: fastexcel.ExcelReader, expected: Collection[str], file
     return sheet, find_header(merits[sheet])
 
 
-def _sheet_rows(workbook: fastexcel.ExcelReader, sheet: str, most: int | None = None) -> list[list[Any]]:
-    """Numbers as numbers, and every other cell as text."""
-    options: dict[str, Any] = {"header_row": None, "skip_rows": 0, "n_rows": most, "eager": True}
-    texts = workbook.load_sheet(sheet, dtypes="string", **options)
-    numbers = workbook.load_sheet(sheet, dtypes="float", **options)
-    columns = [
-        list(map(_cell, text_column.to_pylist(), number_column.to_pylist()))
-        for text_column, number_column in zip(texts.columns, numbers.columns, strict=True)
-    ]
+def _sheet_rows(workbook: fastexcel.ExcelReader, sheet: str) -> list[list[Any]]:
+    """Numbers as numbers, and every other cell as text.
+
+    fastexcel gives a column one type. As text it rounds numbers, and as floats it also parses text such as 01234.
+    As booleans it leaves out exactly the text, so the three together tell what each cell is.
+    """
+    texts = _load_columns(workbook, sheet, "string")
+    numbers = _load_columns(workbook, sheet, "float")
+    flags = _load_columns(workbook, sheet, "boolean")
+    columns = [list(map(_cell, *column)) for column in zip(texts, numbers, flags, strict=True)]
     return list(map(list, zip(*columns, strict=True)))
 
 
-def _cell(text: str | None, number: float | None) -> str | int | float:
-    """fastexcel rounds a number to nine decimals as text, and reads the text 01234 as a number. So both are needed."""
+def _load_columns(
+    workbook: fastexcel.ExcelReader, sheet: str, dtype: Literal["string", "float", "boolean"], rows: int | None = None
+) -> Iterator[list[Any]]:
+    batch = workbook.load_sheet(sheet, header_row=None, skip_rows=0, n_rows=rows, dtypes=dtype, eager=True)
+    return (column.to_pylist() for column in batch.columns)
+
+
+def _cell(text: str | None, number: float | None, flag: bool | None) -> str | int | float:
     if text is None:
         return ""
-    if number is None or text != f"{number:.9f}".rstrip("0").rstrip("."):
+    if number is None or flag is None or text in ("true", "false"):
         return text.removeprefix(_DAY_OF_A_BARE_TIME)
     return int(number) if number.is_integer() and abs(number) < EXACT_FLOAT_LIMIT else number
 

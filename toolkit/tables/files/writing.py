@@ -115,12 +115,15 @@ def _decimal_mark(source: TableSource) -> str:
 
 
 def _copied_cells(cells: Array | pa.ChunkedArray) -> list[Any]:
-    """Python has no type for nanoseconds or for float32, so Arrow spells those."""
+    """Python has no type for float32, nanoseconds or the year 10000, so Arrow spells those."""
     if isinstance(cells, np.ndarray):
         return list(cells)
     if pa.types.is_float32(cells.type) or (pa.types.is_temporal(cells.type) and "[ns" in str(cells.type)):
         cells = cells.cast(pa.string())
-    return list(cells.to_pylist())
+    try:
+        return list(cells.to_pylist())
+    except (OverflowError, ValueError):
+        return list(cells.cast(pa.string()).to_pylist())
 
 
 def _composed_cells(values: Array, decimal: str) -> list[Any]:

@@ -48,12 +48,13 @@ class Readings:
 
     def choose(self, declared: str | None, expected: str | None, advice: str) -> str | None:
         """The column's convention, or None if no cell depends on one."""
-        earlier = self.table.source.conventions
-        convention = declared or earlier.get(self.name) or self._own_convention(expected, advice)
+        conventions = self.table.source.conventions
+        earlier = conventions[self.name] if conventions.get(self.name) in self.values else None
+        convention = declared or earlier or self._own_convention(expected, advice)
         if convention is not None:
             misfits = np.isnan(self.values[convention]) & ~self.unreadable()
             self.refuse(misfits, f"is spelt unlike the other cells. Correct it. {advice}")
-            earlier[self.name] = convention
+            conventions[self.name] = convention
         return convention
 
     def under(self, convention: str | None) -> Array:

@@ -174,7 +174,7 @@ def _read_time(text: str = "0:00") -> tuple[float, ...]:
 
 
 def _read_iso(texts: list[str]) -> Array | None:
-    """Times as programs write them, twenty times as fast as `read_date_fields`. None if some need that."""
+    """Times as programs write them, far faster than `read_date_fields`. None if some need that."""
     try:
         return np.asarray(pa.array(texts, pa.string()).cast(pa.timestamp("us")))
     except (pa.ArrowInvalid, UnicodeError):

@@ -4,7 +4,7 @@ import math
 import re
 from decimal import Decimal
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -36,6 +36,7 @@ _WITH_COMMA = re.compile(r"(\d*|[1-9]\d{0,2}([.' ]\d{3})+)(,\d+)?")
 _POINT_DIGITS = str.maketrans("", "", ",' ")
 _COMMA_DIGITS = str.maketrans(",", ".", ".' ")
 _PLAIN_CHARACTERS = re.compile(r"[-+0-9.eE \n]*")
+_PLAIN_GAPS = frozenset([None, "", "?", "NA", "N/A", "NaN", "NULL", "null"])
 _ONLY_DECIMAL_POINT = re.compile(r"\.(?!\d{3}(?!\d))\d|(?<!\d)0\.\d|\d{4}\.\d")
 _ADVICE = "Say which is the decimal mark: decimal '.' or ','."
 
@@ -90,7 +91,7 @@ class NumberFormat:
         elif column.dtype.kind == "M":
             raise table.error(name, np.ones(1, bool), "is not a number.")
         else:
-            values, shown = self._parse(table, name)
+            values, shown = self._parse_plain(table, name) or self._parse(table, name)
         is_infinite = np.isinf(values)
         if is_infinite.any():
             raise table.error(name, is_infinite, "is not finite.")
@@ -98,24 +99,28 @@ class NumberFormat:
             self._check_new_unit(table, name, values, shown.unit or "")
         return values, shown
 
+    def _parse_plain(self, table: Table, name: str) -> tuple[Array, "NumberFormat"] | None:
+        """What `_parse` gives, for a column as programs write it."""
+        source = table.source
+        declared = source.notation.decimal
+        if (declared or source.conventions.get(name) or self.decimal) == ",":
+            return None
+        values = read_plain_numbers(table[name].tolist())
+        if values is None:
+            return None
+        if _has_fractions(values):
+            source.conventions[name] = "."
+        return values, NumberFormat(declared, has_thousands=declared is not None, unit="")
+
     def _parse(self, table: Table, name: str) -> tuple[Array, "NumberFormat"]:
+        source = table.source
+        declared = source.notation.decimal
         cells, positions = table.distinct(name)
         is_filled = ~np.fromiter(map(is_missing_number, cells), bool, len(cells))
+        filled = cells[is_filled].tolist()
         with_point = np.full(len(cells), np.nan)
         with_comma = np.full(len(cells), np.nan)
         units = np.full(len(cells), "", object)
-        filled = cells[is_filled].tolist()
-        source = table.source
-        declared = source.notation.decimal
-
-        expects_comma = (declared or source.conventions.get(name) or self.decimal) == ","
-        plain = None if expects_comma else read_plain_numbers(filled)
-        if plain is not None:
-            with_point[is_filled] = plain
-            if _has_fractions(plain):
-                source.conventions[name] = "."
-            return with_point[positions], NumberFormat(declared, has_thousands=declared is not None, unit="")
-
         if filled:
             with_point[is_filled], with_comma[is_filled], units[is_filled] = zip(*map(read_number, filled), strict=True)
         readings = Readings(table, name, positions, {".": with_point, ",": with_comma})
@@ -236,10 +241,12 @@ def read_number(cell: object) -> NumberCell:
     return NumberCell(value_under(_WITH_POINT, _POINT_DIGITS), value_under(_WITH_COMMA, _COMMA_DIGITS), unit)
 
 
-def read_plain_numbers(cells: list[str]) -> Array | None:
-    """The values of cells as programs write them, ten times as fast as `read_number`. None if some need that."""
+def read_plain_numbers(cells: list[Any]) -> Array | None:
+    """The values of cells as programs write them, far faster than `read_number`. None if some need that."""
     try:
-        text = "\n".join(cells)
+        if not _PLAIN_GAPS.isdisjoint(cells):
+            cells = ["nan" if cell in _PLAIN_GAPS else cell for cell in cells]
+        text = "\n".join(cells).replace("nan", "")
         if _PLAIN_CHARACTERS.fullmatch(text) and ("." not in text or _ONLY_DECIMAL_POINT.search(text)):
             return np.array(cells, float)
     except (TypeError, ValueError):
