@@ -3,7 +3,8 @@ import pytest
 
 import karush as ks
 from karush import flows, ops
-from karush.plugins.flows.tabular.rows import hold_out
+from karush.plugins.flows.tabular import hold_out
+from karush.toolkit.data import Dataset
 
 
 def test_weights_do_not_put_a_row_on_both_sides_of_the_split():
@@ -21,7 +22,7 @@ def test_weights_do_not_put_a_row_on_both_sides_of_the_split():
 @pytest.mark.parametrize(("levels", "shared"), [(3, True), (10**6, False)])
 def test_equal_rows_are_split_only_in_a_coarse_table(levels, shared):
     x = np.repeat(np.random.default_rng(0).integers(levels, size=(200, 3)), 4, 0).astype(float)
-    kept, held = (set(map(tuple, rows["x"])) for rows in hold_out({"x": x, "weights": np.ones(800)}, 0.2))
+    kept, held = (set(map(tuple, part.x)) for part in hold_out(Dataset(x).check(), 0.2))
     assert held <= kept if shared else (len(held), held & kept) == (40, set())
 
 

@@ -20,6 +20,8 @@ from numba.core import caching, compiler, serialize
 
 from karush.toolkit.jit.fingerprint import fingerprint
 
+__all__ = ["MAX_CACHE_BYTES", "cache_folder", "compile_with_cache"]
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MAX_CACHE_BYTES = 256 * 2**20

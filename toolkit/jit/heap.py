@@ -4,6 +4,8 @@ from functools import cache
 
 import numpy as np
 
+__all__ = ["keep_the_heap"]
+
 
 @cache
 def keep_the_heap() -> None:

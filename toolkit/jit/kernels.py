@@ -19,6 +19,8 @@ from karush.toolkit.jit.cache import Function, compile_with_cache
 from karush.toolkit.jit.llvm import CACHE_LINE
 from karush.toolkit.jit.threads import map_blocks
 
+__all__ = ["allocate", "allocate_aligned", "as_kernel_array", "inlined", "inner", "kernel", "run_on_all_cores"]
+
 _OPERATIONS_WORTH_A_THREAD = 2_000_000
 _BYTES_WORTH_ALIGNING = 100_000
 _OPTIONS = {"no_cfunc_wrapper": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}, "_nrt": False}

@@ -11,6 +11,8 @@ from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+__all__ = ["map_blocks", "single_threaded_blas"]
+
 Block = TypeVar("Block")
 Result = TypeVar("Result")
 

@@ -36,6 +36,19 @@ from karush.toolkit.jit.llvm import (
     shuffle,
 )
 
+__all__ = [
+    "empty_packed",
+    "full_like",
+    "load",
+    "pack",
+    "reduce_sum",
+    "store",
+    "transpose_square",
+    "unpack",
+    "vector_inlined",
+    "vector_kernel",
+]
+
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "arcp"}}
 
 

@@ -33,6 +33,21 @@ from karush.toolkit.jit.llvm import (
     shuffle,
 )
 
+__all__ = [
+    "WIDE",
+    "WIDTH",
+    "absolute",
+    "greater",
+    "greatest",
+    "load",
+    "load_wide",
+    "multiply_add",
+    "store",
+    "total",
+    "totals",
+    "zeros",
+]
+
 WIDTH = 4
 """Entries in a vector from `load`: one AVX2 register."""
 WIDE = 16

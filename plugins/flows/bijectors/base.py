@@ -3,11 +3,12 @@
 from abc import abstractmethod
 
 from karush.core import ops
-from karush.core.arrays import Tensor
+from karush.core.arrays import Array, Tensor
 from karush.core.errors import check_count
 from karush.core.flow import Flow
+from karush.core.module import Module
 from karush.plugins.flows.kernels.fused import FusedLayer
-from karush.toolkit.data.inputs import table
+from karush.toolkit.data import as_matrix
 
 MAX_FEATURES = 4096
 
@@ -55,6 +56,14 @@ class Bijector(Flow):
         return self._map_rows(z, context, inverse=True)
 
     def _map_rows(self, x: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        x = table(x, self.features, finite=False)
+        x = as_matrix(x, self.features, finite=False)
         columns, log_det = self.map_columns(ops.matrix_transpose(x), context, inverse)
         return ops.matrix_transpose(columns), log_det
+
+
+def set_buffer(module: Module, name: str, value: Array) -> None:
+    """Assign in place once the variable exists, so that layers and traces that hold it see the change."""
+    if module.backend:
+        module.load_state({name: value})
+    else:
+        module.add_buffer(name, value)

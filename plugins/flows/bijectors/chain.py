@@ -13,7 +13,7 @@ from karush.plugins.flows.bijectors.base import Bijector
 from karush.plugins.flows.bijectors.layers import SplineCoupling, move_columns
 from karush.plugins.flows.bijectors.linear import LULinear, lu_matrices
 from karush.plugins.flows.kernels.fused import FusedLayer, LayerKind, run_fused, split_weights
-from karush.toolkit.data.inputs import in_blocks
+from karush.toolkit.data import map_in_blocks
 
 
 class Chain(Bijector):
@@ -73,7 +73,7 @@ class Chain(Bijector):
         for position, layer in enumerate(self.layers):
             if not any(later.needs_preparation for later in self.layers[position:]):
                 break
-            x = in_blocks(layer.prepare(x, context).to_latent, x, context)[0]
+            x = map_in_blocks(layer.prepare(x, context).to_latent, x, context)[0]
         return self
 
 

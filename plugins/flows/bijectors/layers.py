@@ -20,7 +20,7 @@ from karush.plugins.flows.bijectors import affine, spline
 from karush.plugins.flows.bijectors.base import Bijector
 from karush.plugins.flows.bijectors.conditioner import Conditioner, ConditionerFactory, make_conditioner
 from karush.plugins.flows.kernels.fused import FusedLayer, LayerKind
-from karush.toolkit.data.inputs import table
+from karush.toolkit.data import as_matrix
 
 
 def move_columns(
@@ -56,7 +56,7 @@ class _ConditionedLayer(Bijector):
             return ops.zeros((0, ops.shape(columns)[1]), columns)
         if context is None:
             raise InputError(f"This flow needs a context of the shape (rows, {self.context}).")
-        context = table(context, self.context, name="context", finite=False)
+        context = as_matrix(context, self.context, name="context", finite=False)
         return ops.matrix_transpose(ops.asarray(context, columns))
 
     def _move(self, columns: Tensor, given: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError
+from karush.core.module import check_layer
 from karush.plugins.flows.bijectors.base import Bijector
 from karush.plugins.flows.kernels.fused import FusedLayer, LayerKind
 
@@ -56,6 +57,7 @@ class LULinear(Bijector):
     def __init__(self, features: int, order: Sequence[int] | None = None) -> None:
         super().__init__(features)
         self.order = _check_order(features, range(features) if order is None else order)
+        check_layer(features, features)
         rows = list(self.order)
         below_diagonal = np.tri(features, k=-1)
         identity = np.eye(features)

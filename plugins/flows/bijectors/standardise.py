@@ -7,9 +7,8 @@ import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.core.module import Module
-from karush.plugins.flows.bijectors.base import Bijector
-from karush.toolkit.data.inputs import host, table
+from karush.plugins.flows.bijectors.base import Bijector, set_buffer
+from karush.toolkit.data import as_matrix, to_float64
 
 _QUANTILES = 512
 _WIDEST = 4.0
@@ -28,7 +27,7 @@ class Standardise(Bijector):
 
     def prepare(self, x: Array, context: Array | None = None) -> Self:
         """NaN marks a cell to leave out."""
-        columns = host(table(x, self.features, finite=False)).T
+        columns = to_float64(as_matrix(x, self.features, finite=False)).T
         statistics = np.array([_fit(column[~np.isnan(column)]) for column in columns])
         set_buffer(self, "statistics", statistics.T[:, :, None])
         return self
@@ -57,14 +56,6 @@ class Standardise(Bijector):
     def _log_slopes(self, log_cosh: Tensor) -> Tensor:
         _, width, _, spread = ops.unstack(self.read("statistics", log_cosh))
         return -ops.log(width * spread) - log_cosh
-
-
-def set_buffer(module: Module, name: str, value: Array) -> None:
-    """Assign in place once the variable exists, so that layers and traces that hold it see the change."""
-    if module.backend:
-        module.load_state({name: value})
-    else:
-        module.add_buffer(name, value)
 
 
 def _asinh(x: Tensor) -> tuple[Tensor, Tensor]:

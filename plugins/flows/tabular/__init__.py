@@ -1,1 +1,19 @@
-"""A density model for tables with numeric and discrete columns."""
+"""`SplineFlow`, the density model for tables, and the parts of its fit that a model built on it needs."""
+
+from karush.plugins.flows.tabular.calibration import Calibration, outliers
+from karush.plugins.flows.tabular.fitting import Likelihood, ParameterPlacement, hold_out, train
+from karush.plugins.flows.tabular.spline_flow import SplineFlow, check_sample_size
+from karush.plugins.flows.tabular.table_model import LatentRows, TableModel
+
+__all__ = [
+    "Calibration",
+    "LatentRows",
+    "Likelihood",
+    "ParameterPlacement",
+    "SplineFlow",
+    "TableModel",
+    "check_sample_size",
+    "hold_out",
+    "outliers",
+    "train",
+]

@@ -9,7 +9,8 @@ import numpy as np
 
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
-from karush.toolkit.data.inputs import host
+from karush.core.storage import Record
+from karush.toolkit.data import Dataset, to_float64
 
 
 @attrs.frozen(eq=False)
@@ -24,10 +25,14 @@ class Calibration:
     weights: Array
 
     @classmethod
-    def of(cls, scores: Array, weights: Array) -> Self:
+    def of(cls, scores: Array, dataset: Dataset) -> Self:
+        weights = np.asarray(dataset.total_weights)
         order = np.argsort(scores)
         order = order[weights[order] > 0]
         return cls(scores[order], weights[order] / weights[order].mean())
+
+    def to_record(self) -> Record:
+        return attrs.asdict(self)
 
     def p_values(self, scores: Array) -> Array:
         below = np.r_[0, np.cumsum(self.weights)][np.searchsorted(self.scores, scores, side="right")]
@@ -46,7 +51,7 @@ def outliers(calibration: Calibration | None, log_prob: Callable[[Array], Array]
             f"A false-alarm rate of {rate} needs {int(np.ceil(1 / rate)) - 1} held-out rows, and there are "
             f"{len(calibration.scores)}. Give more as validation=, or to calibrate."
         )
-    values = host(x)
+    values = to_float64(x)
     broken: Array = ~np.isfinite(values).all(1)
     with np.errstate(all="ignore"):
         scores = log_prob(np.where(broken[:, None], 0, values))

@@ -9,8 +9,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_choice, unknown
-from karush.toolkit.data.inputs import Names, column_label
-from karush.toolkit.data.sampling import MAX_LEVELS
+from karush.toolkit.data import MAX_LEVELS, Names, column_label
 
 DISCRETE = ("binary", "categorical", "constant")
 INFLATED = ("zero_inflated", "inflated")
@@ -21,7 +20,7 @@ _FEW_LEVELS = 8
 
 
 @attrs.frozen
-class Column:
+class ColumnSpec:
     """A discrete or rounded column has `levels`. A value stands for a cell of the width `step` around it.
 
     Samples lie from `low` to `high`, and may have to be `whole`. An inflated column often holds its `spike`.
@@ -118,14 +117,14 @@ def declared_kinds(
     return {positions.get(column, column): kind for column, kind in (columns or {}).items()}
 
 
-class Layout:
+class TableLayout:
     """Splits a table, given as columns of shape (features, n).
 
     The numeric part goes through the flow. The discrete part has a group of one-hot levels for each discrete
     column, then a group (elsewhere, at the spike) for each inflated one.
     """
 
-    def __init__(self, columns: list[Column]) -> None:
+    def __init__(self, columns: list[ColumnSpec]) -> None:
         self.columns = columns
         self.discrete = np.flatnonzero([column.kind in DISCRETE for column in columns])
         self.numeric = np.flatnonzero([column.kind not in DISCRETE for column in columns])
@@ -145,7 +144,7 @@ class Layout:
 
     @classmethod
     def describe(cls, x: Array, kinds: Mapping[int, str], names: Names) -> Self:
-        return cls([Column.describe(each, kinds.get(at), column_label(at, names)) for at, each in enumerate(x.T)])
+        return cls([ColumnSpec.describe(each, kinds.get(at), column_label(at, names)) for at, each in enumerate(x.T)])
 
     @property
     def needs_noise(self) -> bool:
@@ -158,14 +157,17 @@ class Layout:
     def numeric_part(self, columns: Tensor) -> Tensor:
         return ops.take(columns, self.numeric) if len(self.discrete) else columns
 
-    def at_spike(self, numeric: Tensor) -> Tensor:
+    def at_spike(self, columns: Tensor) -> Tensor:
+        return self._at(self.numeric_part(columns))
+
+    def _at(self, numeric: Tensor) -> Tensor:
         """Which cells of the numeric part hold their column's spike."""
         return ops.logical_and(_equal(numeric, self._spikes), self.inflated)
 
-    def one_hot(self, columns: Tensor, flag_zeros: bool = True) -> Tensor:
+    def one_hot(self, columns: Tensor, flag_spikes: bool = True) -> Tensor:
         """The shape is (n, levels). A value that the training rows did not hold has no level set."""
         spiked = _equal(ops.take(columns, self._flagged), self._spikes[self.inflated[:, 0]])
-        flags = ops.asarray(spiked, columns) * float(flag_zeros)
+        flags = ops.asarray(spiked, columns) * float(flag_spikes)
         values = ops.take(ops.concat([ops.take(columns, self.discrete), flags]), self._group)
         found = abs(values - ops.asarray(self._levels, values)) <= ops.asarray(self._tolerance, values)
         return ops.matrix_transpose(ops.asarray(found, columns))
@@ -182,12 +184,12 @@ class Layout:
         values = np.broadcast_to(self._levels.T, one_hot.shape)[one_hot > 0].reshape(len(one_hot), len(self.sizes))
         if self.is_bound:
             rounded = np.where(self.whole, np.round(numeric.T), numeric.T)
-            numeric = np.where(self.at_spike(rounded), rounded + np.sign(numeric.T - rounded), rounded).T
+            numeric = np.where(self._at(rounded), rounded + np.sign(numeric.T - rounded), rounded).T
         rows = numeric
         if len(self.discrete):
             rows = np.empty((len(one_hot), len(self.columns)))
             rows[:, self.numeric], rows[:, self.discrete] = numeric, values[:, : len(self.discrete)]
-        for place in (place for place in self.numeric if self.columns[place] != Column()):
+        for place in (place for place in self.numeric if self.columns[place] != ColumnSpec()):
             rows[:, place] = self.columns[place].valid(rows[:, place])
         spikes = self._spikes[self.inflated]
         rows[:, self._flagged] = np.where(values[:, len(self.discrete) :], spikes, rows[:, self._flagged])

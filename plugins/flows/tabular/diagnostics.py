@@ -1,15 +1,17 @@
 """Checks on a fitted flow or DIGLM. Each is a record of plain numbers, whose `plot` gives one small figure."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol
 
 import attrs
 import numpy as np
 
-from karush.core.arrays import Array
+from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_choice, check_count
+from karush.core.glm import GLM
 from karush.core.solver import History
-from karush.plugins.glm import generic
-from karush.toolkit.data import inputs
+from karush.plugins.flows.tabular.spline_flow import SplineFlow
+from karush.toolkit.data import Dataset, check_aligned, check_labels, is_unlabelled, to_float64
+from karush.toolkit.families import randomised_ranks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,7 +23,28 @@ _SERIES = {
     "feature_nll": "Feature negative log-likelihood",
     "accuracy": "Accuracy",
 }
-_BINS = 40
+_HISTOGRAM_BINS = 40
+_HISTOGRAM_RANGE = (0.005, 0.995)
+"""The quantiles between which a histogram is drawn."""
+_REJECTED_SHARES = np.arange(19) / 20
+
+
+class HasFlow(Protocol):
+    """A model whose features come from a `SplineFlow`, as a DIGLM's do."""
+
+    @property
+    def flow(self) -> SplineFlow: ...
+
+
+class HybridModel(Protocol):
+    """A model of both p(y | x) and p(x), as a DIGLM is. Calling it gives the linear predictor."""
+
+    @property
+    def family(self) -> GLM: ...
+
+    def __call__(self, x: Tensor, *, offset: Tensor) -> Tensor: ...
+
+    def log_prob(self, x: Tensor) -> Tensor: ...
 
 
 @attrs.frozen(eq=False)
@@ -38,7 +61,8 @@ class Marginal:
     samples: Array
 
     def plot(self) -> "Figure":
-        figure, axes = _panel(f"Kolmogorov-Smirnov distance {self.distance:.3f}", self.name, "Share of rows")
+        """The two histograms."""
+        figure, axes = _make_axes(f"Kolmogorov-Smirnov distance {self.distance:.3f}", self.name, "Share of rows")
         axes.stairs(self.data, self.edges, fill=True, alpha=0.4, label="Data")
         axes.stairs(self.samples, self.edges, linewidth=1.5, label="Samples")
         axes.legend(frameon=False)
@@ -49,7 +73,7 @@ class Marginal:
 class Reliability:
     """What the model `predicted` beside what was `observed`, and their mean absolute gap, `error`.
 
-    For classes, these are chances, in bins of about equal numbers of rows. Otherwise they are the levels of
+    For classes, these are probabilities, in bins of about equal numbers of rows. Otherwise they are the levels of
     prediction intervals, and the shares of labels inside.
     """
 
@@ -59,8 +83,9 @@ class Reliability:
     error: float
 
     def plot(self) -> "Figure":
-        across = "Predicted chance" if self.of_classes else "Level of the prediction interval"
-        figure, axes = _panel(f"Calibration error {self.error:.3f}", across, "Observed share")
+        """The reliability diagram."""
+        x_label = "Predicted probability" if self.of_classes else "Level of the prediction interval"
+        figure, axes = _make_axes(f"Calibration error {self.error:.3f}", x_label, "Observed share")
         axes.plot((0, 1), (0, 1), color="0.6", linestyle="--")
         axes.plot(self.predicted, self.observed, marker="o")
         return figure
@@ -75,15 +100,22 @@ class Rejection:
     score: Array
 
     def plot(self) -> "Figure":
-        figure, axes = _panel("Abstaining on rows of low density", "Share of rows rejected", self.metric.capitalize())
+        """The score against the share rejected."""
+        title = "Abstaining on rows of low density"
+        figure, axes = _make_axes(title, "Share of rows rejected", self.metric.capitalize())
         axes.plot(self.rejected, self.score, marker="o", markersize=3)
         return figure
 
 
 def plot_training(history: History, series: str = "objective") -> "Figure":
-    """One series of a fit's history, measured on its held-out rows if it had any."""
+    """One series of a fit's history, measured on its held-out rows if it had any.
+
+    Args:
+        history: A fitted model's `history`.
+        series: "objective", or for a DIGLM also "label_nll", "feature_nll" or "accuracy".
+    """
     check_choice("series", series, [name for name in _SERIES if name in history])
-    figure, axes = _panel("Training", "Step", _SERIES[series])
+    figure, axes = _make_axes("Training", "Step", _SERIES[series])
     axes.plot(history["step"], history[series], label="Validation")
     if series == "objective":
         axes.plot(history["step"], history["batch_objective"], color="0.6", label="Training batches")
@@ -91,80 +123,129 @@ def plot_training(history: History, series: str = "objective") -> "Figure":
     return figure
 
 
-def marginals(model: Any, x: Any, *, weights: Any = None, samples: int = 20_000, seed: int = 0) -> list[Marginal]:
-    """Compare each column of `x` with samples from a `SplineFlow` or a DIGLM."""
-    flow = getattr(model, "flow", model)
+def marginals(
+    model: SplineFlow | HasFlow, x: Tensor, *, weights: Tensor = None, samples: int = 20_000, seed: int = 0
+) -> list[Marginal]:
+    """Compare each column of the data with that of samples.
+
+    Args:
+        model: A `SplineFlow` or a DIGLM.
+        x: The data, (n, features).
+        weights: The rows' weights or counts, (n,).
+        samples: How many rows to draw.
+        seed: Fixes the draw.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import flows
+        >>> x = np.random.default_rng(0).normal(size=(500, 1))
+        >>> flow = flows.SplineFlow(1, layers=1).prepare(x)
+        >>> [each.distance < 0.1 for each in flows.diagnostics.marginals(flow, x, samples=1000)]
+        [True]
+    """
+    flow = model if isinstance(model, SplineFlow) else model.flow
     check_count("samples", samples)
-    data = inputs.host(inputs.table(x, flow.features, flow.names))
-    weights, drawn = inputs.row_weights(weights, len(data)), flow.sample(samples, seed=seed)
+    dataset = flow.check_dataset(Dataset(x, weights=weights))
+    drawn = flow.sample(samples, seed=seed)
     names = flow.names or [f"Column {column}" for column in range(flow.features)]
-    return [_marginal(*each, weights) for each in zip(names, data.T, drawn.T, strict=True)]
+    columns = zip(names, np.asarray(dataset.x).T, drawn.T, strict=True)
+    return [_compare_column(*column, np.asarray(dataset.total_weights)) for column in columns]
 
 
-def reliability(model: Any, x: Any, y: Any, *, offset: Any = None, weights: Any = None, bins: int = 10) -> Reliability:
-    """How well a DIGLM knows its own uncertainty. With several classes, the chance is that of the likeliest."""
+def reliability(
+    model: HybridModel, x: Tensor, y: Tensor, *, offset: Tensor = None, weights: Tensor = None, bins: int = 10
+) -> Reliability:
+    """How well a DIGLM is calibrated. With several classes, the probability is that of the likeliest.
+
+    Args:
+        model: A fitted DIGLM.
+        x: The features, (n, features).
+        y: The labels, (n,). Unlabelled rows are left out.
+        offset: As in the fit, (n,).
+        weights: The rows' weights or counts, (n,).
+        bins: How many bins of probabilities, or levels of intervals.
+    """
     check_count("bins", bins)
-    eta, y, weights, _ = _labelled(model, x, y, offset, weights)
-    if not hasattr(model.family, "most_likely"):
+    eta, y, weights, _ = _score_labelled_rows(model, x, y, offset, weights)
+    decisions = model.family.most_likely(eta)
+    if decisions is None:
         levels = np.arange(1, bins + 1) / (bins + 1)
-        below = generic.ranks(model.family, eta, y)
-        inside = np.array([np.average(np.abs(2 * below - 1) <= level, weights=weights) for level in levels])
-        return Reliability(False, levels, inside, float(np.abs(inside - levels).mean()))
-    chances = model.family.mean(eta)
-    chances, hits = (chances, y) if chances.ndim == 1 else (chances.max(1), model.family.most_likely(eta) == y)
-    edges = np.quantile(chances, np.arange(1, bins) / bins, weights=weights, method="inverted_cdf")
-    which = np.unique(np.searchsorted(edges, chances), return_inverse=True)[1]
-    totals = np.bincount(which, weights)
-    predicted, observed = (np.bincount(which, weights * each) / totals for each in (chances, hits))
+        least_level = np.abs(2 * randomised_ranks(model.family, eta, y) - 1)
+        coverage = np.array([np.average(least_level <= level, weights=weights) for level in levels])
+        return Reliability(False, levels, coverage, float(np.abs(coverage - levels).mean()))
+    probabilities = model.family.mean(eta)
+    outcomes = y
+    if probabilities.ndim == 2:
+        probabilities = probabilities.max(1)
+        outcomes = decisions == y
+    edges = np.quantile(probabilities, np.arange(1, bins) / bins, weights=weights, method="inverted_cdf")
+    bin_of_row = np.unique(np.searchsorted(edges, probabilities), return_inverse=True)[1]
+    totals = np.bincount(bin_of_row, weights)
+    predicted = np.bincount(bin_of_row, weights * probabilities) / totals
+    observed = np.bincount(bin_of_row, weights * outcomes) / totals
     return Reliability(True, predicted, observed, float(np.average(np.abs(observed - predicted), weights=totals)))
 
 
-def rejection(model: Any, x: Any, y: Any, *, offset: Any = None, weights: Any = None) -> Rejection:
-    """Whether a DIGLM's mistakes lie where its density is low: accuracy for classes, or else mean absolute error."""
-    eta, y, weights, used = _labelled(model, x, y, offset, weights)
-    classes = hasattr(model.family, "most_likely")
-    scores = model.family.most_likely(eta) == y if classes else np.abs(model.family.mean(eta) - y)
-    order = np.argsort(-inputs.host(model.log_prob(x))[used])
-    kept, rejected = np.cumsum(weights[order]), np.arange(19) / 20
-    last = np.searchsorted(kept, (1 - rejected) * kept[-1] * (1 - 1e-12))
-    score = np.cumsum((weights * scores)[order])[last] / kept[last]
-    return Rejection("accuracy" if classes else "mean absolute error", rejected, score)
+def rejection(model: HybridModel, x: Tensor, y: Tensor, *, offset: Tensor = None, weights: Tensor = None) -> Rejection:
+    """Whether a DIGLM's mistakes lie where its density is low: accuracy for classes, or else mean absolute error.
+
+    The arguments are those of `reliability`.
+    """
+    eta, y, weights, is_used = _score_labelled_rows(model, x, y, offset, weights)
+    decisions = model.family.most_likely(eta)
+    scores = np.abs(model.family.mean(eta) - y) if decisions is None else decisions == y
+    densest_first = np.argsort(-to_float64(model.log_prob(x))[is_used])
+    kept_weight = np.cumsum(weights[densest_first])
+    # The factor keeps rounding from reaching past the last row.
+    last_kept = np.searchsorted(kept_weight, (1 - _REJECTED_SHARES) * kept_weight[-1] * (1 - 1e-12))
+    mean_scores = np.cumsum((weights * scores)[densest_first])[last_kept] / kept_weight[last_kept]
+    return Rejection("mean absolute error" if decisions is None else "accuracy", _REJECTED_SHARES.copy(), mean_scores)
 
 
-def _labelled(model: Any, x: Any, y: Any, offset: Any, weights: Any) -> tuple[Array, Array, Array, Array]:
-    eta = inputs.host(model(x, offset=offset))
-    y = inputs.host(inputs.labels(y, len(eta), model.family, unlabelled=True))
-    weights = inputs.row_weights(weights, len(eta))
-    used = (weights > 0) & ~inputs.is_unlabelled(y)
-    if y.ndim > 1 or not used.any():
-        raise InputError(f"A diagnostic needs one column of labels, but got {used.sum()} in the shape {y.shape}.")
-    return eta[used], y[used], weights[used], used
+def _score_labelled_rows(
+    model: HybridModel, x: Tensor, y: Tensor, offset: Tensor, weights: Tensor
+) -> tuple[Array, Array, Array, Array]:
+    """The linear predictor, label and weight of each row that has the last two, and a mask of those rows."""
+    check_aligned(x=x, y=y, offset=offset, weights=weights)
+    eta = to_float64(model(x, offset=offset))
+    y = to_float64(check_labels(y, len(eta), model.family, unlabelled=True))
+    weights = np.asarray(Dataset(y, weights=weights).check(features="gaps").total_weights)
+    is_used = (weights > 0) & ~is_unlabelled(y)
+    if y.ndim > 1 or not is_used.any():
+        raise InputError(f"A diagnostic needs one column of labels, but got {is_used.sum()} in the shape {y.shape}.")
+    return eta[is_used], y[is_used], weights[is_used], is_used
 
 
-def _marginal(name: str, data: Array, drawn: Array, weights: Array) -> Marginal:
-    shares = np.r_[weights / weights.sum(), np.full(len(drawn), -1 / len(drawn))]
-    values, which = np.unique(np.r_[data, drawn], return_inverse=True)
-    distance = float(np.abs(np.cumsum(np.bincount(which, shares))).max())
-    low, high = np.quantile(data, (0.005, 0.995), method="inverted_cdf")
-    if len(values) <= 2 * _BINS or low == high:
+def _compare_column(name: str, data: Array, drawn: Array, weights: Array) -> Marginal:
+    shares = weights / weights.sum()
+    value_of_row = np.unique(np.r_[data, drawn], return_inverse=True)[1]
+    differences = np.bincount(value_of_row, np.r_[shares, np.full(len(drawn), -1 / len(drawn))])
+    distance = float(np.abs(np.cumsum(differences)).max())
+    edges = _histogram_edges(drawn)
+    data_shares = np.histogram(data, edges, weights=shares)[0]
+    return Marginal(name, distance, edges, data_shares, np.histogram(drawn, edges)[0] / len(drawn))
+
+
+def _histogram_edges(drawn: Array) -> Array:
+    """They come from the samples alone, so that a chart's axis gives away no row of the data."""
+    values = np.unique(drawn)
+    low, high = np.quantile(drawn, _HISTOGRAM_RANGE, method="inverted_cdf")
+    if len(values) <= 2 * _HISTOGRAM_BINS or low == high:
         half_gap = np.diff(values).min() / 2 if len(values) > 1 else 0.5
-        edges = np.r_[values[0] - half_gap, (values[1:] + values[:-1]) / 2, values[-1] + half_gap]
-    elif (values % 1).any():
-        edges = np.linspace(low, high, _BINS + 1)
-    else:
-        width = np.ceil((high - low) / _BINS)
-        edges = np.arange(low - 0.5, high + width, width)
-    heights = np.histogram(data, edges, weights=shares[: len(data)])[0], np.histogram(drawn, edges)[0] / len(drawn)
-    return Marginal(name, distance, edges, *heights)
+        return np.asarray(np.r_[values[0] - half_gap, (values[1:] + values[:-1]) / 2, values[-1] + half_gap])
+    if (values % 1).any():
+        return np.asarray(np.linspace(low, high, _HISTOGRAM_BINS + 1))
+    width = np.ceil((high - low) / _HISTOGRAM_BINS)
+    return np.arange(low - 0.5, high + width, width)
 
 
-def _panel(title: str, across: str, up: str) -> tuple["Figure", "Axes"]:
+def _make_axes(title: str, x_label: str, y_label: str) -> tuple["Figure", "Axes"]:
     from matplotlib.figure import Figure
 
     figure = Figure((4.6, 3), layout="constrained")
     axes = figure.add_subplot()
     axes.set_title(title, fontsize=11)
-    axes.set_xlabel(across, parse_math=False)
-    axes.set_ylabel(up)
+    axes.set_xlabel(x_label, parse_math=False)
+    axes.set_ylabel(y_label)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes

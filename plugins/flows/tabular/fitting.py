@@ -1,8 +1,10 @@
-"""Maximum likelihood as a `Problem`, and the fit that flows and DIGLMs share."""
+"""Maximum likelihood as a `Problem`, and the training with early stopping that flows and DIGLMs share."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Self
+from numbers import Real
+from typing import Self
 
 import attrs
 import numpy as np
@@ -11,28 +13,38 @@ from karush.core import ops, registry
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.dispatch import get_backend
-from karush.core.errors import check_count, check_positive
+from karush.core.errors import InputError, check_count, check_positive
 from karush.core.module import Module
 from karush.core.optimizer import Optimizer
 from karush.core.problem import Batch, Evaluation, Measurement, Problem
-from karush.core.solver import History, Progress, Run, Training
-from karush.plugins.flows.tabular.rows import Rows, select
+from karush.core.solver import Callback, History, Progress, Run, Training
+from karush.core.storage import FilePath
 from karush.plugins.flows.tabular.table_model import TableModel
-from karush.toolkit.data.inputs import BLOCK_ROWS
-from karush.toolkit.training.batches import host_values, placed
-from karush.toolkit.training.feed import Feed
-from karush.toolkit.training.schedules import Cosine
-from karush.toolkit.training.snapshots import restore
-from karush.toolkit.training.workers import across_workers, all_reduce, current_workers
+from karush.toolkit.data import CACHE_BLOCK_ROWS, Dataset, Values
+from karush.toolkit.training import (
+    Cosine,
+    across_workers,
+    all_reduce,
+    current_workers,
+    host_values,
+    measurement_batch,
+    place_columns,
+    restore,
+)
 
 OPTIMIZER = Optimizer("adam", 0.01, Cosine(warmup=0.1), clip_norm=0.5)
 _SNAPSHOTS = 30
-_USUAL_FAN_IN = 64
 _PATIENCE = 12
+"""Snapshots after the best one, before a fit may stop."""
+_AVERAGING_RADII = (0, 1, 2, 4)
+"""How many snapshots on each side of the best one are tried in an average."""
+_USUAL_FAN_IN = 64
+_MIN_ROWS_TO_SPLIT = 20
+_MIN_ROWS_FOR_LARGE_BATCHES = 8192
 
 
 @attrs.frozen(eq=False)
-class Placement:
+class ParameterPlacement:
     """Where a model's new parameters go: beside those that it has, or else where the data and arguments say."""
 
     like: Tensor
@@ -46,148 +58,186 @@ class Placement:
     ) -> Self:
         check_count("seed", seed, least=0)
         chosen = get_backend(model, x, backend=backend)
-        made = model.build(x, backend=chosen, dtype=dtype, seed=seed).parameters() if model.backend else []
-        return cls(made[0] if made else x, chosen, dtype, seed)
+        existing = model.build(x, backend=chosen, dtype=dtype, seed=seed).parameters() if model.backend else []
+        return cls(existing[0] if existing else x, chosen, dtype, seed)
 
     def build(self, model: Module) -> None:
         model.build(self.like, backend=self.backend, dtype=self.dtype, seed=self.seed)
 
 
 class Likelihood(Problem):
-    """The mean of -log p(x) over weighted rows. The variables are those of `owner`, which holds `model`.
+    """The weighted mean of -log p(x), plus `penalty` times the negative log of a prior over the number of rows.
 
-    They descend that plus `penalty` times the negative log of a prior, divided by the number of rows.
+    Snapshots are judged without the prior. The variables are those of `owner`, which holds `model`.
     """
 
-    def __init__(self, owner: Module, model: TableModel, rows: Rows, penalty: float) -> None:
+    def __init__(self, owner: Module, model: TableModel, dataset: Dataset, penalty: float) -> None:
         check_positive("penalty", penalty, or_zero=True)
-        self.variables, self.model = owner.parameters(), model
-        self.penalty = penalty / len(rows["x"])
-        self.penalised = network_weights(model.body)
+        self.owner = owner
+        self.model = model
+        self.variables = owner.parameters()
+        self.row_count = dataset.row_count
+        self.penalty = penalty / self.row_count
+        self.penalised = model.body.weight_matrices() if model.body else []
         self.dtype = ops.dtype(self.variables[0])
-        self.data = self.tensors(rows)
+        self.data = self.place(dataset)
+        self.description = f"penalty={float(penalty)!r}"
 
-    def tensors(self, rows: Rows) -> Batch:
-        scaled = {**rows, "weights": rows["weights"] / rows["weights"].mean()}
+    def place(self, dataset: Dataset) -> Batch:
+        """The columns of `dataset` in float64, where the variables are."""
+        weights = dataset.total_weights
+        columns = {
+            "x": dataset.x,
+            "context": dataset.context,
+            "y": dataset.y,
+            "offset": dataset.offset,
+            "weights": weights / weights.mean(),
+        }
         like = ops.asarray(0, self.variables[0], "float64")
-        return placed({name: (column, like) for name, column in scaled.items()})
+        return place_columns({name: (column, like) for name, column in columns.items() if column is not None})
 
     def terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         """Each row's "objective". Any other term goes into the history, as a mean over the rows where it is not NaN."""
-        return {"objective": -self.model.encode(batch["x"], batch.get("context"), batch["noise"], self.dtype).log_prob}
+        latent = self.model.encode(batch["x"], batch.get("context"), batch["noise"], self.dtype)
+        return {"objective": -latent.log_prob}
 
     def prior(self) -> Tensor:
-        """The squares of the networks' weights, each scaled by the number of inputs that its unit adds up."""
+        """The squares of the networks' weights, each scaled by the fan-in of its layer."""
         if not self.penalised:
             return 0.0
-        flat = ops.concat([ops.reshape(weight, (-1,)) for weight in self.penalised])
-        return ops.sum(ops.square(flat) * ops.asarray(self._fan_ins, flat))
+        flat = ops.concat([ops.reshape(matrix, (-1,)) for matrix in self.penalised])
+        return ops.sum(ops.square(flat) * ops.asarray(self._relative_fan_ins, flat))
 
-    @cached_property
-    def _fan_ins(self) -> Array:
-        shapes = [tuple(weight.shape) for weight in self.penalised]
-        return np.repeat([shape[-1] / _USUAL_FAN_IN for shape in shapes], list(map(math.prod, shapes)))
+    def step_components(self) -> Sequence[object] | None:
+        return [self.owner]
 
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
-        def objective(*columns: Tensor) -> Tensor:
-            share = {**batch, **dict(zip(self.data, columns, strict=False)), "noise": _transposed(columns[-1])}
+        # Workers share out rows along the first axis, which for the noise is the second.
+        def row_losses(*columns: Tensor) -> Tensor:
+            *data_columns, noise_by_row = columns
+            share = {**batch, **dict(zip(self.data, data_columns, strict=True)), "noise": _transpose(noise_by_row)}
             return self.terms(share, training=True)["objective"]
 
-        noise = _transposed(self.model.noise(batch["x"], batch["seed"]))
-        losses = across_workers(objective, *(batch[name] for name in self.data), noise)
+        noise = self.model.noise(batch["x"], batch["seed"])
+        losses = across_workers(row_losses, *(batch[name] for name in self.data), _transpose(noise))
         loss = ops.asarray(ops.mean(losses * ops.asarray(batch["weights"], losses)), self.variables[0])
         return Evaluation(
-            ops.stop_gradient(loss),
-            ops.zeros((0,), loss),
-            lambda weights: weights[0] * (loss + self.penalty * self.prior()),
+            objective=ops.stop_gradient(loss),
+            violations=ops.zeros((0,), loss),
+            loss=lambda weights: weights[0] * (loss + self.penalty * self.prior()),
         )
 
     def measure(self, data: Batch) -> Measurement:
         """In blocks on the host, which bounds the memory and spares a second compilation."""
-        rows, team = {name: host_values(data[name]) for name in self.data}, current_workers()
-        starts = range(0, len(rows["x"]), BLOCK_ROWS)
-        # A worker with no block of its own learns the terms' names from one row.
-        parts = [slice(at, at + BLOCK_ROWS) for at in starts[team.rank :: team.size]]
-        sums = [self._sums({**data, **select(rows, part)}) for part in parts or [slice(1)]]
-        totals, weights = all_reduce(np.sum([[*each.values()] for each in sums], 0) * bool(parts)).T
+        columns = {name: host_values(data[name]) for name in self.data}
+
+        def sums_over(rows: slice) -> dict[str, tuple[float, float]]:
+            return self._sums({**data, **{name: column[rows] for name, column in columns.items()}})
+
+        team = current_workers()
+        starts = range(0, len(columns["x"]), CACHE_BLOCK_ROWS)[team.rank :: team.size]
+        sums = [sums_over(slice(start, start + CACHE_BLOCK_ROWS)) for start in starts]
+        if not sums:
+            # A worker with no block of its own still needs the terms' names.
+            sums = [dict.fromkeys(sums_over(slice(1)), (0.0, 0.0))]
+        totals, weights = all_reduce(np.sum([list(block.values()) for block in sums], 0)).T
         means = dict(zip(sums[0], (totals / np.where(weights > 0, weights, np.nan)).tolist(), strict=True))
         return Measurement(means.pop("objective"), metrics=means)
 
     def _sums(self, block: Batch) -> dict[str, tuple[float, float]]:
         """Each term's weighted sum, and the weight of the rows that have it."""
-        terms, sums = self.terms({**block, "noise": self.model.noise(block["x"])}, training=False), {}
-        for name, values in terms.items():
-            known = ~np.isnan(values) | (name == "objective")
-            sums[name] = float(values[known] @ block["weights"][known]), float(block["weights"][known].sum())
+        sums = {}
+        for name, values in self.terms({**block, "noise": self.model.noise(block["x"])}, training=False).items():
+            is_counted = ~np.isnan(values) | (name == "objective")
+            weights = block["weights"][is_counted]
+            sums[name] = float(values[is_counted] @ weights), float(weights.sum())
         return sums
 
+    @cached_property
+    def _relative_fan_ins(self) -> Array:
+        shapes = [tuple(matrix.shape) for matrix in self.penalised]
+        return np.repeat([shape[-1] / _USUAL_FAN_IN for shape in shapes], list(map(math.prod, shapes)))
 
-def _transposed(noise: Tensor) -> Tensor:
-    return None if noise is None else ops.matrix_transpose(noise)
 
+def hold_out(dataset: Dataset, share: object, eligible: Values = None) -> tuple[Dataset, Dataset | None]:
+    """The training rows, and a `share` of the `eligible` ones for validation.
 
-def network_weights(module: Module | None) -> list[Tensor]:
-    variables = module.variables() if module else {}
-    return [each for name, each in variables.items() if "weight" in name.rpartition(".")[2] and len(each.shape) == 2]
+    The default is a fifth up to 500 rows, and beyond that a tenth up to 10,000. The choice does not depend on the
+    seed, so a fit that goes on from an earlier one holds out the same rows.
+    """
+    rows = int(dataset.row_count if eligible is None else dataset.filter(eligible).row_count)
+    if share is None:
+        size = min(max(rows // 10, min(rows // 5, 500)), 10_000) if rows >= _MIN_ROWS_TO_SPLIT else 0
+    elif isinstance(share, Real) and 0 <= float(share) < 1:
+        size = min(round(float(share) * rows), rows - 1)
+    else:
+        raise InputError(f"validation must be held-out rows, or a share from 0 to below 1, but got {share!r}.")
+    return dataset.hold_out(size, eligible)
 
 
 def train(
     problem: Likelihood,
-    held: Rows | None,
+    held_out: Dataset | None,
     *,
+    seed: int,
     steps: int | None,
     batch_size: int | None,
     optimizer: object,
-    callback: Any,
-    **settings: Any,
+    callback: Callback | Sequence[Callback] | None,
+    checkpoint: FilePath | None,
 ) -> History:
-    """Solve `problem`, and leave its variables at their best on the `held` rows. `settings` go to `Training`."""
-    rows = problem.data["x"].shape[0]
-    callbacks = callback if isinstance(callback, list | tuple) else [callback]
+    """Solve `problem`, and leave its variables at their best on the `held_out` rows."""
+    callbacks = list(callback) if isinstance(callback, Sequence) else [callback]
+    if steps is None:
+        # More rows bear more training before they are overfitted.
+        steps = int(np.clip(10 * problem.row_count**0.5, 60, 10_000))
+        if held_out is not None:
+            callbacks.append(_EarlyStopping())
+    if batch_size is None:
+        batch_size = 512 if problem.row_count >= _MIN_ROWS_FOR_LARGE_BATCHES else 256
     training = Training(
-        steps=_default_steps(rows) if steps is None else steps,
-        batch_size=(512 if rows >= 8192 else 256) if batch_size is None else batch_size,
+        steps=steps,
+        batch_size=batch_size,
         optimizer=OPTIMIZER.overridden_by(optimizer),
+        seed=seed,
         snapshots=_SNAPSHOTS,
-        validation=None if held is None else problem.tensors(held),
-        callback=[*callbacks, _Patience() if steps is None and held is not None else None],
-        **settings,
+        validation=None if held_out is None else problem.place(held_out),
+        callback=[each for each in callbacks if each is not None],
+        checkpoint=checkpoint,
     )
     run: Run = registry.create("solver", "gradient").solve(problem, training)
-    _restore_best(problem, run, Feed(problem, training).judged())
+    _restore_best(problem, run, measurement_batch(problem, training))
     return run.history
 
 
-def _default_steps(rows: int) -> int:
-    """More rows bear more training before they are overfitted."""
-    return int(np.clip(10 * rows**0.5, 60, 10_000))
-
-
-def _restore_best(problem: Problem, run: Run, judged: Batch) -> None:
-    """Early stopping, among the best snapshot and averages around it.
+def _restore_best(problem: Problem, run: Run, validation: Batch) -> None:
+    """Restore the best snapshot, or an average around it if that is better.
 
     Where a fit overfits before its learning rate has fallen, an average takes out the noise that is left
     (Izmailov, Podoprikhin, Garipov, Vetrov and Wilson, "Averaging weights leads to wider optima", 2018).
     """
     selector = registry.create("selector", "best")
     best = int(selector.select(run.candidates).argmax())
-    windows = [run.snapshots[max(best - reach, 0) : best + reach + 1] for reach in (0, 1, 2, 4)]
+    windows = [run.snapshots[max(best - radius, 0) : best + radius + 1] for radius in _AVERAGING_RADII]
     averages = [[np.mean(values, 0) for values in zip(*window, strict=True)] for window in windows]
     measurements = []
     for average in averages:
         restore(problem, average)
-        measurements.append(problem.measure(judged))
+        measurements.append(problem.measure(validation))
     restore(problem, averages[selector.select(problem.candidates(measurements)).argmax()])
 
 
-class _Patience:
-    """Stops a fit whose held-out objective has risen while its training goes on."""
+class _EarlyStopping:
+    """Stops a fit whose held-out objective is long past its best, and still rising."""
 
     def __init__(self) -> None:
         self._objectives: list[float] = []
 
     def __call__(self, progress: Progress) -> bool:
         self._objectives.append(progress.measurement.objective)
-        best = int(np.argmin(self._objectives))
-        since = self._objectives[best:]
-        return len(since) > _PATIENCE and min(since[-3:]) > float(np.median(since[:-3]))
+        since_best = self._objectives[int(np.argmin(self._objectives)) :]
+        return len(since_best) > _PATIENCE and min(since_best[-3:]) > float(np.median(since_best[:-3]))
+
+
+def _transpose(noise: Tensor) -> Tensor:
+    return None if noise is None else ops.matrix_transpose(noise)

@@ -1,8 +1,7 @@
-"""A density model for tables."""
+"""`SplineFlow`: the public methods of the density model for tables, which check their input and call a `TableModel`."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import zip_longest
 from numbers import Real
 from typing import Any, Self
 
@@ -12,31 +11,33 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
-from karush.core.errors import InputError, check_count
+from karush.core.errors import InputError, check_count, unknown
 from karush.core.flow import Flow
 from karush.core.solver import Callback, History
 from karush.core.storage import FilePath, Record, Saveable
+from karush.plugins.flows.bijectors.base import MAX_FEATURES
 from karush.plugins.flows.bijectors.chain import Chain
 from karush.plugins.flows.bijectors.conditioner import ConditionerFactory
 from karush.plugins.flows.tabular.architecture import Architecture
 from karush.plugins.flows.tabular.calibration import Calibration, outliers
-from karush.plugins.flows.tabular.columns import Column, Layout, declared_kinds
-from karush.plugins.flows.tabular.fitting import Likelihood, Placement, train
-from karush.plugins.flows.tabular.rows import Rows, canonical, counted, given, hold_out, without_copies
+from karush.plugins.flows.tabular.columns import ColumnSpec, TableLayout, declared_kinds
+from karush.plugins.flows.tabular.fitting import Likelihood, ParameterPlacement, hold_out, train
 from karush.plugins.flows.tabular.table_model import TableModel
-from karush.toolkit.data.inputs import Names, host, names_of, row_weights, table
-from karush.toolkit.data.lazy import is_large, is_lazy
-from karush.toolkit.data.sampling import representative
-from karush.toolkit.data.spool import viewed
-from karush.toolkit.training.workers import alone, distributed_fit
+from karush.toolkit.data import Dataset, Names, as_matrix, column_names, map_lazily, select_columns, to_float64
+from karush.toolkit.training import distributed_fit, gather_dataset
 
-MAX_FEATURES = 4096
+MAX_SAMPLE_CELLS = 10**9
+"""8 GB of samples. More is taken for a mistake."""
+_FIELDS = ("x", "context", "weights", "counts")
+_ROWS_PER_COLUMN_FOR_MORE_BINS = 5000
 
 
 class SplineFlow(Flow, Saveable):
-    """Standardises a table of shape (n, features), and maps it to a standard normal through `layers` bijectors.
+    """A normalizing flow for a table of continuous, integer and categorical columns.
 
-    From Durkan, Bekasov, Murray and Papamakarios, "Neural spline flows" (2019). Densities are in the data's units.
+    p(x) = p(discrete columns) N(z; 0, I) |det dz/dx|, where z is what `layers` bijectors make of the standardised
+    numeric columns, given the discrete ones. From Durkan, Bekasov, Murray and Papamakarios, "Neural spline flows"
+    (2019). Densities are in the data's units.
 
     Args:
         features: The number of columns.
@@ -52,6 +53,15 @@ class SplineFlow(Flow, Saveable):
         masks: For each coupling in turn, which numeric columns it keeps. By default the columns are shuffled.
         split: How many columns each coupling keeps, or what share of them. The default is half.
         conditioner: A registered model's name, or a function of `inputs`, `outputs` and `hidden`.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import flows
+        >>> random = np.random.default_rng(0)
+        >>> x = np.c_[random.normal(50, 10, 200), random.integers(2, size=200)]
+        >>> flow = flows.SplineFlow(2, layers=1, hidden=(8,)).fit(x, steps=10)
+        >>> flow.kinds, flow.log_prob(x).shape, flow.sample(5).shape
+        (('continuous', 'binary'), (200,), (5, 2))
     """
 
     def __init__(
@@ -75,17 +85,27 @@ class SplineFlow(Flow, Saveable):
             raise InputError(f"names must have {features} entries, but has {len(names)}.")
         if not isinstance(hidden, list | tuple):
             raise InputError(f"hidden must be a tuple of widths, such as (64, 64), but got {hidden!r}.")
-        self.features, self.columns, self.context = features, columns, context
+        self.features = features
+        self.columns = columns
+        self.context = context
         self.names = self._declared_names = None if names is None else tuple(names)
-        self._default_bins, bins = bins is None, 8 if bins is None else bins
-        chain = Chain(layers) if isinstance(layers, Sequence) else layers
-        masks = None if masks is None else [list(mask) for mask in masks]
-        self._architecture = Architecture(chain, bins, tuple(hidden), layer, linear, context, masks, split, conditioner)
+        self._has_default_bins = bins is None
+        self._architecture = Architecture(
+            layers=Chain(layers) if isinstance(layers, Sequence) else layers,
+            bins=8 if bins is None else bins,
+            hidden=tuple(hidden),
+            layer=layer,
+            linear=linear,
+            context=context,
+            masks=None if masks is None else [list(mask) for mask in masks],
+            split=split,
+            conditioner=conditioner,
+        )
         self.model: TableModel | None = None
         self.history: History = {}
         self.calibration: Calibration | None = None
         if set(declared_kinds(columns, features, names, lenient=True).values()) <= {"continuous"}:
-            self._use(Layout([Column()] * features))
+            self._use_layout(TableLayout([ColumnSpec()] * features))
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -103,57 +123,45 @@ class SplineFlow(Flow, Saveable):
         return z, log_det
 
     def from_latent(self, z: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
+        """x and log |det dx/dz|."""
         x, log_det = self.ready(z).map_rows(partial(TableModel.transform, inverse=True), *self.checked(z, context))
         return x, log_det
 
     def log_prob(self, x: Tensor, context: Tensor = None) -> Tensor:
-        """log p(x) for each row. See `log_prob_is_bound`."""
+        """log p(x | context), (n,), for rows of the shape (n, features). See `log_prob_is_bound`."""
         x, context = self.checked(x, context)
         return self.ready(x).map_rows(lambda model, *block: [model.log_prob(*block)], x, context)[0]
 
     def sample(self, rows: int, *, context: Array | None = None, seed: int | None = None) -> Array:
-        """New rows, in float64. `context` has one row for each, or one for all."""
-        check_count("rows", rows, least=0)
+        """New rows, (rows, features) in float64. `context` has one row for each, or one for all."""
+        check_sample_size(rows, self.features)
         model = self.ready()
-        like = np.zeros((rows, 0), ops.dtype(self.parameters()[0]))
-        wanted = self._context(None if context is None else host(context), like)
-        return model.sample(like if wanted is None else wanted, np.random.default_rng(seed))
+        no_context = np.zeros((rows, 0), ops.dtype(self.parameters()[0]))
+        context = self._check_context(None if context is None else to_float64(context), no_context)
+        return model.sample(no_context if context is None else context, np.random.default_rng(seed))
 
     def is_outlier(self, x: Tensor, false_alarm_rate: float = 0.05, *, context: Tensor = None) -> Array:
         """Which rows have a density that only this share of held-out rows fell to. A NaN or infinite cell counts."""
-        log_prob = partial(self.log_prob, context=None if context is None else host(context))
-        return outliers(self.calibration, log_prob, table(x, self.features, self.names, finite=False), false_alarm_rate)
+        log_prob = partial(self.log_prob, context=None if context is None else to_float64(context))
+        x = as_matrix(x, self.features, self.names, finite=False)
+        return outliers(self.calibration, log_prob, x, false_alarm_rate)
 
-    def calibrate(self, x: Tensor, *, context: Tensor = None, weights: Tensor = None) -> Self:
+    def calibrate(self, x: Tensor, *, context: Tensor = None, weights: Tensor = None, counts: Tensor = None) -> Self:
         """Set the thresholds of `is_outlier` from rows that the flow was not trained on. `fit` does this itself."""
-        rows = self._rows(x, context, weights)
-        self.calibration = Calibration.of(self.log_prob(rows["x"], rows.get("context")), rows["weights"])
+        dataset = self.check_dataset(Dataset(x, context=context, weights=weights, counts=counts).read(_FIELDS))
+        self.calibration = Calibration.of(self.log_prob(dataset.x, dataset.context), dataset)
         return self
 
-    def prepare(self, x: Array, context: Array | None = None, *, place: Placement | None = None) -> Self:
+    def prepare(self, x: Array, context: Array | None = None, *, place: ParameterPlacement | None = None) -> Self:
         """Take the columns' kinds, levels and scales from `x`, and then make the parameters that are missing.
 
-        Parameters whose shapes no longer fit are made anew.
+        Parameters whose shapes do not fit these columns are made anew.
         """
-        place = place or Placement.of(self, x)
-        if names_of(x):
-            self.adopt_names(x)
-        with alone():
-            rows = self._rows(**given(x=x, context=context, weights=None))
-        return self.prepare_checked(rows, place)
-
-    def prepare_checked(self, rows: Rows, place: Placement) -> Self:
-        """`prepare`, for the rows of a fit, which have been checked already."""
-        kinds = declared_kinds(self.columns, self.features, self.names)
-        if self._default_bins and not self.backend and len(rows["x"]) >= 5000 * self.features:
-            self._architecture, self.model = attrs.evolve(self._architecture, bins=16), None
-        kept_as = viewed if is_large(rows["x"]) else np.asarray
-        shown = representative(*(kept_as(rows[name]) for name in ("x", "context") if name in rows))
-        model = self._use(Layout.describe(without_copies(shown[0]), kinds, self.names))
-        place.build(self)
-        model.prepare(shown[0], shown[1] if self.context else None)
-        self.calibration = None
-        return self
+        place = place or ParameterPlacement.of(self, x)
+        dataset = Dataset(x, context=context).read(_FIELDS)
+        if column_names(dataset.x):
+            self.adopt_names(dataset.x)
+        return self.prepare_checked(self.check_dataset(dataset).drop_weightless(), place)
 
     def fit(
         self,
@@ -161,12 +169,13 @@ class SplineFlow(Flow, Saveable):
         *,
         context: Tensor = None,
         weights: Tensor = None,
+        counts: Tensor = None,
         penalty: float = 1.0,
         seed: int = 0,
         steps: int | None = None,
         batch_size: int | None = None,
         optimizer: object = None,
-        validation: Any = None,
+        validation: object = None,
         callback: Callback | Sequence[Callback] | None = None,
         backend: str | Backend | None = None,
         dtype: str | None = None,
@@ -174,25 +183,32 @@ class SplineFlow(Flow, Saveable):
     ) -> Self:
         """Maximise the likelihood, and keep the snapshot that is best on held-out rows.
 
-        `x` may be memory-mapped, or a stream of batches such as (x, context).
-        `validation` is the share of rows to hold out, or the rows themselves: x, or (x, context).
-        `penalty` is the strength of a prior that keeps a fit on few rows smooth.
         A second fit goes on from the parameters that the first one left.
+
+        Args:
+            x: Shape (n, features). It may be memory-mapped, or a stream of batches such as (x, context).
+            context: Shape (n, context).
+            weights: How much each row matters, (n,).
+            counts: How many rows each line stands for, (n,).
+            penalty: The strength of a prior that keeps a fit on few rows smooth.
+            seed: Fixes the initial parameters, the batches and the noise.
+            steps: By default 10 sqrt(rows), from 60 to 10,000, or fewer if the held-out loss keeps rising.
+            batch_size: By default 256, or 512 from 8,192 rows.
+            optimizer: A `karush.Optimizer` or the framework's own. The default is Adam with a cosine schedule.
+            validation: The share of rows to hold out, or the rows themselves: x, or (x, context).
+            callback: Called at each snapshot. A true result stops the fit.
+            backend: The framework, if neither `x` nor the parameters settle it.
+            dtype: The precision of new parameters.
+            checkpoint: A file from which an interrupted fit resumes.
         """
         with distributed_fit(self, x, backend):
-            data = given(x=x, context=context, weights=weights)
-            self.adopt_names(x := data["x"])
-            rows, held = canonical(self._rows(**data)), None
-            if validation is None or isinstance(validation, Real):
-                rows, held = hold_out(rows, validation)
-            else:
-                parts = validation if isinstance(validation, tuple) else (validation,)
-                held = self._rows(**given(**dict(zip_longest(data, parts))))
-            self.prepare_checked(rows, Placement.of(self, x, backend, dtype, seed))
-            problem = Likelihood(self, self.ready(), rows, penalty)
+            given = gather_dataset(Dataset(x, context=context, weights=weights, counts=counts), _FIELDS)
+            self.adopt_names(given.x)
+            dataset, held_out = self._split(self.check_dataset(given).drop_weightless().canonical(), validation)
+            self.prepare_checked(dataset, ParameterPlacement.of(self, given.x, backend, dtype, seed))
             self.history = train(
-                problem,
-                held,
+                Likelihood(self, self.ready(), dataset, penalty),
+                held_out,
                 seed=seed,
                 steps=steps,
                 batch_size=batch_size,
@@ -200,11 +216,45 @@ class SplineFlow(Flow, Saveable):
                 callback=callback,
                 checkpoint=checkpoint,
             )
-            return self.calibrate(**held) if held else self
+            if held_out is not None:
+                self.calibration = Calibration.of(self.log_prob(held_out.x, held_out.context), held_out)
+            return self
+
+    def prepare_checked(self, dataset: Dataset, place: ParameterPlacement) -> Self:
+        """`prepare`, for a data set from `check_dataset`."""
+        kinds = declared_kinds(self.columns, self.features, self.names)
+        has_many_rows = dataset.row_count >= _ROWS_PER_COLUMN_FOR_MORE_BINS * self.features
+        if self._has_default_bins and has_many_rows and not self.backend:
+            self._use_bins(16)
+        rows = dataset.replace(y=None).representative()
+        distinct_rows = rows.replace(context=None, offset=None).distinct()
+        model = self._use_layout(TableLayout.describe(distinct_rows.x, kinds, self.names))
+        place.build(self)
+        model.prepare(rows.x, rows.context)
+        self.calibration = None
+        return self
+
+    def check_dataset(self, dataset: Dataset) -> Dataset:
+        """`dataset.check()`, with this flow's columns and context in float64."""
+        given_names = column_names(dataset.x)
+        if self.names and given_names and len(given_names) != self.features:
+            for name in self.names:
+                if name not in given_names:
+                    raise unknown("column", name, given_names)
+            dataset = dataset.replace(x=select_columns(dataset.x, self.names))
+        if self.context > 1 and len(np.shape(dataset.context)) == 1:
+            dataset = dataset.replace(context=to_float64(dataset.context)[None])
+        dataset = dataset.check(names=self.names or ())
+        x = to_float64(as_matrix(dataset.x, self.features, finite=False))
+        if not len(dataset):
+            raise InputError("x has no rows.")
+        if not dataset.total_weights.any():
+            raise InputError("At least one row needs a weight above 0.")
+        return dataset.replace(x=x, context=self._check_context(dataset.context, x))
 
     def adopt_names(self, x: object) -> None:
         """Take the column names of a training table, unless some were given."""
-        names = names_of(x)
+        names = column_names(x)
         self.names = self._declared_names or (names if names and len(names) == self.features else None)
 
     def ready(self, like: Tensor = None) -> TableModel:
@@ -217,53 +267,98 @@ class SplineFlow(Flow, Saveable):
 
     def checked(self, x: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
         """`x` and its context as finite tables of the right widths."""
-        x = table(x, self.features, self.names)
-        return x, self._context(context, x)
+        x = as_matrix(x, self.features, self.names)
+        return x, self._check_context(context, x)
+
+    def extra_state(self) -> Record:
+        if self.model is None:
+            return {}
+        return {"names": self.names, "bins": self._architecture.bins, **self._fitted_record(self.model)}
+
+    def load_extra_state(self, record: Record) -> None:
+        place = ParameterPlacement.of(self, None) if self.backend else None
+        self.names = record["names"]
+        self._use_bins(record["bins"])
+        self._load_fitted_record(record)
+        if place:
+            place.build(self)
 
     def to_record(self) -> Record:
         options = {"features": self.features, "columns": self.columns, "names": self.names}
         return {
             "options": options | attrs.asdict(self._architecture, recurse=False),
-            "layout": [attrs.asdict(column) for column in self.ready().layout.columns],
+            **self._fitted_record(self.ready()),
             "dtype": ops.dtype(self.parameters()[0]),
             "state": self.state(),
             "history": self.history,
-            "calibration": self.calibration and attrs.asdict(self.calibration),
         }
 
     @classmethod
-    def from_record(cls, record: Record, architecture: Any = None) -> Self:
+    def from_record(cls, record: Record, architecture: object = None) -> Self:
         flow = cls(**record["options"])
-        flow._use(Layout([Column(**column) for column in record["layout"]]))
+        flow._load_fitted_record(record)
         flow.history = record["history"]
-        flow.calibration = record["calibration"] and Calibration(**record["calibration"])
         return flow.build(dtype=record["dtype"]).load_state(record["state"])
 
-    def _use(self, layout: Layout) -> TableModel:
+    def _fitted_record(self, model: TableModel) -> Record:
+        return {
+            "layout": [attrs.asdict(column) for column in model.layout.columns],
+            "calibration": self.calibration and self.calibration.to_record(),
+        }
+
+    def _load_fitted_record(self, record: Record) -> None:
+        if len(record["layout"]) != self.features:
+            raise InputError(f"The flow has {self.features} columns, but the saved one {len(record['layout'])}.")
+        self._use_layout(TableLayout([ColumnSpec(**column) for column in record["layout"]]))
+        self.calibration = record["calibration"] and Calibration(**record["calibration"])
+
+    def _use_bins(self, bins: int) -> None:
+        if bins != self._architecture.bins:
+            self._architecture = attrs.evolve(self._architecture, bins=bins)
+            self.model = None
+
+    def _use_layout(self, layout: TableLayout) -> TableModel:
+        """Keep the parameters if their shapes suit the layout, and else make a new model."""
         old = self.model
-        if old and (len(old.layout.numeric), old.layout.sizes) == (len(layout.numeric), layout.sizes):
+        if old and len(old.layout.numeric) == len(layout.numeric) and old.layout.sizes == layout.sizes:
             old.layout = layout
             return old
         self.model = self._architecture.model_for(layout)
         return self.model
 
-    def _rows(self, x: Tensor, context: Tensor = None, weights: Tensor = None) -> Rows:
-        x, context = self.checked(x, context)
-        return counted({"x": x, "context": context, "weights": row_weights(weights, x.shape[0])})
+    def _split(self, dataset: Dataset, validation: object) -> tuple[Dataset, Dataset | None]:
+        if validation is None or isinstance(validation, Real):
+            return hold_out(dataset, validation)
+        parts = validation if isinstance(validation, tuple) else (validation,)
+        if not 1 <= len(parts) <= len(_FIELDS):
+            raise InputError(f"validation must be a share, x or (x, context), but has {len(parts)} parts.")
+        held_out = gather_dataset(Dataset(**dict(zip(_FIELDS, parts, strict=False))), _FIELDS)
+        return dataset, self.check_dataset(held_out).drop_weightless()
 
-    def _context(self, context: Tensor, x: Tensor) -> Tensor:
+    def _check_context(self, context: Tensor, x: Tensor) -> Tensor:
+        """The context in the dtype of `x`, with a row for each of its rows."""
         if (context is None) != (self.context == 0):
             raise InputError(f"The flow has context={self.context}, but was given {'none' if self.context else 'one'}.")
         if context is None:
             return None
-        if len(np.shape(context)) == 1 and self.context > 1:
+        if self.context > 1 and len(np.shape(context)) == 1:
             context = ops.expand_dims(context, 0)
-        context = table(context, self.context, name="context")
+        context = as_matrix(context, self.context, name="context")
         if context.shape[0] not in (1, None, x.shape[0]):
             raise InputError(f"context must have 1 row or {x.shape[0]}, but has {context.shape[0]}.")
-        if is_lazy(context):
+        like = x[:0]
+        context = map_lazily(lambda block: ops.asarray(block, like), context)
+        if context.shape[0] not in (1, None):
             return context
-        return ops.broadcast_to(
-            ops.asarray(context, x[:0] if is_lazy(x) else x),
-            (ops.shape(x)[0] if ops.is_tensor(x) else len(x), self.context),
+        rows = ops.shape(x)[0] if ops.is_tensor(x) else len(x)
+        return ops.broadcast_to(context, (rows, self.context))
+
+
+def check_sample_size(rows: int, features: int) -> None:
+    """Refuse a sample that could not be held in memory, before any of it is drawn."""
+    check_count("rows", rows, least=0)
+    if int(rows) * features > MAX_SAMPLE_CELLS:
+        raise InputError(
+            f"A sample of {rows:,} rows is above the limit of {MAX_SAMPLE_CELLS:,} cells. Draw it in parts, each with "
+            "a seed of its own."
         )
