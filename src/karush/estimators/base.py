@@ -263,7 +263,7 @@ class TableClassifier(ClassifierMixin, TableEstimator):  # type: ignore[misc]
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, counts: Any = None) -> float:
         """The share of the labelled rows that `predict` gets right."""
         predicted = self.predict(X)
-        rows = self._label(self._table(X), X, y, sample_weight, counts)
+        rows = self._label(as_table(X), X, y, sample_weight, counts)
         labels, positions = distinct_values(rows.labels, "y", self.classes_.tolist())
         masses = np.where(np.equal(labels, np.array(None))[positions], 0, rows.table.row_masses())
         is_right = labels.astype(object)[positions] == predicted.astype(object)

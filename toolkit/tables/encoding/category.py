@@ -31,7 +31,13 @@ _MIN_IDENTIFIERS = 10
 
 @attrs.frozen(eq=False)
 class Category:
-    """What the encoder keeps of a column of categories. They match in any letter case or spacing, and a gap is ""."""
+    """What the encoder keeps of a column of categories. They match in any letter case or spacing, and a gap is "".
+
+    Example:
+        >>> towns = Category("town", ["Rom", "Ulm"])
+        >>> towns.read(Table.of({"town": np.array(["ULM", "Oslo"], object)})).tolist()
+        [1, 2]
+    """
 
     name: str
     levels: list[str]

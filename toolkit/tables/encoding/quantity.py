@@ -31,7 +31,14 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 @attrs.frozen(eq=False)
 class Quantity:
-    """What the encoder keeps of a column of numbers, or of dates as days since 1970."""
+    """What the encoder keeps of a column of numbers, or of dates as days since 1970.
+
+    Example:
+        >>> table = Table.of({"age": np.array([20.0, 40.0, np.nan])})
+        >>> age = Quantity.fit("age", "number", table["age"], table, bins=0, min_rows=1)
+        >>> age.mean, age.scale, age.has_missing
+        (30.0, 10.0, True)
+    """
 
     name: str
     kind: str

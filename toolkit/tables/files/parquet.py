@@ -22,6 +22,12 @@ _READ_BUFFER_BYTES = 2**18
 
 
 def is_parquet(path: Path) -> bool:
+    """Whether the name is that of a Parquet file.
+
+    Example:
+        >>> is_parquet(Path("rows.PQ"))
+        True
+    """
     return path.suffix.lower() in (".parquet", ".pq")
 
 

@@ -107,7 +107,7 @@ def _sheet_rows(workbook: fastexcel.ExcelReader, sheet: str) -> list[list[Any]]:
 def _load_columns(
     workbook: fastexcel.ExcelReader, sheet: str, dtype: Literal["string", "float", "boolean"], rows: int | None = None
 ) -> Iterator[list[Any]]:
-    batch = workbook.load_sheet(sheet, header_row=None, skip_rows=0, n_rows=rows, dtypes=dtype, eager=True)
+    batch = workbook.load_sheet(sheet, header_row=None, skip_rows=0, n_rows=rows, dtypes=dtype).to_arrow()
     return (column.to_pylist() for column in batch.columns)
 
 

@@ -29,7 +29,12 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def is_table(path: Path) -> bool:
-    """Whether `write_chunks` can write a file of this name."""
+    """Whether `write_chunks` can write a file of this name.
+
+    Example:
+        >>> is_table(Path("out.csv.gz")), is_table(Path("model.karush"))
+        (True, False)
+    """
     return is_parquet(path) or bool(_TEXT_TABLE_NAME.search(path.name.lower()))
 
 

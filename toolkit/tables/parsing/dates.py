@@ -42,7 +42,7 @@ _IN_EITHER_ORDER = (
     re.compile(r"(\d\d)[-.](\d\d)[-.](\d\d)"),
 )
 _BEFORE_CLOCK = re.compile(r"(?:,? +|(?<=\d)[Tt])(?=\d\d?:\d\d)")
-_ADVICE = "Say which comes first: date_order 'day' or 'month'."
+_ADVICE = "Say which comes first: date_order 'day' or 'month'. In a data frame, convert the column to dates."
 
 
 @attrs.frozen

@@ -38,7 +38,7 @@ _COMMA_DIGITS = str.maketrans(",", ".", ".' ")
 _PLAIN_CHARACTERS = re.compile(r"[-+0-9.eE \n]*")
 _PLAIN_GAPS = frozenset([None, "", "?", "NA", "N/A", "NaN", "NULL", "null"])
 _ONLY_DECIMAL_POINT = re.compile(r"\.(?!\d{3}(?!\d))\d|(?<!\d)0\.\d|\d{4}\.\d")
-_ADVICE = "Say which is the decimal mark: decimal '.' or ','."
+_ADVICE = "Say which is the decimal mark: decimal '.' or ','. In a data frame, convert the column to numbers."
 
 _MAX_UNIT_DRIFT = 10
 """Half way, on a log scale, to the factor of 100 or 60 that a wrong unit brings."""
