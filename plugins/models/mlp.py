@@ -93,6 +93,7 @@ class MLP(DifferentiableModel):
         return x
 
     def _add_layers(self, inputs: int) -> None:
+        check_layer(1, inputs)
         self.inputs = inputs
         if self.standardises:
             self.add_buffer("centre", np.zeros(inputs))

@@ -19,12 +19,20 @@ from karush.plugins.rates.compile.rows import Dataset, Reader, Rows, by_name, la
 from karush.plugins.rates.evaluate.certificate import Certificate, Sketch, certify, check_confidence
 from karush.plugins.rates.evaluate.verdict import Verdict, judge
 from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
+from karush.plugins.rates.postprocess.self_fitted_scorer import SelfFittedScorer
 from karush.plugins.rates.problem import RateProblem
-from karush.plugins.rates.scorers import NetworkScorer, Scorer
-from karush.plugins.rates.select.mixture import Mixture
+from karush.plugins.rates.scorer import Scorer
+from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
 from karush.plugins.rates.splits import Provenance
-from karush.toolkit.data.spool import positions
-from karush.toolkit.data.streams import is_stream
+from karush.plugins.rates.train.network_scorer import NetworkScorer
+from karush.toolkit.data import is_stream, true_positions
+
+_SCORERS: dict[str, type[Scorer]] = {
+    "network": NetworkScorer,
+    "thresholds": ThresholdScorer,
+    "self_fitted": SelfFittedScorer,
+}
+"""By the "kind" that each writes into its record."""
 
 
 @attrs.frozen(eq=False, slots=False, repr=False, kw_only=True)
@@ -41,7 +49,7 @@ class Classifier(Saveable):
     candidates: Candidates
     weights: Array
     """One for each candidate."""
-    _mixture: Mixture
+    _mixture: StochasticClassifier
     _provenance: Provenance
     _reselect: Callable[[str | CandidateSelector], "Classifier"] | None = None
 
@@ -64,7 +72,7 @@ class Classifier(Saveable):
     def members(self) -> list[tuple[float, Any]]:
         """The weight and a copy of the model for each snapshot in the mixture. For thresholds, a dict by group."""
         mixture = self._mixture
-        models = [mixture.scorer.model(member, alone=len(mixture.members) == 1) for member in mixture.members]
+        models = [mixture.scorer.model(member, is_only_member=len(mixture.members) == 1) for member in mixture.members]
         return list(zip(mixture.weights.tolist(), models, strict=True))
 
     @property
@@ -81,6 +89,11 @@ class Classifier(Saveable):
             raise InputError("This classifier shifts its model's scores. Use reselect('best').model.")
         return self.members[0][1]
 
+    @property
+    def scoring_model(self) -> Any:
+        """The model that was passed to `fit`, or for one that fits itself, its fitted copy."""
+        return self._mixture.scorer.scoring_model
+
     def predict(self, x: Any, *, groups: Any = None, key: Any = None) -> Tensor:
         """A label for each row. Identical rows get the same one, unless they have different keys."""
         labels = self.classes[self._mixture.decide(self._features(Dataset(x, groups=groups, key=key)))]
@@ -88,9 +101,9 @@ class Classifier(Saveable):
 
     def decision_probability(self, x: Any, *, groups: Any = None) -> Tensor:
         """The chance of a positive decision, (n,), or of each of more classes, (n, k). Not a class probability."""
-        chances = self._mixture.chances(self._features(Dataset(x, groups=groups)))
-        chances = chances[:, 1] if len(self.classes) == 2 else chances
-        return ops.asarray(chances, ops.floating(x)) if _is_tensor(x) else chances
+        probabilities = self._mixture.probabilities(self._features(Dataset(x, groups=groups)))
+        probabilities = probabilities[:, 1] if len(self.classes) == 2 else probabilities
+        return ops.asarray(probabilities, ops.floating(x)) if _is_tensor(x) else probabilities
 
     def evaluate(
         self,
@@ -190,7 +203,7 @@ class Classifier(Saveable):
             history=record["history"],
             candidates=Candidates(**record["candidates"]),
             weights=weights,
-            mixture=Mixture(scorer, members, weights[weights > 0], record["salt"]),
+            mixture=StochasticClassifier(scorer, members, weights[weights > 0], record["salt"]),
             provenance=Provenance(
                 provenance["groups"],
                 provenance["digest"],
@@ -227,7 +240,7 @@ class Classifier(Saveable):
     def _require_new(self, rows: Rows) -> None:
         for code, name in enumerate(rows.sources.values):
             place = "these rows" if name is None else f"the rows of the data set {name!r}"
-            self._provenance.sketch.require_new(rows.hashes[positions(rows.sources.codes == code)], place)
+            self._provenance.sketch.require_new(rows.hashes[true_positions(rows.sources.codes == code)], place)
 
     def _advice(self, verdict: Verdict) -> str:
         if self.certificate and not self.certificate.certified:
@@ -247,7 +260,7 @@ class Classifier(Saveable):
             "scorer": self._mixture.scorer.to_record(self.heaviest),
             "members": [list(member) for member in self._mixture.members],
             "weights": self.weights,
-            "salt": self._mixture.salt,
+            "salt": self._mixture.rotations,
             "verdict": attrs.asdict(self.verdict),
             "validation_verdict": self.validation_verdict and attrs.asdict(self.validation_verdict),
             "certificate": self.certificate and attrs.asdict(self.certificate),
@@ -271,7 +284,9 @@ class Classifier(Saveable):
         return self.problem.read(self._reader, data, datasets, self.columns, is_training)
 
 
-def verdict_on(problem: RateProblem, mixture: Mixture, program: Program, tables: Array | None = None) -> Verdict:
+def verdict_on(
+    problem: RateProblem, mixture: StochasticClassifier, program: Program, tables: Array | None = None
+) -> Verdict:
     tables = mixture.tables(program) if tables is None else tables
     sign = 1.0 if problem.maximize is None else -1.0
     return judge(program, tables, mixture.criteria(program), problem.goal, sign)
@@ -286,12 +301,7 @@ def _scorer(record: Record, labels: Any, values: list[Array], architecture: Any)
     if model is None and record["needs_model"]:
         raise InputError("it was fitted on a model of your own, so pass that model as architecture=.")
     classes = labels if isinstance(labels, np.ndarray) else label_array(labels)
-    if record["kind"] == "thresholds":
-        return ThresholdScorer(model, classes, record["columns"], record["groups"])
-    scorer = NetworkScorer.restored(model, record["example"], classes, values)
-    if record["model"] is None:
-        scorer.require_output(values, record["output"])
-    return scorer
+    return _SCORERS[record["kind"]].from_record(record, model, classes, values)
 
 
 def _rebuild(record: Record, backend: str | None) -> Classifier:

@@ -18,8 +18,8 @@ from karush.plugins.rates.compile.rows import Dataset, read_features
 from karush.plugins.rates.evaluate.text_table import table
 from karush.plugins.rates.fitting import fit
 from karush.plugins.rates.problem import RateProblem
-from karush.toolkit.data.streams import is_stream, spool
-from karush.toolkit.training.networks import current_values, holding
+from karush.toolkit.data import is_stream, read_stream
+from karush.toolkit.training import current_values, holding
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -85,7 +85,7 @@ def frontier(
         raise InputError(f"frontier does not take {min(refused)}=.")
     classifiers = []
     # Every fit needs the rows of a stream, which can be read only once.
-    options |= spool(x=x, y=y, **{name: options.get(name) for name in ("groups", "weights", "key")})
+    options |= read_stream(x=x, y=y, **{name: options.get(name) for name in ("groups", "weights", "key")})
     if is_stream(options.get("validation")):
         options["validation"] = Dataset(options["validation"]).pooled()
     options["datasets"] = {name: each.pooled() for name, each in (options.get("datasets") or {}).items()}

@@ -1,8 +1,7 @@
-"""Divides the rows given to a fit between training, validation and a certificate."""
+"""The rows of a fit: what the user gave, and its division between training, validation and a certificate."""
 
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
-from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -11,12 +10,15 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.plugins.rates.compile.grouping import KnownGroups
 from karush.plugins.rates.compile.program import Program
-from karush.plugins.rates.compile.rows import Dataset, Reader, Rows, by_name, feature_names
+from karush.plugins.rates.compile.rows import Dataset, Reader, Rows, by_name, feature_names, read_rows
 from karush.plugins.rates.evaluate.certificate import Sketch, check_confidence, require_counts
 from karush.plugins.rates.problem import RateProblem
-from karush.toolkit.data.streams import is_stream
+from karush.toolkit.data import is_stream
 
 CERTIFYING_SHARE = 0.4
+"""The share of the rows that `confidence=` keeps out of the fit."""
+_SPLIT_STREAM = 2
+"""With the seed, this keeps the split's random numbers apart from those of the batches."""
 
 
 @attrs.frozen(eq=False)
@@ -30,13 +32,17 @@ class Provenance:
     """The names of the columns of x, if it was a data frame."""
 
 
-@attrs.frozen(eq=False)
-class Parts:
-    """`checked` is the `given` rows without the `certifying` ones. `training` also lacks a validation share."""
+@attrs.frozen(eq=False, kw_only=True)
+class Splits:
+    """The problem, compiled for each part of the rows."""
 
+    problem: RateProblem
     given: Program
-    checked: Program
+    """All rows of x. The verdict counts these."""
+    fitting: Program
+    """Those that are not set aside for a certificate."""
     training: Program
+    """Those of `fitting` that are not validation rows."""
     validation: Program | None
     certifying: Rows | None
     provenance: Provenance
@@ -44,58 +50,79 @@ class Parts:
     @property
     def binding(self) -> list[Program]:
         """The rows on which the constraints must hold. The selector follows the last."""
-        return [self.checked, *([self.validation] if self.validation else [])]
+        return [self.fitting] if self.validation is None else [self.fitting, self.validation]
 
-    @classmethod
-    def of(
-        cls,
-        problem: RateProblem,
-        classes: Array,
-        data: Dataset,
-        datasets: Mapping[str, Dataset] | None,
-        validation: Any,
-        confidence: float | None,
-        seed: int,
-        reader: Reader,
-        columns: Collection[str] = (),
-    ) -> Self:
-        features = feature_names(data.x)
+
+@attrs.frozen(eq=False, kw_only=True)
+class FitData:
+    """The problem and its rows, as `rates.fit` documents them. A strategy chooses how they are read."""
+
+    problem: RateProblem
+    given: Dataset
+    classes: Array
+    datasets: Mapping[str, Dataset] | None
+    validation: object
+    confidence: float | None
+    seed: int
+
+    def read_features(self, data: Dataset, columns: Collection[str]) -> Rows:
+        """The `Reader` for a model that takes finite numbers."""
+        return read_rows(self.classes, data, columns)
+
+    def split(self, reader: Reader, columns: Collection[str] = ()) -> Splits:
+        """Read the rows with `reader`, and divide them. Every data set must have the group `columns`."""
+        problem = self.problem
+        features = feature_names(self.given.x)
         reader = by_name(reader, features)
-        checked = given = problem.program(problem.read(reader, data, datasets, columns), classes)
+        given = problem.program(problem.read(reader, self.given, self.datasets, columns), self.classes)
         given.require_rows("training rows")
 
-        def program(rows: Rows, place: str) -> Program:
-            made = problem.program(rows, classes, given.groups, admit=False)
-            made.require_rows(place)
-            return made
+        def compile_for(rows: Rows, description: str) -> Program:
+            program = problem.program(rows, self.classes, given.groups, admit=False)
+            program.require_rows(description)
+            return program
 
-        random, certifying, held_out = np.random.default_rng((seed, 2)), None, None
-        if confidence is not None:
-            check_confidence(confidence)
+        random = np.random.default_rng((self.seed, _SPLIT_STREAM))
+        fitting = given
+        certifying = None
+        if self.confidence is not None:
+            check_confidence(self.confidence)
             require_counts(given.rows)
             rest, certifying = given.rows.split(CERTIFYING_SHARE, random)
-            checked = program(rest, "rows that are not set aside for the certificate")
-        training = checked
-        if isinstance(validation, Real):
-            rest, held = checked.rows.split(_share(validation), random)
-            training, held_out = program(rest, "rows left for training"), program(held, "validation rows")
-        elif validation is not None:
-            held_out = program(
-                problem.read(reader, _dataset(validation).pooled(), datasets, columns, False), "validation rows"
-            )
-        seen = [given.rows, *([held_out.rows] if held_out and training is checked else [])]
-        digest = reader(data, ()).digest if problem.attached else ""
-        provenance = Provenance(given.groups, digest, Sketch.of(seen), features)
-        return cls(given, checked, training, held_out, certifying, provenance)
+            fitting = compile_for(rest, "rows that are not set aside for the certificate")
+
+        training = fitting
+        validation = None
+        seen = [given.rows]
+        if isinstance(self.validation, Real):
+            rest, held_out = fitting.rows.split(_validation_share(self.validation), random)
+            training = compile_for(rest, "rows left for training")
+            validation = compile_for(held_out, "validation rows")
+        elif self.validation is not None:
+            data = _validation_dataset(self.validation).pooled()
+            held_out = problem.read(reader, data, self.datasets, columns, use_attached=False)
+            validation = compile_for(held_out, "validation rows")
+            seen.append(held_out)
+
+        digest = reader(self.given, ()).digest if problem.attached else ""
+        return Splits(
+            problem=problem,
+            given=given,
+            fitting=fitting,
+            training=training,
+            validation=validation,
+            certifying=certifying,
+            provenance=Provenance(given.groups, digest, Sketch.of(seen), features),
+        )
 
 
-def _share(given: Real) -> float:
+def _validation_share(given: Real) -> float:
     if not 0 < float(given) < 1:
         raise InputError(f"validation as a share of the rows must be between 0 and 1, but got {given!r}.")
     return float(given)
 
 
-def _dataset(given: Any) -> Dataset:
+def _validation_dataset(given: object) -> Dataset:
     if is_stream(given):
         return Dataset(given)
     if isinstance(given, tuple | list) and 2 <= len(given) <= 4:

@@ -12,7 +12,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import karush as ks
 from karush.estimators import ConstrainedClassifier
-from karush.plugins.rates.scorers import NetworkScorer
+from karush.plugins.rates.train.network_scorer import NetworkScorer
 
 FRAME, FRESH = people(), people(6000, seed=1)
 X, Y = FRAME.drop(columns="hired"), FRAME["hired"]

@@ -9,7 +9,7 @@ from rate_data import QUICK, two_groups
 
 import karush as ks
 from karush import ops, rates
-from karush.plugins.rates.select.row_draws import TURNS, draw
+from karush.plugins.rates.select.row_draws import ROTATIONS, draw_members
 from karush.toolkit.data.hashing import row_hashes
 
 X, Y, GROUPS = two_groups()
@@ -64,8 +64,10 @@ def test_draws_follow_the_weights_under_any_turn():
     one_hot = (np.arange(2**14)[:, None] >> np.arange(14)) & 1
     hashes, weights = row_hashes(one_hot, np.zeros(len(one_hot), np.uint64)), np.array([0.1, 0.6, 0.3])
     assert len(set(hashes)) == len(hashes)
-    for turn in range(TURNS):
-        np.testing.assert_allclose(np.bincount(draw(hashes, turn, weights)) / len(hashes), weights, atol=0.015)
+    for rotation in range(ROTATIONS):
+        np.testing.assert_allclose(
+            np.bincount(draw_members(hashes, rotation, weights)) / len(hashes), weights, atol=0.015
+        )
 
 
 def test_the_verdict_holds_both_expected_and_drawn_rates(fitted):

@@ -92,7 +92,7 @@ def test_any_loss_can_be_the_objective(backend):
 
 
 def test_a_module_may_bring_its_own_loss_and_statistics(backend):
-    class Centred(ks.Module):
+    class Centred(ks.DifferentiableModel):
         def __init__(self):
             self.linear = ks.MLP(hidden=())
             self.add_buffer("centre", np.zeros(3))

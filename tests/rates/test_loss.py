@@ -6,9 +6,9 @@ from rate_data import two_groups
 
 import karush as ks
 from karush import ops, rates
-from karush.plugins.rates.train import costs
+from karush.plugins.rates.train import violations
 from karush.plugins.rates.train.bound_problem import BoundProblem
-from karush.plugins.rates.train.surrogates import centred, surrogate_gradient, surrogate_loss
+from karush.plugins.rates.train.cost_sensitive import centre_costs, surrogate_gradient, surrogate_loss
 
 PROBLEMS = {
     "rates": rates.RateProblem("error()", ["recall(by='g') >= recall() - 0.05", "precision() >= 0.8"]),
@@ -38,7 +38,7 @@ def test_the_backends_agree_in_float64(name):
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_sparse_maps_give_the_dense_result(backend, name, monkeypatch):
     dense = value_and_gradient(name, backend)
-    monkeypatch.setattr(costs, "_MAX_DENSE_ENTRIES", 0)
+    monkeypatch.setattr(violations, "_MAX_DENSE_ENTRIES", 0)
     np.testing.assert_allclose(value_and_gradient(name, backend), dense, atol=1e-12)
 
 
@@ -61,14 +61,14 @@ def test_a_surrogate_bounds_the_cost_of_the_decisions(backend, name, classes):
         table = np.column_stack([0 * prices, prices]) if classes == 2 else prices
         decided = (scores > 0).astype(int) if classes == 2 else scores.argmax(1)
         regret = (table[np.arange(50), decided] - table.min(1)).sum()
-        loss = ops.to_numpy(surrogate_loss(surrogate, backend.tensor(scores), centred(backend.tensor(prices))))
+        loss = ops.to_numpy(surrogate_loss(surrogate, backend.tensor(scores), centre_costs(backend.tensor(prices))))
         assert regret <= loss / surrogate(np.zeros(())) < np.inf
 
 
 def test_firmly_choosing_the_cheapest_class_leaves_no_loss():
     prices = np.random.default_rng(0).normal(size=(50, 6))
     scores = 40.0 * np.eye(6)[prices.argmin(1)]
-    assert surrogate_loss(ks.create("surrogate", "logistic"), scores, centred(prices)) < 1e-9
+    assert surrogate_loss(ks.create("surrogate", "logistic"), scores, centre_costs(prices)) < 1e-9
 
 
 @pytest.mark.parametrize("name", ["logistic", "hinge", "sigmoid"])

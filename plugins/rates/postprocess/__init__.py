@@ -1,1 +1,1 @@
-"""Meets rate constraints on the scores of a model that is already fitted."""
+"""Meets rate constraints with thresholds on the scores of a model that Karush's loop does not train."""

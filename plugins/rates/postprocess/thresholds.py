@@ -1,42 +1,81 @@
-"""Randomised thresholds for each group, on fixed scores."""
+"""Randomised thresholds for each group, on fixed scores.
 
-from collections.abc import Iterator, Sequence
+The counts of a randomised threshold are linear in its probabilities, so one linear program finds the best for all
+groups (Hardt, Price and Srebro, "Equality of opportunity in supervised learning", 2016).
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import attrs
 import numpy as np
 from scipy import sparse
 
-from karush.core.arrays import Array
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
-from karush.core.problem import Problem
+from karush.core.problem import Batch, Evaluation, Problem
+from karush.core.selector import Linearization
 from karush.core.solver import Run, Solver, Training
-from karush.plugins.rates.compile.program import ratio
-from karush.plugins.rates.postprocess.fixed_scores import ThresholdProblem
+from karush.plugins.rates.compile.program import Program, ratio
+from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
 from karush.plugins.rates.select.candidates import RateCandidates
-from karush.plugins.rates.select.threshold_sweep import cut_points, tables_at
-from karush.toolkit.selection.best_mixture import best_mixture
+from karush.plugins.rates.select.threshold_sweep import candidate_thresholds, tables_at
+from karush.toolkit.selection import best_mixture
 
-_MAX_CUTS, _MIN_CUTS = 8000, 16
-_MAX_VECTORS = 65
-"""Past this many, each group's chances are rounded to even steps."""
-_SPARE_MARGINS = (0.0, 0.002, 0.02)
+_MAX_THRESHOLDS = 8000
+"""Over all groups. Each is a variable of the linear program."""
+_MIN_THRESHOLDS_PER_GROUP = 16
+_MAX_BREAKPOINTS = 65
+"""Past this many, each group's probabilities are rounded to even steps."""
+_EXTRA_MARGINS = (0.0, 0.002, 0.02)
 """Tighter solutions give the selector room, in case the drawn decisions miss the exact one."""
 
 
-def _columns(by: str | Sequence[str] | None) -> tuple[str, ...] | None:
-    return None if by is None else (by,) if isinstance(by, str) else tuple(by)
+class ThresholdProblem(Problem):
+    """Fixed `scores`, with a threshold for each of the `groups`. It has no derivative, and needs no framework."""
+
+    def __init__(self, program: Program, scorer: ThresholdScorer, margins: Array) -> None:
+        self.program = program
+        self.margins = margins
+        self.scores = np.asarray(scorer.source_scores(program.rows))
+        self.groups = scorer.group_numbers(program.rows)
+        self.variables = [np.zeros(len(scorer.groups))]
+        self.inequalities = program.names
+
+    def table(self, thresholds: Array) -> Array:
+        """The table of counts for a threshold in each group."""
+        return self.program.tally.table(self.scores > thresholds[self.groups])
+
+    def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
+        objective, violations = self.program.read(ratio(*self.program.counts(self.table(self.variables[0]))))
+
+        def loss(weights: Tensor) -> Tensor:
+            return ops.vecdot(weights, np.append(objective, violations))
+
+        return Evaluation(objective, violations, loss)
+
+
+def _column_names(by: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    if by is None:
+        return None
+    return (by,) if isinstance(by, str) else tuple(by)
 
 
 @attrs.frozen
 class Thresholds(Solver):
-    """One linear program gives each group a distribution over thresholds (Hardt, Price and Srebro, 2016).
+    """Gives each group a distribution over thresholds.
 
-    The groups are the combinations of the columns `by`, which default to those that the problem slices by.
-    `by=()` gives all rows one threshold, so that predictions need no groups.
+    Args:
+        by: The columns whose combinations are the groups. By default, those that the problem slices by. `by=()` gives
+            all rows one threshold, so that predictions need no groups.
     """
 
-    by: tuple[str, ...] | None = attrs.field(default=None, converter=_columns)
+    by: tuple[str, ...] | None = attrs.field(default=None, converter=_column_names)
     trains = False
+
+    def group_columns(self) -> tuple[str, ...] | None:
+        return self.by
 
     def supports(self, problem: Problem) -> bool:
         return isinstance(problem, ThresholdProblem)
@@ -44,14 +83,13 @@ class Thresholds(Solver):
     def solve(self, problem: Problem, training: Training) -> Run:
         if not isinstance(problem, ThresholdProblem):
             raise InputError("The solver 'thresholds' needs a rate problem on fixed scores. Use it through rates.fit.")
-        choices = _Choices(problem)
-        spares = _SPARE_MARGINS if problem.constraints else (0.0,)
-        found = [each for spare in spares for each in choices.threshold_vectors(problem.margins + spare)]
-        vectors = np.unique(found, axis=0)
+        linear_program = _ThresholdProgram(problem)
+        extra_margins = _EXTRA_MARGINS if problem.constraints else (0.0,)
+        solutions = [linear_program.solve(problem.margins + extra) for extra in extra_margins]
+        vectors = np.unique(np.concatenate(solutions), axis=0)
         problem.variables[0][:] = vectors[-1]
-        candidates = RateCandidates.of(
-            problem.program, *problem.program.counts(np.array([*map(problem.table, vectors)]))
-        )
+        tables = np.array([problem.table(vector) for vector in vectors])
+        candidates = RateCandidates.of(problem.program, *problem.program.counts(tables))
         history = {
             "step": np.arange(len(vectors)),
             "objective": candidates.objectives,
@@ -60,54 +98,88 @@ class Thresholds(Solver):
         return Run(candidates, [[vector] for vector in vectors], history)
 
 
-class _Choices:
-    """Every pair of a group and a cut, with what it adds to the table of counts."""
+class _GroupSweep(NamedTuple):
+    """One group's thresholds, a row of counts for each, and the places of those counts in the table."""
+
+    thresholds: Array
+    counts: Array
+    places: Array
+
+
+class _ThresholdProgram:
+    """The linear program. Its variables are the probabilities of each pair of a group and a threshold."""
 
     def __init__(self, problem: ThresholdProblem) -> None:
-        self._program = program = problem.program
-        sizes = np.bincount(problem.groups, minlength=len(problem.variables[0]))
-        members = np.split(np.lexsort((problem.scores, problem.groups)), np.cumsum(sizes)[:-1])
-        most = max(_MIN_CUTS, _MAX_CUTS // len(members))
-        labels, weights, cells = map(np.asarray, (program.rows.labels, program.rows.weights, program.tally.cells))
-        typical = float(np.median(problem.scores))
-        options = (_options(problem.scores[at], labels[at], weights[at], cells[at], most, typical) for at in members)
-        self._cuts, counts, places = zip(*options, strict=True)
-        self._families = np.repeat(np.arange(len(members)), [*map(len, self._cuts)])
-        starts = np.cumsum(np.append(0, np.array([each.shape[1] for each in counts])[self._families]))
-        entries = np.concatenate(counts, None), np.concatenate(places, None), starts
-        self._tables = sparse.csr_array(entries, (len(self._families), program.tally.size))
+        program = problem.program
+        sweeps = _sweep_groups(problem)
+        self._program = program
+        self._thresholds = [sweep.thresholds for sweep in sweeps]
+        self._group_of_pair = np.repeat(np.arange(len(sweeps)), [len(each) for each in self._thresholds])
+
+        counts = np.concatenate([sweep.counts.ravel() for sweep in sweeps])
+        places = np.concatenate([sweep.places.ravel() for sweep in sweeps])
+        widths = np.array([sweep.counts.shape[1] for sweep in sweeps])
+        starts = np.cumsum(np.append(0, widths[self._group_of_pair]))
+        self._tables = sparse.csr_array((counts, places, starts), (len(self._group_of_pair), program.tally.size))
         self._tables.eliminate_zeros()
+
         scales = sparse.diags_array(1 / program.sizes)
-        rows = sparse.vstack([scales @ program.numerators, (scales @ program.denominators)[program.varies]])
-        self._statistics = self._tables @ rows.T
+        to_statistics = sparse.vstack([scales @ program.numerators, (scales @ program.denominators)[program.varies]])
+        self._statistics = self._tables @ to_statistics.T
 
-    def threshold_vectors(self, margins: Array) -> Iterator[Array]:
-        """Thresholds for all groups at once, of which some mixture gives each group its best distribution."""
-        program, counts = self._program, np.bincount(self._families)
+    def solve(self, margins: Array) -> Array:
+        """Vectors (k, groups) of thresholds, of which some mixture gives each group its best distribution."""
+        program = self._program
 
-        def mix(weights: Array) -> tuple[float, Array]:
-            objective, excess = program.excess(ratio(*program.counts(weights @ self._tables)))
+        def linearize(probabilities: Array) -> Linearization:
+            return program.linearize(self._statistics, probabilities, margins)
+
+        def mix(probabilities: Array) -> tuple[float, Array]:
+            objective, excess = program.excess(ratio(*program.counts(probabilities @ self._tables)))
             return float(objective), excess + margins
 
-        start = 1 / counts[self._families]
-        weights = best_mixture(lambda at: program.linearize(self._statistics, at, margins), mix, start, self._families)
-        # One uniform draw picks every group's cut, so the vector changes only where some group's cut does.
-        levels = [np.cumsum(shares) for shares in np.split(weights, np.cumsum(counts)[:-1])]
-        edges = np.unique(np.concatenate([[0, 1], *levels]).round(12))
-        edges = edges if len(edges) <= _MAX_VECTORS else np.linspace(0, 1, _MAX_VECTORS)
-        draws = (edges[1:] + edges[:-1]) / 2
-        picked = [cuts[np.searchsorted(level[:-1], draws)] for cuts, level in zip(self._cuts, levels, strict=True)]
-        return iter(np.transpose(picked))
+        sizes = np.bincount(self._group_of_pair)
+        uniform = 1 / sizes[self._group_of_pair]
+        probabilities = best_mixture(linearize, mix, uniform, self._group_of_pair)
+        return self._couple_groups(np.split(probabilities, np.cumsum(sizes)[:-1]))
+
+    def _couple_groups(self, distributions: Sequence[Array]) -> Array:
+        """One uniform draw picks every group's threshold, so the vector changes only where some group's does."""
+        cumulative = [np.cumsum(each) for each in distributions]
+        breakpoints = np.unique(np.concatenate([[0, 1], *cumulative]).round(12))
+        if len(breakpoints) > _MAX_BREAKPOINTS:
+            breakpoints = np.linspace(0, 1, _MAX_BREAKPOINTS)
+        draws = (breakpoints[1:] + breakpoints[:-1]) / 2
+        by_group = [
+            thresholds[np.searchsorted(levels[:-1], draws)]
+            for thresholds, levels in zip(self._thresholds, cumulative, strict=True)
+        ]
+        return np.transpose(by_group)
 
 
-def _options(
-    scores: Array, labels: Array, weights: Array, cells: Array, most: int, typical: float
-) -> tuple[Array, Array, Array]:
-    """From one group's sorted rows: its cuts, a row of counts for each, and the places of those in the table."""
-    if not len(scores):
-        # The group is only among rows that are set aside, so it gets a threshold that is typical of the rest.
-        return np.array([typical]), np.zeros((1, 0)), np.zeros((1, 0), int)
-    cuts = cut_points(scores, labels, most)
-    cells, local = np.unique(cells, return_inverse=True)
-    counts = tables_at(cuts, scores, local, weights, len(cells)).reshape(len(cuts), -1)
-    return cuts, counts, np.broadcast_to((cells[:, None] * 2 + np.arange(2)).ravel(), counts.shape)
+def _sweep_groups(problem: ThresholdProblem) -> list[_GroupSweep]:
+    program = problem.program
+    labels = np.asarray(program.rows.labels)
+    weights = np.asarray(program.rows.weights)
+    cells = np.asarray(program.tally.cells)
+    sizes = np.bincount(problem.groups, minlength=len(problem.variables[0]))
+    rows_by_group = np.split(np.lexsort((problem.scores, problem.groups)), np.cumsum(sizes)[:-1])
+    limit = max(_MIN_THRESHOLDS_PER_GROUP, _MAX_THRESHOLDS // len(sizes))
+    # A group that is only among rows that are set aside gets a threshold that is typical of the rest.
+    typical = np.array([float(np.median(problem.scores))])
+    absent_group = _GroupSweep(typical, np.zeros((1, 0)), np.zeros((1, 0), int))
+    return [
+        _sweep_group(problem.scores[rows], labels[rows], weights[rows], cells[rows], limit)
+        if len(rows)
+        else absent_group
+        for rows in rows_by_group
+    ]
+
+
+def _sweep_group(scores: Array, labels: Array, weights: Array, cells: Array, limit: int) -> _GroupSweep:
+    """From one group's rows, sorted by score."""
+    thresholds = candidate_thresholds(scores, labels, limit)
+    own_cells, renumbered = np.unique(cells, return_inverse=True)
+    counts = tables_at(thresholds, scores, renumbered, weights, len(own_cells)).reshape(len(thresholds), -1)
+    places = (own_cells[:, None] * 2 + np.arange(2)).ravel()
+    return _GroupSweep(thresholds, counts, np.broadcast_to(places, counts.shape))

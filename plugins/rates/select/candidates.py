@@ -9,10 +9,11 @@ from karush.plugins.rates.compile.program import Program, ratio
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class Variants:
+class ShiftedSnapshots:
     """Copies of snapshots with `shifts` added to their scores: a number each, or a row with one for each class."""
 
     origins: Array
+    """The snapshot that each is a copy of."""
     shifts: Array
     numerators: Array
     denominators: Array
@@ -26,7 +27,7 @@ class RateCandidates(Candidates):
     denominators: Array
     program: Program = attrs.field(repr=False)
     margins: Array = attrs.field(repr=False)
-    variants: Variants | None = attrs.field(repr=False)
+    shifted: ShiftedSnapshots | None = attrs.field(repr=False)
 
     @classmethod
     def of(
@@ -35,39 +36,44 @@ class RateCandidates(Candidates):
         numerators: Array,
         denominators: Array,
         margins: Array | None = None,
-        variants: Variants | None = None,
+        shifted: ShiftedSnapshots | None = None,
     ) -> "RateCandidates":
-        margins = np.zeros(len(program.names)) if margins is None else margins
+        """From the counts (candidates, terms) of each rate, AUC and loss."""
+        if margins is None:
+            margins = np.zeros(len(program.names))
+        objectives, violations = _objective_and_violations(program, ratio(numerators, denominators), margins)
         return cls(
-            *_read(program, ratio(numerators, denominators), margins),
+            objectives,
+            violations,
             program.names,
             numerators=numerators,
             denominators=denominators,
             rows=np.append(program.sizes, np.full(len(program.criteria), program.rows.weights.sum())),
             program=program,
             margins=margins,
-            variants=variants,
+            shifted=shifted,
         )
 
-    def tightened(self, margins: Array) -> "RateCandidates":
+    def with_margins(self, margins: Array) -> "RateCandidates":
+        """The same candidates, with each constraint tightened by its margin."""
         return self.of(self.program, self.numerators, self.denominators, margins)
 
-    def with_variants(self, variants: Variants) -> "RateCandidates":
-        """The snapshots, followed by their variants."""
-        numerators = np.concatenate([self.numerators, variants.numerators])
-        return self.of(self.program, numerators, np.concatenate([self.denominators, variants.denominators]))
+    def with_shifted(self, shifted: ShiftedSnapshots) -> "RateCandidates":
+        """The snapshots, followed by their shifted copies."""
+        numerators = np.concatenate([self.numerators, shifted.numerators])
+        denominators = np.concatenate([self.denominators, shifted.denominators])
+        return self.of(self.program, numerators, denominators)
 
     def mix(self, weights: Array) -> tuple[float, Array]:
         values = ratio(weights @ self.numerators, weights @ self.denominators)
-        objective, violations = _read(self.program, values, self.margins)
+        objective, violations = _objective_and_violations(self.program, values, self.margins)
         return float(objective), violations
 
     def linearize(self, weights: Array) -> Linearization:
-        return self.program.linearize(
-            self.program.statistics(self.numerators, self.denominators), weights, self.margins
-        )
+        statistics = self.program.statistics(self.numerators, self.denominators)
+        return self.program.linearize(statistics, weights, self.margins)
 
 
-def _read(program: Program, values: Array, margins: Array) -> tuple[Array, Array]:
+def _objective_and_violations(program: Program, values: Array, margins: Array) -> tuple[Array, Array]:
     objective, violations = program.excess(values) if margins.any() else program.read(values)
     return objective, violations + margins

@@ -1,12 +1,13 @@
 """Searches for a shift of each class's score that makes a snapshot meet the constraints.
 
 With two classes, one sort tries every threshold. With more, one sort tries every shift of some classes against the
-rest, and the search makes one such move after another.
+rest. The search is a coordinate descent of such line searches, on a weighted sum of the violations.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from operator import attrgetter
+from typing import Self
 
 import attrs
 import numpy as np
@@ -15,22 +16,25 @@ from karush.core.arrays import Array
 from karush.core.selector import TOLERANCE
 from karush.core.solver import Snapshot
 from karush.plugins.rates.compile.program import Program, ratio
-from karush.plugins.rates.scorers import NetworkScorer
-from karush.plugins.rates.select.threshold_sweep import cut_points, tables_at
-from karush.toolkit.data.lazy import Values, sample_of
+from karush.plugins.rates.scorer import Scorer
+from karush.plugins.rates.select.threshold_sweep import candidate_thresholds, tables_at
+from karush.toolkit.data import Values, sample_positions
 
-_MIN_MOVES, _MOVES_A_CLASS = 100, 3
-_MAX_WORK, _MIN_SEARCHES = 2**30, 3
+_MIN_MOVES = 100
+_MOVES_PER_CLASS = 3
+_MIN_SEARCHES = 3
+_MAX_WORK = 2**30
 """Past about this many entries read, no more snapshots are searched."""
 _SORTING_WORK = 40
-_SCALES = 24
-"""How many cuts lie on each side of the present one, and near each end, at distances that grow geometrically."""
-_GROWTH = 1.5
-"""What a round multiplies the price of a constraint by if it still fails, so that the search leaves a dead end."""
+"""About how many entries a sort reads for each row."""
+_STEP_SIZES = 24
+"""How many steps are tried on each side of the present shift, and near each end. They grow geometrically."""
+_PENALTY_GROWTH = 1.5
+"""What a round multiplies a constraint's penalty by if it still fails, so that the search leaves a dead end."""
 
 
 @attrs.frozen(eq=False)
-class Shift:
+class ClassShift:
     """What to add to the scores of the snapshot `origin`. `merit` is the largest shortfall, then the objective."""
 
     origin: int
@@ -39,7 +43,7 @@ class Shift:
 
 
 @attrs.frozen(eq=False)
-class _Scored:
+class _ScoredSample:
     """A snapshot's scores on the rows of `program`, or on a sample of very many."""
 
     program: Program
@@ -48,103 +52,117 @@ class _Scored:
     weights: Array
 
     @classmethod
-    def of(cls, program: Program, scores: Values) -> "_Scored":
-        sample = sample_of(scores)
+    def of(cls, program: Program, scores: Values) -> Self:
+        sample = sample_positions(scores)
         return cls(program, scores[sample], program.tally.cells[sample], program.rows.weights[sample])
 
     @property
     def work(self) -> int:
         """About how many entries one move reads."""
-        return self.scores.size + _SORTING_WORK * len(self.scores) + 8 * _SCALES * self.program.tally.size
+        return self.scores.size + _SORTING_WORK * len(self.scores) + 8 * _STEP_SIZES * self.program.tally.size
 
 
-def find_shifts(
-    scorer: NetworkScorer,
+def find_class_shifts(
+    scorer: Scorer,
     snapshots: Mapping[int, Snapshot],
     programs: Sequence[Program],
     margins: Array,
     random: np.random.Generator,
-) -> list[Shift]:
+) -> list[ClassShift]:
     """A shift for as many of the first `snapshots` as is affordable, best first.
 
     The constraints count on all `programs`, and the objective on the last.
     """
-    moves, work = max(_MIN_MOVES, _MOVES_A_CLASS * len(scorer.classes)), 0
-    found: list[Shift] = []
-    for count, (origin, values) in enumerate(snapshots.items()):
-        if count >= _MIN_SEARCHES and work > _MAX_WORK:
+    moves = max(_MIN_MOVES, _MOVES_PER_CLASS * len(scorer.classes))
+    tightenings = [margins, np.zeros_like(margins)] if margins.any() else [margins]
+    work = 0
+    found: list[ClassShift] = []
+    for searched, (origin, values) in enumerate(snapshots.items()):
+        if searched >= _MIN_SEARCHES and work > _MAX_WORK:
             break
-        parts = [_Scored.of(program, scorer.scores(values, program.rows)) for program in programs]
-        for tightening in (margins, 0 * margins) if margins.any() else (margins,):
-            visited = list(islice(_walk(origin, parts, np.tile(tightening, len(parts)), random), moves))
+        samples = [_ScoredSample.of(program, scorer.scores(values, program.rows)) for program in programs]
+        for tightening in tightenings:
+            visited = list(islice(_descend(origin, samples, np.tile(tightening, len(samples)), random), moves))
             found.append(min(visited, key=attrgetter("merit")))
-            work += len(visited) * sum(part.work for part in parts)
+            work += len(visited) * sum(sample.work for sample in samples)
     return sorted(found, key=attrgetter("merit"))
 
 
-def _walk(origin: int, parts: Sequence[_Scored], margins: Array, random: np.random.Generator) -> Iterator[Shift]:
+def _descend(
+    origin: int, samples: Sequence[_ScoredSample], margins: Array, random: np.random.Generator
+) -> Iterator[ClassShift]:
     """The shift after each move. It ends once the constraints hold and a round gains nothing."""
-    shift, prices, settled = np.zeros_like(parts[0].scores[0]), np.ones(len(margins)), np.inf
+    shift = np.zeros_like(samples[0].scores[0])
+    penalties = np.ones(len(margins))
+    best_objective = np.inf
     while True:
-        for moved in _sides(len(shift), random):
-            cuts, objectives, excess = _along(parts, shift, moved)
+        for moved in _directions(len(shift), random):
+            steps, objectives, excess = _line_search(samples, shift, moved)
             shortfalls = np.where(excess + margins > TOLERANCE, excess + margins, 0)
-            best = np.lexsort((np.abs(cuts), objectives, shortfalls @ prices))[0]
-            shift = (shift - cuts[best] * moved).astype(shift.dtype)
-            yield Shift(origin, shift, (float(shortfalls[best].max(initial=0)), float(objectives[best])))
+            best = np.lexsort((np.abs(steps), objectives, shortfalls @ penalties))[0]
+            shift = (shift - steps[best] * moved).astype(shift.dtype)
+            yield ClassShift(origin, shift, (float(shortfalls[best].max(initial=0)), float(objectives[best])))
         if shortfalls[best].any():
-            prices = np.where(shortfalls[best] > 0, prices * _GROWTH, prices)
-        elif objectives[best] < settled:
-            settled = objectives[best]
+            penalties = np.where(shortfalls[best] > 0, penalties * _PENALTY_GROWTH, penalties)
+        elif objectives[best] < best_objective:
+            best_objective = objectives[best]
         else:
             return
 
 
-def _sides(classes: int, random: np.random.Generator) -> Iterator[Array]:
-    """Each class alone, and then a few sets of classes, which can move where no one of them can."""
+def _directions(classes: int, random: np.random.Generator) -> Iterator[Array]:
+    """Masks of the classes to move: each alone, and then a few sets, which can move where no one of them can."""
     for label in random.permutation(classes):
         yield np.arange(classes) == label
-    for _ in range(classes // 2 if classes > 3 else 0):
-        yield random.permutation(classes) < random.integers(2, classes // 2 + 1)
+    # Of three classes, moving two is the same as moving the third.
+    if classes > 3:
+        for _ in range(classes // 2):
+            yield random.permutation(classes) < random.integers(2, classes // 2 + 1)
 
 
-def _along(parts: Sequence[_Scored], shift: Array, moved: Array) -> tuple[Array, Array, Array]:
+def _line_search(samples: Sequence[_ScoredSample], shift: Array, moved: Array) -> tuple[Array, Array, Array]:
     """Amounts to take off the `moved` classes, with the objective and each constraint's excess at each."""
-    contests = [_Contest.of(part, shift, moved) for part in parts]
-    cuts = _cuts(np.sort(np.concatenate([each.leads for each in contests]), kind="stable"))
-    outcomes = [
-        part.program.excess(ratio(*part.program.counts(each.tables(cuts, part.program.tally.size))))
-        for part, each in zip(parts, contests, strict=True)
-    ]
-    return cuts, outcomes[-1][0], np.hstack([excess for _, excess in outcomes])
+    rankings = [_LeadRanking.of(sample, shift, moved) for sample in samples]
+    steps = _trial_steps(np.sort(np.concatenate([each.leads for each in rankings]), kind="stable"))
+    excesses = []
+    for sample, ranking in zip(samples, rankings, strict=True):
+        program = sample.program
+        objectives, excess = program.excess(ratio(*program.counts(ranking.tables(steps, program.tally.size))))
+        excesses.append(excess)
+    return steps, objectives, np.hstack(excesses)
 
 
 @attrs.frozen(eq=False)
-class _Contest:
+class _LeadRanking:
     """Rows in order of how far their best moved class leads their best other one, and their places in the table."""
 
     leads: Array
     weights: Array
-    if_moved_wins: Array
-    otherwise: Array
+    place_if_moved_wins: Array
+    place_otherwise: Array
 
     @classmethod
-    def of(cls, part: _Scored, shift: Array, moved: Array) -> "_Contest":
-        scores, rows = part.scores + shift, np.arange(len(part.scores))
-        inside, outside = (np.flatnonzero(side)[scores[:, side].argmax(1)] for side in (moved, ~moved))
-        order = np.argsort(leads := scores[rows, inside] - scores[rows, outside])
-        places = ((part.cells * len(moved) + decisions)[order] for decisions in (inside, outside))
-        return cls(leads[order], part.weights[order], *places)
+    def of(cls, sample: _ScoredSample, shift: Array, moved: Array) -> Self:
+        scores = sample.scores + shift
+        rows = np.arange(len(scores))
+        best_moved = np.flatnonzero(moved)[scores[:, moved].argmax(1)]
+        best_other = np.flatnonzero(~moved)[scores[:, ~moved].argmax(1)]
+        leads = scores[rows, best_moved] - scores[rows, best_other]
+        order = np.argsort(leads)
+        starts = sample.cells * len(moved)
+        return cls(leads[order], sample.weights[order], (starts + best_moved)[order], (starts + best_other)[order])
 
-    def tables(self, cuts: Array, size: int) -> Array:
-        above = tables_at(cuts, self.leads, self.if_moved_wins, self.weights, size)[..., 1]
-        return np.asarray(above + tables_at(cuts, self.leads, self.otherwise, self.weights, size)[..., 0])
+    def tables(self, steps: Array, size: int) -> Array:
+        still_ahead = tables_at(steps, self.leads, self.place_if_moved_wins, self.weights, size)[..., 1]
+        behind = tables_at(steps, self.leads, self.place_otherwise, self.weights, size)[..., 0]
+        return np.asarray(still_ahead + behind)
 
 
-def _cuts(leads: Array) -> Array:
-    """They are finest near the present one, and near the ends, where a precision rests on a few rows."""
+def _trial_steps(leads: Array) -> Array:
+    """They are finest near 0, and near the ends, where a precision rests on a few rows."""
     # A shift far beyond the scores would round them away.
-    cuts = np.clip(cut_points(leads, leads, len(leads)), leads[0] - 1, leads[-1] + 1)
-    distances = np.geomspace(1, len(cuts), _SCALES).astype(int)
-    marks = np.array([0, np.searchsorted(cuts, 0), len(cuts) - 1])[:, None] + np.r_[-distances, 0, distances]
-    return np.asarray(cuts[np.unique(np.clip(marks, 0, len(cuts) - 1))])
+    steps = np.clip(candidate_thresholds(leads, leads, len(leads)), leads[0] - 1, leads[-1] + 1)
+    distances = np.geomspace(1, len(steps), _STEP_SIZES).astype(int)
+    centres = np.array([0, np.searchsorted(steps, 0), len(steps) - 1])
+    kept = centres[:, None] + np.concatenate([-distances, [0], distances])
+    return np.asarray(steps[np.unique(np.clip(kept, 0, len(steps) - 1))])

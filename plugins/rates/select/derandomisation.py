@@ -1,13 +1,12 @@
-"""Chooses the hash's salt so that the decisions drawn on the fit's rows meet the constraints too.
+"""Chooses a stochastic classifier's draws so that its decisions on the fit's rows meet the constraints too.
 
-A mixture that is just feasible in expectation fails about half of its draws. Rows fall into buckets, and the salt
-turns each bucket's draws by its own angle. That leaves every new row's chances as they were.
+A mixture that is just feasible in expectation fails about half of its draws. Rows fall into buckets by their hashes,
+and each bucket's draws can be rotated (`row_draws.py`). This is a coordinate descent over those rotations, on the sum
+of the violations. It leaves every new row's probabilities as they were.
 """
 
 from collections.abc import Sequence
 from functools import reduce
-from operator import add
-from typing import Any
 
 import attrs
 import numpy as np
@@ -17,119 +16,179 @@ from karush.core.arrays import Array
 from karush.core.selector import TOLERANCE
 from karush.plugins.rates.compile.counts import Tally
 from karush.plugins.rates.compile.program import Program, ratio
-from karush.plugins.rates.select.mixture import Mixture
-from karush.plugins.rates.select.row_draws import TURNS, buckets, draw
+from karush.plugins.rates.select.row_draws import ROTATIONS, bucket_of, draw_members
+from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
 
-_MIN_BUCKETS, _MAX_BUCKETS = 256, 4096
-_RESTARTS, _SWEEPS, _PATIENCE = 4, 6, 20
+_BUCKETS_PER_RATE = 4
+_MIN_BUCKETS = 256
+_MAX_BUCKETS = 4096
+_RESTARTS = 4
+"""Only the smallest searches are cheap enough to restart."""
+_MAX_SWEEPS = 6
+_SLOW_PROGRESS = 0.9
+"""A sweep that leaves more than this share of the penalty is the last."""
+_PATIENCE = 20
+"""A sweep ends after this many batches of buckets in a row that did not help."""
 _MAX_ENTRIES = 2**16
+"""Of the dense array that holds one batch of buckets."""
+_MIN_GAIN = 1e-9
+"""A smaller relative gain is rounding."""
 _OBJECTIVE_WEIGHT = 1e-4
 """The drawn objective should be no worse than the expected one, but the constraints come first."""
 
 
-def salted(mixture: Mixture, programs: Sequence[Program], random: np.random.Generator) -> Mixture:
-    if len(mixture.weights) == 1:
-        return mixture
-    count = min(max(4 * len(programs[0].rates), _MIN_BUCKETS), _MAX_BUCKETS)
-    draws = [_Draws(mixture, program, count) for program in programs]
-    tried = []
-    for _ in range(_RESTARTS if count == _MIN_BUCKETS else 1):
-        salt = random.integers(TURNS, size=count)
-        tried.append((_descend(salt, draws), salt))
-        if all(each.holds(salt) for each in draws) or not all(each.can_hold for each in draws):
-            return attrs.evolve(mixture, salt=salt.astype(np.uint8))
-    return attrs.evolve(mixture, salt=min(tried, key=lambda pair: pair[0])[1].astype(np.uint8))
+def derandomise(
+    classifier: StochasticClassifier, programs: Sequence[Program], random: np.random.Generator
+) -> StochasticClassifier:
+    """The same classifier, with the best rotations found for the rows of all `programs`."""
+    if len(classifier.weights) == 1:
+        return classifier
+    buckets = min(max(_BUCKETS_PER_RATE * len(programs[0].rates), _MIN_BUCKETS), _MAX_BUCKETS)
+    effects = [_RotationEffects(classifier, program, buckets) for program in programs]
+    is_hopeless = not all(each.holds_in_expectation for each in effects)
+    searches = []
+    for _ in range(_RESTARTS if buckets == _MIN_BUCKETS else 1):
+        search = _Descent(random.integers(ROTATIONS, size=buckets), effects)
+        search.run()
+        if is_hopeless or search.holds():
+            break
+        searches.append(search)
+    else:
+        search = min(searches, key=lambda each: each.penalty)
+    return attrs.evolve(classifier, rotations=search.rotations.astype(np.uint8))
 
 
-class _Draws:
-    """What each bucket adds to the numerators and denominators under each turn."""
+class _RotationEffects:
+    """What each bucket adds to one program's counts under each rotation. Counts are numerators, then denominators."""
 
-    def __init__(self, mixture: Mixture, program: Program, count: int) -> None:
-        self._program, blocks = program, (_tables(mixture, tally, count) for tally in program.tally.blocks())
-        expected, settled, tables = reduce(lambda sums, more: tuple(map(add, sums, more)), blocks)
-        self._target, excess = program.excess(ratio(*program.counts(expected)))
-        self.can_hold = bool(excess.max(initial=0) <= TOLERANCE)
-        both = sparse.vstack([program.numerators, program.denominators], "csr")
-        # Measured from each bucket's first turn, most changes are zero.
-        firsts = tables[np.arange(count * TURNS) // TURNS * TURNS]
-        self._settled = both @ (settled + tables[::TURNS].sum(0))
-        self.options = sparse.csr_array((tables - firsts) @ both.T)
-        self.options.eliminate_zeros()
+    def __init__(self, classifier: StochasticClassifier, program: Program, buckets: int) -> None:
+        blocks = (_count_block(classifier, tally, buckets) for tally in program.tally.blocks())
+        expected, fixed, tables = next(blocks)
+        for block_expected, block_fixed, block_tables in blocks:
+            expected = expected + block_expected
+            fixed = fixed + block_fixed
+            tables = tables + block_tables
+        self._program = program
+        self._expected_objective, excess = program.excess(ratio(*program.counts(expected)))
+        self.holds_in_expectation = bool(excess.max(initial=0) <= TOLERANCE)
 
-    def counts(self, salt: Array) -> Array:
-        return np.asarray(self._settled + self.options[np.arange(len(salt)) * TURNS + salt].sum(0))
+        to_counts = sparse.vstack([program.numerators, program.denominators], "csr")
+        self._unrotated_counts = to_counts @ (fixed + tables[::ROTATIONS].sum(0))
+        # Measured from each bucket's first rotation, most changes are zero.
+        unrotated_tables = tables[np.repeat(np.arange(buckets) * ROTATIONS, ROTATIONS)]
+        self.changes = sparse.csr_array((tables - unrotated_tables) @ to_counts.T)
+        """A row for each bucket and rotation."""
+        self.changes.eliminate_zeros()
 
-    def tangent(self, counts: Array) -> Array:
-        """What each bucket and turn adds to the penalty, to first order."""
-        values, bottoms = self._values(counts), np.split(counts, 2)[1]
-        is_worse = bool(self._program.excess(values)[0] > self._target + TOLERANCE)
-        slopes = ratio(self._program.excess_slopes(values, _OBJECTIVE_WEIGHT * is_worse)[: len(bottoms)], bottoms)
-        return np.asarray(self.options @ np.append(slopes, -slopes * values[: len(bottoms)])).reshape(-1, TURNS)
+    def counts(self, rotations: Array) -> Array:
+        chosen = np.arange(len(rotations)) * ROTATIONS + rotations
+        return np.asarray(self._unrotated_counts + self.changes[chosen].sum(0))
 
-    def holds(self, salt: Array) -> bool:
-        return bool(self._program.excess(self._values(self.counts(salt)))[1].max(initial=0) <= TOLERANCE)
+    def holds(self, rotations: Array) -> bool:
+        _, excess = self._program.excess(self._values(self.counts(rotations)))
+        return bool(excess.max(initial=0) <= TOLERANCE)
 
     def penalty(self, counts: Array) -> Array:
         objective, excess = self._program.excess(self._values(counts))
         shortfall = np.where(excess > TOLERANCE, excess, 0).sum(-1)
-        return np.asarray(shortfall + _OBJECTIVE_WEIGHT * np.maximum(objective - self._target - TOLERANCE, 0))
+        objective_loss = np.maximum(objective - self._expected_objective - TOLERANCE, 0)
+        return np.asarray(shortfall + _OBJECTIVE_WEIGHT * objective_loss)
+
+    def linear_effects(self, counts: Array) -> Array:
+        """What each bucket and rotation adds to the penalty, to first order, (buckets, rotations)."""
+        values = self._values(counts)
+        _, denominators = np.split(counts, 2)
+        rate_count = len(denominators)
+        objective, _ = self._program.excess(values)
+        objective_weight = _OBJECTIVE_WEIGHT if objective > self._expected_objective + TOLERANCE else 0.0
+        by_numerator = ratio(self._program.excess_slopes(values, objective_weight)[:rate_count], denominators)
+        by_denominator = -by_numerator * values[:rate_count]
+        return np.asarray(self.changes @ np.append(by_numerator, by_denominator)).reshape(-1, ROTATIONS)
 
     def _values(self, counts: Array) -> Array:
+        """The rates, and zeros for the AUCs and losses, which no draw changes."""
         rates = ratio(*np.split(counts, 2, -1))
         criteria = np.zeros((*rates.shape[:-1], len(self._program.criteria)))
         return np.concatenate([rates, criteria], -1)
 
 
-def _tables(mixture: Mixture, tally: Tally, count: int) -> tuple[Any, ...]:
-    """The expected table, that of the rows which no turn changes, and one of the others for each bucket and turn."""
-    rows, classes = tally.rows, len(tally.classes)
-    drawn = np.array([draw(rows.hashes, turn, mixture.weights).astype(np.uint16) for turn in range(TURNS)])
-    expected, decisions = mixture.outcomes(tally, drawn)
-    is_open = (decisions != decisions[0]).any(0)
-    places = tally.cells[is_open] * classes + decisions[:, is_open]
-    options = buckets(rows.hashes[is_open], count) * TURNS + np.arange(TURNS)[:, None]
-    weights = np.tile(rows.weights[is_open], TURNS)
-    tables = sparse.csr_array((weights, (options.ravel(), places.ravel())), (count * TURNS, tally.size))
-    return expected, np.bincount(tally.cells * classes + decisions[0], rows.weights * ~is_open, tally.size), tables
+def _count_block(classifier: StochasticClassifier, tally: Tally, buckets: int) -> tuple[Array, Array, sparse.csr_array]:
+    """The expected table, that of the rows which no rotation changes, and the others' for each bucket and rotation."""
+    rows = tally.rows
+    classes = len(tally.classes)
+    drawn = np.array(
+        [draw_members(rows.hashes, each, classifier.weights).astype(np.uint16) for each in range(ROTATIONS)]
+    )
+    expected, decisions = classifier.outcomes(tally, drawn)
+    can_change = (decisions != decisions[0]).any(0)
+    fixed = np.bincount(tally.cells * classes + decisions[0], np.where(can_change, 0, rows.weights), tally.size)
+    choices = bucket_of(rows.hashes[can_change], buckets) * ROTATIONS + np.arange(ROTATIONS)[:, None]
+    places = tally.cells[can_change] * classes + decisions[:, can_change]
+    weights = np.tile(rows.weights[can_change], ROTATIONS)
+    tables = sparse.csr_array((weights, (choices.ravel(), places.ravel())), (buckets * ROTATIONS, tally.size))
+    return expected, fixed, tables
 
 
-def _descend(salt: Array, draws: Sequence[_Draws]) -> float:
-    """Change one bucket's turn at a time, in place, while that lowers the penalty. Returns the penalty."""
-    counts = [each.counts(salt) for each in draws]
-    penalty = float(sum(each.penalty(own) for each, own in zip(draws, counts, strict=True)))
-    width = int(np.clip(_MAX_ENTRIES // (TURNS * len(counts[0])), 1, len(salt)))
-    for _ in range(_SWEEPS):
-        before, untried, misses = penalty, np.ones(len(salt), bool), 0
-        while penalty and misses < _PATIENCE and len(chosen := _promising(salt, draws, counts, untried)[:width]):
-            untried[chosen], turns = False, salt[chosen]
-            penalty = _improve(turns, chosen, draws, counts, penalty)
-            misses, salt[chosen] = (misses + 1) * (turns == salt[chosen]).all(), turns
-        if penalty > 0.9 * before or all(each.holds(salt) for each in draws):
-            break
-    return penalty
+class _Descent:
+    """Changes one bucket's rotation at a time, while that lowers the penalty."""
 
+    def __init__(self, rotations: Array, effects: Sequence[_RotationEffects]) -> None:
+        self.rotations = rotations
+        self._effects = effects
+        self._counts = [each.counts(rotations) for each in effects]
+        self.penalty = float(self._total_penalty(self._counts))
+        self._batch_size = int(np.clip(_MAX_ENTRIES // (ROTATIONS * len(self._counts[0])), 1, len(rotations)))
 
-def _promising(salt: Array, draws: Sequence[_Draws], counts: Sequence[Array], untried: Array) -> Array:
-    """The buckets that some other turn may improve, best first."""
-    tangent = np.sum([each.tangent(own) for each, own in zip(draws, counts, strict=True)], 0)
-    gains = tangent[np.arange(len(salt)), salt] - reduce(np.minimum, tangent.T)
-    found = np.flatnonzero(untried & (gains > 0))
-    return found[np.argsort(-gains[found])]
+    def run(self) -> None:
+        for _ in range(_MAX_SWEEPS):
+            before = self.penalty
+            self._sweep()
+            if self.penalty > _SLOW_PROGRESS * before or self.holds():
+                return
 
+    def holds(self) -> bool:
+        return all(each.holds(self.rotations) for each in self._effects)
 
-def _improve(turns: Array, chosen: Array, draws: Sequence[_Draws], counts: list[Array], penalty: float) -> float:
-    """Take the best single change among the `chosen` buckets, again and again."""
-    rows = (chosen[:, None] * TURNS + np.arange(TURNS)).ravel()
-    options = [each.options[rows].toarray().reshape(len(turns), TURNS, -1) for each in draws]
-    for _ in turns:
-        current = [each[np.arange(len(turns)), turns, None] for each in options]
-        moved = [
-            (own + new - old).reshape(-1, len(own)) for own, new, old in zip(counts, options, current, strict=True)
-        ]
-        penalties = np.sum([each.penalty(own) for each, own in zip(draws, moved, strict=True)], 0)
-        best = int(penalties.argmin())
-        if penalties[best] >= penalty * (1 - 1e-9):
-            break
-        turns[best // TURNS], penalty = best % TURNS, float(penalties[best])
-        counts[:] = [own[best] for own in moved]
-    return penalty
+    def _sweep(self) -> None:
+        """Try each bucket at most once, in batches of the most promising."""
+        untried = np.ones(len(self.rotations), bool)
+        misses = 0
+        while self.penalty > 0 and misses < _PATIENCE:
+            batch = self._promising_buckets(untried)[: self._batch_size]
+            if not len(batch):
+                return
+            untried[batch] = False
+            before = self.rotations[batch]
+            self._improve(batch)
+            misses = misses + 1 if np.array_equal(before, self.rotations[batch]) else 0
+
+    def _promising_buckets(self, untried: Array) -> Array:
+        """The buckets that some other rotation may improve, best first."""
+        pairs = zip(self._effects, self._counts, strict=True)
+        effects = np.sum([each.linear_effects(counts) for each, counts in pairs], 0)
+        current = effects[np.arange(len(self.rotations)), self.rotations]
+        # On so short an axis, this is faster than `min`.
+        gains = current - reduce(np.minimum, effects.T)
+        found = np.flatnonzero(untried & (gains > 0))
+        return found[np.argsort(-gains[found])]
+
+    def _improve(self, batch: Array) -> None:
+        """Take the best single change among these buckets, again and again."""
+        choices = (batch[:, None] * ROTATIONS + np.arange(ROTATIONS)).ravel()
+        changes = [each.changes[choices].toarray().reshape(len(batch), ROTATIONS, -1) for each in self._effects]
+        for _ in batch:
+            neighbours = []
+            for counts, change in zip(self._counts, changes, strict=True):
+                current = change[np.arange(len(batch)), self.rotations[batch], None]
+                neighbours.append((counts + change - current).reshape(-1, len(counts)))
+            penalties = self._total_penalty(neighbours)
+            best = int(penalties.argmin())
+            if penalties[best] >= self.penalty * (1 - _MIN_GAIN):
+                return
+            bucket, rotation = divmod(best, ROTATIONS)
+            self.rotations[batch[bucket]] = rotation
+            self.penalty = float(penalties[best])
+            self._counts = [each[best] for each in neighbours]
+
+    def _total_penalty(self, counts: Sequence[Array]) -> Array:
+        return np.asarray(np.sum([each.penalty(own) for each, own in zip(self._effects, counts, strict=True)], 0))

@@ -1,39 +1,27 @@
-"""Random draws that depend on a row's values alone, so that a mixture decides each row the same way every time."""
+"""Draws that depend on a row's hash alone, so that a stochastic classifier decides a row the same way every time.
 
-import hashlib
-from typing import Any
+The hash gives a point on the unit circle, which is divided among the members by their weights. It also puts the row in
+a bucket, and each bucket's points can be rotated. A rotation changes the draws, and not their probabilities.
+"""
 
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.rates.compile.columns import read_column
-from karush.toolkit.data.hashing import scramble
+from karush.toolkit.data import key_hashes as key_hashes
 
-TURNS = 8
-"""A salt gives each bucket of rows one of this many turns of the unit circle."""
-
-
-def key_hashes(key: Any, rows: int) -> Array:
-    """64 bits for each row's key, or for one key that all rows share."""
-    if key is None:
-        return np.zeros(rows, np.uint64)
-    if np.isscalar(key):
-        return np.repeat(key_hashes([key], 1), rows)
-    column = read_column("key", key, rows)
-    return scramble(np.array([_key_bits(value) for value in column.values], np.uint64))[column.codes]
+ROTATIONS = 8
+"""How many evenly spaced rotations a bucket can have."""
+_FLOAT_BITS = 53
+"""A float64 holds this many bits of a hash exactly."""
 
 
-def buckets(hashes: Array, count: int) -> Array:
-    return (hashes % np.uint64(count)).astype(np.int64)
+def bucket_of(hashes: Array, buckets: int) -> Array:
+    """Each row's bucket, from 0 to `buckets` - 1."""
+    return (hashes % np.uint64(buckets)).astype(np.int64)
 
 
-def draw(hashes: Array, turns: Array | int, weights: Array) -> Array:
-    """An index for each hash, distributed as `weights` whatever the turns are."""
-    uniform = ((hashes >> np.uint64(11)) * 2.0**-53 + np.asarray(turns) / TURNS) % 1
-    return np.asarray(np.searchsorted(np.cumsum(weights)[:-1], uniform, side="right"))
-
-
-def _key_bits(value: object) -> int:
-    if isinstance(value, int):
-        return value % 2**64
-    return int.from_bytes(hashlib.blake2b(str(value).encode(errors="replace"), digest_size=8).digest())
+def draw_members(hashes: Array, rotations: Array | int, weights: Array) -> Array:
+    """A member for each hash, distributed as `weights` whatever the rotations are."""
+    uniform = (hashes >> np.uint64(64 - _FLOAT_BITS)) * 2.0**-_FLOAT_BITS
+    rotated = (uniform + np.asarray(rotations) / ROTATIONS) % 1
+    return np.asarray(np.searchsorted(np.cumsum(weights)[:-1], rotated, side="right"))

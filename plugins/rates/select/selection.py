@@ -1,8 +1,12 @@
-"""From a solver's run to a classifier whose drawn decisions meet the constraints too."""
+"""From a solver's run to a classifier whose drawn decisions meet the constraints too.
+
+A selector weighs the candidates by their expected rates on one set of rows. Its mixture may still fail once decisions
+are drawn, or on the other rows that must meet the constraints. So each choice is derandomised and counted, and the
+selector is asked again with whatever failed tightened.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import chain
 
 import attrs
 import numpy as np
@@ -14,25 +18,42 @@ from karush.core.selector import TOLERANCE, CandidateSelector
 from karush.core.solver import Run, Snapshot
 from karush.plugins.rates.classifier import Classifier, verdict_on
 from karush.plugins.rates.compile.program import ratio
-from karush.plugins.rates.problem import RateProblem
-from karush.plugins.rates.scorers import NetworkScorer, Scorer
-from karush.plugins.rates.select.candidates import RateCandidates, Variants
-from karush.plugins.rates.select.class_shifts import find_shifts
-from karush.plugins.rates.select.derandomisation import salted
-from karush.plugins.rates.select.mixture import Mixture
-from karush.plugins.rates.splits import Parts
+from karush.plugins.rates.scorer import Scorer
+from karush.plugins.rates.select.candidates import RateCandidates, ShiftedSnapshots
+from karush.plugins.rates.select.class_shifts import find_class_shifts
+from karush.plugins.rates.select.derandomisation import derandomise
+from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
+from karush.plugins.rates.splits import Splits
 from karush.plugins.rates.train.criteria import ignores_threshold
-from karush.plugins.selectors.best import Best
 
-_ROUNDS = 6
+_TIGHTENING_ROUNDS = 6
+_OVERSHOOT = 1.25
+_MIN_TIGHTENING = 1e-4
+"""A failed constraint is tightened by a little more than it missed by, since the next draws differ."""
 _MARGIN_SHARES = (1.0, 0.75, 0.5, 0.25, 0.15, 0.08, 0.0)
+"""Where no mixture bears the whole margins, it gets the largest of these shares that one does."""
 _NOTABLE_LOSS = 1e-3
+"""Draws that cost this much of the objective are compared with the best single candidate."""
+_WEIGHT_TOLERANCE = 1e-6
 
 
 @attrs.frozen(eq=False)
-class Attempt:
+class _Pool:
+    """Candidates to select from, and the snapshot of each."""
+
+    candidates: RateCandidates
+    snapshots: Sequence[Snapshot]
+    fallback: int | None = None
+    """A candidate to try by itself if the selector's choices fail."""
+
+
+@attrs.frozen(eq=False)
+class Choice:
+    """Weights on some candidates, and how the classifier that they make does on the fit's rows."""
+
+    candidates: RateCandidates
     weights: Array
-    mixture: Mixture
+    mixture: StochasticClassifier
     shortfall: Array
     """Each constraint's largest excess, expected or drawn, on any of the rows that must meet it."""
     loss_in_drawing: float
@@ -45,139 +66,151 @@ class Attempt:
 
 @attrs.frozen(eq=False, slots=False)
 class Selection:
-    problem: RateProblem
+    """A fit's candidates, from which any selector can make a classifier."""
+
     scorer: Scorer
-    parts: Parts
+    splits: Splits
     run: Run
     margins: Array
     seed: int
-    bias: int | None = None
-    """Where a snapshot holds the variable that shifts its scores."""
-    size: int | None = None
-    """How many of a snapshot's arrays belong to the scorer."""
-
-    def choose(self, given: str | CandidateSelector) -> tuple[RateCandidates, Attempt]:
-        selector = registry.resolve("selector", given, CandidateSelector)
-        tried = []
-        for candidates, snapshots, proven in self._offers(selector):
-            singles = (self._try(np.eye(1, len(snapshots), index)[0], snapshots) for index in proven)
-            for attempt in chain(self._attempts(selector, candidates, snapshots), singles):
-                if attempt.worst <= TOLERANCE:
-                    return candidates, self._or_single(selector, candidates, snapshots, attempt)
-                tried.append((candidates, attempt))
-        return min(tried, key=lambda pair: pair[1].worst)
 
     def classifier(self, selector: str | CandidateSelector) -> Classifier:
-        candidates, chosen = self.choose(selector)
-        held_out = self.parts.validation
+        """The selector's choice, with its verdicts."""
+        choice = self.choose(selector)
+        problem = self.splits.problem
+        validation = self.splits.validation
         return Classifier(
-            problem=self.problem,
-            verdict=verdict_on(self.problem, chosen.mixture, self.parts.given),
-            validation_verdict=verdict_on(self.problem, chosen.mixture, held_out) if held_out else None,
+            problem=problem,
+            verdict=verdict_on(problem, choice.mixture, self.splits.given),
+            validation_verdict=verdict_on(problem, choice.mixture, validation) if validation else None,
             history=self.run.history,
-            candidates=candidates,
-            weights=chosen.weights,
-            mixture=chosen.mixture,
-            provenance=self.parts.provenance,
+            candidates=choice.candidates,
+            weights=choice.weights,
+            mixture=choice.mixture,
+            provenance=self.splits.provenance,
             reselect=self.classifier,
         )
 
-    def _offers(self, selector: CandidateSelector) -> Iterator[tuple[RateCandidates, list[Snapshot], list[int]]]:
-        """Candidates, their snapshots, and those to try by themselves if the selector's choices fail."""
+    def choose(self, selector: str | CandidateSelector) -> Choice:
+        """The first choice that meets the constraints, or else the closest."""
+        resolved = registry.resolve("selector", selector, CandidateSelector)
+        failed = []
+        for pool in self._pools(resolved):
+            for choice in self._choices(resolved, pool):
+                if choice.worst <= TOLERANCE:
+                    return self._prefer_single(resolved, pool, choice)
+                failed.append(choice)
+        return min(failed, key=lambda choice: choice.worst)
+
+    def _pools(self, selector: CandidateSelector) -> Iterator[_Pool]:
+        """The snapshots alone, or with shifted copies, or first one and then the other."""
         candidates = self.run.candidates
         if not isinstance(candidates, RateCandidates):
             raise InputError("The solver must build its candidates with the problem's own `candidates` method.")
-        snapshots: list[Snapshot] = [snapshot[: self.size] for snapshot in self.run.snapshots]
-        # The best single candidate is used as a model by itself, so its shift has to fit into the model.
-        is_wanted = selector.takes_variants and not (isinstance(selector, Best) and self.bias is None)
-        variants, is_binary = candidates.variants if is_wanted else None, len(self.scorer.classes) == 2
+        snapshots = list(self.run.snapshots)
+        # A single candidate is used as a model by itself, so its shift has to fit into the model.
+        takes_shifts = selector.takes_variants and (self.scorer.absorbs_shifts or not selector.picks_one)
+        if candidates.shifted is None or not takes_shifts:
+            yield _Pool(candidates, snapshots)
+            return
+        is_binary = len(self.scorer.classes) == 2
         # Shifting is a last resort if it takes a search, or if the objective cannot tell a useless threshold.
-        if variants is None or not is_binary or ignores_threshold(candidates.program.criteria):
-            yield candidates, snapshots, []
-        if variants is not None:
-            variants = variants if is_binary else self._class_variants
-            pairs = zip(variants.origins, variants.shifts, strict=True)
-            shifted = [_shifted(snapshots[at], self.bias, by) for at, by in pairs]
-            # The selector sees one set of rows, while the search's best has met the constraints on all of them.
-            yield candidates.with_variants(variants), snapshots + shifted, [] if is_binary else [len(snapshots)]
+        if not is_binary or ignores_threshold(candidates.program.criteria):
+            yield _Pool(candidates, snapshots)
+        shifted = candidates.shifted if is_binary else self._class_shifted
+        pairs = zip(shifted.origins, shifted.shifts, strict=True)
+        copies = [self.scorer.add_shift(snapshots[origin], shift) for origin, shift in pairs]
+        # The selector sees one set of rows, while the search's best has met the constraints on all of them.
+        fallback = None if is_binary else len(snapshots)
+        yield _Pool(candidates.with_shifted(shifted), snapshots + copies, fallback)
 
     @cached_property
-    def _class_variants(self) -> Variants:
+    def _class_shifted(self) -> ShiftedSnapshots:
         """Snapshots with a shift for each class, best first. The closest to feasible are searched first."""
-        assert isinstance(self.scorer, NetworkScorer)
         order = np.argsort(np.maximum(self.run.candidates.violations, 0).sum(1), kind="stable")
-        snapshots = {index: self.run.snapshots[index][: self.size] for index in order.tolist()}
-        programs = self.parts.binding
-        found = find_shifts(self.scorer, snapshots, programs, self.margins, np.random.default_rng(self.seed))
-        singles = [
-            Mixture(self.scorer, [_shifted(snapshots[each.origin], self.bias, each.by_class)], np.ones(1))
-            for each in found
-        ]
-        numerators, denominators = programs[-1].counts(
-            np.array([single.tables(programs[-1])[0] for single in singles]),
-            np.array([single.criteria(programs[-1]) for single in singles]),
+        snapshots = {index: self.run.snapshots[index] for index in order.tolist()}
+        programs = self.splits.binding
+        found = find_class_shifts(self.scorer, snapshots, programs, self.margins, np.random.default_rng(self.seed))
+        copies = [self.scorer.add_shift(snapshots[each.origin], each.by_class) for each in found]
+        singles = [StochasticClassifier(self.scorer, [copy], np.ones(1)) for copy in copies]
+        judged = programs[-1]
+        numerators, denominators = judged.counts(
+            np.array([single.tables(judged)[0] for single in singles]),
+            np.array([single.criteria(judged) for single in singles]),
         )
-        origins, shifts = np.array([each.origin for each in found]), np.array([each.by_class for each in found])
-        return Variants(origins=origins, shifts=shifts, numerators=numerators, denominators=denominators)
+        return ShiftedSnapshots(
+            origins=np.array([each.origin for each in found]),
+            shifts=np.array([each.by_class for each in found]),
+            numerators=numerators,
+            denominators=denominators,
+        )
 
-    def _attempts(
-        self, selector: CandidateSelector, candidates: RateCandidates, snapshots: Sequence[Snapshot]
-    ) -> Iterator[Attempt]:
+    def _choices(self, selector: CandidateSelector, pool: _Pool) -> Iterator[Choice]:
+        """What to try, in order, until one holds."""
+        weights, margins = self._select_with_margins(selector, pool.candidates)
+        first = self._assess(pool, weights)
+        yield first
+        if selector.takes_variants and _is_feasible(pool.candidates, weights):
+            yield from self._tighter_choices(selector, pool, first, margins)
+            # One snapshot leaves nothing to chance.
+            yield self._assess(pool, _best_single(pool.candidates))
+        if pool.fallback is not None:
+            yield self._assess(pool, pool.candidates.only(pool.fallback))
+
+    def _tighter_choices(
+        self, selector: CandidateSelector, pool: _Pool, choice: Choice, margins: Array
+    ) -> Iterator[Choice]:
         """Tighten whatever fails when decisions are drawn, or on the rows that the selector did not see."""
-        weights, margins = self._first(selector, candidates)
-        is_reachable = candidates.mix(weights)[1].max(initial=0) <= TOLERANCE
-        yield (attempt := self._try(weights, snapshots))
-        if not is_reachable or not selector.takes_variants:
-            return
-        for _ in range(_ROUNDS):
-            judged = candidates.program.excess(
-                ratio(weights @ candidates.numerators, weights @ candidates.denominators)
-            )[1]
-            needed = np.maximum(margins, -judged) + 1.25 * attempt.shortfall + 1e-4
-            margins = np.where(attempt.shortfall > TOLERANCE, needed, margins)
-            previous, weights = weights, _select(selector, candidates.tightened(margins))
-            if not np.array_equal(weights, previous):
-                yield (attempt := self._try(weights, snapshots))
-        # One snapshot leaves nothing to chance.
-        yield self._try(Best().select(candidates), snapshots)
+        candidates = pool.candidates
+        for _ in range(_TIGHTENING_ROUNDS):
+            rates = ratio(choice.weights @ candidates.numerators, choice.weights @ candidates.denominators)
+            _, excess = candidates.program.excess(rates)
+            needed = np.maximum(margins, -excess) + _OVERSHOOT * choice.shortfall + _MIN_TIGHTENING
+            margins = np.where(choice.shortfall > TOLERANCE, needed, margins)
+            weights = _select(selector, candidates.with_margins(margins))
+            if not np.array_equal(weights, choice.weights):
+                choice = self._assess(pool, weights)
+                yield choice
 
-    def _or_single(
-        self, selector: CandidateSelector, candidates: RateCandidates, snapshots: Sequence[Snapshot], mixed: Attempt
-    ) -> Attempt:
+    def _prefer_single(self, selector: CandidateSelector, pool: _Pool, mixed: Choice) -> Choice:
         """Identical rows are drawn as one, so with few distinct rows a mixture may decide worse than one candidate."""
         if not selector.takes_variants or mixed.loss_in_drawing < _NOTABLE_LOSS:
             return mixed
-        tightened = candidates.tightened(self._first(selector, candidates)[1])
-        objective, violations = tightened.mix(weights := Best().select(tightened))
-        drawn = tightened.mix(mixed.weights)[0] + mixed.loss_in_drawing
-        if violations.max(initial=objective - drawn) > TOLERANCE:
+        _, margins = self._select_with_margins(selector, pool.candidates)
+        candidates = pool.candidates.with_margins(margins)
+        weights = _best_single(candidates)
+        single_objective, _ = candidates.mix(weights)
+        drawn_objective = candidates.mix(mixed.weights)[0] + mixed.loss_in_drawing
+        if single_objective - drawn_objective > TOLERANCE or not _is_feasible(candidates, weights):
             return mixed
-        single = self._try(weights, snapshots)
+        single = self._assess(pool, weights)
         return single if single.worst <= TOLERANCE else mixed
 
-    def _first(self, selector: CandidateSelector, candidates: RateCandidates) -> tuple[Array, Array]:
-        """The weights under as much of the margins as the candidates can bear."""
-        for share in _MARGIN_SHARES if self.margins.any() else (0.0,):
-            tightened = candidates.tightened(share * self.margins)
+    def _select_with_margins(self, selector: CandidateSelector, candidates: RateCandidates) -> tuple[Array, Array]:
+        """The weights under as much of the margins as the candidates can bear, and those margins."""
+        shares = _MARGIN_SHARES if self.margins.any() else (0.0,)
+        for share in shares:
+            tightened = candidates.with_margins(share * self.margins)
             weights = _select(selector, tightened)
-            if tightened.mix(weights)[1].max(initial=0) <= TOLERANCE:
+            if _is_feasible(tightened, weights):
                 break
         return weights, tightened.margins
 
-    def _try(self, weights: Array, snapshots: Sequence[Snapshot]) -> Attempt:
-        programs = self.parts.binding
-        mixture = Mixture(
-            self.scorer, [snapshots[index] for index in np.flatnonzero(weights).tolist()], weights[weights > 0]
-        )
-        mixture = salted(mixture, programs, np.random.default_rng(self.seed))
+    def _assess(self, pool: _Pool, weights: Array) -> Choice:
+        programs = self.splits.binding
+        members = [pool.snapshots[index] for index in np.flatnonzero(weights).tolist()]
+        mixture = StochasticClassifier(self.scorer, members, weights[weights > 0])
+        mixture = derandomise(mixture, programs, np.random.default_rng(self.seed))
         outcomes = [program.excess(ratio(*program.counts(mixture.tables(program)))) for program in programs]
-        expected, drawn = outcomes[-1][0]
-        return Attempt(weights, mixture, np.max([excess for _, excess in outcomes], (0, 1)), float(drawn - expected))
+        shortfall = np.max([excess for _, excess in outcomes], (0, 1))
+        expected_objective, drawn_objective = outcomes[-1][0]
+        return Choice(pool.candidates, weights, mixture, shortfall, float(drawn_objective - expected_objective))
 
 
 def _select(selector: CandidateSelector, candidates: RateCandidates) -> Array:
     weights = np.asarray(selector.select(candidates), float)
-    if weights.shape != (len(candidates),) or not (weights >= 0).all() or not abs(weights.sum() - 1) < 1e-6:
+    is_distribution = (weights >= 0).all() and abs(weights.sum() - 1) < _WEIGHT_TOLERANCE
+    if weights.shape != (len(candidates),) or not is_distribution:
         raise InputError(
             f"{selector!r} must give {len(candidates)} weights that are not negative and sum to 1, "
             f"but gave the shape {weights.shape} and the sum {weights.sum()}."
@@ -185,10 +218,10 @@ def _select(selector: CandidateSelector, candidates: RateCandidates) -> Array:
     return np.asarray(weights / weights.sum())
 
 
-def _shifted(snapshot: Snapshot, bias: int | None, shift: float | Array) -> Snapshot:
-    """With two outputs, the score is the second minus the first."""
-    if bias is None:
-        return [*snapshot, np.array(shift)]
-    moved = np.array(snapshot[bias])
-    moved.reshape(-1)[-np.size(shift) :] += shift
-    return [*snapshot[:bias], moved, *snapshot[bias + 1 :]]
+def _best_single(candidates: RateCandidates) -> Array:
+    return _select(registry.create("selector", "best"), candidates)
+
+
+def _is_feasible(candidates: RateCandidates, weights: Array) -> bool:
+    _, violations = candidates.mix(weights)
+    return bool(violations.max(initial=0) <= TOLERANCE)

@@ -1,35 +1,70 @@
-"""A rate problem with a model and data, as a `Problem` that any solver can take."""
+"""A rate problem with a model and data, as a `Problem` that any solver can take.
 
+It gives a solver the two things that the proxy-Lagrangian game needs (Cotter, Jiang and Sridharan, "Two-player games
+for efficient non-convex constrained optimization", 2019): the true 0-1 violations for the multipliers, and a
+differentiable surrogate loss for the model.
+"""
+
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from karush.core import ops
+from karush.core import ops, registry
 from karush.core.arrays import Array, Tensor
+from karush.core.backend import Backend
 from karush.core.dispatch import get_backend
 from karush.core.errors import InputError
 from karush.core.network import Network
 from karush.core.problem import Batch, Evaluation, Measurement, Problem
+from karush.core.surrogate import Surrogate
 from karush.plugins.rates.compile.program import Program
 from karush.plugins.rates.language.expressions import Criterion
 from karush.plugins.rates.select.candidates import RateCandidates
-from karush.plugins.rates.train.costs import Counter, Memory, Outputs
-from karush.plugins.rates.train.criteria import AUCS, area_and_proxy, mean_loss
-from karush.plugins.rates.train.scoring import as_scores, find_bias, label_tensor, model_loss, require_logits, score
-from karush.plugins.rates.train.shifted_snapshots import RateMeasurement, gather_variants, measure_with_variants
-from karush.plugins.rates.train.surrogates import Surrogate, centred, indicators, surrogate_gradient, surrogate_loss
-from karush.toolkit.data.lazy import Values, filled
-from karush.toolkit.training.batches import HostColumn, minibatches, placed
-from karush.toolkit.training.workers import across_workers
+from karush.plugins.rates.train.cost_sensitive import (
+    centre_costs,
+    decision_indicators,
+    surrogate_gradient,
+    surrogate_loss,
+)
+from karush.plugins.rates.train.criteria import AUCS, auc_and_proxy, mean_loss, own_loss, require_own_loss
+from karush.plugins.rates.train.network_scorer import NetworkScorer
+from karush.plugins.rates.train.probing import find_output_bias, require_logits
+from karush.plugins.rates.train.scoring import as_scores, label_tensor, score
+from karush.plugins.rates.train.shifted_snapshots import RateMeasurement, gather_shifted, measure_with_shifts
+from karush.plugins.rates.train.violations import RunningState, StatisticsMap, ViolationMap
+from karush.toolkit.data import Values, full_column
+from karush.toolkit.training import HostColumn, across_workers, minibatches, place_columns
 
 _EXAMPLE_ROWS = 16
+"""How many rows the model's last layer is probed with."""
+_HALF_PRECISION = ("float16", "bfloat16")
+_HELD_OUT = "held_out"
+"""A batch of validation rows has a column of this name."""
 
 
 class BoundProblem(Problem):
-    """Merges every term into one cost for each row and decision, and applies the surrogate once.
+    """A rate problem joined to a model and its rows. `RateProblem.bind` makes one, for a training loop of your own.
 
-    `validation` holds the batch of held-out rows, if there are any. `margins` tighten the constraints in training.
-    With `gradient_only`, the loss has the right gradient but no meaningful value, which is cheaper.
+    It merges every term into one cost for each row and decision, and applies the surrogate once. So many constraints
+    cost about as much as one.
+
+    Args:
+        network: The model.
+        program: The problem, compiled for the training rows.
+        surrogate: What stands in for the 0-1 loss.
+        held_out: The same for validation rows, whose batch is then `validation`.
+        margins: How much to tighten each constraint in training, (constraints,).
+        gradient_only: Whether a loss with the right gradient and no meaningful value will do, which is cheaper.
+
+    Example:
+        >>> import karush as ks
+        >>> from karush import rates
+        >>> model = ks.MLP(hidden=(), inputs=1).load_state({"weight0": [[1.0]], "bias0": [0.0]})
+        >>> problem = rates.RateProblem("error()", ["recall() >= 0.75"])
+        >>> bound = problem.bind(model, [-2.0, -1.0, 1.0, 2.0], [0, 1, 0, 1])
+        >>> bound.measure(bound.data).violations.tolist()
+        [0.25]
     """
 
     def __init__(
@@ -41,134 +76,209 @@ class BoundProblem(Problem):
         margins: Array | None = None,
         gradient_only: bool = False,
     ) -> None:
-        if not network.variables:
-            raise InputError("The model has nothing to train. To constrain its scores, use solver='thresholds'.")
-        if "16" in (kind := ops.dtype(network.variables[0])):
-            raise InputError(
-                f"Rows cannot be counted in {kind}. Keep the model's parameters in float32, and for mixed precision "
-                "use torch.autocast or a Keras policy."
-            )
-        self.network, self.program, self._surrogate = network, program, surrogate
-        self._classes, like = len(program.tally.classes), network.variables[0]
-        backend, memory = get_backend(like), Memory(like)
-        self._scratch, self._tensor = backend.scratch, backend.tensor
-        small = self._scratch(like)
-        self.bias = _inspect(network, program)
-        self._gradient_only = gradient_only
-        self._factors = _criterion_factors(program)
-        self._programs = [program, *([held_out] if held_out else [])]
-        self._counters = [Counter(each, small) for each in self._programs]
-        margins = np.zeros(len(program.names)) if margins is None else margins
-        self._outputs = Outputs(program, self._counters[0], margins, small, memory)
-        self.variables, self._memory = network.variables, memory
+        _require_trainable(network)
+        self.network = network
+        self.program = program
+        self.variables = network.variables
         self.inequalities = _output_names(program)
+        self.bias = _inspect(network, program)
+        """The position among `variables` of a bias that may move the threshold, if the model has one."""
+        self._surrogate = surrogate
+        self._gradient_only = gradient_only
+        self._classes = len(program.tally.classes)
+        self._criterion_factors = _criterion_factors(program)
+        self._own_loss = require_own_loss(network.model) if Criterion("model_loss") in program.criteria else None
+        if margins is None:
+            margins = np.zeros(len(program.names))
         self.description = repr((program.objective, list(program.comparisons.values()), surrogate, margins.tolist()))
-        self.data = self._columns(program)
+
+        like = network.variables[0]
+        backend = get_backend(like)
+        self._scratch = backend.scratch
+        self._tensor = backend.tensor
+        scratch_like = backend.scratch(like)
+        self._state = RunningState(like)
+        self._statistics = StatisticsMap(program, scratch_like)
+        self._violations = ViolationMap(program, self._statistics.at_random, margins, scratch_like, self._state)
+        self.data = place_columns(self._columns(program))
+
+        # The rows that the multipliers follow and that snapshots are judged on.
+        self._judged_program = program
+        self._judged_statistics = self._statistics
         self.validation: Batch | None = None
         if held_out is not None:
-            self.validation = self._columns(held_out, held_out=(filled(held_out.rows.x, np.float32(0)), like))
+            self._judged_program = held_out
+            self._judged_statistics = StatisticsMap(held_out, scratch_like)
+            marker = full_column(held_out.rows.x, 0.0)
+            self.validation = place_columns({_HELD_OUT: (marker, like), **self._columns(held_out)})
 
     @property
     def buffers(self) -> list[Tensor]:  # type: ignore[override]
-        return [*self.network.buffers, *self._memory.variables]
+        """The model's buffers, and then the running state of ratios and maxima."""
+        return [*self.network.buffers, *self._state.variables]
+
+    def step_components(self) -> Sequence[object]:
+        """The model, the surrogate and any loss functions of the user's: all that `evaluate` runs of others' code."""
+        functions = [each.function for each in self.program.criteria if each.function is not None]
+        return [self.network.model, self._surrogate, *functions]
 
     def batches(self, size: int, seed: int = 0) -> Iterator[Batch]:
-        """Endless shuffled minibatches, for a training loop of your own."""
+        """Endless shuffled minibatches of `size` rows, for a training loop of your own."""
         source = minibatches(self.data, size, (seed, 0))
-        for step in range(2**62):
-            yield source.take({name: drawn[0] for name, drawn in source.draw(range(step, step + 1)).items()})
+        for step in itertools.count():
+            drawn = source.draw(range(step, step + 1))
+            yield source.take({name: by_step[0] for name, by_step in drawn.items()})
 
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
-        side, cells = int("held_out" in batch), self._scratch(batch["cells"])
-        counter, scale = self._counters[side], len(self._programs[side].rows) / cells.shape[0]
+        """The true objective and violations as `batch` estimates them, and the surrogate loss for any multipliers."""
+        is_held_out = _HELD_OUT in batch
+        program = self._judged_program if is_held_out else self.program
+        statistics = self._judged_statistics if is_held_out else self._statistics
+        cells = self._scratch(batch["cells"])
+        batch_scale = len(program.rows) / cells.shape[0]
+        weights = self._row_weights(batch)
+
         scores = across_workers(lambda x: self._scores(x, training), batch["x"])
-        weights = self._scratch(batch["weights"]) if "weights" in batch else None
-        if weights is not None and self._classes > 2:
-            weights = ops.expand_dims(weights)
-        plain = self._scratch(scores)
-        counts = ops.segment_sum(_scaled(indicators(plain), weights), cells, counter.cells)
-        learns = bool(side) or (training and self.validation is None)
-        objective, violations, pull = self._outputs(counter(_scaled(counts, scale)), scale == 1, learns)
+        fixed_scores = self._scratch(scores)
+        counts = ops.segment_sum(_scale(decision_indicators(fixed_scores), weights), cells, statistics.cell_count)
+        # The running state follows the same rows as the multipliers.
+        updates = is_held_out or (training and self.validation is None)
+        objective, violations, violations_vjp = self._violations(
+            statistics(_scale(counts, batch_scale)), is_exact=batch_scale == 1, updates=updates
+        )
+
         penalty = self.network.penalty() if training else None
-        extras = [self._criterion(criterion, factor, batch, scores) for criterion, factor in self._factors.items()]
-        proxies = [proxy for _, proxy in extras] + ([] if penalty is None else [ops.asarray(penalty, scores)])
+        objective_losses = []
+        for criterion, factor in self._criterion_factors.items():
+            value, proxy = self._criterion(criterion, factor, batch, scores)
+            objective = objective + self._scratch(value)
+            objective_losses.append(proxy)
+        if penalty is not None:
+            objective_losses.append(ops.asarray(penalty, scores))
 
         def loss(multipliers: Tensor) -> Tensor:
-            by_cell = _scaled(centred(counter.pull(pull(ops.asarray(multipliers, plain)))), scale)
-            total = self._loss(scores, plain, _scaled(ops.take(by_cell, cells), weights))
-            for proxy in proxies:
-                total = total + ops.asarray(multipliers[0], proxy) * proxy
+            cell_costs = statistics.vjp(violations_vjp(ops.asarray(multipliers, fixed_scores)))
+            cell_costs = _scale(centre_costs(cell_costs), batch_scale)
+            row_costs = _scale(ops.take(cell_costs, cells), weights)
+            total = self._cost_sensitive_loss(scores, fixed_scores, row_costs)
+            for term in objective_losses:
+                total = total + ops.asarray(multipliers[0], term) * term
             return total
 
-        for value, _ in extras:
-            objective = objective + self._scratch(value)
         return Evaluation(objective, violations, loss)
 
     def measure(self, data: Batch) -> Measurement:
-        program = self._programs["held_out" in data]
+        """The exact objective and violations on `data`, which must be the whole of `self.data` or `self.validation`."""
+        program = self._judged_program if _HELD_OUT in data else self.program
         if data["cells"].shape[0] != len(program.rows):
             raise InputError("A rate problem is measured on all of its rows. Use evaluate for a batch.")
-        return measure_with_variants(
-            self.network, program, program.rows.x if isinstance(data["x"], HostColumn) else data["x"]
-        )
+        x = program.rows.x if isinstance(data["x"], HostColumn) else data["x"]
+        return measure_with_shifts(self.network, program, x)
 
     def candidates(self, measurements: Sequence[Measurement]) -> RateCandidates:
+        """What a selector needs to know of the snapshots, from what `measure` gave for each."""
         counted = [each for each in measurements if isinstance(each, RateMeasurement)]
         numerators = np.array([each.numerators[0] for each in counted])
         denominators = np.array([each.denominators[0] for each in counted])
-        return RateCandidates.of(self._programs[-1], numerators, denominators, variants=gather_variants(counted))
+        return RateCandidates.of(self._judged_program, numerators, denominators, shifted=gather_shifted(counted))
 
     def _scores(self, x: Tensor, training: bool) -> Tensor:
         return ops.asarray(as_scores(self.network(x, training), self._classes), self.variables[0])
 
-    def _loss(self, scores: Tensor, plain: Tensor, costs: Tensor) -> Tensor:
-        gradient = surrogate_gradient(self._surrogate, plain, costs) if self._gradient_only else None
+    def _row_weights(self, batch: Batch) -> Tensor:
+        """In a shape that broadcasts against the scores, or None if they are all 1."""
+        if "weights" not in batch:
+            return None
+        weights = self._scratch(batch["weights"])
+        return weights if self._classes == 2 else ops.expand_dims(weights)
+
+    def _cost_sensitive_loss(self, scores: Tensor, fixed_scores: Tensor, costs: Tensor) -> Tensor:
+        gradient = surrogate_gradient(self._surrogate, fixed_scores, costs) if self._gradient_only else None
         if gradient is None:
             return surrogate_loss(self._surrogate, scores, costs)
         return ops.matmul(self._tensor(gradient), scores)
 
-    def _columns(self, program: Program, **columns: tuple[Values, Tensor]) -> Batch:
-        rows, like = program.rows, self.variables[0]
-        columns["x"] = rows.x, self.network.inputs(rows.x[:1])
-        columns["cells"] = program.tally.cells, ops.asarray(0, like, "int64")
+    def _columns(self, program: Program) -> dict[str, tuple[Values, Tensor]]:
+        """The columns of a batch, each with a tensor whose dtype and device it takes."""
+        rows = program.rows
+        like = self.variables[0]
+        columns = {
+            "x": (rows.x, self.network.inputs(rows.x[:1])),
+            "cells": (program.tally.cells, ops.asarray(0, like, "int64")),
+        }
         if (rows.weights != 1).any():
             columns["weights"] = rows.weights, like
         if program.criteria:
             columns["labels"] = np.maximum(rows.labels, 0), label_tensor(rows.labels[:1], self._classes, like)
-            if ((own := rows.weights * rows.own) != own[0]).any():
-                columns["own_weights"] = own / own.mean(), like
-        return placed(columns)
+            # Losses and AUCs count the main data set alone.
+            own_weights = rows.weights * rows.own
+            if (own_weights != own_weights[0]).any():
+                columns["own_weights"] = own_weights / own_weights.mean(), like
+        return columns
 
     def _criterion(self, criterion: Criterion, factor: float, batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """Its part of the objective, and of the loss."""
-        labels, weights = batch["labels"], batch.get("own_weights")
-        if criterion.kind == "model_loss":
-            value = model_loss(self.network, batch["x"], labels, weights)
+        """An AUC's or a loss's part of the objective, and its part of the loss."""
+        labels = batch["labels"]
+        weights = batch.get("own_weights")
+        if self._own_loss is not None and criterion.kind == "model_loss":
+            value = own_loss(self._own_loss, batch["x"], labels, weights)
             return factor * ops.stop_gradient(value), factor * value
-        weights = ops.ones((scores.shape[0],), scores) if weights is None else weights
+        if weights is None:
+            weights = ops.ones((scores.shape[0],), scores)
         if criterion.kind in AUCS:
-            value, proxy = area_and_proxy(criterion.kind, self._surrogate, scores, labels, weights)
+            value, proxy = auc_and_proxy(criterion.kind, self._surrogate, scores, labels, weights)
             return factor * value, -factor * proxy
         value = mean_loss(criterion, scores, labels, weights)
         return factor * ops.stop_gradient(value), factor * value
 
 
-def _scaled(values: Tensor, factor: Tensor) -> Tensor:
-    return values if factor is None or (isinstance(factor, float) and factor == 1) else values * factor
+def bind_model(
+    model: object,
+    program: Program,
+    classes: Array,
+    x: object,
+    surrogate: str | Surrogate,
+    seed: int,
+    backend: str | Backend | None,
+) -> BoundProblem:
+    """Get `model` ready for the rows of `program`, and join the two. `x` is the features as the user gave them."""
+    scorer = NetworkScorer.of(model, program.rows, classes, x, backend, seed)
+    return BoundProblem(scorer.network, program, registry.resolve("surrogate", surrogate, Surrogate))
+
+
+def _scale(values: Tensor, factor: Tensor) -> Tensor:
+    """`values * factor`, which costs no operation if the factor is None or 1."""
+    if factor is None or (isinstance(factor, float) and factor == 1):
+        return values
+    return values * factor
+
+
+def _require_trainable(network: Network) -> None:
+    if not network.variables:
+        raise InputError("The model has nothing to train. To constrain its scores, use solver='thresholds'.")
+    dtype = ops.dtype(network.variables[0])
+    if dtype in _HALF_PRECISION:
+        raise InputError(
+            f"Rows cannot be counted in {dtype}. Keep the model's parameters in float32, and for mixed precision "
+            "use torch.autocast or a Keras policy."
+        )
 
 
 def _inspect(network: Network, program: Program) -> int | None:
     """Check the model's outputs, and return the position of a bias that may move its threshold."""
     score(network, program.rows.x, len(program.tally.classes))
     example = program.rows.x[:_EXAMPLE_ROWS]
-    if (bias := find_bias(network, example)) is None:
+    bias = find_output_bias(network, example)
+    if bias is None:
         require_logits(network, example)
+    # Moving the bias would change the model's own loss.
     return None if Criterion("model_loss") in program.criteria else bias
 
 
 def _criterion_factors(program: Program) -> dict[Criterion, float]:
-    """A criterion is a linear part of the objective, so it has one factor, which the first piece holds."""
-    factors = dict(zip(program.criteria, program.slopes[[0]].toarray()[0, len(program.rates) :].tolist(), strict=True))
+    """An AUC or a loss is a linear part of the objective, so it has one factor, which the first piece holds."""
+    first_piece = program.slopes[[0]].toarray()[0]
+    factors = dict(zip(program.criteria, first_piece[len(program.rates) :].tolist(), strict=True))
     for criterion, factor in factors.items():
         if ((program.rows.labels < 0) & program.rows.own).any():
             raise InputError(f"{criterion} needs labels, but y is None.")
@@ -182,9 +292,12 @@ def _criterion_factors(program: Program) -> dict[Criterion, float]:
 
 
 def _output_names(program: Program) -> tuple[str, ...]:
-    owners = program.constraint_of_output[1:] - 1
-    counts, places = np.bincount(owners), np.arange(len(owners)) - np.searchsorted(owners, owners)
-    return tuple(
-        program.names[owner] + (f" #{place + 1}" if counts[owner] > 1 else "")
-        for owner, place in zip(owners, places, strict=True)
-    )
+    """A name for each inequality. Those of a constraint that has several are numbered."""
+    counts = np.bincount(program.constraint_of_output)[1:].tolist()
+    names = []
+    for name, count in zip(program.names, counts, strict=True):
+        if count == 1:
+            names.append(name)
+        else:
+            names.extend(f"{name} #{number}" for number in range(1, count + 1))
+    return tuple(names)

@@ -1,7 +1,6 @@
-"""Runs a network on many rows, and finds out what kind of scores it gives."""
+"""Runs a network on many rows, in chunks and with no derivatives, for its scores, decisions and losses."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,119 +11,104 @@ from karush.core.errors import InputError
 from karush.core.network import Network
 from karush.plugins.rates.compile.rows import Rows
 from karush.plugins.rates.language.expressions import Criterion
-from karush.plugins.rates.train.criteria import AUCS, area, mean_loss
-from karush.toolkit.data.lazy import Values, first_not_finite, is_lazy, lazily
-from karush.toolkit.data.spool import stored
-from karush.toolkit.training.networks import current_values, holding
-from karush.toolkit.training.workers import across_workers
+from karush.plugins.rates.train.criteria import AUCS, exact_auc, mean_loss, own_loss, require_own_loss, shape_of
+from karush.toolkit.data import Values, collect_pieces, first_true, map_lazily
+from karush.toolkit.training import across_workers
 
-_CHUNK_ROWS, _CHUNK_ENTRIES = 16384, 2**21
-_PROBES = 6
+_MIN_CHUNK_ROWS = 16
+_MAX_CHUNK_ROWS = 16384
+_MAX_CHUNK_ENTRIES = 2**21
+"""These bound the memory that a network's activations take in one pass."""
 
 
 def as_scores(output: Tensor, classes: int) -> Tensor:
     """A model's output as (n,) for two classes, or else as (n, classes)."""
-    shape = tuple(output.shape[1:]) if hasattr(output, "shape") and len(output.shape) else None
-    if classes == 2 and shape in ((), (1,), (2,)):
-        return output[:, 1] - output[:, 0] if shape == (2,) else ops.reshape(output, (-1,))
-    if shape != (classes,):
-        wanted = "one score" if classes == 2 else f"{classes} scores, as from MLP(outputs={classes}),"
-        found = f"the shape {tuple(output.shape)}" if hasattr(output, "shape") else type(output).__name__
-        raise InputError(f"With {classes} classes the model must give {wanted} for each row, but it gave {found}.")
-    return output
-
-
-def chunks(x: Tensor, count: int | None = None) -> list[slice]:
-    step = max(16, min(_CHUNK_ENTRIES // max(math.prod(x.shape[1:]), 1), _CHUNK_ROWS))
-    return [slice(start, start + step) for start in range(0, x.shape[0] if count is None else count, step)]
+    shape = shape_of(output)
+    row_shape = shape[1:] if shape else None
+    if classes == 2 and row_shape == (2,):
+        return output[:, 1] - output[:, 0]
+    if classes == 2 and row_shape in ((), (1,)):
+        return ops.reshape(output, (-1,))
+    if row_shape == (classes,):
+        return output
+    wanted = "one score" if classes == 2 else f"{classes} scores, as from MLP(outputs={classes}),"
+    found = type(output).__name__ if shape is None else f"the shape {shape}"
+    raise InputError(f"With {classes} classes the model must give {wanted} for each row, but it gave {found}.")
 
 
 def score(network: Network, x: Tensor, classes: int, chosen: Array | None = None) -> Values:
     """The scores of all rows of `x`, or of the `chosen` ones. A tensor is taken to be ready for the network."""
 
-    def run(rows: Tensor) -> Tensor:
-        return as_scores(ops.to_numpy(network(rows if ops.is_tensor(rows) else network.inputs(rows))), classes)
+    def score_chunk(rows: Tensor) -> Tensor:
+        inputs = rows if ops.is_tensor(rows) else network.inputs(rows)
+        return as_scores(ops.to_numpy(network(inputs)), classes)
 
-    parts = chunks(x) if chosen is None else [chosen[part] for part in chunks(x, len(chosen))]
-    pieces = (across_workers(run, x[part]) for part in parts)
+    chunks = _chunks(x, x.shape[0]) if chosen is None else [chosen[chunk] for chunk in _chunks(x, len(chosen))]
+    by_chunk = (across_workers(score_chunk, x[chunk]) for chunk in chunks)
     with get_backend(network.model).no_gradients():
-        scores = stored(pieces) if is_lazy(x) else np.concatenate([*pieces])
-    if found := first_not_finite(scores):
-        row = found[0][0]
-        raise InputError(f"The model's score for row {row if chosen is None else chosen[row]} is {scores[row]}.")
+        scores = collect_pieces(by_chunk, x)
+    require_finite(scores, chosen)
     return scores
 
 
+def require_finite(scores: Values, chosen: Array | None = None) -> None:
+    """`chosen` numbers the rows, if the scores are not those of all rows."""
+    row = first_true(map_lazily(_has_non_finite, scores))
+    if row is not None:
+        raise InputError(f"The model's score for row {row if chosen is None else chosen[row]} is {scores[row]}.")
+
+
 def decide(scores: Values) -> Values:
-    return lazily(lambda block: (block > 0 if block.ndim == 1 else block.argmax(1)).astype(np.uint8), scores)
+    """Each row's class: positive above 0, or else the first class with the highest score."""
+
+    def decide_block(block: Array) -> Array:
+        decisions = block > 0 if block.ndim == 1 else block.argmax(1)
+        return np.asarray(decisions, np.uint8)
+
+    return map_lazily(decide_block, scores)
 
 
 def label_tensor(labels: Array, classes: int, like: Tensor) -> Tensor:
+    """Labels as losses take them: floats for two classes, and else integers. An absent label becomes 0."""
     return ops.asarray(np.maximum(labels, 0), like, None if classes == 2 else "int64")
 
 
 def criterion_value(criterion: Criterion, network: Network, rows: Rows, scores: Values) -> float:
-    """The exact value on the main data set, for the model as it is now."""
-    weights, like = rows.weights * rows.own, network.variables[0]
+    """An AUC's or a loss's exact value on the main data set, for the model as it is now."""
+    weights = rows.weights * rows.own
     if criterion.kind in AUCS:
-        return area(criterion.kind, *map(np.asarray, (scores, rows.labels, weights)))
+        return exact_auc(criterion.kind, np.asarray(scores), np.asarray(rows.labels), np.asarray(weights))
     if criterion.kind == "loss" and criterion.function is None:
+        # A file keeps only the name of a user's loss function.
         return np.nan
-    total, classes = 0.0, 2 if scores.ndim == 1 else scores.shape[1]
-    usual, is_even = weights.mean(), (weights == weights[0]).all()
+    like = network.variables[0]
+    classes = 2 if scores.ndim == 1 else scores.shape[1]
+    mean_weight = weights.mean()
+    is_unweighted = (weights == weights[0]).all()
+    total = 0.0
     with get_backend(like).no_gradients():
-        for part in chunks(rows.x):
-            labels, shares = label_tensor(rows.labels[part], classes, like), ops.asarray(weights[part] / usual, like)
+        for chunk in _chunks(rows.x, len(rows)):
+            if not weights[chunk].any():
+                continue
+            labels = label_tensor(rows.labels[chunk], classes, like)
+            relative_weights = ops.asarray(weights[chunk] / mean_weight, like)
             if criterion.kind == "model_loss":
-                mean = model_loss(network, network.inputs(rows.x[part]), labels, None if is_even else shares)
+                model = require_own_loss(network.model)
+                mean = own_loss(
+                    model, network.inputs(rows.x[chunk]), labels, None if is_unweighted else relative_weights
+                )
             else:
-                mean = mean_loss(criterion, ops.asarray(scores[part], like), labels, shares)
-            total += float(mean) * weights[part].sum() if weights[part].any() else 0
+                mean = mean_loss(criterion, ops.asarray(scores[chunk], like), labels, relative_weights)
+            total += float(mean) * weights[chunk].sum()
     return float(total / weights.sum())
 
 
-def model_loss(network: Network, x: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    loss = getattr(network.model, "loss", None)
-    if not callable(loss):
-        raise InputError(
-            f"model_loss() needs a model with a method loss(x, y), but got {type(network.model).__name__}."
-        )
-    return ops.mean(loss(x, labels) if weights is None else loss(x, labels, weights=weights))
+def _has_non_finite(scores: Array) -> Array:
+    is_bad = ~np.isfinite(scores)
+    return np.asarray(is_bad if scores.ndim == 1 else is_bad.any(1))
 
 
-def find_bias(network: Network, example: Array) -> int | None:
-    """The position of a variable that is simply added to the outputs, if there is one."""
-    # The weight of a constant feature could pass for a bias, so rows of zeros are tried as well.
-    values, example = current_values(network), np.concatenate([example, np.zeros_like(example[:1])])
-    before = output_with(network, values, example)
-    fitting = [index for index in range(len(network.variables)) if values[index].size == before[0].size]
-
-    def adds(index: int, shift: float) -> bool:
-        after = output_with(network, [*values[:index], values[index] + shift, *values[index + 1 :]], example)
-        scale = np.abs(before).max() + 1
-        return bool(np.allclose(after - before, shift, rtol=0, atol=1e-3 + 1e-5 * scale))
-
-    return next((index for index in reversed(fitting[-3:]) if adds(index, 3.0) and adds(index, -7.0)), None)
-
-
-def require_logits(network: Network, example: Array) -> None:
-    """Refuse a model whose outputs stay in [0, 1] whatever its parameters are."""
-    values, random, count = current_values(network), np.random.default_rng(0), len(network.variables)
-    for _ in range(_PROBES):
-        drawn = [
-            np.asarray(random.normal(0, 3 / max(each.size, 1) ** 0.25, each.shape), each.dtype)
-            for each in values[:count]
-        ]
-        for trial in (drawn, [-each for each in drawn]):
-            output = output_with(network, [*trial, *values[count:]], example)
-            if ((output < 0) | (output > 1)).any() or np.isnan(output).all():
-                return
-    raise InputError(
-        "The model's outputs are always between 0 and 1, so it seems to end in a sigmoid or a softmax. "
-        "Pass a model that gives logits: a decision is positive when the score is above 0."
-    )
-
-
-def output_with(network: Network, values: Sequence[Array], example: Array) -> Array:
-    with holding(network, values), get_backend(network.model).no_gradients():
-        return ops.to_numpy(network(network.inputs(example))).astype(float)
+def _chunks(x: Tensor, rows: int) -> list[slice]:
+    entries_per_row = max(math.prod(x.shape[1:]), 1)
+    size = max(_MIN_CHUNK_ROWS, min(_MAX_CHUNK_ENTRIES // entries_per_row, _MAX_CHUNK_ROWS))
+    return [slice(start, start + size) for start in range(0, rows, size)]

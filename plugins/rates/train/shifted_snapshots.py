@@ -1,6 +1,6 @@
 """Measures a snapshot, along with a few copies of it whose threshold is shifted.
 
-The game circles the boundary of the feasible set. Shifted copies cost one sort, and land on that boundary.
+Training circles the boundary of the feasible set. Shifted copies cost one sort, and land on that boundary.
 """
 
 from collections.abc import Sequence
@@ -14,18 +14,24 @@ from karush.core.network import Network
 from karush.core.problem import Measurement
 from karush.core.selector import TOLERANCE
 from karush.plugins.rates.compile.program import Program, leaves_of, ratio
-from karush.plugins.rates.select.candidates import Variants
-from karush.plugins.rates.select.threshold_sweep import cut_points, tables_at
+from karush.plugins.rates.select.candidates import ShiftedSnapshots
+from karush.plugins.rates.select.threshold_sweep import candidate_thresholds, tables_at
 from karush.plugins.rates.train.criteria import ignores_threshold
 from karush.plugins.rates.train.scoring import criterion_value, decide, score
-from karush.toolkit.data.lazy import Values, is_lazy, sample_of, total
+from karush.toolkit.data import Values, sample_positions, sum_blocks
 
-_MAX_CUTS, _MAX_ENTRIES = 512, 2**15
+_MIN_THRESHOLDS = 32
+_MAX_THRESHOLDS = 512
+_MAX_TABLE_ENTRIES = 2**15
+"""With many cells, fewer thresholds are counted, so that a sweep stays cheaper than the scores."""
 _MAX_METRICS = 64
-_PRICE = 0.1
-"""How much objective a unit of violation is worth, in choosing which cuts to keep."""
-_REACH, _MAX_CORNERS = 0.1, 8
-"""Cuts stay within this of the best one's true and false positive rates. Far ones would mostly fit noise."""
+"""The history lists the objective's terms only if there are this few."""
+_VIOLATION_PRICE = 0.1
+"""How much objective a unit of violation is worth, in choosing which thresholds to keep."""
+_MAX_DISTANCE = 0.1
+"""Thresholds stay within this of the best one's true and false positive rates. Far ones would mostly fit noise."""
+_MAX_CORNERS = 8
+_TINY = 1e-300
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -37,28 +43,35 @@ class RateMeasurement(Measurement):
     shifts: Array
 
 
-def measure_with_variants(network: Network, program: Program, x: Tensor) -> RateMeasurement:
-    rows, classes = program.rows, len(program.tally.classes)
+def measure_with_shifts(network: Network, program: Program, x: Tensor) -> RateMeasurement:
+    """Count the network's decisions on all rows of `program`, whose features are `x`."""
+    classes = len(program.tally.classes)
     scores = score(network, x, classes)
-    criteria = np.array([criterion_value(each, network, rows, scores) for each in program.criteria])
-    tables, shifts = program.tally.table(decide(scores))[None], np.zeros(0)
+    criteria = np.array([criterion_value(each, network, program.rows, scores) for each in program.criteria])
+    tables = program.tally.table(decide(scores))[None]
+    shifts = np.zeros(0)
     if classes == 2:
-        shifts, shifted = _promising(program, scores)
-        tables = np.concatenate([tables, shifted])
+        shifts, shifted_tables = _promising_shifts(program, scores)
+        tables = np.concatenate([tables, shifted_tables])
         if program.criteria:
-            criteria = np.vstack([criteria, *(_moved(network, program, scores + shift, criteria) for shift in shifts)])
+            shifted_criteria = [_shifted_criteria(network, program, scores + shift, criteria) for shift in shifts]
+            criteria = np.vstack([criteria, *shifted_criteria])
+
     numerators, denominators = program.counts(tables, criteria)
     values = ratio(numerators[0], denominators[0])
     objective, violations = program.read(values)
     terms = leaves_of(program.objective)
-    metrics = {repr(term): float(values[program.terms[term]]) for term in terms if len(terms) <= _MAX_METRICS}
+    metrics = {}
+    if len(terms) <= _MAX_METRICS:
+        metrics = {repr(term): float(values[program.terms[term]]) for term in terms}
     return RateMeasurement(
         float(objective), violations, metrics, numerators=numerators, denominators=denominators, shifts=shifts
     )
 
 
-def gather_variants(measurements: Sequence[RateMeasurement]) -> Variants:
-    return Variants(
+def gather_shifted(measurements: Sequence[RateMeasurement]) -> ShiftedSnapshots:
+    """The shifted copies of all snapshots."""
+    return ShiftedSnapshots(
         origins=np.repeat(np.arange(len(measurements)), [len(each.shifts) for each in measurements]),
         shifts=np.concatenate([each.shifts for each in measurements]),
         numerators=np.concatenate([each.numerators[1:] for each in measurements]),
@@ -66,58 +79,64 @@ def gather_variants(measurements: Sequence[RateMeasurement]) -> Variants:
     )
 
 
-def _moved(network: Network, program: Program, scores: Values, before: Array) -> list[float]:
+def _shifted_criteria(network: Network, program: Program, shifted_scores: Values, unshifted: Array) -> list[float]:
     return [
-        value if ignores_threshold([each]) else criterion_value(each, network, program.rows, scores)
-        for each, value in zip(program.criteria, before, strict=True)
+        value if ignores_threshold([each]) else criterion_value(each, network, program.rows, shifted_scores)
+        for each, value in zip(program.criteria, unshifted, strict=True)
     ]
 
 
-def _promising(program: Program, scores: Values) -> tuple[Array, Array]:
-    """The best cut and its neighbours, some near the snapshot's own, and the two constant classifiers."""
-    tally = program.tally
-    cuts, by_cell = _counted_cuts(program, scores)
-    tables = by_cell.reshape(len(cuts), -1)
+def _promising_shifts(program: Program, scores: Values) -> tuple[Array, Array]:
+    """Shifts and their tables: the best threshold and its neighbours, some good ones, and the two constants."""
+    thresholds, counts = _sweep(program, scores)
+    tables = counts.reshape(len(thresholds), -1)
     objectives, excess = program.excess(ratio(*program.counts(tables)))
-    worst, distances = excess.max(1, initial=TOLERANCE), np.abs(np.arange(len(cuts)) - np.searchsorted(cuts, 0))
-    # Of equal cuts, take the one that leaves the most room. Under an AUC all are equal, and that would be a constant.
-    is_blind = ignores_threshold(program.criteria)
-    best = np.lexsort((distances, distances if is_blind else excess.max(1, initial=-np.inf), objectives, worst))[0]
-    # Often only a constant is feasible by itself, while a mixture wants cuts that are good and nearly so.
-    compromise = np.lexsort((distances, objectives + worst * _PRICE))[0]
-    if is_blind:
-        picks = np.array([best])
+    worst = excess.max(1, initial=TOLERANCE)
+    distances = np.abs(np.arange(len(thresholds)) - np.searchsorted(thresholds, 0))
+    if ignores_threshold(program.criteria):
+        # Under an AUC all thresholds are equal. The one with the most room would be a constant, so take the nearest.
+        picks = np.lexsort((distances, objectives, worst))[:1]
     else:
-        curve = np.array([tally.labels == 1, tally.labels != 1]) @ by_cell[..., 0].T
-        picks = np.concatenate([best + np.arange(-1, 2), _corners(compromise, curve), [0, len(cuts)]])
-    picks = np.unique(np.clip(picks, 0, len(cuts) - 1).astype(int))
-    return -cuts[picks], tables[picks]
+        # Of equal thresholds, take the one that leaves the most room.
+        best = np.lexsort((distances, excess.max(1, initial=-np.inf), objectives, worst))[0]
+        # Often only a constant is feasible by itself, while a mixture wants thresholds that are good and nearly so.
+        compromise = np.lexsort((distances, objectives + worst * _VIOLATION_PRICE))[0]
+        labels = program.tally.labels
+        roc_curve = np.array([labels == 1, labels != 1]) @ counts[..., 0].T
+        picks = np.concatenate([best + np.arange(-1, 2), _hull_corners(compromise, roc_curve), [0, len(thresholds)]])
+    picks = np.unique(np.clip(picks, 0, len(thresholds) - 1).astype(int))
+    return -thresholds[picks], tables[picks]
 
 
-def _counted_cuts(program: Program, scores: Values) -> tuple[Array, Array]:
-    """Cuts between the scores of a sample, and the exact tables that all rows have at them."""
-    rows, tally, sample = program.rows, program.tally, sample_of(scores)
-    order = np.argsort(scores[sample])
-    most = int(np.clip(_MAX_ENTRIES // tally.size, 32, _MAX_CUTS))
-    cuts = cut_points(scores[sample][order], rows.labels[sample][order], most)
+def _sweep(program: Program, scores: Values) -> tuple[Array, Array]:
+    """Thresholds between the scores of a sample, and the exact counts (thresholds, cells, 2) of all rows at them."""
+    rows = program.rows
+    tally = program.tally
+    sample = sample_positions(scores)
+    sample_order = np.argsort(scores[sample])
+    limit = int(np.clip(_MAX_TABLE_ENTRIES // tally.size, _MIN_THRESHOLDS, _MAX_THRESHOLDS))
+    thresholds = candidate_thresholds(scores[sample][sample_order], rows.labels[sample][sample_order], limit)
 
-    def count(*block: Array) -> Array:
-        rising = np.argsort(block[0]) if is_lazy(scores, tally.cells, rows.weights) else order
-        ordered, cells, weights = (column[rising] for column in block)
-        return tables_at(cuts, ordered, cells, weights, tally.size // 2)
+    def count_block(block_scores: Array, cells: Array, weights: Array) -> Array:
+        is_the_sample = len(block_scores) == len(sample_order) == len(scores)
+        order = sample_order if is_the_sample else np.argsort(block_scores)
+        return tables_at(thresholds, block_scores[order], cells[order], weights[order], tally.size // 2)
 
-    return cuts, total(count, scores, tally.cells, rows.weights)
+    return thresholds, sum_blocks(count_block, scores, tally.cells, rows.weights)
 
 
-def _corners(centre: int, curve: Array) -> Array:
-    """Cuts near `centre` that no mixture of their neighbours beats: the corners of the ROC curve's hull there.
+def _hull_corners(centre: int, roc_curve: Array) -> Array:
+    """Thresholds near `centre` that no mixture of their neighbours beats: corners of the ROC curve's convex hull.
 
-    `curve` holds the weight of positive and of negative rows below each cut.
+    `roc_curve` holds the weight of positive and of negative rows below each threshold.
     """
-    near = np.flatnonzero((np.abs(curve - curve[:, [centre]]) <= _REACH * curve[:, [-1]]).all(0))
+    is_near = np.abs(roc_curve - roc_curve[:, [centre]]) <= _MAX_DISTANCE * roc_curve[:, [-1]]
+    near = np.flatnonzero(is_near.all(0))
     if len(near) < 2:
         return near
-    positives, negatives = np.diff(curve[:, near])
-    totals = np.maximum(positives + negatives, 1e-300)
+    positives, negatives = np.diff(roc_curve[:, near])
+    totals = np.maximum(positives + negatives, _TINY)
+    # Pooling adjacent violators gives the hull (Fawcett and Niculescu-Mizil, 2007).
     corners = near[isotonic_regression(positives / totals, weights=totals).blocks]
-    return np.asarray(corners[np.linspace(0, len(corners) - 1, _MAX_CORNERS).round().astype(int)])
+    evenly_spaced = np.linspace(0, len(corners) - 1, _MAX_CORNERS).round().astype(int)
+    return np.asarray(corners[evenly_spaced])

@@ -1,0 +1,85 @@
+"""The strategy for a differentiable model: train it against the multipliers, and keep snapshots as candidates."""
+
+from pathlib import Path
+from typing import Self
+
+import attrs
+
+from karush.core import registry
+from karush.core.arrays import Array
+from karush.core.errors import InputError
+from karush.core.solver import Solver
+from karush.core.surrogate import Surrogate
+from karush.plugins.rates.classifier import Classifier
+from karush.plugins.rates.select.selection import Selection
+from karush.plugins.rates.splits import FitData, Splits
+from karush.plugins.rates.strategy import FitOptions, Strategy
+from karush.plugins.rates.train.bound_problem import BoundProblem
+from karush.plugins.rates.train.defaults import haste_for, multiplier_pace, training_settings
+from karush.plugins.rates.train.network_scorer import NetworkScorer
+from karush.toolkit.training import assign_values
+
+_PILOT_STEPS = 300
+_PILOT_SNAPSHOTS = 10
+
+
+@attrs.frozen(eq=False)
+class NetworkTraining(Strategy):
+    """Trains the user's model in place, and leaves it at the snapshot with the most weight."""
+
+    splits: Splits
+    options: FitOptions
+    scorer: NetworkScorer
+    solver: Solver
+    surrogate: Surrogate
+    haste: float
+    needs_framework = True
+
+    @classmethod
+    def start(cls, model: object, data: FitData, options: FitOptions) -> Self:
+        splits = data.split(data.read_features)
+        scorer = NetworkScorer.of(model, splits.training.rows, data.classes, data.given.x, options.backend, data.seed)
+        haste = haste_for(scorer.network.variables, splits.training, options)
+        solver = options.make_solver(multiplier_pace(options.steps) * haste)
+        surrogate = registry.resolve("surrogate", options.surrogate, Surrogate)
+        return cls(splits, options, scorer, solver, surrogate, haste)
+
+    def find_candidates(self, margins: Array) -> Selection:
+        problem = BoundProblem(
+            self.scorer.network,
+            self.splits.training,
+            self.surrogate,
+            self.splits.validation,
+            margins,
+            gradient_only=True,
+        )
+        training = training_settings(problem, self.options, self.haste)
+        if training.callback:
+            training = attrs.evolve(training, callback=[*training.callback, self._require_same_variables])
+        run = self.solver.solve(problem, training)
+        # A snapshot ends with the problem's own running state, which is no part of a classifier.
+        run = attrs.evolve(run, snapshots=[snapshot[: self.scorer.size] for snapshot in run.snapshots])
+        scorer = attrs.evolve(self.scorer, bias=problem.bias)
+        return Selection(scorer, self.splits, run, margins, training.seed)
+
+    def pilot(self) -> Self:
+        training = self.options.training
+        folder = training.checkpoint and Path(training.checkpoint, "pilot")
+        options = attrs.evolve(
+            self.options,
+            training=attrs.evolve(training, callback=None, checkpoint=folder),
+            steps=min(self.options.steps or _PILOT_STEPS, _PILOT_STEPS),
+            snapshots=_PILOT_SNAPSHOTS,
+        )
+        return attrs.evolve(self, options=options)
+
+    def finish(self, classifier: Classifier) -> None:
+        assign_values(self.scorer.network, classifier.heaviest[: self.scorer.size])
+
+    def _require_same_variables(self, _: object) -> None:
+        network = self.scorer.network
+        if list(map(id, network.trainable())) != list(map(id, network.variables)):
+            raise InputError(
+                "A callback froze, freed or replaced a parameter, but a fit trains those that it began with. "
+                "Fit once for each stage: each fit goes on from the model's present values."
+            )
