@@ -161,6 +161,10 @@ def test_a_sparse_matrix_is_its_dense_array(monkeypatch, cells):
     np.testing.assert_array_equal(fitted(dense).matrix(as_table(pd.DataFrame(dense))), dense)
 
 
+def test_the_gap_of_pandas_is_missing_in_an_array_too():
+    assert plain_values(as_table(np.array([["a"], [pd.NA], [pd.NaT]], object)), "x0").tolist() == ["a", None, None]
+
+
 def test_a_masked_cell_is_missing():
     for dtype in (float, int):
         hidden = np.ma.array([[1, 999], [2, 5]], dtype, mask=[[False, True], [False, False]])

@@ -101,6 +101,7 @@ def test_a_later_column_of_dates(training, later, expected):
     [
         (["01/02/2024"], "two ways.*date_order"),
         (["13/01/2024", "01/13/2024"], "spelt unlike"),
+        (["24-01-31", "23-12-15", "24-02-03"], "may start with its year"),
         (["30.02.2024"], "is not a date"),
         (["2024-01-31 10:00 IST"], "is not a date"),
         (["45322"], "is not a date"),

@@ -2,10 +2,8 @@
 
 import re
 import unicodedata
-from datetime import date
-from numbers import Real
 
-import numpy as np
+from karush.toolkit.data.host import python_value
 
 MISSING_MARKS = frozenset(["", "?", "-", ".", "na", "n/a", "nan", "nat", "none", "null", "#n/a", "<na>"])
 """A missing number or date. A category is missing only if it is empty, since "NA" may be Namibia."""
@@ -44,8 +42,8 @@ def spelling(value: object) -> str:
 
 
 def is_null(value: object) -> bool:
-    """Whether this is None, NaN or NaT."""
-    return value is None or (isinstance(value, Real | date | np.datetime64) and bool(value != value))
+    """Whether this is None, NaN, NaT or another library's mark for a gap."""
+    return python_value(value) is None
 
 
 def is_missing_number(value: object) -> bool:

@@ -103,7 +103,8 @@ class TrainingRows:
             raise InputError(f"Unknown label type: continuous. y has {len(labels):,} values, so it needs a regressor.")
         warn_of_merged_spellings("y", map(spelling, commonest_first))
         if any(isinstance(label, str) for label in labels):
-            return np.array(sorted(label if isinstance(label, str) else spelling(label) for label in labels), object)
+            texts = [str(label) if isinstance(label, str) else spelling(label) for label in labels]
+            return np.array(sorted(texts), object)
         return np.sort(np.array(labels))
 
     def _are_amounts(self, labels: list[Any]) -> bool:

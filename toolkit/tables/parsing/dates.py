@@ -98,6 +98,8 @@ class DateFormat:
             "or when fitting, declare the column 'categorical'."
         )
         readings.refuse(is_filled & readings.unreadable(), problem)
+        if declared is None and self.order is None and fields.may_start_with_year():
+            readings.refuse(is_filled, f"may start with its year. Write the year with four digits. Or: {_ADVICE}")
         chosen = readings.choose(declared, self.order, _ADVICE)
         has_one_zone = bool((fields.utc_offset == fields.utc_offset[0]).all())
         shown = DateFormat(chosen, utc_offset=float(fields.utc_offset[0]) if has_one_zone else 0.0)
@@ -115,6 +117,13 @@ class DateFields(NamedTuple):
     """1 if the day and the month may be the other way round."""
     seconds: Array
     utc_offset: Array
+
+    def may_start_with_year(self) -> bool:
+        """Whether the last two digits look more like days than the first two, as in 24-01-31 and 23-12-15."""
+        if not ((self.can_swap == 1) & (self.year_digits == 2)).all():
+            return False
+        ends_as_a_month_does = self.year.min() >= 1 and self.year.max() in (30, 31)
+        return bool(ends_as_a_month_does and len(np.unique(self.year)) >= len(np.unique(self.day)))
 
     def days(self, order: str, first_year: int = USUAL_FIRST_YEAR, usual_offset: float = 0.0) -> Array:
         """Days since 1970 with the "day" or the "month" first, or NaN where there is no such date."""

@@ -1,1 +1,0 @@
-from karush.toolkit.tables import TableEncoder as TableEncoder  # ALIAS
