@@ -96,9 +96,9 @@ class NodeProblem(ABC):
             self._last.point = point
         return self._last.expansion
 
+    @abstractmethod
     def evaluate(self, u: Array, multipliers: Array) -> Expansion:
         """What a kind of problem implements for `expand`, which is the one that a solver calls."""
-        return self._expand(u, multipliers)  # type: ignore[attr-defined,no-any-return]  # ALIAS
 
     def take(self, samples: Array) -> Self:
         """The problems of the samples with these indices, which may repeat."""
@@ -109,8 +109,6 @@ class NodeProblem(ABC):
         lower = take_rows(self.lower, samples)
         upper = take_rows(self.upper, samples)
         return attrs.evolve(self, start=self.start[samples], lower=lower, upper=upper, **changes)
-
-    _narrowed = narrow  # ALIAS
 
     def no_multipliers(self) -> Array:
         """Zeros of the shape (samples, constraints)."""

@@ -1,10 +1,9 @@
 """Optimisation problems as differentiable layers."""
 
 from karush.core.node import Node, Solution, Status
-from karush.core.node_solver import Attempt, Expansion, NodeProblem, NodeSolver
+from karush.core.node_solver import Attempt, ConeProblem, Expansion, NodeProblem, NodeSolver
 from karush.plugins.nodes.checking import Check, check
 from karush.plugins.nodes.conic.node import Convex
-from karush.plugins.nodes.conic.problem import ConeProblem
 from karush.plugins.nodes.declarative.node import DeclarativeNode
 from karush.plugins.nodes.gallery.least_squares import LeastSquares
 from karush.plugins.nodes.gallery.pooling import RobustPool

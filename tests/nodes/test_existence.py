@@ -6,7 +6,7 @@ import pytest
 from scipy import optimize
 
 from karush import nodes, ops
-from karush.plugins.nodes.kkt.feasibility import conflict
+from karush.plugins.nodes.kkt.feasibility import is_contradictory
 
 SIZE, ROWS = 5, 4
 
@@ -174,4 +174,4 @@ def test_a_conflict_is_found_in_any_units_and_beside_huge_limits(sign):
     random = np.random.default_rng(8)
     for G, h in zip(*slabs(random, 60, sign), strict=True):
         G, h = np.vstack([G * 10 ** random.uniform(-4, 4, SIZE), np.eye(SIZE)]), np.append(h, [1e20] * SIZE)
-        assert conflict(G, -h, np.zeros(len(h), bool)) == (sign < 0)
+        assert is_contradictory(G, -h, np.zeros(len(h), bool)) == (sign < 0)

@@ -89,6 +89,6 @@ def test_sparse_matrices_with_zeros_on_the_diagonal_are_inverted(size):
     random = np.random.default_rng(size)
     matrices = random.normal(size=(4, size, size)) * (random.random((4, size, size)) < 0.2) * (1 - np.eye(size))
     matrices += 3 * np.eye(size)[random.permutation(size)]
-    inverses, loose = invert(matrices, random.uniform(0.5, 2, (4, size)))
+    inverses, undetermined, _ = invert(matrices, random.uniform(0.5, 2, (4, size)))
     np.testing.assert_allclose(inverses, np.linalg.inv(matrices), atol=1e-11)
-    assert not loose.any()
+    assert not undetermined.any()

@@ -178,7 +178,7 @@ def test_a_saddle_is_no_answer(backend):
 
 def test_negative_curvature_outside_the_feasible_cone_is_no_saddle(backend):
     solution = nodes.QP().solve(np.array([[1.0, 2], [2, 1]]), np.zeros(2), -EYE, np.zeros(2))
-    assert (solution.status, solution.value.tolist()) == ("degenerate", [0, 0])
+    assert (solution.status, solution.value.tolist()) == ("local_minimum", [0, 0])
 
 
 def test_float32_is_solved_in_float64_and_returned_in_float32(backend):

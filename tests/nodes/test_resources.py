@@ -9,7 +9,7 @@ from nodes.reference import MinKL
 from karush import nodes, ops
 from karush.backends.torch import ops as torch_ops
 from karush.plugins.nodes.declarative import recorded
-from karush.toolkit.nodes import implicit
+from karush.toolkit.nodes import implicit, recording
 
 X = np.array([[1.0, 2, 3], [4, 1, 1]])
 
@@ -30,13 +30,14 @@ def test_new_nodes_and_values_of_the_same_shapes_trace_nothing_again(backend, mo
         np.testing.assert_allclose(ops.to_numpy(gradient)[0], weights * (np.eye(3)[0] - weights[0] / total) / total)
 
     def programs():
-        return [each.cache_info().currsize for each in (recorded._batched, recorded._kkt_equation)]
+        return [each.cache_info().currsize for each in (recording._batched, recorded.kkt_equation)]
 
     runs = []
     for owner, name in ((recorded, "_lagrangian"), (implicit.Equation, "_pull")):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *arguments, f=original: runs.append(f) or f(*arguments))
-    recorded._batched.cache_clear(), recorded._kkt_equation.cache_clear()
+    recording._batched.cache_clear()
+    recorded.kkt_equation.cache_clear()
     weights = np.random.default_rng(0).uniform(0.5, 2, (10, 3))
     for each in weights[:5]:
         step(each)

@@ -1,7 +1,9 @@
-"""A cvxpy problem compiled once into a cone program whose data is affine in the parameters."""
+"""A cone program whose data are affine in some parameters, as plain arrays that need no cvxpy."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, Self
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import attrs
 import numpy as np
@@ -9,19 +11,55 @@ from scipy import sparse
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.core.errors import InputError, PluginError
-from karush.plugins.nodes.conic.problem import ConeProblem, ConeSizes
+from karush.core.errors import InputError
+from karush.core.node_solver import ConeProblem, ConeSizes
+from karush.core.storage import Record
+from karush.plugins.nodes.kkt.tolerances import DEFINITENESS
 
-MAX_UNKNOWNS = 4096
-_SIGNS = {"nonneg": 1, "pos": 1, "nonpos": -1, "neg": -1}
-_DEFINITENESS = {"PSD": 1, "NSD": -1}
+
+class DeclaredParameter(NamedTuple):
+    """What cvxpy relied on when it compiled the problem. With other values, the answer would be another problem's."""
+
+    name: str
+    shape: tuple[int, ...]
+    sign: int
+    """The sign of its entries, or 0 if that is free."""
+    definiteness: int
+    """The sign of its eigenvalues, or 0."""
+    zeros: Array | None = None
+    """The mask of the entries that `diag` or `sparsity` leaves out."""
+
+    def check(self, values: Array) -> None:
+        """Refuse a batch of values that are not as declared."""
+        if self.zeros is not None:
+            self._refuse(
+                np.count_nonzero(values[:, self.zeros], axis=1) > 0, "a nonzero entry outside its diag or sparsity"
+            )
+        if self.sign:
+            signed = self.sign * values.reshape(len(values), -1)
+            self._refuse((signed < 0).any(axis=1), "an entry against its declared sign")
+        if self.definiteness:
+            finite = np.nan_to_num(values, posinf=0, neginf=0)
+            signed = self.definiteness * np.linalg.eigvalsh(finite + finite.mT).reshape(len(values), -1)
+            wrong = signed.min(axis=1) < -DEFINITENESS * np.abs(signed).max(axis=1)
+            self._refuse(wrong, "an eigenvalue against its declared sign")
+
+    def _refuse(self, wrong: Array, fault: str) -> None:
+        if wrong.any():
+            raise InputError(f"In sample {wrong.argmax()}, the parameter {self.name} has {fault}.")
 
 
 @attrs.frozen(eq=False)
 class ConeForm:
-    """With z = (x, y), the vector (P x + c + Aᵀy, b - A x) is a sum of terms.
+    """With z = (x, y), the vector (P x + c + Aᵀy, b - A x) as a sum of terms.
 
-    A term adds coefficient * (parameters, 1)[source] * (z, 1)[column] to its row. The parameters are flattened.
+    Term k adds coefficients[k] * (parameters, 1)[sources[k]] * (z, 1)[columns[k]] to the entry rows[k]. The parameters
+    are flattened and joined.
+
+    Attributes:
+        size: The length of x.
+        unknowns: The length of z.
+        outputs: For each variable, and in its shape, where its entries stand in (0, x).
     """
 
     rows: Array
@@ -29,139 +67,65 @@ class ConeForm:
     sources: Array
     coefficients: Array
     size: int
-    """The length of x."""
     unknowns: int
     cones: ConeSizes
     outputs: Sequence[Array]
-    """For each variable, and in its shape, where its entries stand in (0, x)."""
-    parameters: Sequence[tuple[str, tuple[int, ...], int, int]]
-    """The name and shape of each, and the sign that its entries and its eigenvalues must have, or 0."""
+    parameters: Sequence[DeclaredParameter]
+
+    def to_record(self) -> Record:
+        plain = {"cones": attrs.astuple(self.cones, recurse=False), "parameters": list(map(tuple, self.parameters))}
+        return attrs.asdict(self, recurse=False) | plain
 
     @classmethod
-    def of(cls, problem: Any, parameters: Sequence[Any], variables: Sequence[Any]) -> Self:
-        program, dimensions, chain = _compile(problem, parameters, variables)
-        size, unknowns = program.x.size, program.x.size + program.constr_size
-        if unknowns > MAX_UNKNOWNS:
-            raise InputError(f"Convex takes up to {MAX_UNKNOWNS} variables and cone rows, but this has {unknowns}.")
-        terms = (_terms(program, size, unknowns) @ _lowering(program, chain, parameters)).tocoo()
-        sizes = ConeSizes(
-            dimensions.zero, dimensions.nonneg, tuple(dimensions.soc), tuple(dimensions.psd), dimensions.exp
-        )
-        described = [(p.name(), p.shape, _attribute(p, _SIGNS), _attribute(p, _DEFINITENESS)) for p in parameters]
-        rows, columns = np.divmod(terms.row.astype(np.int64), unknowns + 1)
-        return cls(
-            rows,
-            columns,
-            terms.col.astype(np.int64),
-            terms.data,
-            size,
-            unknowns,
-            sizes,
-            _outputs(program, chain, variables),
-            described,
-        )
+    def from_record(cls, record: Record) -> Self:
+        parameters = [DeclaredParameter(*declared) for declared in record["parameters"]]
+        fields: Record = {**record, "cones": ConeSizes(*record["cones"]), "parameters": parameters}
+        return cls(**fields)
+
+    @cached_property
+    def output_entries(self) -> Array:
+        """The entries of x that some output shows."""
+        entries: Array = np.setdiff1d(np.concatenate(self.outputs, axis=None), 0) - 1
+        return entries
+
+    @cached_property
+    def linear_costs(self) -> list[int]:
+        """If this is a linear program, the positions of the parameters that enter its cost and nothing else."""
+        in_gradient = self.rows < self.size
+        is_quadratic = (in_gradient & (self.columns < self.size)).any()
+        if is_quadratic or self.cones.zero + self.cones.nonnegative < self.unknowns - self.size:
+            return []
+        in_cost = in_gradient & (self.columns == self.unknowns)
+        ends = np.cumsum([math.prod(parameter.shape) for parameter in self.parameters])
+        owners = np.searchsorted(ends, self.sources, side="right")
+        return [int(owner) for owner in np.setdiff1d(owners[in_cost], owners[~in_cost]) if owner < len(ends)]
 
     def apply(self, z: Tensor, parameters: Tensor) -> Tensor:
         """(P x + c + Aᵀy, b - A x), for rows of z and of (parameters, 1)."""
         z = ops.concat([z, ops.ones_like(z[:, :1])], -1)
-        factors = (
-            ops.take(ops.matrix_transpose(parameters), self.sources),
-            ops.take(ops.matrix_transpose(z), self.columns),
-        )
-        terms = ops.multiply(factors[0], self.coefficients[:, None]) * factors[1]
+        of_parameters = ops.take(ops.matrix_transpose(parameters), self.sources)
+        of_z = ops.take(ops.matrix_transpose(z), self.columns)
+        terms = ops.multiply(of_parameters, self.coefficients[:, None]) * of_z
         return ops.matrix_transpose(ops.segment_sum(terms, self.rows, self.unknowns))
 
-    def problem(self, parameters: Array) -> ConeProblem:
-        size, table = self.size, np.zeros((len(parameters), self.unknowns, self.size + 1))
-        read = (self.columns < size) | (self.columns == self.unknowns)
-        places = self.rows[read] * (size + 1) + np.minimum(self.columns[read], size), self.sources[read]
-        matrix = sparse.coo_array((self.coefficients[read], places), (table[0].size, parameters.shape[1]))
-        table.reshape(len(table), -1)[:] = (matrix @ parameters.T).T
-        parts = table[:, :size, :size], table[:, :size, size], -table[:, size:, :size], table[:, size:, size]
-        return ConeProblem(*parts, self.cones)
+    def make_problem(self, parameters: Array) -> ConeProblem:
+        """The dense data for rows of (parameters, 1)."""
+        size = self.size
+        table = (self._to_table @ parameters.T).T
+        table = np.ascontiguousarray(table).reshape(len(parameters), self.unknowns, size + 1)
+        matrix = -table[:, size:, :size]
+        limits = table[:, size:, size]
+        inequalities = slice(self.cones.zero, self.cones.zero + self.cones.nonnegative)
+        off = limits[:, inequalities] == np.inf
+        if off.any():  # Such a row becomes 0 <= 1.
+            matrix[:, inequalities][off] = 0
+            limits[:, inequalities][off] = 1
+        return ConeProblem(table[:, :size, :size], table[:, :size, size], matrix, limits, self.cones)
 
-
-def _compile(problem: Any, parameters: Sequence[Any], variables: Sequence[Any]) -> tuple[Any, Any, Any]:
-    try:
-        import cvxpy
-    except ImportError as error:
-        raise PluginError('Convex needs cvxpy. In a clone of Karush, run: pip install ".[convex]"') from error
-    if not isinstance(problem, cvxpy.Problem):
-        raise InputError(f"Convex needs a cvxpy.Problem, but got {problem!r}.")
-    _check_leaves(problem, parameters, variables)
-    if not problem.is_dcp():
-        raise InputError("The problem is not DCP, so cvxpy cannot show it to be convex. Write it as a DeclarativeNode.")
-    # A copy, because cvxpy keeps what it compiles on the problem.
-    fresh = cvxpy.Problem(problem.objective, problem.constraints)
-    try:
-        data, chain, _ = fresh.get_problem_data(cvxpy.CLARABEL, enforce_dpp=True)
-    except cvxpy.error.DPPError as error:
-        raise InputError(
-            "The problem is not DPP: its data must be affine in the parameters. Compute a product or another function "
-            "of parameters outside the node, and pass the result as a parameter of its own."
-        ) from error
-    if data["dims"].p3d or data["dims"].pnd:
-        raise InputError("The problem needs a power cone. Convex has linear, second-order, exponential and PSD cones.")
-    return data["param_prob"], data["dims"], chain
-
-
-def _check_leaves(problem: Any, parameters: Sequence[Any], variables: Sequence[Any]) -> None:
-    def ids(leaves: Sequence[Any]) -> list[int]:
-        return sorted(getattr(leaf, "id", -1) for leaf in leaves)
-
-    if not parameters or ids(parameters) != ids(problem.parameters()):
-        raise InputError(f"parameters must list each of {problem.parameters()} once, but is {list(parameters)}.")
-    if not variables or not set(ids(variables)) <= set(ids(problem.variables())):
-        raise InputError(f"variables must list some of {problem.variables()}, but is {list(variables)}.")
-    if problem.is_mixed_integer() or any(leaf.is_complex() for leaf in (*parameters, *problem.variables())):
-        raise InputError("Convex takes real, continuous problems, but this has integer, boolean or complex parts.")
-
-
-def _terms(program: Any, size: int, unknowns: int) -> Any:
-    """A matrix from cvxpy's parameter vector to the entries of a table with a row of (z, 1) for each unknown."""
-    objective, constraints = sparse.coo_array(program.q), sparse.coo_array(program.A)
-    column, row = np.divmod(constraints.row, max(unknowns - size, 1))
-    linear, kept = column < size, objective.row < size
-    parts = [
-        (objective.row[kept], unknowns, objective.col[kept], objective.data[kept]),
-        (size + row, np.where(linear, column, unknowns), constraints.col, constraints.data),
-        (column[linear], size + row[linear], constraints.col[linear], -constraints.data[linear]),
-    ]
-    if program.P is not None:
-        hessian = sparse.coo_array(program.P)
-        first, second = np.divmod(hessian.row, size)
-        parts += [(first, second, hessian.col, hessian.data / 2), (second, first, hessian.col, hessian.data / 2)]
-    places = np.concatenate([row.astype(np.int64) * (unknowns + 1) + column for row, column, _, _ in parts])
-    sources, values = (np.concatenate([part[index] for part in parts]) for index in (2, 3))
-    return sparse.csr_array((values, (places, sources)), (unknowns * (unknowns + 1), program.total_param_size + 1))
-
-
-def _lowering(program: Any, chain: Any, parameters: Sequence[Any]) -> Any:
-    """A matrix from (parameters, 1) to cvxpy's vector, which keeps only a triangle of a symmetric parameter."""
-    offsets = np.cumsum([0, *(parameter.size for parameter in parameters)])
-    numbered = [
-        offset + np.arange(p.size, dtype=float).reshape(p.shape) for p, offset in zip(parameters, offsets, strict=False)
-    ]
-    mirrored = [x.mT if p.ndim > 1 and p.is_symmetric() else x for p, x in zip(parameters, numbered, strict=True)]
-    rows, columns = [np.full(2, program.total_param_size)], [np.full(2, offsets[-1])]
-    for numbers in (numbered, mirrored):
-        lowered = {parameter.id: x for parameter, x in zip(parameters, numbers, strict=True)}
-        for reduction in chain.reductions:
-            lowered = reduction.param_forward(lowered)
-        for name in lowered.keys() & program.param_id_to_col.keys():
-            columns.append(np.ravel(lowered[name], order="F"))
-            rows.append(program.param_id_to_col[name] + np.arange(len(columns[-1])))
-    places = np.concatenate(rows), np.concatenate(columns).astype(int)
-    return sparse.csr_array((np.full(len(places[0]), 0.5), places), (program.total_param_size + 1, offsets[-1] + 1))
-
-
-def _outputs(program: Any, chain: Any, variables: Sequence[Any]) -> list[Array]:
-    numbered = program.split_solution(np.arange(1.0, program.x.size + 1))
-    for reduction in reversed(chain.reductions):
-        numbered = reduction.var_forward(numbered)
-    tables = [(numbered[variable.id], variable.shape) for variable in variables]
-    return [np.reshape(x.toarray() if sparse.issparse(x) else x, shape).astype(np.int64) for x, shape in tables]
-
-
-def _attribute(parameter: Any, meanings: dict[str, int]) -> int:
-    return next((sign for name, sign in meanings.items() if parameter.attributes[name]), 0)
+    @cached_property
+    def _to_table(self) -> sparse.coo_array:
+        """The linear map from (parameters, 1) to the flattened table [[P, c], [-A, b]]."""
+        is_data = (self.columns < self.size) | (self.columns == self.unknowns)
+        places = self.rows[is_data] * (self.size + 1) + np.minimum(self.columns[is_data], self.size)
+        shape = self.unknowns * (self.size + 1), sum(math.prod(each.shape) for each in self.parameters) + 1
+        return sparse.coo_array((self.coefficients[is_data], (places, self.sources[is_data])), shape)

@@ -1,42 +1,51 @@
-"""A cvxpy problem as a node."""
+"""A cvxpy problem as a node: Agrawal and others, "Differentiable convex optimization layers" (2019).
+
+cvxpy compiles the problem once, into a cone program whose data are affine in the parameters. Each call solves that
+program, polishes the answer, and differentiates its optimality conditions.
+"""
 
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, Self
 
-import attrs
 import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.errors import InputError
-from karush.core.node import Status
 from karush.core.node_solver import NodeSolver
-from karush.core.registry import create
 from karush.core.storage import Record, Saveable
 from karush.plugins.nodes.conic.canonical_form import ConeForm
+from karush.plugins.nodes.conic.compiling import compile_problem
 from karush.plugins.nodes.conic.cones import CONES
-from karush.plugins.nodes.conic.existence import review
-from karush.plugins.nodes.conic.polish import solve_and_polish
-from karush.plugins.nodes.conic.problem import ConeSizes, Rescaled
-from karush.plugins.nodes.kkt.fallback import choose_solvers
+from karush.plugins.nodes.conic.solve import solve_conic
 from karush.plugins.nodes.kkt.solver_node import SolverNode
-from karush.toolkit.nodes.batching import Batch
-from karush.toolkit.nodes.host_node import Attached, Plan
-from karush.toolkit.nodes.implicit import Equation, solve_by_inverse
-
-# Polishing needs only a rough answer. The samples for which that is not enough go on to the next solver.
-_DEFAULT_SOLVERS: list[dict[str, Any]] = [{"tolerance": 1e-6}, {}, {"method": "scs"}]
+from karush.toolkit.nodes import Attached, Batch, Equation, Plan, solve_by_inverse
 
 
 class Convex(SolverNode, Saveable):
-    """The map from the `parameters` of a DPP cvxpy problem to its optimal `variables`: Agrawal and others (2019).
+    """The map from the `parameters` of a cvxpy problem to its optimal `variables`.
 
-    A call takes the parameters' values in order, with any batch axes. It gives one variable, or a tuple of several.
-    The problem may use linear, second-order, exponential and semidefinite cones. The multipliers are those of the
-    cone program that cvxpy makes of it.
+    A call takes the parameters' values in order, each with any batch axes before its own shape. It gives one variable,
+    of the shape (*batch, *variable.shape), or a tuple of several. The multipliers are those of the cone program that
+    cvxpy makes of the problem. An upper limit of infinity, or a lower one of minus infinity, turns its row off.
+
+    Args:
+        problem: A `cvxpy.Problem` that is DPP, with linear, second-order, exponential and semidefinite cones.
+        parameters: All of its parameters. A value must have the sign and the zeros that its parameter declares.
+        variables: Those of its variables to return.
+        solver: A node solver or its name. The default is Clarabel, with SCS for the samples that it fails.
+        on_failure: "raise", or "mask" to give zeros for a sample that has no verified answer.
+
+    Example:
+        >>> import cvxpy as cp
+        >>> from karush import nodes
+        >>> x, u = cp.Parameter(2), cp.Variable(2)
+        >>> problem = cp.Problem(cp.Minimize(cp.sum_squares(u - x)), [cp.norm(u) <= 1])
+        >>> nodes.Convex(problem, [x], [u])([3.0, 4.0]).round(6)
+        array([0.6, 0.8])
     """
 
     def __init__(
@@ -49,89 +58,86 @@ class Convex(SolverNode, Saveable):
         on_failure: str = "raise",
     ) -> None:
         super().__init__(solver=solver, on_failure=on_failure)
-        listed = (leaves if isinstance(leaves, list | tuple) else [leaves] for leaves in (parameters, variables))
-        self._form = problem if isinstance(problem, ConeForm) else ConeForm.of(problem, *listed)
-        self.input_ranks = tuple(len(shape) for _, shape, _, _ in self._form.parameters)
+        if isinstance(problem, ConeForm):  # From a file.
+            self._form = problem
+        else:
+            self._form = compile_problem(problem, _as_list(parameters), _as_list(variables))
+        self.input_ranks = tuple(len(parameter.shape) for parameter in self._form.parameters)
 
     def to_record(self) -> Record:
-        form = attrs.asdict(self._form, recurse=False) | {"cones": attrs.astuple(self._form.cones, recurse=False)}
-        return {"form": form, "solver": self.solver, "on_failure": self.on_failure}
+        """The compiled problem, so that loading needs no cvxpy object."""
+        return {"form": self._form.to_record(), "solver": self.solver, "on_failure": self.on_failure}
 
     @classmethod
     def from_record(cls, record: Record, architecture: Any = None) -> Self:
-        form = ConeForm(**record["form"] | {"cones": ConeSizes(*record["form"]["cones"])})
+        """The node that `to_record` describes."""
+        form = ConeForm.from_record(record["form"])
         return cls(form, (), (), solver=record["solver"], on_failure=record["on_failure"])
 
     def plan(self, batch: Batch) -> Plan:
+        """Solve on the host, and attach the answer as a root of the optimality conditions."""
         form = self._form
-        for (name, shape, _, _), found in zip(form.parameters, batch.sample_shapes, strict=True):
-            if found != shape:
-                raise InputError(f"The value of the parameter {name} must end in the shape {shape}, but has {found}.")
+        for parameter, shape in zip(form.parameters, batch.sample_shapes, strict=True):
+            if shape != parameter.shape:
+                raise InputError(
+                    f"The value of the parameter {parameter.name} must end in the shape {parameter.shape}, "
+                    f"but has {shape}."
+                )
         equation = _equation(batch.backend, form)
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             z, inverse, cases = found
+            inputs = list(inputs)
+            for index in form.linear_costs:
+                inputs[index] = self.watch_linear_cost(batch.backend, inputs[index])
             z = equation.root(z, [inverse], [cases, _parameter_rows(inputs, z)])
-            x = ops.concat([ops.zeros_like(z[:, :1]), z], -1)
-            values = [ops.reshape(ops.take(x, at.ravel(), -1), (ops.shape(z)[0], *at.shape)) for at in form.outputs]
+            padded = ops.concat([ops.zeros_like(z[:, :1]), z], -1)
+            values = [
+                ops.reshape(ops.take(padded, places.ravel(), -1), (ops.shape(z)[0], *places.shape))
+                for places in form.outputs
+            ]
             return tuple(values) if len(values) > 1 else values[0], lambda: z[:, form.size :]
 
         shapes = (form.unknowns,), (form.unknowns, form.unknowns), (form.unknowns - form.size,)
         return Plan(batch.inputs, self._find, [(shape, "float64") for shape in shapes], attach)
 
     def _find(self, *inputs: Array) -> list[Array]:
-        for described, values in zip(self._form.parameters, inputs, strict=True):
-            _check_attributes(described, values)
-        parameters = _parameter_rows(inputs, np.zeros((max(map(len, inputs)), 1)))
-        problem = self._form.problem(parameters)
-        outputs = np.setdiff1d(np.concatenate(self._form.outputs, axis=None), 0) - 1
-        defaults = [create("node_solver", "cvxpy", **options) for options in _DEFAULT_SOLVERS]
-        first, *others = choose_solvers(self.solver, problem, defaults)
-        found = solve_and_polish(problem, first, outputs)
-        doubted = found.code > Status.DEGENERATE
-        for solver in others:
-            if len(samples := np.flatnonzero(doubted)):
-                found.replace(samples, solve_and_polish(problem.take(samples), solver, outputs))
-            doubted = found.code == Status.NOT_CONVERGED
-        review(problem, found)
-        if self.solver is None and len(samples := np.flatnonzero(found.code == Status.NOT_CONVERGED)):
-            rescaled = solve_and_polish(rest := problem.take(samples), Rescaled(defaults[1]), outputs)
-            review(rest, rescaled)
-            found.replace(samples, rescaled)
-        return list(attrs.astuple(found, recurse=False))
+        form = self._form
+        for parameter, values in zip(form.parameters, inputs, strict=True):
+            parameter.check(values)
+        samples = max(map(len, inputs))
+        problem = form.make_problem(_parameter_rows(inputs, np.zeros((samples, 1))))
+        return solve_conic(problem, self.solver, form.output_entries).to_arrays()
+
+
+def _as_list(leaves: Any) -> Sequence[Any]:
+    return leaves if isinstance(leaves, list | tuple) else [leaves]
 
 
 @lru_cache(32)
 def _equation(backend: Backend, form: ConeForm) -> Equation:
-    return Equation(backend, partial(_conditions, form), solve_by_inverse).traced()
+    return Equation(backend, partial(_conditions, form), solve_by_inverse).with_traced_vjp()
 
 
 def _conditions(form: ConeForm, z: Tensor, cases: Tensor, parameters: Tensor) -> Tensor:
-    size, blocks = form.size, form.cones.blocks
-    linear, samples = form.apply(z, parameters), ops.shape(z)[0]
-    parts, order = [linear[:, :size]], [np.arange(size)]
-    for kind, rows in blocks:
-        s, y = (ops.reshape(ops.take(x, size + rows.ravel(), -1), (samples, *rows.shape)) for x in (linear, z))
+    """The equations of `ConeConditions`, on tensors and as functions of the parameters."""
+    size = form.size
+    samples = ops.shape(z)[0]
+    gradient_and_slacks = form.apply(z, parameters)
+    parts = [gradient_and_slacks[:, :size]]
+    places = [np.arange(size)]
+    for kind, rows in form.cones.blocks:
+        block = size + rows.ravel()
+        s = ops.reshape(ops.take(gradient_and_slacks, block, -1), (samples, *rows.shape))
+        y = ops.reshape(ops.take(z, block, -1), (samples, *rows.shape))
         equations = CONES[kind].equations(s, y, ops.expand_dims(ops.take(cases, rows[:, 0], -1)))
         parts.append(ops.reshape(equations, (samples, rows.size)))
-        order.append(size + rows.ravel())
-    return ops.take(ops.concat(parts, -1), np.argsort(np.concatenate(order)), -1)
+        places.append(block)
+    return ops.take(ops.concat(parts, -1), np.argsort(np.concatenate(places)), -1)
 
 
 def _parameter_rows(inputs: Sequence[Tensor], like: Tensor) -> Tensor:
-    """(parameters, 1), with as many rows as `like`."""
+    """Each sample's flattened parameters and then a one, with as many rows as `like`."""
     ones = ops.ones_like(like[:, :1])
     flat = (ops.reshape(x, (ops.shape(x)[0], math.prod(x.shape[1:]))) for x in inputs)
     return ops.concat([*(ops.asarray(x, like) * ones for x in flat), ones], -1)
-
-
-def _check_attributes(parameter: tuple[str, tuple[int, ...], int, int], values: Array) -> None:
-    """cvxpy relied on these when it compiled the problem, so without them the answer would be another problem's."""
-    name, _, sign, definiteness = parameter
-    if definiteness:
-        values = np.nan_to_num(values, posinf=0, neginf=0)
-        values = np.linalg.eigvalsh(values + values.mT)
-    signed = (sign or definiteness) * values.reshape(len(values), -1)
-    if (wrong := signed.min(axis=1) < -1e-6 * abs(definiteness) * np.abs(signed).max(axis=1)).any():
-        what = "eigenvalue" if definiteness else "entry"
-        raise InputError(f"In sample {wrong.argmax()}, the parameter {name} has an {what} against its declared sign.")

@@ -15,13 +15,12 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_count
 from karush.core.node import Status
-from karush.core.node_solver import NO_BOUNDS, Attempt, NodeSolver
+from karush.core.node_solver import NO_BOUNDS, NodeSolver
 from karush.plugins.nodes.declarative.layout import Layout, Unknowns
 from karush.plugins.nodes.declarative.recorded import RecordedProblem, kkt_equation
 from karush.plugins.nodes.declarative.statement import Statement
-from karush.plugins.nodes.kkt.fallback import diagnose, search
-from karush.plugins.nodes.kkt.solver_node import SolverNode, kkt_findings, report
-from karush.plugins.nodes.kkt.verification import verify
+from karush.plugins.nodes.kkt.smooth import kkt_outputs, solve_smooth, verify_answers
+from karush.plugins.nodes.kkt.solver_node import SolverNode
 from karush.toolkit.nodes import Attached, Batch, Inputs, Plan, find_nan, replace_samples, replay
 
 
@@ -99,7 +98,7 @@ class DeclarativeNode(SolverNode):
             return layout.unflatten(z[:, : layout.size]), lambda: z[:, layout.size :]
 
         find = partial(self._find, statement, (True, *batch.shared), bool(batch.low_precision))
-        return Plan([*differentiable, *for_the_start], find, kkt_findings(layout.size, statement.constraints), attach)
+        return Plan([*differentiable, *for_the_start], find, kkt_outputs(layout.size, statement.constraints), attach)
 
     def _find(self, statement: Statement, shared: Sequence[bool], low_precision: bool, *arrays: Array) -> list[Array]:
         samples = max(map(len, arrays))
@@ -123,13 +122,12 @@ class DeclarativeNode(SolverNode):
         if self.minimizer is not None and self.solver is None:
             each_sample = ([x[row % len(x)] for x in inputs] for row in range(samples))
             answers = np.stack([_minimize(self.minimizer, statement.layout, sample) for sample in each_sample])
-            problem = attrs.evolve(problem, start=answers)
-            found = diagnose(problem, verify(problem, Attempt(problem.start)))
+            found = verify_answers(attrs.evolve(problem, start=answers))
         else:
-            found = search(problem, self.solver, self.starts, self.seed, low_precision)
+            found = solve_smooth(problem, self.solver, self.starts, self.seed, low_precision)
         found.code[has_nan] = Status.NOT_FINITE
         found.residual[has_nan] = np.inf
-        return report(found)
+        return found.to_arrays()
 
 
 def _minimize(minimizer: Callable[..., Unknowns], layout: Layout, sample: Sequence[Array]) -> Array:

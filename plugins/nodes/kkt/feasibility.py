@@ -1,6 +1,7 @@
 """Whether constraints hold, judged so that a large u cannot hide that they do not.
 
-The KKT residual divides a constraint by the size of its terms. At |u| = 1e9 that would pass a conflict of 1.
+The KKT residual divides a constraint by the size of its terms. At |u| = 1e9 that would pass a conflict of 1. So a far
+answer gets an allowance that grows only with rounding, and linear constraints are tested by Farkas's lemma.
 """
 
 import numpy as np
@@ -8,36 +9,47 @@ from scipy import optimize
 
 from karush.core.arrays import Array
 from karush.core.node_solver import NodeProblem
-from karush.plugins.nodes.kkt.residual import GOAL, TOLERANCE
-from karush.toolkit.nodes.implicit import times
+from karush.plugins.nodes.kkt import tolerances as tol
+from karush.plugins.nodes.kkt.scaling import one_if_zero
+from karush.toolkit.nodes import vecmat
 
-FAR = TOLERANCE / GOAL
-"""Beyond this size of u, what passes for rounding in a constraint exceeds the tolerance."""
-_ROUNDING = 1e-14
+_SPREAD_OF_ROUNDING = 0.1
+"""A linear solve leaves about this share of the largest entry's rounding in every other entry."""
+_NNLS_STEPS_PER_ROW = 30
 
 
-def allowances(jacobians: Array, u: Array, rounding: float = _ROUNDING) -> Array:
+def allowed_violations(jacobians: Array, u: Array, rounding: float = tol.FLOAT64_ROUNDING) -> Array:
     """By how much each sample may break each constraint. Beyond |u| = 1, only the part for rounding grows with u."""
-    reach = np.abs(u).max(axis=1, keepdims=True)
-    sizes = TOLERANCE * np.clip(reach, 1e-5, 1) + rounding * (np.abs(u) + 0.1 * reach)
-    allowed: Array = times(sizes, np.abs(jacobians).mT) + 1e-300
+    size = np.abs(u).max(axis=1, keepdims=True)
+    tolerated = tol.KKT_TOLERANCE * np.clip(size, tol.ALLOWANCE_MIN_SIZE, 1)
+    rounded = rounding * (np.abs(u) + _SPREAD_OF_ROUNDING * size)
+    allowed: Array = vecmat(tolerated + rounded, np.abs(jacobians).mT) + tol.TINY
     return allowed
 
 
 def linear_rows_conflict(
-    problem: NodeProblem, jacobian: Array, among: Array | bool = True, rounding: float = _ROUNDING
+    problem: NodeProblem, jacobian: Array, among: Array | bool = True, rounding: float = tol.FLOAT64_ROUNDING
 ) -> bool:
-    """For one sample. A constraint counts as linear if its row of a `jacobian` from afar is that at the start."""
-    start = problem.expand(problem.start, problem.no_multipliers())
-    (rows,) = (among & (start.jacobian[0] == jacobian).all(axis=1)).nonzero()
-    constants = start.constraints[0, rows] - jacobian[rows] @ problem.start[0]
+    """Whether the linear constraints of a problem of one sample, `among` those in a mask, contradict each other.
+
+    A constraint counts as linear if its row of `jacobian`, which was taken elsewhere, is the same at the start.
+    """
+    start = problem.start[0]
+    at_start = problem.expand(problem.start, problem.no_multipliers())
+    is_linear = (at_start.jacobian[0] == jacobian).all(axis=1)
+    (rows,) = (among & is_linear).nonzero()
+    constants = at_start.constraints[0, rows] - jacobian[rows] @ start
     # A far start leaves its own rounding in the constants.
-    noise = rounding * np.abs(jacobian[rows]) @ np.abs(problem.start[0])
-    return conflict(jacobian[rows], constants, rows < problem.equalities, noise, rounding)
+    noise = rounding * np.abs(jacobian[rows]) @ np.abs(start)
+    return is_contradictory(jacobian[rows], constants, rows < problem.equalities, noise, rounding)
 
 
-def conflict(
-    jacobian: Array, constants: Array, is_equality: Array, noise: Array | float = 0.0, rounding: float = _ROUNDING
+def is_contradictory(
+    jacobian: Array,
+    constants: Array,
+    is_equality: Array,
+    noise: Array | float = 0.0,
+    rounding: float = tol.FLOAT64_ROUNDING,
 ) -> bool:
     """Whether no u has J u + c <= 0, with equality in the marked rows. No point enters, so none can hide a conflict.
 
@@ -45,37 +57,39 @@ def conflict(
     """
     if not jacobian.size or not np.isfinite(jacobian.sum() + constants.sum()):
         return False
-    rows, constants = (np.concatenate([x, -x[is_equality]]) for x in (jacobian, constants))
     noise = np.broadcast_to(noise, is_equality.shape)
-    lengths = _largest(rows, 1)
-    rows, constants = rows / lengths[:, None], (constants - np.concatenate([noise, noise[is_equality]])) / lengths
-    constants -= TOLERANCE * np.clip(constants.max(), 1e-3, 1) + rounding * np.abs(constants)
+    rows = np.concatenate([jacobian, -jacobian[is_equality]])
+    constants = np.concatenate([constants - noise, (-constants - noise)[is_equality]])
+    lengths = one_if_zero(np.abs(rows).max(axis=1))
+    rows = rows / lengths[:, None]
+    constants = constants / lengths
+    constants -= tol.KKT_TOLERANCE * np.clip(constants.max(), tol.CONFLICT_MIN_SIZE, 1) + rounding * np.abs(constants)
+    if not constants.max() > 0:  # u = 0 is feasible.
+        return False
     # A limit of 1e20 that stands for none would drown the others.
-    near = constants > -FAR * constants.max()
-    subsets = [near] if near.all() else [near, np.ones_like(near)]
-    return constants.max() > 0 and any(_has_certificate(rows[each], constants[each], rounding) for each in subsets)
+    near = constants > -tol.FAR * constants.max()
+    if not near.all() and _has_farkas_certificate(rows[near], constants[near], rounding):
+        return True
+    return _has_farkas_certificate(rows, constants, rounding)
 
 
-def _has_certificate(rows: Array, constants: Array, rounding: float) -> bool:
-    """Whether some weights y >= 0 have Jᵀy = 0 and cᵀy > 0, as Farkas's lemma asks."""
-    rows = rows / _largest(rows, 0)
-    span, singular, _ = np.linalg.svd(rows, full_matrices=False)
-    kept = singular > _ROUNDING * singular[0]
+def _has_farkas_certificate(rows: Array, constants: Array, rounding: float) -> bool:
+    """Whether some weights y >= 0 have Jᵀy = 0 and cᵀy > 0."""
+    rows = rows / one_if_zero(np.abs(rows).max(axis=0))
+    span, singular_values, _ = np.linalg.svd(rows, full_matrices=False)
+    nonzero = singular_values > tol.FLOAT64_ROUNDING * singular_values[0]
     # An error in the rows counts for as much as the place where they meet is far.
-    sure = singular > rounding * singular[0]
-    constants = constants - rounding * np.linalg.norm(constants @ span[:, sure] / singular[sure])
+    reliable = singular_values > rounding * singular_values[0]
+    distance = np.linalg.norm(constants @ span[:, reliable] / singular_values[reliable])
+    constants = constants - rounding * distance
     # Such weights see only the part of c outside the span, beside which a thin conflict is no longer small.
-    excess = constants - span[:, kept] @ (constants @ span[:, kept])
+    excess = constants - span[:, nonzero] @ (constants @ span[:, nonzero])
     if not excess.any():
         return False
     system = np.vstack([excess / np.linalg.norm(excess), rows.T])
     try:
-        weights = optimize.nnls(system, np.eye(1, len(system))[0], maxiter=30 * len(rows))[0]
+        weights, _ = optimize.nnls(system, np.eye(1, len(system))[0], maxiter=_NNLS_STEPS_PER_ROW * len(rows))
     except RuntimeError:  # It cycled, so there is no proof.
         return False
-    return bool(constants @ weights > 0 and np.abs(weights @ rows).max() <= 10 * _ROUNDING * weights.sum())
-
-
-def _largest(matrix: Array, axis: int) -> Array:
-    sizes = np.abs(matrix).max(axis=axis)
-    return np.where(sizes > 0, sizes, 1.0)
+    rows_cancel = np.abs(weights @ rows).max() <= tol.POLISH_GOAL * weights.sum()
+    return bool(rows_cancel and constants @ weights > 0)

@@ -1,104 +1,165 @@
-"""Inverts batches of square matrices, some of which may be singular."""
+"""Inverts batches of square matrices, some of which may be singular.
 
-from typing import Any
+A regular matrix is inverted by blocked Gauss-Jordan elimination. Unlike LAPACK it skips zeros, of which a KKT matrix is
+mostly made: with `np.linalg.inv`, a whole `Convex` call takes 1.4 to 2 times as long. The others get an SVD.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.nodes.kkt.dense import add_multiple, add_rows, clear, largest, set_multiple, weigh
-from karush.toolkit.jit.kernels import inlined, inner, kernel, on_all_cores
+from karush.plugins.nodes.kkt.dense import abs_dot, add_multiple, add_rows, clear, max_abs, set_multiple
+from karush.plugins.nodes.kkt.tolerances import MAX_INVERSE, NULL_COMPONENT, TINY
+from karush.toolkit.jit.kernels import inlined, inner, kernel, run_on_all_cores
 
-_LARGEST_INVERSE = 1e11
-_PANEL = 12
+_PANEL_WIDTH = 12
+_PIVOT_THRESHOLD = 10.0
+"""A diagonal pivot keeps the zeros, so it gives way only to an entry that is this much larger."""
 
 
-def invert(matrices: Array, units: Array) -> tuple[Array, Array]:
-    """Each matrix's inverse, or pseudo-inverse in the given units, and the unknowns that it leaves undetermined."""
-    inverses, loose, done = np.empty_like(matrices), np.zeros(units.shape, bool), np.zeros(len(units), bool)
-    size = units.shape[1]
-    scratch = size, size, (size, _PANEL), (_PANEL, size)
-    on_all_cores(_invert_regular, len(units), size**3, matrices, units, inverses, loose, done, scratch=scratch)
-    for sample in np.flatnonzero(~done):
-        matrix = np.nan_to_num(matrices[sample] * units[sample], posinf=0, neginf=0)
-        rows = np.abs(matrix).max(axis=1) + 1e-300
-        left, singular, right = np.linalg.svd(matrix / rows[:, None])
-        kept = singular * _LARGEST_INVERSE > singular[0]
-        inverses[sample] = (
-            right[kept].T / singular[kept] @ (left[:, kept].T * (rows > 1e-300) / rows) * units[sample, :, None]
-        )
-        loose[sample] = np.linalg.norm(right[~kept], axis=0) > 1e-6
-    return inverses, loose
+class Inverses(NamedTuple):
+    matrices: Array
+    """(samples, size, size): the inverse, or the pseudo-inverse in the given units."""
+    undetermined: Array
+    """(samples, size): the unknowns that the equations leave free."""
+    regular: Array
+    """(samples,): whether elimination succeeded."""
+
+
+class _Workspace(NamedTuple):
+    row_scales: Array
+    pivot_rows: Array
+    """The row that was swapped into each place."""
+    panel: Array
+    """The columns that are being eliminated."""
+    panel_rows: Array
+    """A copy of their pivots' rows."""
+
+
+def invert(matrices: Array, units: Array) -> Inverses:
+    """Invert each matrix, with its unknowns measured in `units`, of the shape (samples, size)."""
+    samples, size = units.shape
+    inverses = Inverses(np.empty_like(matrices), np.zeros(units.shape, bool), np.zeros(samples, bool))
+
+    def invert_range(first: int, last: int) -> None:
+        panels = np.empty((size, _PANEL_WIDTH)), np.empty((_PANEL_WIDTH, size))
+        workspace = _Workspace(np.empty(size), np.empty(size, np.int64), *panels)
+        _invert_regular(first, last, matrices, units, inverses, workspace)
+
+    run_on_all_cores(invert_range, samples, size**3)
+    for sample in np.flatnonzero(~inverses.regular):
+        inverses.matrices[sample], inverses.undetermined[sample] = _pseudo_invert(matrices[sample], units[sample])
+    return inverses
+
+
+def _pseudo_invert(matrix: Array, units: Array) -> tuple[Array, Array]:
+    matrix = np.nan_to_num(matrix * units, posinf=0, neginf=0)
+    row_sizes = np.abs(matrix).max(axis=1)
+    row_scales = np.where(row_sizes > TINY, 1 / (row_sizes + TINY), 0)
+    left, singular_values, right = np.linalg.svd(matrix * row_scales[:, None])
+    kept = singular_values * MAX_INVERSE > singular_values[0]
+    inverse = right[kept].T / singular_values[kept] @ left[:, kept].T
+    undetermined = np.linalg.norm(right[~kept], axis=0) > NULL_COMPONENT
+    return inverse * row_scales * units[:, None], undetermined
 
 
 @kernel
-def _invert_regular(first: int, last: int, *batch: Any) -> None:
-    matrices, units, inverses, loose, done, rows, swaps, panel, pivots = batch
+def _invert_regular(first: int, last: int, matrices: Array, units: Array, out: Inverses, work: _Workspace) -> None:
+    size = units.shape[1]
     for b in range(first, last):
-        inverse, size = inverses[b], len(rows)
-        _equilibrate(matrices[b], units[b], inverse, rows, loose[b])
-        done[b] = _gauss_jordan(inverse, swaps.view(np.int64), panel, pivots)
+        inverse = out.matrices[b]
+        _scale(matrices[b], units[b], inverse, work.row_scales, out.undetermined[b])
+        regular = _gauss_jordan(inverse, work)
         for i in range(size):
-            done[b] &= largest(inverse[i], size) < _LARGEST_INVERSE
+            regular &= max_abs(inverse[i], size) < MAX_INVERSE
             for j in range(size):
-                inverse[i, j] *= units[b, i] * rows[j]
+                inverse[i, j] *= units[b, i] * work.row_scales[j]
+        out.regular[b] = regular
 
 
 @inner
-def _equilibrate(matrix: Array, units: Array, scaled: Array, rows: Array, unused: Array) -> None:
-    """An unknown that is in no equation, as is cvxpy's bound on a slack norm, is pinned where it stands."""
-    for j in range(len(rows)):
-        unused[j] = True
-    for i in range(len(rows)):
-        for j in range(len(rows)):
-            scaled[i, j] = matrix[i, j] * units[j]
-            unused[j] &= matrix[i, j] == 0
-        rows[i] = 1 / (largest(scaled[i], len(rows)) or 1.0)
-        set_multiple(scaled[i], rows[i], scaled[i], len(rows))
-    for j in range(len(rows)):
-        scaled[j, j] += unused[j]
+def _scale(matrix: Array, units: Array, scaled: Array, row_scales: Array, unused: Array) -> None:
+    """Scale the columns by `units` and the rows to a largest entry of one.
 
-
-@inner
-def _gauss_jordan(matrix: Array, swaps: Array, panel: Array, pivots: Array) -> bool:
-    """Invert in place, a panel of columns at a time. Unlike LAPACK it skips zeros, and it can say no.
-
-    It begins with the last columns: those of the multipliers, which are sparse.
+    An unknown that is in no equation, as is cvxpy's bound on a slack norm, is pinned by a one on the diagonal.
     """
     size = len(matrix)
-    for stop in range(size, 0, -_PANEL):
-        start = max(stop - _PANEL, 0)
-        width = stop - start
-        for i in range(size):
-            set_multiple(panel[i], 1.0, matrix[i, start:], width)
-            clear(matrix[i, start:], width)
-        for k in range(stop - 1, start - 1, -1):
-            swaps[k] = _choose_pivot(panel[:, k - start], k)
-            if not abs(panel[swaps[k], k - start]) * _LARGEST_INVERSE > 1:
-                return False
-            if swaps[k] != k:
-                _swap(panel[k], panel[swaps[k]])
-                _swap(matrix[k], matrix[swaps[k]])
-            _eliminate(panel, k, k - start, width)
-        for k in range(width):
-            set_multiple(pivots[k], 1.0, matrix[start + k], size)
-            clear(matrix[start + k], size)
-        for i in range(size):
-            if weigh(panel[i], panel[i], width)[1] != 0:
-                add_rows(matrix[i], 1.0, panel[i, :width], pivots, size if width < size else 0, 0)
-                set_multiple(matrix[i, start:], 1.0, panel[i], width)
+    for j in range(size):
+        unused[j] = True
+    for i in range(size):
+        for j in range(size):
+            scaled[i, j] = matrix[i, j] * units[j]
+            unused[j] &= matrix[i, j] == 0
+        row_scales[i] = 1 / (max_abs(scaled[i], size) or 1.0)
+        set_multiple(scaled[i], row_scales[i], scaled[i], size)
+    for j in range(size):
+        if unused[j]:
+            scaled[j, j] = 1.0
+
+
+@inner
+def _gauss_jordan(matrix: Array, work: _Workspace) -> bool:
+    """Invert in place, a panel of columns at a time. It begins with the last: the multipliers', which are sparse."""
+    size = len(matrix)
+    for stop in range(size, 0, -_PANEL_WIDTH):
+        start = max(stop - _PANEL_WIDTH, 0)
+        if not _eliminate_panel(matrix, start, stop, work):
+            return False
+        _apply_panel(matrix, start, stop, work)
+    # Swapping the rows of a matrix swaps the columns of its inverse.
     for k in range(size):
-        for i in range(size if swaps[k] != k else 0):
-            matrix[i, k], matrix[i, swaps[k]] = matrix[i, swaps[k]], matrix[i, k]
+        other = work.pivot_rows[k]
+        if other != k:
+            _swap(matrix[:, k], matrix[:, other])
     return True
 
 
 @inlined
-def _choose_pivot(column: Array, k: int) -> int:
-    """The diagonal keeps the zeros, so it gives way only to a much larger entry."""
-    best, size = k, 10 * abs(column[k])
-    for i in range(k):
-        if abs(column[i]) > size:
-            best, size = i, abs(column[i])
+def _eliminate_panel(matrix: Array, start: int, stop: int, work: _Workspace) -> bool:
+    """Move some columns into the panel, and eliminate within it. False if there is no pivot."""
+    panel = work.panel
+    width = stop - start
+    for i in range(len(matrix)):
+        set_multiple(panel[i], 1.0, matrix[i, start:], width)
+        clear(matrix[i, start:], width)
+    for k in range(stop - 1, start - 1, -1):
+        pivot_row = _choose_pivot(panel[:, k - start], k)
+        work.pivot_rows[k] = pivot_row
+        if not abs(panel[pivot_row, k - start]) * MAX_INVERSE > 1:
+            return False
+        if pivot_row != k:
+            _swap(panel[k], panel[pivot_row])
+            _swap(matrix[k], matrix[pivot_row])
+        _eliminate_column(panel, k, k - start, width)
+    return True
+
+
+@inlined
+def _apply_panel(matrix: Array, start: int, stop: int, work: _Workspace) -> None:
+    """Apply the panel's row operations to the other columns as one product, and move the panel back."""
+    size = len(matrix)
+    width = stop - start
+    for k in range(width):
+        set_multiple(work.panel_rows[k], 1.0, matrix[start + k], size)
+        clear(matrix[start + k], size)
+    for i in range(size):
+        weights = work.panel[i]
+        _, sum_of_sizes = abs_dot(weights, weights, width)
+        if sum_of_sizes != 0:
+            if width < size:
+                add_rows(matrix[i], 1.0, weights[:width], work.panel_rows, size, 0)
+            set_multiple(matrix[i, start:], 1.0, weights, width)
+
+
+@inlined
+def _choose_pivot(column: Array, diagonal: int) -> int:
+    best = diagonal
+    size_to_beat = _PIVOT_THRESHOLD * abs(column[diagonal])
+    for i in range(diagonal):
+        if abs(column[i]) > size_to_beat:
+            best = i
+            size_to_beat = abs(column[i])
     return best
 
 
@@ -109,8 +170,10 @@ def _swap(a: Array, b: Array) -> None:
 
 
 @inlined
-def _eliminate(panel: Array, row: int, column: int, width: int) -> None:
-    pivot, panel[row, column] = panel[row, column], 1.0
+def _eliminate_column(panel: Array, row: int, column: int, width: int) -> None:
+    """One step of Gauss-Jordan, in which the cleared column makes room for one of the inverse."""
+    pivot = panel[row, column]
+    panel[row, column] = 1.0
     set_multiple(panel[row], 1 / pivot, panel[row], width)
     for i in range(len(panel)):
         weight = panel[i, column]

@@ -1,56 +1,83 @@
-"""Finds the rays along which a quadratic program falls without limit."""
+"""Finds the rays along which a quadratic program falls without limit.
 
-import attrs
+Such a ray d has H d = 0, gᵀd < 0 and J d <= 0, with equality in the rows of equalities. It is found from the data by an
+eigendecomposition and a linear program, since far along it the slope is lost in the rounding of the gradient.
+Each `Expansion` here is of one sample.
+"""
+
 import numpy as np
 from scipy import optimize
 
+from karush.core.arrays import Array
 from karush.core.node_solver import Expansion
+from karush.plugins.nodes.kkt import tolerances as tol
 
-_FLAT = 1e-13
-_ROUNDING = 1e-15
-_PRECISE = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
+_TIGHT_OPTIONS = {
+    "primal_feasibility_tolerance": tol.RAY_LP_TOLERANCE,
+    "dual_feasibility_tolerance": tol.RAY_LP_TOLERANCE,
+}
 
 
-def curves_alike(here: Expansion, there: Expansion) -> bool:
+def is_same_qp(here: Expansion, there: Expansion) -> bool:
     """Whether one QP could have both expansions."""
     return np.array_equal(here.hessian, there.hessian) and np.array_equal(here.jacobian, there.jacobian)
 
 
-def merged(here: Expansion, there: Expansion, equalities: int) -> Expansion:
-    """The slope of the first, with the curvatures and the constraints of both."""
-    rows = [each.jacobian[:, part] for part in (slice(equalities), slice(equalities, None)) for each in (here, there)]
-    first, second = (each.hessian / (np.abs(each.hessian).max() + 1e-300) for each in (here, there))
-    return attrs.evolve(here, jacobian=np.concatenate(rows, axis=1), hessian=first + second)
-
-
 def is_convex(local: Expansion) -> bool:
     curvatures = np.linalg.eigvalsh(local.hessian[0])
-    return bool(curvatures[0] >= -_FLAT * curvatures[-1])
+    return bool(curvatures[0] >= -tol.FLAT_CURVATURE * curvatures[-1])
 
 
-def falls_forever(local: Expansion, equalities: int) -> bool:
-    """Whether one sample's QP has a direction of descent that has no curvature and that no constraint blocks."""
+def has_descent_ray(local: Expansion, equalities: int) -> bool:
+    """Whether the QP has a direction of descent that has no curvature and that no constraint blocks."""
     curvatures, directions = np.linalg.eigh(local.hessian[0])
-    sizes = np.abs(curvatures) / (np.abs(curvatures).max() + 1e-300)
-    flat, curved = directions[:, sizes <= _FLAT], directions[:, sizes > _FLAT]
-    if not flat.size or not local.gradient.any():
+    curvatures = np.abs(curvatures) / (np.abs(curvatures).max() + tol.TINY)
+    is_flat = curvatures <= tol.FLAT_CURVATURE
+    if not is_flat.any() or not local.gradient.any():
         return False
-    rows = np.concatenate([local.gradient, local.jacobian[0]])
-    rows = rows / (np.abs(rows).max(axis=1, keepdims=True) + 1e-300)
-    # Rounding tilts a flat direction towards those that are nearly flat, and so may tilt it into a constraint.
-    tilts = np.abs(rows @ curved) @ (_ROUNDING / sizes[sizes > _FLAT])
-    least_slope, tilts = min(1e-8 + tilts[0], 1e-6), tilts[1:]
-    slope, rows = rows[0] @ flat, rows[1:] @ flat
-    held, limits = np.split(rows * (np.abs(rows).max(axis=1) > tilts + _FLAT)[:, None], [equalities])
-    # The linear program's tolerance would let a weak equality go.
-    _, singular, axes = np.linalg.svd(held)
-    free = axes[np.count_nonzero(singular > _FLAT + np.linalg.norm(tilts[:equalities])) :].T
-    slope, limits = slope @ free, limits @ free
-    if (steepest := np.abs(slope).sum()) <= least_slope:
+    flat = directions[:, is_flat]
+
+    def tilts(rows: Array) -> Array:
+        """Rounding tilts a flat direction towards those that are nearly flat, which changes its slope on each row."""
+        errors: Array = np.abs(rows @ directions[:, ~is_flat]) @ (tol.EIGENVECTOR_ROUNDING / curvatures[~is_flat])
+        return errors
+
+    gradient = _normalize(local.gradient[0])
+    min_slope = min(tol.MIN_RAY_SLOPE + float(tilts(gradient)), tol.MAX_RAY_SLOPE)
+    normals = _normalize(local.jacobian[0])
+    normal_errors = tilts(normals)
+    normals = normals @ flat
+    normals[np.abs(normals).max(axis=1) <= normal_errors + tol.FLAT_CURVATURE] = 0
+
+    # The equalities are eliminated, because the linear program's tolerance would let a weak one go.
+    _, singular_values, axes = np.linalg.svd(normals[:equalities])
+    rank = np.count_nonzero(singular_values > tol.FLAT_CURVATURE + np.linalg.norm(normal_errors[:equalities]))
+    null_space = axes[rank:].T
+    return _descends(gradient @ flat @ null_space, normals[equalities:] @ null_space, min_slope)
+
+
+def has_common_descent_ray(here: Expansion, there: Expansion, equalities: int) -> bool:
+    """Whether a direction that descends `here` is flat and unblocked in both expansions."""
+    rows = [each.jacobian[:, :equalities] for each in (here, there)]
+    rows += [each.jacobian[:, equalities:] for each in (here, there)]
+    first, second = (each.hessian / (np.abs(each.hessian).max() + tol.TINY) for each in (here, there))
+    both = Expansion(here.objective, here.gradient, here.constraints, np.concatenate(rows, axis=1), first + second)
+    return has_descent_ray(both, 2 * equalities)
+
+
+def _descends(slope: Array, normals: Array, min_slope: float) -> bool:
+    """Whether some d in the unit box has normals · d <= 0 and slope · d < -min_slope."""
+    steepest = np.abs(slope).sum()
+    if steepest <= min_slope:
         return False
     # Nearly parallel rows can defeat HiGHS at its tightest tolerances.
-    for options in (_PRECISE, None):
-        best = optimize.linprog(slope / steepest, limits, np.zeros(len(limits)), bounds=(-1, 1), options=options)
-        if best.status == 0:
-            return bool(best.fun * steepest < -least_slope)
+    for options in (_TIGHT_OPTIONS, None):
+        best = optimize.linprog(slope / steepest, normals, np.zeros(len(normals)), bounds=(-1, 1), options=options)
+        if best.success:
+            return bool(best.fun * steepest < -min_slope)
     return False
+
+
+def _normalize(rows: Array) -> Array:
+    normalized: Array = rows / (np.abs(rows).max(axis=-1, keepdims=True) + tol.TINY)
+    return normalized

@@ -1,48 +1,44 @@
-"""What the nodes that pose a `NodeProblem` share: the choice of solver, and the derivative through the KKT system."""
+"""The base of the nodes that hand a problem to a node solver, and the warning that linear programs share."""
 
+import warnings
 from collections.abc import Sequence
 
-import numpy as np
-
-from karush.core import registry
-from karush.core.arrays import Array
+from karush.core.arrays import Tensor
+from karush.core.backend import Backend
 from karush.core.node_solver import NodeSolver
-from karush.plugins.nodes.kkt.verification import Verified
-from karush.toolkit.jit.kernels import kernel
+from karush.plugins.nodes.kkt.fallback import resolve_solver
 from karush.toolkit.nodes.host_node import HostNode
+
+MAX_UNKNOWNS = 4096
+"""The dense factors of one sample take memory as the square of this, and time as its cube."""
 
 
 class SolverNode(HostNode):
     """`solver` is a node solver or its name. The default chooses one, and retries failed samples with others."""
 
     solver: str | NodeSolver | None = None
+    _has_warned_of_linear_cost = False
 
     def __init__(self, *, solver: str | NodeSolver | None = None, on_failure: str = "raise") -> None:
         super().__init__(on_failure=on_failure)
         if solver is not None:
-            registry.resolve("node_solver", solver, NodeSolver)
+            resolve_solver(solver)
         self.solver = solver
 
+    def watch_linear_cost(self, backend: Backend, cost: Tensor) -> Tensor:
+        """The cost of a linear program, unchanged. The first backward pass that reaches it warns that it gets zero."""
+        if self._has_warned_of_linear_cost:
+            return cost
 
-def kkt_findings(size: int, constraints: int) -> list[tuple[Sequence[int | None], str]]:
-    """The shapes of z, which is u and the multipliers, and of the factors that `solve_tight_rows` takes."""
-    unknowns = (size + constraints,)
-    return [(unknowns, "float64"), ((None, None), "float64"), ((None,), "int64"), (unknowns, "int64")]
+        def warn(_: Tensor, cotangent: Tensor, *__: Sequence[object]) -> list[Tensor]:
+            if not self._has_warned_of_linear_cost:
+                self._has_warned_of_linear_cost = True
+                warnings.warn(
+                    f"This {type(self).__name__} is a linear program, whose minimiser does not move with small changes "
+                    "of its cost. The gradient in the cost is zero, so nothing before it can learn. Add a small "
+                    "quadratic term, such as Q = 0.1 * I or 0.1 * cp.sum_squares(u).",
+                    stacklevel=1,
+                )
+            return [cotangent]
 
-
-def report(found: Verified) -> list[Array]:
-    rows, places = np.zeros(found.inverse.shape[:2], np.int64), np.zeros(found.point.shape, np.int64)
-    _index_tight_rows(found.tight, rows, places)
-    return [found.code, found.residual, found.point, found.inverse, rows, places]
-
-
-@kernel
-def _index_tight_rows(tight: Array, rows: Array, places: Array) -> None:
-    """Where each row of the inverse stands in z, and one more than the converse."""
-    size = places.shape[1] - tight.shape[1]
-    for b in range(len(tight)):
-        count = 0
-        for i in range(places.shape[1]):
-            if i < size or tight[b, i - size]:
-                rows[b, count], places[b, i] = i, count + 1
-                count += 1
+        return backend.with_pullback(cost, [cost], warn, [])

@@ -1,0 +1,92 @@
+"""The optimality conditions of a batch of cone programs at a point, and how far the point is from meeting them.
+
+With s = b - A x, they are P x + c + Aᵀy = 0 and, for each cone, that s and y are complementary. Each cone writes that
+as smooth equations, which depend on its case: whether s or y is zero, or both are on the boundary.
+"""
+
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.core.node_solver import ConeProblem
+from karush.plugins.nodes.conic.cones import CONES
+from karush.plugins.nodes.kkt import tolerances as tol
+from karush.toolkit.nodes import vecmat
+
+
+class ConeConditions:
+    """`point` has x and then y for each sample.
+
+    Attributes:
+        units: The size of each unknown: x's largest entry, or the multiplier that would balance the gradient.
+        cases: Each cone's case, repeated on its rows.
+        residual: The worst error in those units.
+        on_kink: Whether some cone is within tolerance of another case, where the derivative jumps.
+    """
+
+    def __init__(self, problem: ConeProblem, point: Array) -> None:
+        self.problem = problem
+        self.point = point
+        self.size = problem.c.shape[1]
+        x = point[:, : self.size]
+        gradient, s, y = self.evaluate(point)
+        objective_size, row_sizes = problem.units
+        x_size = np.maximum(np.abs(x).max(axis=1, keepdims=True), tol.CONE_MIN_SIZE)
+        gradient_terms = [vecmat(x, problem.P), problem.c, tol.CONE_MIN_SIZE * objective_size]
+        gradient_size = np.abs(np.concatenate(gradient_terms, axis=1)).max(axis=1, keepdims=True)
+        self.units = np.concatenate([np.broadcast_to(x_size, x.shape), gradient_size / row_sizes], axis=1)
+
+        errors = [np.abs(gradient) / gradient_size, tol.GAP_WEIGHT * _duality_gap(problem, x, gradient, s, y)]
+        margins = [np.ones_like(x_size)]
+        scaled_s = s / (x_size * row_sizes)
+        scaled_y = y * row_sizes / gradient_size
+        self.cases = np.zeros(s.shape)
+        for kind, rows in problem.cones.blocks:
+            location = CONES[kind].locate(scaled_s[:, rows], scaled_y[:, rows])
+            self.cases[:, rows] = location.case[..., None]
+            errors.append(location.error)
+            margins.append(location.margin)
+        self.residual = np.fmin(np.concatenate(errors, axis=1).max(axis=1), np.inf)  # NaN becomes infinity.
+        self.on_kink = np.concatenate(margins, axis=1).min(axis=1) <= tol.KKT_TOLERANCE
+
+    def evaluate(self, point: Array) -> tuple[Array, Array, Array]:
+        """The Lagrangian's gradient, s and y at any point."""
+        problem = self.problem
+        x = point[:, : self.size]
+        y = point[:, self.size :]
+        return vecmat(x, problem.P) + problem.c + vecmat(y, problem.A), problem.b - vecmat(x, problem.A.mT), y
+
+    def equations(self, point: Array) -> Array:
+        """The values of the equations at any point, with the cases held fixed."""
+        gradient, s, y = self.evaluate(point)
+        for kind, rows in self.problem.cones.blocks:
+            s[:, rows] = CONES[kind].equations(s[:, rows], y[:, rows], self.cases[:, rows[:, :1]])
+        return np.concatenate([gradient, s], axis=1)
+
+    def jacobian(self) -> Array:
+        """Their Jacobian at `point`."""
+        problem = self.problem
+        size = self.size
+        samples, width = self.point.shape
+        _, s, y = self.evaluate(self.point)
+        matrix = np.zeros((samples, width, width))
+        matrix[:, :size, :size] = problem.P
+        matrix[:, :size, size:] = problem.A.mT
+        for kind, rows in problem.cones.blocks:
+            in_s, in_y = CONES[kind].jacobians(s[:, rows], y[:, rows], self.cases[:, rows[:, :1]])
+            matrix[:, size + rows, :size] = -(in_s @ problem.A[:, rows])
+            matrix[:, size + rows[..., None], size + rows[:, None]] = in_y
+        return matrix
+
+
+def _duality_gap(problem: ConeProblem, x: Array, gradient: Array, s: Array, y: Array) -> Array:
+    """As a share of its terms. Far along -log(x) the slope vanishes, but the slope times the distance does not."""
+    gap = np.vecdot(np.abs(x), np.abs(gradient)) + np.abs(np.vecdot(s, y))
+    x = np.abs(x)
+    y = np.abs(y)
+    b = np.abs(problem.b)
+    objective_size, _ = problem.units
+    gradient_terms = np.abs(problem.c) + vecmat(x, np.abs(problem.P)) + vecmat(y, np.abs(problem.A))
+    floor = tol.GAP_OBJECTIVE_FLOOR * objective_size[:, 0]
+    floor += tol.GAP_PRODUCT_FLOOR * b.max(axis=1, initial=0) * y.max(axis=1, initial=0)
+    share: Array = gap / (np.vecdot(x, gradient_terms) + np.vecdot(b, y) + floor)
+    return share[:, None]

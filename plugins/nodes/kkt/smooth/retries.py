@@ -1,0 +1,131 @@
+"""Ways to solve a smooth problem again with the same solver: from another start, or in other units."""
+
+from typing import Self
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.core.node import Status
+from karush.core.node_solver import Attempt, Expansion, NodeProblem, NodeSolver
+from karush.plugins.nodes.kkt import tolerances as tol
+from karush.plugins.nodes.kkt.fallback import Retry, Verifier, resolve_solver
+from karush.plugins.nodes.kkt.scaling import one_if_zero, variable_units
+from karush.plugins.nodes.kkt.verified import AnyVerified
+
+_MAX_HALVINGS = 30
+_SADDLE_NUDGE = 0.01
+"""The share of the way to a random start. It breaks the symmetry, and stays in the valley that the search had found."""
+
+
+def draw_directions(problem: NodeProblem, count: int, seed: int) -> list[Array]:
+    """Random directions in mirrored pairs. All samples share them, so a sample's place in the batch does not matter."""
+    if not count:
+        return []
+    draws = np.random.default_rng(seed).normal(size=((count + 1) // 2, problem.start.shape[1]))
+    return [sign * draw for draw in draws for sign in (1, -1)][:count]
+
+
+@attrs.frozen(eq=False)
+class TryStart(Retry[NodeProblem]):
+    """Solve every sample from a further start, and keep the lower minimum."""
+
+    solver: NodeSolver
+    direction: Array
+
+    def select(self, verifier: Verifier[NodeProblem], found: AnyVerified) -> Array:
+        return np.ones(len(found.code), bool)
+
+    def run(self, verifier: Verifier[NodeProblem], reached: Array) -> AnyVerified:
+        return _solve_from(verifier, _move_start(verifier.problem, self.direction), self.solver)
+
+    def prefer(self, other: AnyVerified, found: AnyVerified, samples: Array) -> Array:
+        best = found.objective[samples]
+        # A tie, as between mirror images, goes to the earlier start.
+        is_lower = other.objective < best - tol.TIE * np.abs(best) - tol.TINY
+        preferred: Array = other.ok & (is_lower | ~found.ok[samples])
+        return preferred
+
+
+@attrs.frozen(eq=False)
+class LeaveSaddle(Retry[NodeProblem]):
+    """Symmetry can lead a descent method to a saddle, from which a small step in a random direction escapes."""
+
+    solver: str
+    direction: Array
+
+    def select(self, verifier: Verifier[NodeProblem], found: AnyVerified) -> Array:
+        start = verifier.problem.start
+        # A start that is a saddle itself is the user's to mend.
+        has_moved = (found.point[:, : start.shape[1]] != start).any(axis=1)
+        selected: Array = (found.code == Status.NOT_A_MINIMUM) & has_moved
+        return selected
+
+    def run(self, verifier: Verifier[NodeProblem], reached: Array) -> AnyVerified:
+        elsewhere = _move_start(attrs.evolve(verifier.problem, start=reached), self.direction)
+        return _solve_from(verifier, reached + _SADDLE_NUDGE * (elsewhere - reached), resolve_solver(self.solver))
+
+
+@attrs.frozen
+class TryOtherUnits(Retry[NodeProblem]):
+    """Solve in units that even out the curvature at the start. A solver's safeguards expect variables of one size."""
+
+    solver: str
+
+    def select(self, verifier: Verifier[NodeProblem], found: AnyVerified) -> Array:
+        if verifier.problem.quadratic:  # It has been in such units from the beginning.
+            return np.zeros(len(found.code), bool)
+        return verifier.worth_retrying(found)
+
+    def run(self, verifier: Verifier[NodeProblem], reached: Array) -> AnyVerified:
+        scaled = _ScaledProblem.of(verifier.problem)
+        attempt = resolve_solver(self.solver).solve(scaled)
+        return verifier.verify(Attempt(attempt.value * scaled.units, attempt.multipliers))
+
+
+def _solve_from(verifier: Verifier[NodeProblem], start: Array, solver: NodeSolver) -> AnyVerified:
+    return attrs.evolve(verifier, problem=attrs.evolve(verifier.problem, start=start)).solve_with(solver)
+
+
+def _move_start(problem: NodeProblem, direction: Array) -> Array:
+    """The start moved along `direction` by about twice its size, or less if the functions are not finite there."""
+    size = np.maximum(np.abs(problem.start).max(axis=1, keepdims=True), 1)
+    offset = np.minimum(2 * size, problem.upper - problem.lower) * direction
+    for _ in range(_MAX_HALVINGS):
+        start: Array = np.clip(problem.start + offset, problem.lower, problem.upper)
+        local = problem.expand(start, problem.no_multipliers())
+        finite = np.isfinite(local.objective + local.gradient.sum(axis=1) + local.constraints.sum(axis=1))
+        if finite.all():
+            break
+        offset = np.where(finite[:, None], offset, offset / 2)
+    return start
+
+
+@attrs.frozen(eq=False)
+class _ScaledProblem(NodeProblem):
+    """`original` in the variables u / `units`."""
+
+    original: NodeProblem
+    units: Array
+
+    @classmethod
+    def of(cls, problem: NodeProblem) -> Self:
+        local = problem.expand(problem.start, problem.no_multipliers())
+        units = variable_units(local.hessian, local.jacobian)
+        # The start has unit size in them or, if it is zero, a Newton step does.
+        start_size = np.abs(problem.start / units).max(axis=1, keepdims=True)
+        step_size = np.abs(local.gradient * units).max(axis=1, keepdims=True)
+        units = units * one_if_zero(np.where(start_size > 0, start_size, step_size))
+        points = problem.start / units, problem.lower / units, problem.upper / units
+        return cls(*points, problem.constraints, problem.equalities, problem, units)
+
+    def take(self, samples: Array) -> Self:
+        return self.narrow(samples, original=self.original.take(samples), units=self.units[samples])
+
+    def evaluate(self, u: Array, multipliers: Array) -> Expansion:
+        local = self.original.expand(u * self.units, multipliers)
+        columns = self.units[:, None]
+        hessian = local.hessian * columns * columns.mT
+        return Expansion(
+            local.objective, local.gradient * self.units, local.constraints, local.jacobian * columns, hessian
+        )
