@@ -204,11 +204,3 @@ def _project_out(vector: Array, basis: Array, count: int, coordinates: Array) ->
     multiply(coordinates, basis, count, vector, size, False)
     add_rows(vector, -1.0, coordinates[:count], basis, size, 0)
     return dot(vector, vector, size)
-
-
-largest = max_abs  # ALIAS
-highest = max_entry  # ALIAS
-weigh = abs_dot  # ALIAS
-add_sizes = add_abs  # ALIAS
-largest_diagonal = max_abs_diagonal  # ALIAS
-whiten = inverse_cholesky  # ALIAS

@@ -11,7 +11,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.nodes.kkt.dense import abs_dot, add_abs, add_multiple, dot, max_abs
-from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE, POLISH_GOAL, RESIDUAL_FLOOR, RESIDUAL_MIN_SIZE, TINY
+from karush.plugins.nodes.kkt.tolerances import RESIDUAL_FLOOR, RESIDUAL_MIN_SIZE, TINY
 from karush.toolkit.jit.kernels import inlined, inner
 
 
@@ -115,9 +115,3 @@ def bounded_variable(normal: Array) -> int:
                 return -1
             variable = i
     return variable
-
-
-measure = kkt_residual  # ALIAS
-pull = gradient_share  # ALIAS
-TOLERANCE = KKT_TOLERANCE  # ALIAS
-GOAL = POLISH_GOAL  # ALIAS
