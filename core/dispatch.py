@@ -11,6 +11,8 @@ from karush.core.errors import InputError, KarushError, PluginError
 
 _process_choice: Backend | None = None
 _block_choice: ContextVar[Backend | None] = ContextVar("karush_backend", default=None)
+_owners: dict[type, Backend | None] = {}
+"""A plain dictionary, because `torch.compile` traces through `functools.cache` into the registry."""
 
 
 @cache
@@ -27,8 +29,7 @@ def load_backend(backend: str | Backend) -> Backend:
     return checked
 
 
-@cache
-def _owner(kind: type) -> Backend | None:
+def _find_owner(kind: type) -> Backend | None:
     """The first backend that requires the package which defines `kind`, or else one of its base classes."""
     packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
     if set(packages) <= {"builtins", "numpy"}:
@@ -44,7 +45,9 @@ def _owner(kind: type) -> Backend | None:
 def backend_of(value: object) -> Backend | None:
     """The backend of a tensor, a framework's model or a built `Module`. None for anything else."""
     kind: type = type(value)
-    owner = _owner(kind)
+    if kind not in _owners:
+        _owners[kind] = _find_owner(kind)
+    owner = _owners[kind]
     if owner is not None:
         return owner
     declared = getattr(value, "backend", None)

@@ -5,19 +5,82 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy import (
-    abs, acos, add, argmax, argmin, asin, asinh, atan, atan2, broadcast_to, ceil, clip, concat, cos, cosh, divide,
-    einsum, equal, exp, expand_dims, expm1, flip, floor, isfinite, isnan, log, log1p, logaddexp, logical_and,
-    logical_not, logical_or, matmul, matrix_transpose, maximum, minimum, multiply, not_equal, ones_like, permute_dims,
-    pow, reshape, round, sign, sin, sinh, sort, sqrt, square, squeeze, stack, subtract, take, take_along_axis, tan,
-    tanh, tril, triu, where, zeros_like,
-)  # fmt: skip
-from numpy.linalg import cholesky, diagonal, eigh, inv, slogdet, solve
 from scipy import special
-from scipy.special import digamma, erf, erfc, log_softmax, ndtri, softmax, xlogy
 
 from karush.core.arrays import Array, Axes, Tensor
 
+abs = np.abs
+acos = np.acos
+add = np.add
+argmax = np.argmax
+argmin = np.argmin
+asin = np.asin
+asinh = np.asinh
+atan = np.atan
+atan2 = np.atan2
+broadcast_to = np.broadcast_to
+ceil = np.ceil
+cholesky = np.linalg.cholesky
+clip = np.clip
+concat = np.concat
+cos = np.cos
+cosh = np.cosh
+diagonal = np.linalg.diagonal
+digamma = special.digamma
+divide = np.divide
+eigh = np.linalg.eigh
+einsum = np.einsum
+equal = np.equal
+erf = special.erf
+erfc = special.erfc
+exp = np.exp
+expand_dims = np.expand_dims
+expm1 = np.expm1
+flip = np.flip
+floor = np.floor
+inv = np.linalg.inv
+isfinite = np.isfinite
+isnan = np.isnan
+log = np.log
+log1p = np.log1p
+log_softmax = special.log_softmax
+logaddexp = np.logaddexp
+logical_and = np.logical_and
+logical_not = np.logical_not
+logical_or = np.logical_or
+matmul = np.matmul
+matrix_transpose = np.matrix_transpose
+maximum = np.maximum
+minimum = np.minimum
+multiply = np.multiply
+ndtri = special.ndtri
+not_equal = np.not_equal
+ones_like = np.ones_like
+permute_dims = np.permute_dims
+pow = np.pow
+reshape = np.reshape
+round = np.round
+sign = np.sign
+sin = np.sin
+sinh = np.sinh
+slogdet = np.linalg.slogdet
+softmax = special.softmax
+solve = np.linalg.solve
+sort = np.sort
+sqrt = np.sqrt
+square = np.square
+squeeze = np.squeeze
+stack = np.stack
+subtract = np.subtract
+take = np.take
+take_along_axis = np.take_along_axis
+tan = np.tan
+tanh = np.tanh
+tril = np.tril
+triu = np.triu
+where = np.where
+xlogy = special.xlogy
+zeros_like = np.zeros_like
 to_numpy = np.asarray
 stop_gradient = np.asarray
 shape = np.shape

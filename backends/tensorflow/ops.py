@@ -5,15 +5,51 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow import (
-    abs, acos, add, argmax, argmin, asin, asinh, atan, atan2, broadcast_to, concat, cos, cosh, divide, einsum, equal,
-    exp, expand_dims, floor, logical_and, logical_not, logical_or, multiply, not_equal, ones_like, pow, reshape,
-    round, sigmoid, sign, sin, sinh, sqrt, square, squeeze, stack, stop_gradient, subtract, tan, tanh, where,
-    zeros_like,
-)  # fmt: skip
 
 from karush.core.arrays import Array, Tensor
 
+abs = tf.abs
+acos = tf.acos
+add = tf.add
+argmax = tf.argmax
+argmin = tf.argmin
+asin = tf.asin
+asinh = tf.asinh
+atan = tf.atan
+atan2 = tf.atan2
+broadcast_to = tf.broadcast_to
+concat = tf.concat
+cos = tf.cos
+cosh = tf.cosh
+divide = tf.divide
+einsum = tf.einsum
+equal = tf.equal
+exp = tf.exp
+expand_dims = tf.expand_dims
+floor = tf.floor
+logical_and = tf.logical_and
+logical_not = tf.logical_not
+logical_or = tf.logical_or
+multiply = tf.multiply
+not_equal = tf.not_equal
+ones_like = tf.ones_like
+pow = tf.pow
+reshape = tf.reshape
+round = tf.round
+sigmoid = tf.sigmoid
+sign = tf.sign
+sin = tf.sin
+sinh = tf.sinh
+sqrt = tf.sqrt
+square = tf.square
+squeeze = tf.squeeze
+stack = tf.stack
+stop_gradient = tf.stop_gradient
+subtract = tf.subtract
+tan = tf.tan
+tanh = tf.tanh
+where = tf.where
+zeros_like = tf.zeros_like
 ceil = tf.math.ceil
 expm1 = tf.math.expm1
 log = tf.math.log

@@ -8,13 +8,15 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from karush.backends.torch import ops, private
+from karush.backends.torch import modes, ops, private
 from karush.core import storage
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
+from karush.core.derivatives import CANNOT_EXPORT
 from karush.core.errors import InputError
 from karush.core.layers import ModuleLayer, held_by
 from karush.core.module import Module
+from karush.core.node import Node
 
 _EXTRA_STATE = "karush_extra_state"
 """The entry of a `state_dict` for what a fit found beside its parameters, such as the kinds of a flow's columns."""
@@ -42,6 +44,7 @@ class KarushLayer(private.ConvertibleModule, ModuleLayer):
         self._names: dict[str, str] = {}
         self._registered: dict[str, Tensor] = {}
         self._was_listed = False
+        self._holds_node = any(isinstance(part, Node) for _, part in module.named_modules())
         self._follow_module()
         for name, value in held_by(module):
             if isinstance(value, torch.nn.Module | torch.nn.Parameter):
@@ -52,6 +55,9 @@ class KarushLayer(private.ConvertibleModule, ModuleLayer):
         self.register_load_state_dict_post_hook(KarushLayer._after_loading)  # type: ignore[no-untyped-call]
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
+        if self._holds_node and modes.is_exporting():
+            # Before a strict export fails on something in the node that says less.
+            raise InputError(CANNOT_EXPORT)
         has_new_parameters = self._follow_module()
         # The module must see what `functional_call` puts in place of the parameters.
         with self.module.substituted(self._tensors()):
@@ -130,6 +136,12 @@ class KarushLayer(private.ConvertibleModule, ModuleLayer):
         # With `assign=True`, torch has put the loaded tensors in place of the layer's.
         self._registered = self._tensors()
         self.module.replace_variables(self._registered)
+        # It has also made parameters of the buffers, because they are of that class.
+        buffers = {id(buffer) for buffer in self.module.buffers()}
+        for path, tensor in self._registered.items():
+            if id(tensor) in buffers:
+                delattr(self, self._names[path])
+                self.register_buffer(self._names[path], tensor)
 
 
 def _pack(records: Mapping[str, Any]) -> Tensor:

@@ -6,19 +6,74 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import (
-    Tensor, abs, acos, add, argmax, argmin, asin, asinh, atan, atan2, broadcast_to, ceil, cos, cosh, diag_embed,
-    digamma, einsum, erf, erfc, exp, expm1, floor, isfinite, isnan, lgamma, log, log1p, log_softmax, logaddexp,
-    logical_and, logical_not, logical_or, matmul, maximum, minimum, ones_like, pow, relu, reshape, round, sigmoid,
-    sign, sin, sinh, softmax, split, sqrt, square, squeeze, stack, tan, tanh, tril, triu, where, xlogy, zeros_like,
-)  # fmt: skip
-from torch.linalg import cholesky, diagonal, eigh, inv, slogdet
-from torch.nn.functional import silu
-from torch.special import ndtri
+from torch import Tensor
 
 from karush.backends.torch.executables import send_constant
 from karush.core.arrays import Array, Axes
 
+abs = torch.abs
+acos = torch.acos
+add = torch.add
+argmax = torch.argmax
+argmin = torch.argmin
+asin = torch.asin
+asinh = torch.asinh
+atan = torch.atan
+atan2 = torch.atan2
+broadcast_to = torch.broadcast_to
+ceil = torch.ceil
+cholesky = torch.linalg.cholesky
+cos = torch.cos
+cosh = torch.cosh
+diag_embed = torch.diag_embed
+diagonal = torch.linalg.diagonal
+digamma = torch.digamma
+eigh = torch.linalg.eigh
+einsum = torch.einsum
+erf = torch.erf
+erfc = torch.erfc
+exp = torch.exp
+expm1 = torch.expm1
+floor = torch.floor
+inv = torch.linalg.inv
+isfinite = torch.isfinite
+isnan = torch.isnan
+lgamma = torch.lgamma
+log = torch.log
+log1p = torch.log1p
+log_softmax = torch.log_softmax
+logaddexp = torch.logaddexp
+logical_and = torch.logical_and
+logical_not = torch.logical_not
+logical_or = torch.logical_or
+matmul = torch.matmul
+maximum = torch.maximum
+minimum = torch.minimum
+ndtri = torch.special.ndtri
+ones_like = torch.ones_like
+pow = torch.pow
+relu = torch.relu
+reshape = torch.reshape
+round = torch.round
+sigmoid = torch.sigmoid
+sign = torch.sign
+silu = torch.nn.functional.silu
+sin = torch.sin
+sinh = torch.sinh
+slogdet = torch.linalg.slogdet
+softmax = torch.softmax
+split = torch.split
+sqrt = torch.sqrt
+square = torch.square
+squeeze = torch.squeeze
+stack = torch.stack
+tan = torch.tan
+tanh = torch.tanh
+tril = torch.tril
+triu = torch.triu
+where = torch.where
+xlogy = torch.xlogy
+zeros_like = torch.zeros_like
 equal = torch.eq
 cumulative_sum = torch.cumsum
 stop_gradient = torch.detach

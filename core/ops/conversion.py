@@ -100,7 +100,8 @@ def promote(values: Sequence[Tensor]) -> list[Tensor]:
     tensors = [value for value in values if is_tensor(value)]
     if not tensors:
         return list(values)
-    if len(tensors) == len(values) and len({(namespace_of(x), x.dtype) for x in tensors}) == 1:
+    namespace = namespace_of(tensors[0])
+    if all(namespace_of(x) is namespace and x.dtype == tensors[0].dtype for x in values):
         return tensors
     widest = max(tensors, key=_promotion_rank)
     would_round = _promotion_rank(widest) < _RANK_OF_NARROWEST_FLOAT <= max(map(_promotion_rank, values))

@@ -18,7 +18,7 @@ def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 def permute_dims(x: Tensor, axes: Sequence[int]) -> Tensor:
     """`x` with its axes reordered: axis i of the result is axis `axes[i]` of `x`."""
-    return namespace_of(x).permute_dims(x, axes)
+    return namespace_of(x).permute_dims(x, tuple(axes))
 
 
 def flip(x: Tensor, axis: int = -1) -> Tensor:

@@ -200,7 +200,7 @@ def test_no_step_waits_for_the_device(monkeypatch, replayed):
 
     monkeypatch.setattr(GraphLoop, "__call__", strictly)
     if not replayed:
-        monkeypatch.setattr(GraphLoop, "_captured", lambda *_: None)
+        monkeypatch.setattr(GraphLoop, "_capture", lambda *_: None)
     rates.fit(network().cuda(), PROBLEM, SCALED, Y, **SHORT)
     ks.DIGLM(flows.SplineFlow(4, layers=2, hidden=(8,))).fit(torch.tensor(X, device="cuda"), Y, steps=30)
     assert len(chunks) == 34

@@ -11,6 +11,7 @@ import torch
 
 import karush as ks
 from karush import flows, nodes, ops
+from karush.backends.tensorflow import networks
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype("float32")
 
@@ -89,6 +90,57 @@ def test_torch_buffers_stay_shared_after_a_conversion():
     layer = ks.as_layer(Shrink(1.0), backend="torch").float()
     layer.load_state_dict(layer.state_dict() | {"centre": torch.ones(3)})
     assert layer.module.state()["centre"].tolist() == [1, 1, 1]
+
+
+def mixed_table(seed):
+    random = np.random.default_rng(seed)
+    x = np.column_stack([random.normal(50 * seed, 10, 300), random.poisson(30, 300), random.normal(size=300).round(1)])
+    return x, x[:, 2] + random.normal(size=300) > 0
+
+
+def small_diglm():
+    return ks.DIGLM(flows.SplineFlow(3, layers=1, hidden=(4,)))
+
+
+@pytest.mark.parametrize("target", ["deep copy", "pickled", "other kinds", "unfitted", "assigned"])
+def test_torch_loads_a_fitted_diglm_whole(target, tmp_path):
+    x, y = mixed_table(1)
+    fitted = small_diglm().fit(x, y, steps=5, backend="torch")
+    torch.save(ks.as_layer(fitted).state_dict(), tmp_path / "state.pt")
+    other = small_diglm()
+    if target != "unfitted":
+        other.fit(*((X, X[:, 0] > 0) if target == "other kinds" else mixed_table(2)), steps=5, backend="torch")
+    layer = ks.as_layer(other, backend="torch")
+    if target == "deep copy":
+        layer = copy.deepcopy(layer)
+    if target == "pickled":
+        torch.save(layer, tmp_path / "layer.pt")
+        layer = torch.load(tmp_path / "layer.pt", weights_only=False)
+    layer.load_state_dict(torch.load(tmp_path / "state.pt"), assign=target == "assigned")
+    assert layer.module.flow.kinds == fitted.flow.kinds != ("continuous",) * 3
+    np.testing.assert_array_equal(layer.module.log_prob(x), fitted.log_prob(x))
+    np.testing.assert_array_equal(first(layer(torch.tensor(x))), first(fitted(torch.tensor(x))))
+    assert {id(p) for p in layer.parameters()} == {id(p) for p in layer.module.parameters()}
+
+
+def test_an_optimiser_keeps_its_parameters_when_a_diglm_is_loaded():
+    layer = ks.as_layer(small_diglm().fit(*mixed_table(1), steps=5, backend="torch"))
+    before = {id(p): p for p in layer.parameters()}
+    layer.load_state_dict(copy.deepcopy(layer.state_dict()))
+    assert {id(p) for p in layer.module.parameters()} == set(before)
+
+
+def test_keras_layers_get_their_seeds_in_keras_own_order():
+    class Nested(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.parts = {"z": keras.layers.Dense(2), "a": [keras.layers.Dropout(0.1), keras.layers.Dense(2)]}
+            self.last = keras.Sequential([keras.layers.Dense(2), keras.layers.Dense(1)])
+
+    inputs = keras.Input((3,))
+    functional = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Dense(2)(inputs)))
+    model = keras.Sequential([functional, keras.layers.Dense(2), Nested()])
+    assert list(map(id, networks._all_layers(model))) == list(map(id, model._flatten_layers()))
 
 
 def test_functional_call_reaches_the_parameters_of_a_node():

@@ -42,7 +42,8 @@ SMOOTH = [
         for name in ["sum", "mean", "prod", "max", "min", "logsumexp"]
         for axis, keepdims in [(None, False), (None, True), (-2, True), ((0, 2), False)]
     ),
-    *(along(name, getattr(np, name), X, axis=1) for name in ["sort", "flip", "cumulative_sum", "expand_dims"]),
+    *(along(name, getattr(np, name), X, axis=1) for name in ["sort", "flip", "expand_dims"]),
+    along("cumulative_sum", np.cumsum, X, axis=1),
     *(along(name, getattr(special, name), X, axis=axis) for name in ["softmax", "log_softmax"] for axis in [0, -1]),
     *(
         case("matmul", np.matmul, a, b)
