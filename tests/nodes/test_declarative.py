@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from nodes.reference import MinKL, differences, kl_answer, pull
+from products import matvec
 from scipy import optimize
 
 import karush as ks
@@ -68,7 +69,7 @@ def test_nested_forward_mode_is_exact_or_refused(backend):
 
 def test_forward_mode_matches_the_jacobian(backend):
     _, tangent = backend.jvp(MinKL(), backend.tensor(X), backend.tensor(X[::-1]))
-    np.testing.assert_allclose(ops.to_numpy(tangent), np.matvec(kl_answer(X)[1], X[::-1]), atol=1e-14)
+    np.testing.assert_allclose(ops.to_numpy(tangent), matvec(kl_answer(X)[1], X[::-1]), atol=1e-14)
 
 
 class Regression(nodes.DeclarativeNode):

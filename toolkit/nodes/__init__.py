@@ -1,25 +1,36 @@
 """What every node shares: batching, failure reports and the implicit derivative.
 
 Most new nodes subclass `ClosedFormNode`. One that needs more control subclasses `HostNode`, and gives a `Plan` for
-each `Batch`.
+each `NodeBatch`.
 """
 
-from karush.toolkit.nodes.batching import FLOAT32_ROUNDING, Batch, Inputs, Shape, as_array, find_nan, replace_samples
+from karush.toolkit.nodes.batching import (
+    FLOAT32_ROUNDING,
+    Inputs,
+    NodeBatch,
+    Shape,
+    as_array,
+    find_nan,
+    replace_samples,
+)
 from karush.toolkit.nodes.closed_form import ClosedFormNode, ForwardResult
 from karush.toolkit.nodes.host_node import ADVICE, Attached, HostNode, Plan
 from karush.toolkit.nodes.implicit import Equation, solve_by_inverse, solve_tight_rows, sum_if_shared, vecmat
 from karush.toolkit.nodes.recording import Recording, example_inputs, record, replay
 
+Batch = NodeBatch  # ALIAS
+
 __all__ = [
     "ADVICE",
     "FLOAT32_ROUNDING",
     "Attached",
-    "Batch",
+    "Batch",  # ALIAS
     "ClosedFormNode",
     "Equation",
     "ForwardResult",
     "HostNode",
     "Inputs",
+    "NodeBatch",
     "Plan",
     "Recording",
     "Shape",

@@ -27,7 +27,7 @@ FLOAT32_ROUNDING = 2 * float(np.finfo(np.float32).eps)
 _FLOAT_BITS = {"bfloat16": 16, "float16": 16, "float32": 32, "float64": 64}
 
 
-class Batch:
+class NodeBatch:
     """The inputs of one call, as tensors with one batch axis.
 
     Attributes:
@@ -37,6 +37,7 @@ class Batch:
         shared: Whether each input is the same for all samples.
         sample_shapes: The shape of one sample of each input.
         shape: The caller's batch axes.
+        samples: Their product, or None in a trace that does not know it.
         dtype: The dtype of the results.
         like: A tensor on the device of the results.
         low_precision: The names of the inputs that came in floats shorter than float64.
@@ -69,19 +70,16 @@ class Batch:
             self.shape = _broadcast(batch_axes, self.names)
         else:
             self.shape = signature.batch_shape
+        is_known = signature.batch_shape is not None or all(isinstance(length, int) for length in self.shape)
+        self.samples = math.prod(self.shape) if is_known else None
         self.inputs = list(map(self._flatten, values, signature.inputs, batch_axes))
 
     rounded = property(lambda self: self.low_precision)  # ALIAS
 
-    @property
-    def samples(self) -> int | None:
-        """The number of samples, or None in a trace that does not know it."""
-        return math.prod(self.shape) if all(isinstance(length, int) for length in self.shape) else None
-
-    def with_input(self, name: str, rows: Tensor) -> "Batch":
+    def with_input(self, name: str, rows: Tensor) -> "NodeBatch":
         """The flat batch of tensors, with other values for one input."""
         inputs = dict(zip(self.names, self.inputs, strict=True)) | {name: rows}
-        batch = Batch(self.backend, {key: (x, len(x.shape) - 1) for key, x in inputs.items()})
+        batch = NodeBatch(self.backend, {key: (x, len(x.shape) - 1) for key, x in inputs.items()})
         batch.low_precision = self.low_precision
         return batch
 
@@ -123,8 +121,8 @@ def find_nan(inputs: Sequence[Array], samples: int) -> Array:
     """Whether each sample has a NaN in any input. An input has a row for each sample, or one that they share."""
     has_nan = np.zeros(samples, bool)
     for x in inputs:
-        # The sum is a quick test that allocates nothing.
-        if math.isnan(x.sum()):
+        # The sum of squares is a quick test that allocates nothing.
+        if math.isnan(np.vdot(x, x)):
             has_nan |= np.isnan(x).any(axis=tuple(range(1, x.ndim)))
     return has_nan
 
@@ -214,3 +212,6 @@ def _broadcast(shapes: Sequence[_Lengths], names: Sequence[str]) -> _Lengths:
         else:
             result.append(lengths[0] if lengths else 1)
     return tuple(result)
+
+
+Batch = NodeBatch  # ALIAS

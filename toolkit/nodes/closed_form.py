@@ -4,15 +4,13 @@ The subclass solves a batch in NumPy. It gives the derivative either directly, a
 optimality conditions, from which the implicit function theorem gives it.
 """
 
-import copy
 import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-import attrs
 import numpy as np
 
 from karush.core import ops
@@ -21,7 +19,7 @@ from karush.core.errors import InputError, check_options
 from karush.core.node import Status, is_ok
 from karush.toolkit.jit.kernels import as_kernel_array
 from karush.toolkit.nodes import roots
-from karush.toolkit.nodes.batching import Batch, Inputs, Shape, find_nan, replace_samples
+from karush.toolkit.nodes.batching import Inputs, NodeBatch, Shape, find_nan, replace_samples
 from karush.toolkit.nodes.host_node import Attached, HostNode, Plan
 from karush.toolkit.nodes.implicit import solve_by_inverse
 from karush.toolkit.nodes.recording import example_inputs, record
@@ -31,8 +29,7 @@ _NEAR_A_ROOT = 1e-4
 _POLISHING_STEPS = 4
 
 
-@attrs.frozen(eq=False)
-class ForwardResult:
+class ForwardResult(NamedTuple):
     """What `ClosedFormNode.forward` gives when it has more to say than the answer. Each array has a row per sample.
 
     Attributes:
@@ -113,31 +110,36 @@ class ClosedFormNode(HostNode):
     def arguments(self, *inputs: Any, **keywords: Any) -> tuple[Inputs, dict[str, Any]]:
         """The inputs that a call gives, under the names that `forward` has for them."""
         signature = _signature_of(type(self).forward)
-        if len(signature.parameters) != len(self.input_ranks):
+        parameters = signature.parameters
+        if len(parameters) != len(self.input_ranks):
             raise InputError(
                 f"{type(self).__name__} has input_ranks={tuple(self.input_ranks)}, but its forward takes "
-                f"{tuple(signature.parameters)}. Give a rank for each."
+                f"{tuple(parameters)}. Give a rank for each."
             )
-        check_options(self.forward, keywords)
-        given = signature.bind(*inputs, **keywords).arguments
+        # Binding takes as long as a small solve, and most calls do not need it.
+        if keywords or len(inputs) != len(parameters):
+            check_options(self.forward, keywords)
+            bound = signature.bind(*inputs, **keywords)
+            bound.apply_defaults()
+            inputs = tuple(bound.arguments.values())
         named = {
-            name: (given.get(name, parameter.default), rank)
-            for (name, parameter), rank in zip(signature.parameters.items(), self.input_ranks, strict=True)
-            if given.get(name) is not None or parameter.default is not None
+            name: (value, rank)
+            for name, value, rank in zip(parameters, inputs, self.input_ranks, strict=True)
+            if value is not None or parameters[name].default is not None
         }
         return named, {}
 
-    def plan(self, batch: Batch) -> Plan:
+    def plan(self, batch: NodeBatch) -> Plan:
         """The node's methods, joined to one batch."""
         if (self.vjp is None) == (self.residual is None):
             raise InputError(f"{type(self).__name__} needs exactly one of the methods vjp and residual.")
         # The backward pass, or a trace, runs later, and must see the attributes as they are now.
-        node = copy.copy(self)
-        node.low_precision = batch.low_precision
+        node = object.__new__(type(self))
+        vars(node).update(vars(self), low_precision=batch.low_precision)
         call = _Call(node, batch)
         if self.residual is not None:
             return call.plan_by_residual()
-        if self.parameters():
+        if self.backend is not None and self.parameters():
             raise InputError(
                 f"{type(self).__name__} has trainable parameters, but vjp gives gradients only to inputs. "
                 "Pass them as inputs, or write residual in place of vjp."
@@ -154,7 +156,7 @@ def _signature_of(forward: Callable[..., object]) -> inspect.Signature:
 class _Call:
     """One call of a `ClosedFormNode`."""
 
-    def __init__(self, node: Any, batch: Batch) -> None:
+    def __init__(self, node: Any, batch: NodeBatch) -> None:
         self._node = node
         self._batch = batch
         self._names = batch.names
@@ -162,6 +164,7 @@ class _Call:
         shapes = self._with_omitted(batch.sample_shapes)
         self._shapes = [tuple(node.value_shape(*shapes)), *map(tuple, node.saved_shapes(*shapes))]
         self._dtype = batch.dtype if node.keeps_dtype else "float64"
+        self._host_dtype = np.float32 if node.keeps_dtype and node.vjp and batch.dtype == "float32" else np.float64
 
     def plan_by_vjp(self) -> Plan:
         pullback = partial(self._pullback, self._node.vjp)
@@ -210,21 +213,22 @@ class _Call:
         """The status codes, the residuals, u and the saved arrays."""
         samples = max(map(len, inputs))
         has_nan = find_nan(inputs, samples)
-        if has_nan.all():
+        nan_samples = np.count_nonzero(has_nan)
+        if nan_samples == samples:
             blanks = [np.zeros((samples, *shape)) for shape in self._shapes]
             return [np.full(samples, Status.NOT_FINITE), np.full(samples, np.inf), *blanks]
-        # A broadcast view is read-only, which protects the caller's memory.
-        rows = [np.broadcast_to(x, (samples, *x.shape[1:])) for x in replace_samples(inputs, has_nan)]
-        result = self._node.forward(*self._with_omitted(rows))
+        if nan_samples:
+            inputs = tuple(replace_samples(inputs, has_nan))
+        result = self._node.forward(*self._with_omitted([_read_only_rows(x, samples) for x in inputs]))
         if not isinstance(result, ForwardResult):
             result = ForwardResult(result)
 
         # The result may be a view of an input, which is read-only and so gets copied.
-        arrays = [as_kernel_array(x) for x in (result.value, *result.saved)]
+        arrays = [as_kernel_array(x, self._host_dtype) for x in (result.value, *result.saved)]
         code = np.zeros(samples, int) if result.code is None else np.asarray(result.code, int)
         residual = np.zeros(samples) if result.residual is None else np.asarray(result.residual, float)
         self._check_shapes(samples, arrays, code, residual)
-        if has_nan.any() or not np.isfinite(arrays[0].sum()):
+        if nan_samples or not math.isfinite(np.vdot(arrays[0], arrays[0])):
             is_finite = np.isfinite(arrays[0].reshape(samples, -1)).all(axis=1)
             not_finite = has_nan | (is_ok(code) & ~is_finite)
             code = np.where(not_finite, Status.NOT_FINITE, code)
@@ -248,12 +252,13 @@ class _Call:
         inputs = kept[: len(self._names)]
         saved = kept[len(self._names) :]
         gradients = vjp(*self._with_omitted(inputs), u, *saved, cotangent)
-        if not isinstance(gradients, tuple | list):
+        if not isinstance(gradients, (tuple, list)):
             gradients = [gradients]
         if len(gradients) != len(self._declared):
             raise InputError(f"vjp must give a gradient for each of {tuple(self._declared)}, or None in its place.")
-        by_name = dict(zip(self._declared, gradients, strict=True))
-        return [_checked_gradient(self._names[index], by_name[self._names[index]], inputs[index]) for index in wanted]
+        if len(gradients) > len(inputs):
+            gradients = [each for name, each in zip(self._declared, gradients, strict=True) if name in self._names]
+        return [_gradient_like(self._names[index], gradients[index], inputs[index]) for index in wanted]
 
     def _flat_residual(self, *arguments: Tensor) -> list[Tensor]:
         """From the inputs, the saved arrays and u as a vector, to the residual as a vector."""
@@ -284,7 +289,16 @@ class _Call:
         return [by_name.get(name) for name in self._declared]
 
 
-def _checked_gradient(name: str, gradient: Tensor | None, x: Tensor) -> Tensor:
+def _read_only_rows(x: Array, samples: int) -> Array:
+    """A view with a row for each sample. `x` may be the caller's own memory."""
+    if len(x) != samples:
+        return np.broadcast_to(x, (samples, *x.shape[1:]))
+    view = x.view()
+    view.setflags(write=False)
+    return view
+
+
+def _gradient_like(name: str, gradient: Tensor | None, x: Tensor) -> Tensor:
     if gradient is None:
         return ops.zeros_like(x)
     if tuple(gradient.shape[1:]) != tuple(x.shape[1:]):

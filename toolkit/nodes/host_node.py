@@ -19,7 +19,7 @@ from karush.core.dispatch import get_backend
 from karush.core.errors import InputError, SolveError, check_choice, check_options
 from karush.core.node import Node, Solution, Status, is_ok
 from karush.toolkit.jit.kernels import as_kernel_array
-from karush.toolkit.nodes.batching import Batch, Inputs, Shape
+from karush.toolkit.nodes.batching import Inputs, NodeBatch, Shape
 from karush.toolkit.nodes.jacobian import jacobian
 
 Result = TypeVar("Result")
@@ -91,7 +91,7 @@ class HostNode(Node):
         self.on_failure = on_failure
 
     @abstractmethod
-    def plan(self, batch: Batch) -> Plan:
+    def plan(self, batch: NodeBatch) -> Plan:
         """How to solve this batch, and how to differentiate the answer."""
 
     def arguments(self, *inputs: Any) -> tuple[Inputs, dict[str, Any]]:
@@ -121,7 +121,7 @@ class HostNode(Node):
             An array with the axes (*batch, *value, *input), or a tuple of them if the value is a tuple.
         """
 
-        def differentiate(batch: Batch, **settings: Any) -> Any:
+        def differentiate(batch: NodeBatch, **settings: Any) -> Any:
             by_position: dict[int | str, str] = dict(enumerate(batch.names))
             name = by_position.get(argument, argument)
             check_choice("argument", name, batch.names)
@@ -136,13 +136,13 @@ class HostNode(Node):
             check_options(self.arguments, options)
             raise InputError(f"The call does not fit {type(self).__name__}: {error}") from error
         backend = get_backend(self, *(value for value, _ in named.values()))
-        result: Result = backend.uncompiled(lambda: action(Batch(backend, named), **settings))()
+        result: Result = backend.uncompiled(lambda: action(NodeBatch(backend, named), **settings))()
         return result
 
-    def _value(self, batch: Batch, **settings: Any) -> Any:
+    def _value(self, batch: NodeBatch, **settings: Any) -> Any:
         return self._run(batch, settings).value
 
-    def _solution(self, batch: Batch, **settings: Any) -> Solution:
+    def _solution(self, batch: NodeBatch, **settings: Any) -> Solution:
         outcome = self._run(batch, settings)
         return Solution(
             outcome.value,
@@ -152,7 +152,7 @@ class HostNode(Node):
             residual=batch.restore(outcome.residual, "float64"),
         )
 
-    def _run(self, batch: Batch, settings: Mapping[str, Any]) -> _Outcome:
+    def _run(self, batch: NodeBatch, settings: Mapping[str, Any]) -> _Outcome:
         check_choice("on_failure", self.on_failure, _ON_FAILURE)
         if self.unbuilt:
             self.build(batch.like)
@@ -185,7 +185,7 @@ class HostNode(Node):
         with np.errstate(all="ignore"):
             code, residual, *found = plan.search(*map(as_kernel_array, inputs))
         ok = is_ok(code)
-        if ok.all():
+        if np.count_nonzero(ok) == len(ok):
             return [code, residual, *found]
         if not masks:
             raise SolveError(self._describe_failures(code, batch_shape))

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from karush.core import ops
 from karush.core.arrays import Tensor
-from karush.toolkit.nodes.batching import Batch, Shape
+from karush.toolkit.nodes.batching import NodeBatch, Shape
 
 
-def jacobian(call: Callable[[Batch], Tensor], batch: Batch, name: str) -> Tensor | tuple[Tensor, ...]:
+def jacobian(call: Callable[[NodeBatch], Tensor], batch: NodeBatch, name: str) -> Tensor | tuple[Tensor, ...]:
     """The Jacobian of `call(batch)` in one input. Each sample gets its own copy of a shared input."""
     position = batch.names.index(name)
     input_shape = batch.sample_shapes[position]

@@ -12,7 +12,7 @@ import attrs
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
-from karush.toolkit.nodes.batching import Batch
+from karush.toolkit.nodes.batching import NodeBatch
 
 _EVALUATIONS_BEFORE_TRACING = 16
 """A trace costs about as much as this many plain evaluations."""
@@ -52,7 +52,9 @@ class Recording:
         return lambda *arrays: batched(*arrays, *inputs)
 
 
-def record(batch: Batch, function: Callable[..., list[Tensor]], sample: Sequence[Tensor]) -> tuple[Recording, Tensor]:
+def record(
+    batch: NodeBatch, function: Callable[..., list[Tensor]], sample: Sequence[Tensor]
+) -> tuple[Recording, Tensor]:
     """The recording of `function(*sample)`, and what it captured as one shared row."""
     try:
         program = batch.backend.record(function, sample)
@@ -66,7 +68,7 @@ def record(batch: Batch, function: Callable[..., list[Tensor]], sample: Sequence
     return Recording(batch.backend, program.key, program.run), ops.expand_dims(program.captured, 0)
 
 
-def example_inputs(batch: Batch) -> list[Tensor]:
+def example_inputs(batch: NodeBatch) -> list[Tensor]:
     """One sample to record a function on. Any values serve: these are the first sample's, or zeros if there is none."""
     return [ops.sum(ops.astype(ops.stop_gradient(x[:1]), "float64"), 0) for x in batch.inputs]
 

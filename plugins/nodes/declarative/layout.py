@@ -10,7 +10,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError
-from karush.toolkit.nodes import Batch, Shape, as_array
+from karush.toolkit.nodes import NodeBatch, Shape, as_array
 
 Unknowns: TypeAlias = Tensor | tuple[Tensor, ...]
 """In what a user gives, each array may also be a number or a nested list."""
@@ -57,7 +57,7 @@ class Layout:
         ]
         return tuple(parts) if self.is_tuple else parts[0]
 
-    def warm_start(self, start: Unknowns, batch: Batch) -> Tensor:
+    def warm_start(self, start: Unknowns, batch: NodeBatch) -> Tensor:
         """A guess with or without batch axes, as a row for each sample."""
         parts = [ops.asarray(as_array("start", part), batch.like, "float64") for part in self.parts(start)]
         try:

@@ -21,7 +21,7 @@ from karush.plugins.nodes.declarative.recorded import RecordedProblem, kkt_equat
 from karush.plugins.nodes.declarative.statement import Statement
 from karush.plugins.nodes.kkt.smooth import kkt_outputs, solve_smooth, verify_answers
 from karush.plugins.nodes.kkt.solver_node import SolverNode
-from karush.toolkit.nodes import Attached, Batch, Inputs, Plan, find_nan, replace_samples, replay
+from karush.toolkit.nodes import Attached, Inputs, NodeBatch, Plan, find_nan, replace_samples, replay
 
 
 class DeclarativeNode(SolverNode):
@@ -83,7 +83,7 @@ class DeclarativeNode(SolverNode):
         named, _ = super().arguments(*inputs)
         return named, {"warm_start": start}
 
-    def plan(self, batch: Batch, warm_start: Unknowns | None = None) -> Plan:
+    def plan(self, batch: NodeBatch, warm_start: Unknowns | None = None) -> Plan:
         statement = Statement.of(self, batch)
         layout = statement.layout
         equation = kkt_equation(statement.terms, layout.size, (True, *batch.shared))

@@ -16,7 +16,7 @@ from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError
 from karush.plugins.nodes.declarative.layout import Layout, Unknowns, as_tensor, as_vector
-from karush.toolkit.nodes import Batch, Recording, example_inputs, record
+from karush.toolkit.nodes import NodeBatch, Recording, example_inputs, record
 
 if TYPE_CHECKING:
     from karush.plugins.nodes.declarative.node import DeclarativeNode
@@ -49,7 +49,7 @@ class Statement:
     equalities: int
 
     @classmethod
-    def of(cls, node: "DeclarativeNode", batch: Batch) -> Self:
+    def of(cls, node: "DeclarativeNode", batch: NodeBatch) -> Self:
         _check_methods(node)
         sample = example_inputs(batch)
         reader = _MethodReader(node, sample)

@@ -37,7 +37,7 @@ class Simplex(Projection):
     keeps_dtype = True
 
     def forward(self, x: Array) -> ForwardResult:
-        return _project(x, float(self.radius), ball=False)
+        return _project(x, float(self.radius), ball=False, low_precision=bool(self.low_precision))
 
     def vjp(self, x: Tensor, u: Tensor, cotangent: Tensor) -> Tensor:
         return _along_face(u, cotangent)
@@ -85,7 +85,7 @@ class L1Ball(Projection):
     keeps_dtype = True
 
     def forward(self, x: Array) -> ForwardResult:
-        return _project(x, float(self.radius), ball=True)
+        return _project(x, float(self.radius), ball=True, low_precision=bool(self.low_precision))
 
     def vjp(self, x: Tensor, u: Tensor, cotangent: Tensor) -> Tensor:
         is_inside = ops.all(ops.equal(u, x), -1, keepdims=True)
@@ -150,9 +150,11 @@ class _Projections(NamedTuple):
     residual: Array
 
 
-def _project(x: Array, radius: float, ball: bool) -> ForwardResult:
+def _project(x: Array, radius: float, ball: bool, low_precision: bool) -> ForwardResult:
     samples, size = x.shape
-    results = _Projections(allocate(x.shape), np.empty(samples, int), np.empty(samples))
+    # Writing the caller's precision at once saves a pass over the answer.
+    value = allocate(x.shape, np.float32 if low_precision else np.float64)
+    results = _Projections(value, np.empty(samples, int), np.empty(samples))
     sizes = np.abs(x) if ball else x
     run_on_all_cores(_shrink, samples, _OPERATIONS_PER_ENTRY * size, sizes, radius, ball, results, scratch=[size])
     if ball:
