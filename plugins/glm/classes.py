@@ -1,6 +1,6 @@
 """Families for classes, and for successes out of a number of trials."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -171,6 +171,13 @@ class Categorical(Family):
     @property
     def output_names(self) -> tuple[str, ...]:
         return tuple(map(str, (self.classes or ())[1:]))
+
+    def extra_state(self) -> Mapping[str, Any]:
+        return {"classes": self.classes}
+
+    def load_extra_state(self, record: Mapping[str, Any]) -> None:
+        if record["classes"] is not None:
+            self._set_classes(record["classes"])
 
     def prepare(self, y: Array) -> None:
         if not self._has_fixed_classes:

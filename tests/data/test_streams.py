@@ -11,8 +11,8 @@ from sklearn.metrics import recall_score, roc_auc_score
 
 import karush as ks
 from karush import flows, glm, rates
-from karush.plugins.flows.tabular.rows import given, hold_out
-from karush.toolkit.data import lazy
+from karush.plugins.flows.tabular import hold_out
+from karush.toolkit.data import Dataset, lazy
 
 PROBLEM = rates.RateProblem(rates.error(), {"even": rates.recall(by="site") >= rates.recall() - 0.02})
 
@@ -158,9 +158,9 @@ def test_a_diglm_takes_a_stream_and_a_map(backend, little_memory, tmp_path):
 
 def test_copies_of_a_held_out_row_do_not_train(little_memory):
     x = np.tile(np.random.default_rng(0).normal(size=(500, 2)), (40, 1))
-    training, held = hold_out(given(x=x, weights=None), None)
-    assert len(held["x"]) > 100
-    assert not np.isin(np.asarray(training["x"]), held["x"]).any()
+    training, held = hold_out(Dataset(x).check(), None)
+    assert len(held.x) > 100
+    assert not np.isin(np.asarray(training.x), held.x).any()
 
 
 X, Y, SITE = people(40)

@@ -15,7 +15,16 @@ from karush.toolkit.data.categorical import ABSENT, CodedColumn
 from karush.toolkit.data.copies import Copies
 from karush.toolkit.data.foreign import check_aligned, column_names, named_columns, take_rows
 from karush.toolkit.data.hashing import key_hashes, row_hashes
-from karush.toolkit.data.lazy import Values, concatenate, full_column, is_large, is_lazy, row_blocks, sample_positions
+from karush.toolkit.data.lazy import (
+    Values,
+    concatenate,
+    full_column,
+    is_large,
+    is_lazy,
+    row_blocks,
+    rows_in_memory,
+    sample_positions,
+)
 from karush.toolkit.data.sampling import representative_positions
 from karush.toolkit.data.spool import as_lazy, map_once, true_positions
 from karush.toolkit.data.streams import read_stream
@@ -210,16 +219,25 @@ class Dataset:
         return self.filter(first_copy == np.arange(len(self)))
 
     def canonical(self) -> Self:
-        """Sorted, and with whole weights and counts written out as repeats, so that a fit depends on neither.
+        """Sorted, and with counts written out as repeats, so that a fit depends on neither the order nor the form.
 
-        A table with fractional weights, or one that would exceed 50,000 rows, is returned as it is.
+        If the rows would not fit in memory, each line is cut into pieces of about equal `counts` instead, so that a
+        minibatch of lines is still a fair sample. Whole weights are written out likewise if they total at most 50,000,
+        or if the table lists each combination of a few values once. A large table is returned as it is.
         """
-        weights = self.total_weights
-        if is_lazy(self.x) or weights.sum() > _MAX_EXPANDED_ROWS or (weights % 1).any():
+        if is_lazy(self.x):
             return self
-        columns = [column for column in (self.x, self.context, self.y, self.offset) if column is not None]
-        order = np.lexsort(np.column_stack(columns).T)
-        return self.take(np.repeat(order, weights[order].astype(int))).replace(weights=None, counts=None)
+        data = self.drop_weightless()
+        if data.weights is not None and not (data.total_weights % 1).any():
+            is_small = data.total_weights.sum() <= _MAX_EXPANDED_ROWS
+            if is_small or (data.copies.is_coarse and not len(data.copies.repeated[0])):
+                data = data.replace(weights=None, counts=data.total_weights)
+        columns = [each for each in (data.weights, data.x, data.context, data.y, data.offset) if each is not None]
+        data = data.take(np.lexsort(np.column_stack(columns).T))
+        if data.counts is None:
+            return data
+        lines, counts = splits.spread_counts(data.counts.astype(np.int64), rows_in_memory(data.x))
+        return data.take(lines).replace(counts=None if (counts == 1).all() else counts.astype(float))
 
     def split(self, share: float, random: np.random.Generator) -> tuple[Self, Self]:
         """Hold out each independent row with the probability `share`, so that the two parts are independent samples.
@@ -252,9 +270,13 @@ class Dataset:
             return self, None
         is_weighted = self.weights is not None or self.counts is not None
         if is_weighted and not is_lazy(self.x) and self.copies.is_coarse:
-            held = splits.draw_held_weights(self.total_weights, size / self.row_count, eligible)
-            rest = self.replace(weights=self.total_weights - held, counts=None).drop_weightless()
-            return (rest, self.replace(weights=held, counts=None).drop_weightless()) if held.any() else (self, None)
+            field = "weights" if self.counts is None else "counts"
+            whole = getattr(self, field)
+            held = splits.draw_held_weights(whole, size / self.row_count, eligible)
+            if not held.any():
+                return self, None
+            rest = self.replace(**{field: whole - held})
+            return rest.drop_weightless(), self.replace(**{field: held}).drop_weightless()
         lines = max(1, round(size * len(self) / self.row_count))
         rest_rows, held_rows = splits.choose_held_rows(self.copies, lines, eligible)
         return (self.take(rest_rows), self.take(held_rows)) if len(held_rows) else (self, None)

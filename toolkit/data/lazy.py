@@ -155,6 +155,11 @@ def is_large(column: Values) -> bool:
     return bool(rows > MAX_ROWS or rows * row_bytes(column) > MAX_BYTES)
 
 
+def rows_in_memory(column: Values) -> int:
+    """The most rows of this width that are not large."""
+    return min(MAX_ROWS, MAX_BYTES // max(row_bytes(column), 1))
+
+
 def map_lazily(function: Callable[..., Array], *columns: Values) -> Values:
     """Apply a row-wise function to columns of one length. If one is lazy, the result is computed at each read.
 

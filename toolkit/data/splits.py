@@ -85,6 +85,21 @@ def assign_folds(
     return rows[original_order], piece_folds[original_order], np.diff(piece_ends, prepend=0)[original_order]
 
 
+def spread_counts(counts: Array, max_lines: int) -> tuple[Array, Array]:
+    """Cut lines into pieces of about equal counts: single rows, if there is room for that many lines.
+
+    Returns:
+        Each piece's line, and its count.
+    """
+    total = counts.sum()
+    piece_size = 1 if total <= max_lines else np.ceil(total / max(max_lines - len(counts), 1))
+    pieces = np.ceil(counts / piece_size).astype(np.int64)
+    lines = np.repeat(np.arange(len(counts)), pieces)
+    rank_in_line = np.arange(len(lines)) - (np.cumsum(pieces) - pieces)[lines]
+    base, remainder = np.divmod(counts, pieces)
+    return lines, np.where(rank_in_line < remainder[lines], base[lines] + 1, base[lines])
+
+
 def _lexicographic_order(columns: Sequence[Values], rows: Array) -> Array:
     """Sorts distinct `rows` by their values. It stops at the first columns that tell all of them apart."""
     ranks = np.zeros(len(rows), np.int64)

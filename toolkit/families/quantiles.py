@@ -56,9 +56,11 @@ def randomised_ranks(family: GLM, eta: Array, y: Array) -> Array:
 
 
 def _quantile(distribution: Any, level: float) -> Array:
-    """SciPy gives NaN for counts beyond about 1e11, which are normal to the last digits that matter."""
+    """SciPy's is NaN or far off for huge counts, which are normal to the last digits that matter."""
     exact: Array = distribution.ppf(level)
-    if not np.isnan(exact).any():
-        return exact
-    normal = np.round(distribution.mean() + scipy.special.ndtri(level) * distribution.std())
-    return np.where(np.isnan(exact), normal, exact)
+    mean = distribution.mean()
+    deviation = distribution.std()
+    # By Chebyshev's inequality, no true quantile lies further from the mean.
+    reach = deviation / np.sqrt(min(level, 1 - level))
+    is_wrong = np.isnan(exact) | (np.abs(exact - mean) > reach + 1)
+    return np.where(is_wrong, np.round(mean + scipy.special.ndtri(level) * deviation), exact)
