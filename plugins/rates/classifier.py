@@ -1,4 +1,4 @@
-"""The fitted classifier."""
+"""What `rates.fit` returns: a stochastic classifier with its problem, its verdict and what it remembers of its rows."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -27,6 +27,8 @@ from karush.plugins.rates.splits import Provenance
 from karush.plugins.rates.train.network_scorer import NetworkScorer
 from karush.toolkit.data import is_stream, true_positions
 
+_MAX_LISTED = 10
+"""How many broken constraints an error names."""
 _SCORERS: dict[str, type[Scorer]] = {
     "network": NetworkScorer,
     "thresholds": ThresholdScorer,
@@ -37,16 +39,33 @@ _SCORERS: dict[str, type[Scorer]] = {
 
 @attrs.frozen(eq=False, slots=False, repr=False, kw_only=True)
 class Classifier(Saveable):
-    """A mixture of a few snapshots. Each row's hash picks one, so a row always gets the same decision."""
+    """A stochastic classifier: a mixture of a few snapshots, which `rates.fit` returns and `karush.load` opens.
+
+    Each row's hash picks one snapshot, so a row always gets the same decision.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import rates
+        >>> scores = np.array([0.1, 0.3, 0.4, 0.5, 0.6, 0.9])
+        >>> classifier = rates.fit(None, rates.RateProblem("error()"), scores, [0, 0, 0, 1, 1, 1], solver="thresholds")
+        >>> classifier.predict(np.array([0.2, 0.8])).tolist()
+        [0, 1]
+        >>> classifier.evaluate(np.array([0.2, 0.8]), [1, 1]).objective
+        0.5
+    """
 
     problem: RateProblem
+    """The objective and the constraints."""
     verdict: Verdict
     """On the rows given to `fit`."""
     validation_verdict: Verdict | None
+    """On the validation rows, if the fit had any."""
     certificate: Certificate | None = None
     """From `fit(..., confidence=)`."""
     history: History
+    """Named series, such as "objective" and "violations", with an entry for each snapshot."""
     candidates: Candidates
+    """The objective and the violations of all that the selector chose among."""
     weights: Array
     """One for each candidate."""
     _mixture: StochasticClassifier
@@ -72,7 +91,8 @@ class Classifier(Saveable):
     def members(self) -> list[tuple[float, Any]]:
         """The weight and a copy of the model for each snapshot in the mixture. For thresholds, a dict by group."""
         mixture = self._mixture
-        models = [mixture.scorer.model(member, is_only_member=len(mixture.members) == 1) for member in mixture.members]
+        is_only_member = len(mixture.members) == 1
+        models = [mixture.scorer.model(member, is_only_member) for member in mixture.members]
         return list(zip(mixture.weights.tolist(), models, strict=True))
 
     @property
@@ -83,7 +103,8 @@ class Classifier(Saveable):
     @property
     def model(self) -> Any:
         """The one snapshot that makes every decision, as a copy of the model that was passed in."""
-        if (count := len(self._mixture.weights)) > 1:
+        count = len(self._mixture.weights)
+        if count > 1:
             raise InputError(f"This classifier mixes {count} snapshots. Use reselect('best').model, or members.")
         if np.any(self.shifts[0]):
             raise InputError("This classifier shifts its model's scores. Use reselect('best').model.")
@@ -95,14 +116,32 @@ class Classifier(Saveable):
         return self._mixture.scorer.scoring_model
 
     def predict(self, x: Any, *, groups: Any = None, key: Any = None) -> Tensor:
-        """A label for each row. Identical rows get the same one, unless they have different keys."""
+        """A label for each row. Identical rows get the same one, unless they have different keys.
+
+        Args:
+            x: The features, (n, ...), as in the fit.
+            groups: The group `columns`, if the classifier needs any.
+            key: A value for each row, or one for all, that enters its hash.
+
+        Returns:
+            Labels from `classes`, (n,). They are a tensor if x is one and they are numbers.
+        """
         labels = self.classes[self._mixture.decide(self._features(Dataset(x, groups=groups, key=key)))]
-        return ops.asarray(labels, x, labels.dtype.name) if _is_tensor(x) and labels.dtype.kind in "biuf" else labels
+        if _is_tensor(x) and labels.dtype.kind in "biuf":
+            return ops.asarray(labels, x, labels.dtype.name)
+        return labels
 
     def decision_probability(self, x: Any, *, groups: Any = None) -> Tensor:
-        """The chance of a positive decision, (n,), or of each of more classes, (n, k). Not a class probability."""
+        """The probability of each decision, which is the weight of the members that make it.
+
+        It is not the probability of a label. The arguments are those of `predict`.
+
+        Returns:
+            That of a positive decision, (n,), or with k > 2 classes that of each, (n, k).
+        """
         probabilities = self._mixture.probabilities(self._features(Dataset(x, groups=groups)))
-        probabilities = probabilities[:, 1] if len(self.classes) == 2 else probabilities
+        if len(self.classes) == 2:
+            probabilities = probabilities[:, 1]
         return ops.asarray(probabilities, ops.floating(x)) if _is_tensor(x) else probabilities
 
     def evaluate(
@@ -115,7 +154,11 @@ class Classifier(Saveable):
         key: Any = None,
         datasets: Mapping[str, Dataset] | None = None,
     ) -> Verdict:
-        """Count the objective and the constraints on these rows. A group that they lack is `unchecked`."""
+        """Count the objective and the constraints on these rows. The arguments are as in `rates.fit`.
+
+        Returns:
+            The verdict. A group of the fit that these rows lack is listed as `unchecked`.
+        """
         program = self._program(Dataset(x, y, groups, weights, key), datasets)
         return self._verdict(program, self._mixture.tables(program))
 
@@ -142,7 +185,11 @@ class Classifier(Saveable):
         datasets: Mapping[str, Dataset] | None = None,
         confidence: float = 0.95,
     ) -> Certificate:
-        """Bound the constraints on the population that these rows are independent draws from."""
+        """Bound the constraints on the population that these rows are independent draws from.
+
+        The rows must have played no part in the fit. `confidence` is the probability that all bounds hold together,
+        and the other arguments are as in `rates.fit`.
+        """
         check_confidence(confidence)
         rows = self._rows(Dataset(x, y, groups, weights, key), datasets)
         self._require_new(rows)
@@ -151,9 +198,9 @@ class Classifier(Saveable):
     def certify_rows(self, rows: Rows, confidence: float, decisions: Array | None = None) -> Certificate:
         """`certify`, for rows that are already read and known to be new."""
         program = self.problem.program(rows, self.classes, self._provenance.groups)
-        return certify(
-            program, program.tally.table(self._mixture.decide(rows) if decisions is None else decisions), confidence
-        )
+        if decisions is None:
+            decisions = self._mixture.decide(rows)
+        return certify(program, program.tally.table(decisions), confidence)
 
     def reselect(self, selector: str | CandidateSelector, *, on_infeasible: str = "keep") -> "Classifier":
         """The classifier that another selector makes of the same snapshots. Look at its `verdict`."""
@@ -168,21 +215,18 @@ class Classifier(Saveable):
     def require_feasible(self) -> Self:
         """Raise `InfeasibleError` unless the constraints hold on the training rows and on any validation rows."""
         for place, verdict in (("training", self.verdict), ("validation", self.validation_verdict)):
-            if verdict and (names := verdict.broken):
-                amounts = [max(verdict.violations[name], verdict.decisions.violations[name]) for name in names]
-                listed = "; ".join(
-                    f"{name!r} by {amount:.3g}" for name, amount in zip(names[:10], amounts, strict=False)
-                )
+            if verdict is not None and verdict.broken:
                 raise InfeasibleError(
                     f"No classifier was found that meets the constraints on the {place} rows. The closest breaks "
-                    f"{listed}{'; ...' * (len(names) > 10)}. {self._advice(verdict)} "
+                    f"{_list_broken(verdict)}. {self._advice(verdict)} "
                     "on_infeasible='keep' returns that classifier.",
-                    names,
+                    verdict.broken,
                     self,
                 )
         return self
 
     def to_record(self) -> Record:
+        """What `save` writes. A model that is not a registered component is left out, for `architecture=` to give."""
         record = self._whole_record()
         try:
             registry.name_of(type(record["scorer"]["model"]))
@@ -192,9 +236,15 @@ class Classifier(Saveable):
 
     @classmethod
     def from_record(cls, record: Record, architecture: Any = None) -> Self:
-        members, weights, provenance = record["members"], record["weights"], record["provenance"]
-        scorer = _scorer(record["scorer"], record["classes"], members[int(weights[weights > 0].argmax())], architecture)
-        validation, certificate = record["validation_verdict"], record["certificate"]
+        """The inverse of `to_record`."""
+        members = record["members"]
+        weights = record["weights"]
+        member_weights = weights[weights > 0]
+        heaviest = members[int(member_weights.argmax())]
+        scorer = _load_scorer(record["scorer"], record["classes"], heaviest, architecture)
+        validation = record["validation_verdict"]
+        certificate = record["certificate"]
+        provenance = record["provenance"]
         return cls(
             problem=RateProblem(**record["problem"]),
             verdict=Verdict.from_record(record["verdict"]),
@@ -203,7 +253,7 @@ class Classifier(Saveable):
             history=record["history"],
             candidates=Candidates(**record["candidates"]),
             weights=weights,
-            mixture=StochasticClassifier(scorer, members, weights[weights > 0], record["salt"]),
+            mixture=StochasticClassifier(scorer, members, member_weights, record["salt"]),
             provenance=Provenance(
                 provenance["groups"],
                 provenance["digest"],
@@ -220,7 +270,8 @@ class Classifier(Saveable):
 
     def __repr__(self) -> str:
         count = len(self._mixture.weights)
-        parts = [f"Classifier on {count} snapshot{'s' * (count > 1)}", self.verdict, self.certificate]
+        title = "Classifier on 1 snapshot" if count == 1 else f"Classifier on {count} snapshots"
+        parts = [title, self.verdict, self.certificate]
         return "\n".join(str(part) for part in parts if part)
 
     def _program(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> Program:
@@ -229,13 +280,12 @@ class Classifier(Saveable):
         return program
 
     def _verdict(self, program: Program, tables: Array) -> Verdict:
-        absent = (
-            ", ".join(map(str, group))
-            for tree, found in program.groups.items()
-            for group in {*map(tuple, self._provenance.groups.get(tree, ()))} - {*found}
-        )
+        absent: set[str] = set()
+        for expression, found in program.groups.items():
+            fitted = {tuple(group) for group in self._provenance.groups.get(expression, ())}
+            absent.update(", ".join(map(str, group)) for group in fitted - set(found))
         verdict = verdict_on(self.problem, self._mixture, program, tables)
-        return attrs.evolve(verdict, unchecked=tuple(sorted({*absent})))
+        return attrs.evolve(verdict, unchecked=tuple(sorted(absent)))
 
     def _require_new(self, rows: Rows) -> None:
         for code, name in enumerate(rows.sources.values):
@@ -253,7 +303,7 @@ class Classifier(Saveable):
         return "Loosen them, scale the features, or try more steps or a larger model."
 
     def _whole_record(self) -> Record:
-        candidates, provenance = self.candidates, self._provenance
+        provenance = self._provenance
         return {
             "problem": self.problem.to_record(),
             "classes": self.classes if self.classes.dtype.kind in "biuf" else self.classes.tolist(),
@@ -265,7 +315,7 @@ class Classifier(Saveable):
             "validation_verdict": self.validation_verdict and attrs.asdict(self.validation_verdict),
             "certificate": self.certificate and attrs.asdict(self.certificate),
             "history": dict(self.history),
-            "candidates": {name: getattr(candidates, name) for name in attrs.fields_dict(Candidates)},
+            "candidates": {name: getattr(self.candidates, name) for name in attrs.fields_dict(Candidates)},
             "provenance": {**attrs.asdict(provenance, recurse=False), "sketch": attrs.asdict(provenance.sketch)},
         }
 
@@ -274,7 +324,8 @@ class Classifier(Saveable):
         return by_name(self._mixture.scorer.read, self._provenance.features)
 
     def _features(self, data: Dataset) -> Rows:
-        require_columns(self.columns, data := data.pooled())
+        data = data.pooled()
+        require_columns(self.columns, data)
         return self._reader(data, self.columns)
 
     def _rows(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> Rows:
@@ -287,19 +338,33 @@ class Classifier(Saveable):
 def verdict_on(
     problem: RateProblem, mixture: StochasticClassifier, program: Program, tables: Array | None = None
 ) -> Verdict:
-    tables = mixture.tables(program) if tables is None else tables
+    """The verdict on the rows of `program`. `tables` are the mixture's, if they are counted already."""
+    if tables is None:
+        tables = mixture.tables(program)
     sign = 1.0 if problem.maximize is None else -1.0
     return judge(program, tables, mixture.criteria(program), problem.goal, sign)
+
+
+def _list_broken(verdict: Verdict) -> str:
+    listed = []
+    for name in verdict.broken[:_MAX_LISTED]:
+        amount = max(verdict.violations[name], verdict.decisions.violations[name])
+        listed.append(f"{name!r} by {amount:.3g}")
+    if len(verdict.broken) > _MAX_LISTED:
+        listed.append("...")
+    return "; ".join(listed)
 
 
 def _is_tensor(x: Any) -> bool:
     return ops.is_tensor(x) and not is_stream(x)
 
 
-def _scorer(record: Record, labels: Any, values: list[Array], architecture: Any) -> Scorer:
-    model = architecture if record["model"] is None and record["needs_model"] else record["model"]
+def _load_scorer(record: Record, labels: Any, values: list[Array], architecture: Any) -> Scorer:
+    model = record["model"]
     if model is None and record["needs_model"]:
-        raise InputError("it was fitted on a model of your own, so pass that model as architecture=.")
+        if architecture is None:
+            raise InputError("it was fitted on a model of your own, so pass that model as architecture=.")
+        model = architecture
     classes = labels if isinstance(labels, np.ndarray) else label_array(labels)
     return _SCORERS[record["kind"]].from_record(record, model, classes, values)
 

@@ -19,7 +19,7 @@ from karush.plugins.rates.evaluate.text_table import table
 from karush.plugins.rates.fitting import fit
 from karush.plugins.rates.problem import RateProblem
 from karush.toolkit.data import is_stream, read_stream
-from karush.toolkit.training import current_values, holding
+from karush.toolkit.training import assign_values, current_values
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,17 +27,21 @@ if TYPE_CHECKING:
 
 @attrs.frozen(eq=False, repr=False)
 class Frontier:
-    """A classifier for each bound. Where none was feasible, it is the closest."""
+    """The trade-off between an objective and a bound, which `rates.frontier` returns."""
 
     bounds: Array
+    """The values of the bound, (k,)."""
     classifiers: tuple[Classifier, ...]
+    """One for each bound. Where none was feasible, it is the closest."""
 
     @property
     def objectives(self) -> Array:
+        """Each classifier's objective on the training rows, (k,)."""
         return np.array([each.verdict.objective for each in self.classifiers])
 
     @property
     def feasible(self) -> Array:
+        """Whether each classifier meets its constraints on the training rows, (k,)."""
         return np.array([each.verdict.feasible for each in self.classifiers])
 
     def plot(self, path: FilePath | None = None, *, label: str = "bound") -> "Figure":
@@ -45,8 +49,11 @@ class Frontier:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(6, 4), layout="constrained")
-        axes, order = figure.subplots(), np.argsort(self.bounds)
-        bounds, objectives, feasible = self.bounds[order], self.objectives[order], self.feasible[order]
+        axes = figure.subplots()
+        order = np.argsort(self.bounds)
+        bounds = self.bounds[order]
+        objectives = self.objectives[order]
+        feasible = self.feasible[order]
         axes.plot(bounds[feasible], objectives[feasible], "o-", label="feasible")
         if not feasible.all():
             axes.plot(bounds[~feasible], objectives[~feasible], "x", color="tab:red", label="closest, not feasible")
@@ -76,33 +83,60 @@ def frontier(
     bounds: Iterable[float],
     **options: Any,
 ) -> Frontier:
-    """Fit `problem(bound)` for each of `bounds`, each from `model` as it is now. The options are those of `fit`."""
+    """Fit `problem(bound)` for each of `bounds`, to show what a requirement costs.
+
+    Args:
+        model: As in `rates.fit`. Each fit starts from it as it is now, and it is left unchanged.
+        problem: A function from a bound to a `RateProblem`.
+        x: The features, (n, ...).
+        y: The labels, (n,).
+        bounds: The values to try.
+        **options: Those of `rates.fit`, except `checkpoint` and `on_infeasible`.
+
+    Returns:
+        A classifier for each bound.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import rates
+        >>> def with_floor(floor):
+        ...     return rates.RateProblem("fpr()", [rates.recall() >= floor])
+        >>> scores = np.array([0.1, 0.3, 0.4, 0.9])
+        >>> found = rates.frontier(None, with_floor, scores, [0, 1, 0, 1], bounds=[0.5, 1], solver="thresholds")
+        >>> found.objectives.round(2).tolist()
+        [0.0, 0.5]
+    """
     check_options(fit, options)
     values = np.array(list(bounds), float)
     if not callable(problem) or values.ndim != 1 or not len(values):
         raise InputError("frontier takes a function from a bound to a RateProblem, and at least one bound.")
-    if refused := options.keys() & {"checkpoint", "on_infeasible"}:
+    refused = options.keys() & {"checkpoint", "on_infeasible"}
+    if refused:
         raise InputError(f"frontier does not take {min(refused)}=.")
-    classifiers = []
     # Every fit needs the rows of a stream, which can be read only once.
     options |= read_stream(x=x, y=y, **{name: options.get(name) for name in ("groups", "weights", "key")})
     if is_stream(options.get("validation")):
         options["validation"] = Dataset(options["validation"]).pooled()
     options["datasets"] = {name: each.pooled() for name, each in (options.get("datasets") or {}).items()}
+    classifiers = []
     for bound in values.tolist():
-        with _borrowed(model, options["x"], options.get("seed", 0)) as start:
+        with _borrow(model, options["x"], options.get("seed", 0)) as start:
             classifiers.append(fit(start, problem(bound), on_infeasible="keep", **options))
     return Frontier(values, tuple(classifiers))
 
 
 @contextmanager
-def _borrowed(model: Any, x: Any, seed: int) -> Iterator[Any]:
+def _borrow(model: Any, x: Any, seed: int) -> Iterator[Any]:
     """A model to train that leaves `model` as it was."""
+    backend = backend_of(model)
     if isinstance(model, Module):
         yield copy.deepcopy(model)
-    elif backend := backend_of(model):
+    elif backend is not None:
         network = backend.network(model, read_features(x)[:1], seed)
-        with holding(network, current_values(network)):
+        before = current_values(network)
+        try:
             yield model
+        finally:
+            assign_values(network, before)
     else:
         yield model

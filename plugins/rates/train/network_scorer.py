@@ -52,7 +52,7 @@ class NetworkScorer(Scorer):
                 "To constrain a fitted estimator, a function or scores, pass solver='thresholds'."
             )
         chosen_backend = get_backend(model, x, backend=backend)
-        if isinstance(model, DifferentiableModel) or type(model).__name__ == "DIGLM":  # ALIAS: the second test
+        if isinstance(model, DifferentiableModel):
             has_label = rows.labels >= 0
             labelled = rows if has_label.all() else rows.take(true_positions(has_label))
             with alone():

@@ -49,6 +49,14 @@ class ConstrainedClassifier(TableClassifier):
         compare: Whether to fit `unconstrained_` too, from which a report gives the cost of the constraints.
 
     The other arguments are those of `rates.fit`.
+
+    Example:
+        >>> import numpy as np
+        >>> from sklearn.linear_model import LogisticRegression
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> model = ConstrainedClassifier("fpr()", ["recall() >= 0.9"], estimator=LogisticRegression())
+        >>> model.fit(x, x.sum(1) > 0).verdict_.feasible
+        True
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = TableEstimator._parameter_constraints | {
@@ -82,21 +90,37 @@ class ConstrainedClassifier(TableClassifier):
         backend: str | None = None,
         random_state: Any = 0,
     ) -> None:
-        self.minimize, self.subject_to, self.maximize, self.positive = minimize, subject_to, maximize, positive
-        self.estimator, self.hidden, self.bins, self.columns = estimator, hidden, bins, columns
-        self.use_groups, self.compare = use_groups, compare
-        self.solver, self.selector, self.surrogate = solver, selector, surrogate
-        self.steps, self.batch_size, self.optimizer = steps, batch_size, optimizer
-        self.validation, self.confidence, self.on_infeasible = validation, confidence, on_infeasible
-        self.backend, self.random_state = backend, random_state
+        self.minimize = minimize
+        self.subject_to = subject_to
+        self.maximize = maximize
+        self.positive = positive
+        self.estimator = estimator
+        self.hidden = hidden
+        self.bins = bins
+        self.columns = columns
+        self.use_groups = use_groups
+        self.compare = compare
+        self.solver = solver
+        self.selector = selector
+        self.surrogate = surrogate
+        self.steps = steps
+        self.batch_size = batch_size
+        self.optimizer = optimizer
+        self.validation = validation
+        self.confidence = confidence
+        self.on_infeasible = on_infeasible
+        self.backend = backend
+        self.random_state = random_state
 
     @property
     def verdict_(self) -> rates.Verdict:
+        """The objective and the constraints on the training rows."""
         verdict: rates.Verdict = self.model_.verdict
         return verdict
 
     @property
     def problem(self) -> rates.RateProblem:
+        """The problem that the arguments state."""
         minimize = "error()" if self.minimize is None and self.maximize is None else self.minimize
         return rates.RateProblem(minimize, self.subject_to, maximize=self.maximize)
 
@@ -113,14 +137,17 @@ class ConstrainedClassifier(TableClassifier):
         return self._apply("predict", X).astype(self.classes_.dtype)
 
     def decision_probability(self, X: Any) -> Array:
-        """The chance of a positive decision, or with more than two classes, a column for each of `classes_`."""
+        """The probability of a positive decision, or with more than two classes, a column for each of `classes_`."""
         return self._apply("decision_probability", X)
 
     def details(self, X: Any) -> dict[str, Array]:
-        chances = self.decision_probability(X)
-        if chances.ndim == 1:
-            return {"decision_probability": chances}
-        return {f"decision_probability {label}": column for label, column in zip(self.classes_, chances.T, strict=True)}
+        probabilities = self.decision_probability(X)
+        if probabilities.ndim == 1:
+            return {"decision_probability": probabilities}
+        return {
+            f"decision_probability {label}": column
+            for label, column in zip(self.classes_, probabilities.T, strict=True)
+        }
 
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> rates.Verdict:
         """Count the objective and the constraints on these rows."""
@@ -141,10 +168,12 @@ class ConstrainedClassifier(TableClassifier):
         groups = {name: rows["groups"][name] for name in self.model_.problem.sliced_by}
         by_group = group_rates(rows["y"], decisions, self.model_.classes, groups, rows["weights"])
         unconstrained = self.unconstrained_.evaluate(**rows).decisions.objective if self.unconstrained_ else None
+        certificate = None
+        remark = ""
         try:
-            certificate, remark = certify(self.confidence or 0.95), ""
+            certificate = certify(self.confidence or 0.95)
         except InputError as error:
-            certificate, remark = None, str(error)
+            remark = str(error)
         unchecked = [name for name in self.verdict_.violations if name not in verdict.violations]
         return ClassifierAssessment(
             title, verdict, certificate, remark, by_group, unconstrained, unchecked, self.verdict_
@@ -152,7 +181,7 @@ class ConstrainedClassifier(TableClassifier):
 
     def to_record(self) -> Record:
         record = super().to_record()
-        probe = None if self.estimator is None else wrapping.probe(self.estimator_, self.encoder_)
+        probe = None if self.estimator is None else wrapping.fingerprint(self.estimator_, self.encoder_)
         return {**record, "options": {**record["options"], **self.model_.problem.to_record()}, "probe": probe}
 
     @classmethod
@@ -168,18 +197,20 @@ class ConstrainedClassifier(TableClassifier):
         return self.estimator is None
 
     def _fit(self, rows: TrainingRows) -> None:
-        problem, seed = self.problem, self._seed()
+        problem = self.problem
+        seed = self._seed()
         self.classes_ = rows.classes()
         self.groups_ = self._named_groups(problem)
         self._note_groups(rows.survey.sample)
         self.encoder_ = self._fit_encoder(rows.survey)
 
-        def noted() -> Iterator[LabelledRows]:
+        def parts_noting_groups() -> Iterator[LabelledRows]:
             for part in rows.parts():
                 self._note_groups(part.table)
                 yield part
 
-        data, validation = rates.Dataset(**self._arguments(noted())), self.validation
+        data = rates.Dataset(**self._arguments(parts_noting_groups()))
+        validation = self.validation
         if self.estimator is not None:
             self.estimator_, data, validation = wrapping.fit(self.estimator, data, validation, self.confidence, seed)
         self.unconstrained_ = None
@@ -192,8 +223,10 @@ class ConstrainedClassifier(TableClassifier):
         """For each group column, the values that the problem or the labels spell."""
         named: dict[str, list[Any]] = {name: [] for name in problem.columns}
         for rate in problem.rates:
-            for name, values in (*rate.where, *([(rate.baseline, self.classes_.tolist())] if rate.baseline else [])):
+            for name, values in rate.where:
                 named[name] += values
+            if rate.baseline:
+                named[rate.baseline] += self.classes_.tolist()
         if problem.attached or any(rate.on for rate in problem.rates):
             raise InputError(
                 "An estimator's constraints name columns of X. For arrays or other data sets, use rates.fit."
@@ -220,15 +253,16 @@ class ConstrainedClassifier(TableClassifier):
         """A pipeline or a frozen estimator has its own encoding, so it gets the columns as they came."""
         if self.encoder_:
             return self.encoder_.features(table)
-        return without_columns(X, wrapping.unwanted(self.estimator, table, () if self.use_groups else self.groups_))
+        return without_columns(
+            X, wrapping.unwanted_columns(self.estimator, table, () if self.use_groups else self.groups_)
+        )
 
     def _train(self, problem: rates.RateProblem, data: rates.Dataset, seed: int, **options: Any) -> rates.Classifier:
         for name in ("selector", "surrogate", "steps", "batch_size", "optimizer", "on_infeasible", "backend"):
             options[name] = getattr(self, name)
         outputs = len(self.classes_) if len(self.classes_) > 2 else 1
         model = MLP(self.hidden, outputs=outputs) if self.estimator is None else self.estimator_
-        solver = self.solver or ("proxy_lagrangian" if self.estimator is None else "thresholds")
-        positive = self._positive(problem)
+        default_solver = "proxy_lagrangian" if self.estimator is None else "thresholds"
         return rates.fit(
             model,
             problem,
@@ -236,19 +270,22 @@ class ConstrainedClassifier(TableClassifier):
             data.y,
             groups=data.groups,
             weights=data.weights,
-            positive=positive,
-            solver=solver,
+            positive=self._positive(problem),
+            solver=self.solver or default_solver,
             seed=seed,
             **options,
         )
 
     def _positive(self, problem: rates.RateProblem) -> Any:
+        """The positive label as y spells it. Where no rate depends on which it is, the user need not say."""
         labels = self.classes_.tolist()
         if self.positive is None:
             either = len(labels) == 2 and {rate.kind for rate in self.problem.rates} <= _SAME_FOR_EITHER_LABEL
             return labels[1] if either and problem.rates else None
-        spelt = {fold(spelling(label)): label for label in labels}
-        return self.positive if self.positive in labels else spelt.get(fold(spelling(self.positive)), self.positive)
+        if self.positive in labels:
+            return self.positive
+        by_spelling = {fold(spelling(label)): label for label in labels}
+        return by_spelling.get(fold(spelling(self.positive)), self.positive)
 
     def _apply(self, method: str, X: Any) -> Array:
         def apply(table: Table) -> Array:

@@ -8,16 +8,20 @@ from karush.testing.backends import check_backend
 from karush.testing.flows import check_flow
 from karush.testing.glms import check_glm
 from karush.testing.links import check_link
+from karush.testing.models import check_model
 from karush.testing.nodes import check_node, check_node_solver
 from karush.testing.solvers import check_selector, check_solver
+from karush.testing.surrogates import check_surrogate
 
 __all__ = [
     "check_backend",
     "check_flow",
     "check_glm",
     "check_link",
+    "check_model",
     "check_node",
     "check_node_solver",
     "check_selector",
     "check_solver",
+    "check_surrogate",
 ]
