@@ -7,8 +7,29 @@ import pytest
 
 import karush as ks
 from karush import flows, glm, nodes, ops, testing
+from karush.core import hooks, link, model, node_solver, rate, surrogate
 
+BASE_CLASSES = {
+    "backend": [ks.Backend],
+    "solver": [ks.Solver],
+    "selector": [ks.CandidateSelector],
+    "rate": [rate.Rate],
+    "surrogate": [surrogate.Surrogate],
+    "node": [ks.Node],
+    "node_solver": [node_solver.NodeSolver],
+    "flow": [ks.Flow],
+    "glm": [ks.GLM],
+    "link": [link.Link],
+    "model": [model.DifferentiableModel, model.SelfFittingModel],
+    "result": [ks.Saveable],
+}
+# A node's check needs inputs, and a result is checked by the files in tests/files.
+CHECKED_BY_NAME = [kind for kind in hooks.KINDS if kind not in ("node", "result", "rate")]
 OPTIONS = {
+    "power": {"exponent": 0.25},
+    "diglm": {"flow": flows.SplineFlow(3, layers=1)},
+    "cost": {"fp": 1.0, "fn": 5.0},
+    **{name: {"baseline": "earlier"} for name in ("churn", "wins", "losses")},
     "categorical": {"classes": 3},
     "binomial": {"trials": 5},
     "chain": {"layers": [flows.LULinear(3), flows.AffineCoupling(3)]},
@@ -16,10 +37,16 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [(kind, name) for kind in ("solver", "selector", "node_solver", "flow", "glm") for name in ks.available(kind)],
-)
+@pytest.mark.parametrize("kind", hooks.KINDS)
+def test_each_built_in_derives_from_its_kinds_base_class_in_core(kind):
+    bases = tuple(BASE_CLASSES[kind])
+    assert all(base.__module__.startswith("karush.core.") for base in bases)
+    built_ins = [spec for spec in ks.read_registry("karush") if spec.kind == kind]
+    assert built_ins
+    assert [spec.name for spec in built_ins if not issubclass(spec.load(), bases)] == []
+
+
+@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in CHECKED_BY_NAME for name in ks.available(kind)])
 def test_a_built_in_keeps_its_promises(kind, name):
     getattr(testing, f"check_{kind}")(name, **OPTIONS.get(name, {}))
 
@@ -93,6 +120,18 @@ class IgnoresConstraints(ks.IterativeSolver):
         return evaluation.loss(state["weights"]), state
 
 
+class GrowsItsState(IgnoresConstraints):
+    def step(self, state, evaluation):
+        return evaluation.loss(state["weights"]), {**state, "last": evaluation.objective}
+
+
+class NotOne(ks.CandidateSelector):
+    picks_one = True
+
+    def select(self, candidates):
+        return np.full(len(candidates), 1 / len(candidates))
+
+
 class StaysAtStart(nodes.NodeSolver):
     def solve(self, problem):
         return nodes.Attempt(problem.start)
@@ -110,6 +149,8 @@ class StaysAtStart(nodes.NodeSolver):
         (testing.check_glm, [WrongSamples], "the samples follow the likelihood"),
         (testing.check_solver, [FalseSuccess], "no success is false"),
         (testing.check_solver, [IgnoresConstraints], "with an inequality, some candidate comes near the minimum"),
+        (testing.check_solver, [GrowsItsState], "step keeps the names and shapes of the state"),
+        (testing.check_selector, [NotOne], "one candidate has all the weight"),
         (testing.check_node_solver, [StaysAtStart], "is near the minimiser"),
     ],
 )

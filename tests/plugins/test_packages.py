@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import karush as ks
-from karush import flows, nodes, rates, testing
+from karush import flows, glm, nodes, rates, testing
 from karush.cli.scaffold import SUMMARIES, write_plugin
 from karush.core import registry
 
@@ -39,7 +39,8 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize("kind", SUMMARIES)
 def test_a_new_plugin_is_listed_and_passes_its_tests(folders, command, kind):
     listed = {row["name"]: row for row in json.loads(command("plugins", "--json").out)}[f"my_{kind}"]
-    expected = {"kind": kind, "provider": f"my-{kind}".replace("_", "-"), "version": "0.1.0", "unavailable": ""}
+    provider = f"my-{kind}".replace("_", "-")
+    expected = {"kind": kind.removeprefix("closed_form_"), "provider": provider, "version": "0.1.0", "unavailable": ""}
     assert expected.items() <= listed.items()
     tests = {}
     source = folders[0].parent / f"my-{kind}" / "tests" / "test_component.py"
@@ -59,6 +60,23 @@ def test_new_plugins_work_by_name(folders, backend):
     np.testing.assert_allclose(node(np.array([1.0, 2.0])), [0, 1], atol=1e-9)
     model = ks.DIGLM(flows.SplineFlow(2, layers=1, layer="my_flow"), "my_glm").fit(X, Y, steps=300)
     assert np.abs(model.predict(X) - 2 * X[:, 0]).mean() < 0.15
+
+
+def test_a_new_rate_surrogate_and_model_serve_a_fit_and_its_file(folders, backend, tmp_path):
+    is_far = np.abs(X[:, 0]) + 0.3 * X[:, 1] ** 3 > 1
+    problem = rates.RateProblem("fnr()", ["precision() >= 0.9"])
+    classifier = rates.fit(ks.create("model", "my_model"), problem, X, is_far, surrogate="my_surrogate", steps=200)
+    decisions = classifier.predict(X)
+    assert is_far[decisions].mean() >= 0.9
+    assert decisions[is_far].mean() > 0.7
+    classifier.save(tmp_path / "model.karush")
+    np.testing.assert_array_equal(ks.load(tmp_path / "model.karush").predict(X), decisions)
+
+
+def test_a_new_link_and_closed_form_node_work_by_name(folders):
+    counts = np.random.default_rng(1).poisson(np.logaddexp(0, 3 + 2 * X[:, 0]))
+    np.testing.assert_allclose(glm.fit(X, counts, glm.Poisson("my_link")).coefficients, [2, 0], atol=0.3)
+    np.testing.assert_allclose(ks.create("node", "my_closed_form_node")(np.array([3.0, 4.0])), [0.6, 0.8])
 
 
 @pytest.mark.parametrize("name", ["json", "numpy", "2fast", "class", "naïve"])

@@ -16,28 +16,37 @@ from karush.toolkit.terminal import show
 SUMMARIES = {
     "solver": "Descends the objective plus a fixed quadratic penalty on each violation",
     "selector": "The candidate with the lowest objective plus penalised violations",
+    "surrogate": "The squared hinge",
+    "model": "Scores that are linear in each feature and in its square",
     "node": "The nearest point whose entries sum to 1",
+    "closed_form_node": "The nearest point on the unit sphere",
     "node_solver": "SciPy's SLSQP, one sample at a time",
     "flow": "A trained scale and shift for each column",
     "glm": "The Laplace distribution with a trained scale",
+    "link": "The softplus link, for a positive mean",
 }
+"""Each template, with what its component does. A template is named after its kind, but for the second one of nodes."""
 
 
-def write_plugin(folder: Path, kind: str) -> None:
-    check_choice("kind of plugin", kind, SUMMARIES)
+def write_plugin(folder: Path, template: str) -> None:
+    """Write a package into the new or empty `folder`, with a component from `template` that is named after it."""
+    check_choice("kind of plugin", template, SUMMARIES)
+    kind = "node" if template == "closed_form_node" else template
     package = _package_name(folder.resolve().name)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists already. Name a new folder.")
     name = package.removeprefix("karush_")
-    taken = name in registry.components(kind)
+    distribution = package.replace("_", "-")
+    is_taken = name in registry.components(kind)
+    class_words = package if name[0].isdigit() else name
     values = {
         "kind": kind,
-        "summary": SUMMARIES[kind],
+        "summary": SUMMARIES[template],
         "package": package,
-        "distribution": package.replace("_", "-"),
+        "distribution": distribution,
         "name": name,
-        "full_name": f"{package.replace('_', '-')}:{name}" if taken else name,
-        "class_name": package.title().replace("_", "") if name[0].isdigit() else name.title().replace("_", ""),
+        "full_name": f"{distribution}:{name}" if is_taken else name,
+        "class_name": class_words.title().replace("_", ""),
         "api_version": API_VERSION,
     }
     files = {
@@ -45,15 +54,15 @@ def write_plugin(folder: Path, kind: str) -> None:
         "README.md": "README.md",
         f"src/{package}/__init__.py": "__init__.py",
         f"src/{package}/registry.toml": "registry.toml",
-        f"src/{package}/component.py": f"{kind}.py",
+        f"src/{package}/component.py": f"{template}.py",
         "tests/test_component.py": "test_component.py",
     }
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("karush.cli"), keep_trailing_newline=True, trim_blocks=True
     )
-    for path, template in files.items():
+    for path, source in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_text(environment.get_template(f"{template}.jinja").render(values), encoding="utf-8")
+        (folder / path).write_text(environment.get_template(f"{source}.jinja").render(values), encoding="utf-8")
     show(f"Wrote the {kind} {values['full_name']!r} to {folder}. In that folder, run: pip install -e . && pytest")
 
 
@@ -63,6 +72,8 @@ def _package_name(folder: str) -> str:
         raise InputError(
             f"The folder's name becomes a Python package's, such as student-t, so it cannot be {folder!r}."
         )
-    if package in sys.stdlib_module_names or ((found := find_spec(package)) and found.origin):
+    installed = find_spec(package)
+    # A plain folder of this name is found too, as a namespace package with no origin.
+    if package in sys.stdlib_module_names or (installed and installed.origin):
         raise InputError(f"A module named {package!r} is installed already. Try the folder karush-{folder}.")
     return package
