@@ -15,12 +15,12 @@ from karush.core.solver import Snapshot
 from karush.core.storage import Record
 from karush.plugins.rates.compile.columns import ABSENT, combinations
 from karush.plugins.rates.compile.counts import MAX_GROUPS, Group
-from karush.plugins.rates.compile.rows import Dataset, Rows, hashes_of, read_features, read_rows
+from karush.plugins.rates.compile.rows import Dataset, Rows, read_features, read_rows
 from karush.plugins.rates.language.expressions import Criterion
 from karush.plugins.rates.scorer import Scorer
 from karush.plugins.rates.train.scoring import as_scores, score
+from karush.toolkit import data as toolkit_data
 from karush.toolkit.data import Values, as_values, full_column, map_lazily, map_once, python_value, to_array
-from karush.toolkit.data.lazy import is_lazy
 from karush.toolkit.training import as_network
 
 _SCORE_METHODS = ("decision_function", "predict_proba", "__call__")
@@ -60,10 +60,11 @@ class ThresholdScorer(Scorer):
             features = map_lazily(
                 lambda block: np.nan_to_num(block.astype(np.float32), nan=_MISSING_VALUE), as_values(data.x)
             )
-            hashes = hashes_of(features, data.key)
+            keyed = toolkit_data.Dataset(rows.x, key=data.key).check(features="as given")
+            hashes = keyed.with_hashes(features).hashes
         except (TypeError, ValueError):
             return rows
-        return attrs.evolve(rows, hashes=hashes if is_lazy(rows.x) else np.asarray(hashes))
+        return attrs.evolve(rows, hashes=hashes)
 
     def source_scores(self, rows: Rows) -> Values:
         """The scores that the thresholds apply to, (n,)."""
@@ -129,7 +130,9 @@ class ThresholdScorer(Scorer):
             features = read_features(x)
             network = as_network(self.source, features[:1], get_backend(self.source, x))
             return score(network, features, classes=2)
-        output = to_array(x if self.source is None else _call_estimator(self.source, x))
+        if self.source is not None:
+            x = map_once(lambda block: to_array(_call_estimator(self.source, block)), x)
+        output = to_array(x)
         if output.dtype.kind not in "biuf":
             raise InputError(f"Scores must be numbers, but got the dtype {output.dtype}.")
         if output.dtype != np.float32:
@@ -143,8 +146,6 @@ class ThresholdScorer(Scorer):
 
 
 def _call_estimator(estimator: Any, x: Any) -> Any:
-    if is_lazy(x):
-        return map_once(lambda block: to_array(_call_estimator(estimator, block)), x)
     for name in _SCORE_METHODS:
         if hasattr(estimator, name):
             return getattr(estimator, name)(x)

@@ -48,7 +48,7 @@ class _Pool:
 
 
 @attrs.frozen(eq=False)
-class Choice:
+class MixtureChoice:
     """Weights on some candidates, and how the classifier that they make does on the fit's rows."""
 
     candidates: RateCandidates
@@ -91,7 +91,7 @@ class Selection:
             reselect=self.classifier,
         )
 
-    def choose(self, selector: str | CandidateSelector) -> Choice:
+    def choose(self, selector: str | CandidateSelector) -> MixtureChoice:
         """The first choice that meets the constraints, or else the closest."""
         resolved = registry.resolve("selector", selector, CandidateSelector)
         failed = []
@@ -145,7 +145,7 @@ class Selection:
             denominators=denominators,
         )
 
-    def _choices(self, selector: CandidateSelector, pool: _Pool) -> Iterator[Choice]:
+    def _choices(self, selector: CandidateSelector, pool: _Pool) -> Iterator[MixtureChoice]:
         """What to try, in order, until one holds."""
         weights, margins = self._select_with_margins(selector, pool.candidates)
         first = self._assess(pool, weights)
@@ -158,8 +158,8 @@ class Selection:
             yield self._assess(pool, pool.candidates.only(pool.fallback))
 
     def _tighter_choices(
-        self, selector: CandidateSelector, pool: _Pool, choice: Choice, margins: Array
-    ) -> Iterator[Choice]:
+        self, selector: CandidateSelector, pool: _Pool, choice: MixtureChoice, margins: Array
+    ) -> Iterator[MixtureChoice]:
         """Tighten whatever fails when decisions are drawn, or on the rows that the selector did not see."""
         candidates = pool.candidates
         for _ in range(_TIGHTENING_ROUNDS):
@@ -172,7 +172,7 @@ class Selection:
                 choice = self._assess(pool, weights)
                 yield choice
 
-    def _prefer_single(self, selector: CandidateSelector, pool: _Pool, mixed: Choice) -> Choice:
+    def _prefer_single(self, selector: CandidateSelector, pool: _Pool, mixed: MixtureChoice) -> MixtureChoice:
         """Identical rows are drawn as one, so with few distinct rows a mixture may decide worse than one candidate."""
         if not selector.takes_variants or mixed.loss_in_drawing < _NOTABLE_LOSS:
             return mixed
@@ -196,7 +196,7 @@ class Selection:
                 break
         return weights, tightened.margins
 
-    def _assess(self, pool: _Pool, weights: Array) -> Choice:
+    def _assess(self, pool: _Pool, weights: Array) -> MixtureChoice:
         programs = self.splits.binding
         members = [pool.snapshots[index] for index in np.flatnonzero(weights).tolist()]
         mixture = StochasticClassifier(self.scorer, members, weights[weights > 0])
@@ -204,7 +204,7 @@ class Selection:
         outcomes = [program.excess(ratio(*program.counts(mixture.tables(program)))) for program in programs]
         shortfall = np.max([excess for _, excess in outcomes], (0, 1))
         expected_objective, drawn_objective = outcomes[-1][0]
-        return Choice(pool.candidates, weights, mixture, shortfall, float(drawn_objective - expected_objective))
+        return MixtureChoice(pool.candidates, weights, mixture, shortfall, float(drawn_objective - expected_objective))
 
 
 def _select(selector: CandidateSelector, candidates: RateCandidates) -> Array:
