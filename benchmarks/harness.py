@@ -22,11 +22,13 @@ def options(description: str, jobs: list[str]) -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=1, help="for both sides (default: 1)")
     parser.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
     chosen = parser.parse_args()
-    if unknown := set(chosen.jobs) - set(jobs):
+    unknown = set(chosen.jobs) - set(jobs)
+    if unknown:
         parser.error(f"unknown job {min(unknown)}")
     chosen.jobs = chosen.jobs or jobs
     DEVICE = chosen.device
-    chosen.backends = [chosen.backend] if chosen.backend else ["torch", "tensorflow"] if DEVICE == "cpu" else ["torch"]
+    default_backends = ["torch", "tensorflow"] if DEVICE == "cpu" else ["torch"]
+    chosen.backends = [chosen.backend] if chosen.backend else default_backends
     for library in ("OMP", "OPENBLAS", "MKL", "NUMBA", "RAYON"):
         os.environ[f"{library}_NUM_THREADS"] = str(chosen.threads)
     os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = str(chosen.threads)
@@ -73,7 +75,8 @@ def header() -> None:
 
 def _time(function: Callable[[], object], calls: int, compiles: bool = False) -> tuple[float, object]:
     # A later fit would reuse the first one's executable.
-    if compiles and (executables := sys.modules.get("karush.backends.tensorflow.executables")):
+    executables = sys.modules.get("karush.backends.tensorflow.executables")
+    if compiles and executables:
         executables.PREFIX += "x"
     start = time.perf_counter()
     for _ in range(calls):

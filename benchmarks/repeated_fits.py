@@ -20,7 +20,8 @@ PROBLEM = rates.RateProblem(rates.error(), [rates.recall(by="g") >= rates.recall
 
 def fit(job, seed):
     random = np.random.default_rng(seed)
-    x, g = random.normal(size=(5000, 8)), random.random(5000) < 0.3
+    x = random.normal(size=(5000, 8))
+    g = random.random(5000) < 0.3
     y = x[:, 0] - g + random.logistic(size=5000) > 0
     if job == "rates":
         rates.fit(ks.MLP((16,)), PROBLEM, x, y, groups={"g": g}, seed=seed, on_infeasible="keep").predict(x)
@@ -39,12 +40,14 @@ print(
 print("|---" * 6 + "|")
 for name in OPTIONS.jobs:
     for backend in OPTIONS.backends:
-        sizes, times = [], []
+        sizes = []
+        times = []
         with ks.use_backend(backend):
             for number in range(FITS):
                 start = time.perf_counter()
                 fit(name, number)
                 times.append(time.perf_counter() - start)
-                sizes += [resident()] if number % 30 == 9 else []
+                if number + 1 in (10, 40, 70, 100):
+                    sizes.append(resident())
         cells = ", ".join(f"{size:.0f}" for size in sizes), f"{(sizes[-1] - sizes[1]) / 60:.2f} MB"
         print(f"| {name} | {backend} | {' | '.join(cells)} | {times[0]:.2f} s | {np.median(times):.2f} s |", flush=True)

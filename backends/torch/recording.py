@@ -44,6 +44,9 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
 class _Recorded(Tensor):
     """A tensor that an input reaches. Unlike a plain one, it may stand to the right of a NumPy array."""
 
+    # As a parameter does, it behaves as a plain tensor, and its results do not take its class.
+    __torch_function__ = torch.nn.Parameter.__torch_function__
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if ufunc.__name__ not in _OPERATORS or method != "__call__" or options:
             raise InputError(f"{NEEDS_VALUES} This one calls numpy.{ufunc.__name__} on a tensor.")
@@ -72,7 +75,7 @@ class _Recorder(TorchFunctionMode):
             attribute = func(*args)
             if not isinstance(attribute, Tensor):
                 return attribute
-        if not self._depends_on_input(args) and not self._depends_on_input(list(kwargs.values())):
+        if not self._depends_on_input(args) and not self._depends_on_input(tuple(kwargs.values())):
             return func(*args, **kwargs)
         if name in _READS_VALUES:
             raise InputError(f"{NEEDS_VALUES} This one calls {name} on a tensor.")

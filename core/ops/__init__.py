@@ -10,7 +10,8 @@ Example:
     [0.25, 0.75]
 """
 
-from karush.core.ops.conversion import asarray, astype, dtype, floating, is_tensor, shape, to_numpy  # noqa: I001
+from karush.core.arrays import Axes  # noqa: I001
+from karush.core.ops.conversion import asarray, astype, dtype, floating, is_tensor, shape, to_numpy
 from karush.core.ops.creation import (
     arange, eye, full, ones, ones_like, stop_gradient, zeros, zeros_like,
 )  # fmt: skip
@@ -34,6 +35,7 @@ from karush.core.ops.reductions import (
 )  # fmt: skip
 
 __all__ = [
+    "Axes",
     "abs", "acos", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype",
     "atan", "atan2", "broadcast_to", "ceil", "cholesky", "clip", "concat", "cos", "cosh", "cumulative_sum",
     "diag_embed", "diagonal", "digamma", "divide", "dtype", "eigh", "einsum", "equal", "erf", "erfc", "exp",

@@ -134,7 +134,7 @@ def test_a_backend_gives_the_same_results_without_its_private_names(backend, hid
     hide(backend.name)
     for found, wanted in zip(results(backend, 3), expected, strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-9)
-    with pytest.raises(ks.InputError, match="finite|NaN"):
+    with pytest.raises(ks.InputError, match=r"finite|NaN"):
         flows.SplineFlow(2, 1).log_prob(backend.tensor([[np.nan, 0.0]]))
 
 
@@ -152,5 +152,5 @@ def test_tensorflow_refuses_forward_mode_through_a_node_without_its_private_name
     hide("tensorflow")
     x = tf.constant(POSITIVE)
     for node in (MinKL(), tf.function(MinKL())):
-        with pytest.raises(ks.InputError, match="(?i)forward mode"), tf.autodiff.ForwardAccumulator(x, x):
+        with pytest.raises(ks.InputError, match=r"(?i)forward mode"), tf.autodiff.ForwardAccumulator(x, x):
             node(x)
