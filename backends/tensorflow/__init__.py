@@ -6,7 +6,7 @@ from karush.backends.tensorflow import ops
 from karush.backends.tensorflow.derivatives import TensorFlowDerivatives
 from karush.backends.tensorflow.execution import TensorFlowExecution
 from karush.backends.tensorflow.kernels import TensorFlowKernels
-from karush.backends.tensorflow.layers import TensorFlowLayers
+from karush.backends.tensorflow.layers import TensorFlowLayerSupport
 from karush.backends.tensorflow.networks import TensorFlowNetworks
 from karush.backends.tensorflow.parameters import TensorFlowParameters
 from karush.core.ops_protocol import Ops
@@ -17,7 +17,7 @@ class TensorFlowBackend(
     TensorFlowExecution,
     TensorFlowDerivatives,
     TensorFlowNetworks,
-    TensorFlowLayers,
+    TensorFlowLayerSupport,
     TensorFlowKernels,
 ):
     """Each base class implements one part of `Backend`."""

@@ -121,7 +121,7 @@ class TensorFlowDerivatives(Backend):
         return program
 
     def trace(self, function: Callable[..., Any], after: int) -> Callable[..., Any]:
-        return tracing.Trace(function)
+        return tracing.TensorFlowTrace(function)
 
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         untouched: Callable[..., Any] = tf.autograph.experimental.do_not_convert(function)

@@ -17,7 +17,7 @@ PREFIX = "karush"
 """Under another prefix, everything is compiled anew."""
 
 
-class _Source(NamedTuple):
+class _OperationInput(NamedTuple):
     """An input of an operation, in terms that do not depend on any name."""
 
     is_control: bool
@@ -63,11 +63,11 @@ def _digest(function: Any) -> str:
     arguments = function.signature.input_arg
     numbers = {each.name: number for number, each in enumerate([*arguments, *function.node_def])}
 
-    def source(text: str) -> _Source:
+    def source(text: str) -> _OperationInput:
         name, _, output = text.lstrip("^").partition(":")
-        return _Source(text.startswith("^"), numbers[name], output)
+        return _OperationInput(text.startswith("^"), numbers[name], output)
 
-    def inputs(node: Any) -> list[_Source]:
+    def inputs(node: Any) -> list[_OperationInput]:
         # Control inputs come last, in no fixed order.
         sources = [source(text) for text in node.input]
         return [each for each in sources if not each.is_control] + sorted(each for each in sources if each.is_control)

@@ -18,7 +18,7 @@ from karush.core.module import Module
 from karush.core.node import Node
 
 
-class TensorFlowLayers(Backend):
+class TensorFlowLayerSupport(Backend):
     def layer(self, module: Module) -> Any:
         return KarushLayer(module)
 

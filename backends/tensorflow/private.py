@@ -12,28 +12,28 @@ from typing import Any
 
 import tensorflow as tf
 
-from karush.backends.lookup import find
+from karush.backends import find_private
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 
 _CONTEXT = "tensorflow.python.eager.context"
 _FRAMEWORK = "tensorflow.python.framework.ops"
 
-_context = find(f"{_CONTEXT}:context")
-_EagerTensor = find(f"{_FRAMEWORK}:EagerTensor")
-_shared_array = find(f"{_FRAMEWORK}:EagerTensor._numpy")
-_shape_tuple = find(f"{_FRAMEWORK}:EagerTensor._shape_tuple")
-_gradient_registry = find(f"{_FRAMEWORK}:gradient_registry._registry")
-_get_function = find(f"{_FRAMEWORK}:Graph._get_function")
-_could_possibly_record = find("tensorflow.python.eager.record:could_possibly_record")
-_should_record_backprop = find("tensorflow.python.eager.record:should_record_backprop")
-_pack_tangents = find("tensorflow.python.eager.forwardprop_util:pack_tangents")
-_push_forwardprop_state = find("tensorflow.python.eager.forwardprop_util:push_forwardprop_state")
+_context = find_private(f"{_CONTEXT}:context")
+_EagerTensor = find_private(f"{_FRAMEWORK}:EagerTensor")
+_shared_array = find_private(f"{_FRAMEWORK}:EagerTensor._numpy")
+_shape_tuple = find_private(f"{_FRAMEWORK}:EagerTensor._shape_tuple")
+_gradient_registry = find_private(f"{_FRAMEWORK}:gradient_registry._registry")
+_get_function = find_private(f"{_FRAMEWORK}:Graph._get_function")
+_could_possibly_record = find_private("tensorflow.python.eager.record:could_possibly_record")
+_should_record_backprop = find_private("tensorflow.python.eager.record:should_record_backprop")
+_pack_tangents = find_private("tensorflow.python.eager.forwardprop_util:pack_tangents")
+_push_forwardprop_state = find_private("tensorflow.python.eager.forwardprop_util:push_forwardprop_state")
 _SCOPE_STACKS = ("_distribution_strategy_stack", "_variable_creator_stack")
-_has_scope_stacks = all(find(f"{_FRAMEWORK}:Graph.{name}") for name in _SCOPE_STACKS)
+_has_scope_stacks = all(find_private(f"{_FRAMEWORK}:Graph.{name}") for name in _SCOPE_STACKS)
 
 can_call_by_name = _context is not None and all(
-    find(f"{_CONTEXT}:Context.{name}") for name in ("call_function", "has_function", "add_function_def")
+    find_private(f"{_CONTEXT}:Context.{name}") for name in ("call_function", "has_function", "add_function_def")
 )
 """Whether `call_by_name` and `register_function` work."""
 

@@ -45,7 +45,7 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
         raise InputError(NEEDS_VALUES) from failure
     if failure:
         raise failure
-    recorder = _Recorder(len(inputs))
+    recorder = _GraphRecorder(len(inputs))
     results = recorder.follow(graph, [("value", index) for index in range(len(inputs))])
     outputs = tuple(map(recorder.source, results))
     steps = tuple(recorder.steps)
@@ -70,7 +70,7 @@ def _trace(function: Callable[..., Any], shapes: Sequence[Any], dtype: Any) -> t
     return trace.graph, next(iter(failures), None)
 
 
-class _Recorder:
+class _GraphRecorder:
     """An operation that no input reaches just runs. Its result is captured if a later one mixes it with an input."""
 
     def __init__(self, input_count: int) -> None:

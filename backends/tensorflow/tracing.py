@@ -31,7 +31,7 @@ def callback() -> Iterator[None]:
         _in_callback.reset(token)
 
 
-class Trace:
+class TensorFlowTrace:
     """A function that captures nothing. Given NumPy arrays, it runs on the host and gives arrays.
 
     Inside a callback a graph could wait for a thread for ever. XLA runs on the calling thread, so it serves there from

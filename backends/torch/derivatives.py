@@ -90,8 +90,8 @@ class TorchDerivatives(Backend):
 
     def trace(self, function: Callable[..., Any], after: int) -> Callable[..., Any]:
         @lru_cache(_MAX_TRACES)
-        def trace_for(device: torch.device, *shapes: torch.Size) -> tracing.Trace:
-            return tracing.Trace(function, after)
+        def trace_for(device: torch.device, *shapes: torch.Size) -> tracing.TorchTrace:
+            return tracing.TorchTrace(function, after)
 
         def run(*inputs: Tensor) -> Any:
             if isinstance(inputs[0], np.ndarray):

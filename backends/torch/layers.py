@@ -22,9 +22,9 @@ _EXTRA_STATE = "karush_extra_state"
 """The entry of a `state_dict` for what a fit found beside its parameters, such as the kinds of a flow's columns."""
 
 
-class TorchLayers(Backend):
+class TorchLayerSupport(Backend):
     def layer(self, module: Module) -> Any:
-        return KarushLayer(module)
+        return TorchLayer(module)
 
 
 def trainable_in(value: object) -> Iterable[Tensor]:
@@ -34,7 +34,7 @@ def trainable_in(value: object) -> Iterable[Tensor]:
     return [value] if isinstance(value, torch.nn.Parameter) and value.requires_grad else []
 
 
-class KarushLayer(private.ConvertibleModule, ModuleLayer):
+class TorchLayer(private.ConvertibleModule, ModuleLayer):
     """Calls `module`. Its variables are this layer's, under their names with "/" for "."."""
 
     def __init__(self, module: Module) -> None:
@@ -49,10 +49,10 @@ class KarushLayer(private.ConvertibleModule, ModuleLayer):
         for name, value in held_by(module):
             if isinstance(value, torch.nn.Module | torch.nn.Parameter):
                 setattr(self, f"module/{name}", value)
-        self.register_state_dict_pre_hook(KarushLayer._before_saving)  # type: ignore[no-untyped-call]
-        self.register_state_dict_post_hook(KarushLayer._add_extra_state)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_pre_hook(KarushLayer._load_extra_state)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_post_hook(KarushLayer._after_loading)  # type: ignore[no-untyped-call]
+        self.register_state_dict_pre_hook(TorchLayer._before_saving)  # type: ignore[no-untyped-call]
+        self.register_state_dict_post_hook(TorchLayer._add_extra_state)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(TorchLayer._load_extra_state)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(TorchLayer._after_loading)  # type: ignore[no-untyped-call]
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         if self._holds_node and modes.is_exporting():

@@ -14,18 +14,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.optim.adamw import adamw
 
-from karush.backends.lookup import find
+from karush.backends import find_private
 
-_run_backward = find("torch.autograd.graph:_engine_run_backward")
-_fused_adamw = find("torch:_fused_adamw_")
-_foreach_copy = find("torch:_foreach_copy_")
-_transforms_are_active = find("torch._C:_are_functorch_transforms_active")
-_has_forward_level = find("torch.autograd.forward_ad:_current_level") is not None
-_count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
-_DispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
-_tensor_hooks = find("torch:Tensor._backward_hooks")
+_run_backward = find_private("torch.autograd.graph:_engine_run_backward")
+_fused_adamw = find_private("torch:_fused_adamw_")
+_foreach_copy = find_private("torch:_foreach_copy_")
+_transforms_are_active = find_private("torch._C:_are_functorch_transforms_active")
+_has_forward_level = find_private("torch.autograd.forward_ad:_current_level") is not None
+_count_dispatch_modes = find_private("torch._C:_len_torch_dispatch_stack")
+_DispatchMode = find_private("torch.utils._python_dispatch:TorchDispatchMode")
+_tensor_hooks = find_private("torch:Tensor._backward_hooks")
 _global_module_hooks = [
-    find(f"torch.nn.modules.module:_global_{kind}_hooks")
+    find_private(f"torch.nn.modules.module:_global_{kind}_hooks")
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
 

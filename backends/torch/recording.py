@@ -18,7 +18,7 @@ from karush.core.errors import InputError
 
 _Template: TypeAlias = tuple[Any, Any]
 """An argument in hashable form: its kind, and what it takes to rebuild it."""
-_Step: TypeAlias = tuple[Callable[..., Any], _Template]
+_Call: TypeAlias = tuple[Callable[..., Any], _Template]
 
 _SEQUENCES = (tuple, list)
 _LITERAL_TYPES = {bool, int, float, str, type(None)}
@@ -30,7 +30,7 @@ _OPERATORS |= {"matmul": torch.matmul, "power": torch.pow}
 
 def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Program:
     samples = [_mark_as_recorded(x.detach().to(torch.float64, copy=True)) for x in inputs]
-    with _Recorder(samples) as recorder:
+    with _CallRecorder(samples) as recorder:
         results = function(*samples)
     outputs = recorder.describe(list(results))
     steps = tuple(recorder.steps)
@@ -56,11 +56,11 @@ class _Recorded(Tensor):
         return _OPERATORS[ufunc.__name__](*tensors)
 
 
-class _Recorder(TorchFunctionMode):
+class _CallRecorder(TorchFunctionMode):
     """A call that no input reaches just runs. Its result is captured if a later call mixes it with an input."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
-        self.steps: list[_Step] = []
+        self.steps: list[_Call] = []
         self.captured: list[Tensor] = []
         self._values = list(inputs)
         self._input_count = len(inputs)
@@ -164,7 +164,7 @@ def _rebuild(template: _Template, values: Sequence[Tensor], captured: Sequence[T
 
 
 def _replay(
-    steps: Sequence[_Step], outputs: _Template, shapes: Sequence[torch.Size], vector: Tensor, *inputs: Tensor
+    steps: Sequence[_Call], outputs: _Template, shapes: Sequence[torch.Size], vector: Tensor, *inputs: Tensor
 ) -> Any:
     parts = vector.split([shape.numel() for shape in shapes]) if shapes else ()
     captured = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]

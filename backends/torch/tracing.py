@@ -31,7 +31,7 @@ _lock = threading.RLock()
 """torch keeps a flag for the whole process while a thread's operations are observed."""
 
 
-class Trace:
+class TorchTrace:
     """A function of tensors of fixed shapes, traced after it has been called `after` times. It has no derivative."""
 
     def __init__(self, function: Callable[..., Any], after: int) -> None:

@@ -13,7 +13,6 @@ from nodes.reference import MinKL, kl_answer
 
 import karush as ks
 from karush import backends, flows, nodes, ops, rates
-from karush.backends import lookup
 from karush.backends.tensorflow import execution
 from karush.testing import check_backend
 
@@ -82,7 +81,7 @@ def hide():
         module = importlib.import_module(f"karush.backends.{backend}.private")
         originals.append((module, dict(vars(module))))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(lookup, "find", lambda name: None)
+            patch.setattr(backends, "find_private", lambda name: None)
             importlib.reload(module)
         # Layers keep the base class that they were defined with.
         vars(module).update({name: x for name, x in originals[-1][1].items() if name == "ConvertibleModule"})
@@ -93,17 +92,17 @@ def hide():
 
 
 def test_a_missing_module_or_attribute_is_not_found():
-    assert lookup.find("torch._no_such_module:name") is None
-    assert lookup.find("torch:Tensor._no_such_name") is None
-    assert lookup.find("torch:Tensor.add") is torch.Tensor.add
+    assert backends.find_private("torch._no_such_module:name") is None
+    assert backends.find_private("torch:Tensor._no_such_name") is None
+    assert backends.find_private("torch:Tensor.add") is torch.Tensor.add
 
 
 def test_this_version_has_every_name(backend, monkeypatch):
     """A failure here means a loss of speed that nothing else would show."""
     module = importlib.import_module(f"karush.backends.{backend.name}.private")
     found = {}
-    find = lookup.find
-    monkeypatch.setattr(lookup, "find", lambda name: found.setdefault(name, find(name)))
+    find = backends.find_private
+    monkeypatch.setattr(backends, "find_private", lambda name: found.setdefault(name, find(name)))
     module.__spec__.loader.exec_module(importlib.util.module_from_spec(module.__spec__))
     assert len(found) > 10
     assert [name for name, value in found.items() if value is None] == []
