@@ -35,6 +35,9 @@ class DifferentiableModel(Module, ABC):
         [3.0]
     """
 
+    input_dtype: str | None = None
+    """The dtype in which a fit hands it rows. By default, that of its parameters."""
+
     @abstractmethod
     def __call__(self, x: Tensor) -> Tensor:
         """The logits of each row, which depend on no other row.

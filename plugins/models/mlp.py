@@ -19,6 +19,15 @@ _MAX_SCALE = 3
 """A column whose mean or standard deviation is larger than this trains slowly, so it is standardised."""
 _MIN_RANGE = 0.5
 """So is one whose range is smaller. A rare flag has a small deviation, but its range shows that its scale is right."""
+_MAX_FLOAT32_OFFSET = 1e3
+"""Float32 keeps four digits of a column whose mean is this many of its standard deviations."""
+_MIN_VARIANCE = 0.01
+"""Gradient descent is too slow along a combination of standardised columns whose variance is below this."""
+_ROUNDING_MARGIN = 16
+_MAX_WHITENED_COLUMNS = 1000
+_WHITENING_ROWS = 10_000
+_MIN_ROWS_PER_COLUMN = 10
+"""With fewer rows, a direction may be narrow by chance."""
 _READOUT_SCALE = 0.1
 """A small last layer finds its signs before it can push a hidden unit out of the data."""
 
@@ -26,7 +35,8 @@ _READOUT_SCALE = 0.1
 class MLP(DifferentiableModel):
     """A multilayer perceptron, which maps (n, inputs) to (n, outputs).
 
-    One that first meets its inputs in `rates.fit` standardises the columns that are far from unit scale.
+    One that first meets its inputs in `rates.fit` standardises the columns that are far from unit scale. It also
+    stretches the directions in which nearly collinear columns differ, such as the days between two dates.
 
     Args:
         hidden: The width of each hidden layer. `()` gives a linear model.
@@ -34,6 +44,8 @@ class MLP(DifferentiableModel):
         inputs: The number of columns. By default, that of the first rows that it sees.
         activation: "relu", "tanh" or "silu".
         standardises: Whether it has the buffers `centre` and `spread`, and starts with (x - centre) / spread.
+        whitened: The number of directions that it then stretches, by the buffers `directions` and `stretches`.
+        input_dtype: "float64" if a fit must not round the columns to the parameters' dtype before that.
 
     Example:
         >>> import numpy as np
@@ -49,8 +61,13 @@ class MLP(DifferentiableModel):
         inputs: int | None = None,
         activation: str = "relu",
         standardises: bool = False,
+        whitened: int = 0,
+        input_dtype: str | None = None,
     ) -> None:
         check_choice("activation", activation, _ACTIVATIONS)
+        check_count("whitened", whitened, least=0, most=_MAX_WHITENED_COLUMNS)
+        if input_dtype is not None:
+            check_choice("input_dtype", input_dtype, ("float32", "float64"))
         for width in (*hidden, outputs):
             check_count("A layer's width", width)
         self.hidden = tuple(hidden)
@@ -58,6 +75,8 @@ class MLP(DifferentiableModel):
         self.inputs = inputs
         self.activation = activation
         self.standardises = standardises
+        self.whitened = whitened
+        self.input_dtype = input_dtype
         if inputs is not None:
             self._add_layers(inputs)
 
@@ -69,13 +88,19 @@ class MLP(DifferentiableModel):
         spread = x.std(axis=0, dtype=float)
         is_large = (spread > _MAX_SCALE) | (np.abs(centre) > _MAX_SCALE)
         is_narrow = (spread > 0) & (x.max(axis=0) < x.min(axis=0) + _MIN_RANGE)
-        is_badly_scaled = is_large | is_narrow
+        directions, stretches = _narrow_directions(x, centre, spread)
+        is_badly_scaled = is_large | is_narrow | directions.any(1)
+        self.whitened = len(stretches)
+        if ((spread > 0) & (np.abs(centre) > _MAX_FLOAT32_OFFSET * spread)).any() or self.whitened:
+            self.input_dtype = "float64"
         self.standardises = bool(self.standardises or is_badly_scaled.any())
         self._add_layers(x.shape[1])
         if self.standardises:
             centre = np.where(is_badly_scaled, centre, 0)
             spread = np.where(is_badly_scaled & (spread > 0), spread, 1)
             self.load_state({"centre": centre, "spread": spread})
+        if self.whitened:
+            self.load_state({"directions": directions, "stretches": stretches})
 
     def __call__(self, x: Tensor) -> Tensor:
         """The outputs (n, outputs) for the rows (n, inputs)."""
@@ -86,6 +111,10 @@ class MLP(DifferentiableModel):
         x = ops.floating(x)
         if self.standardises:
             x = (x - self.read("centre", x)) / self.read("spread", x)
+        if self.whitened:
+            directions = self.read("directions", x)
+            extra = ops.matmul(x, directions) * (self.read("stretches", x) - 1)
+            x = x + ops.matmul(extra, ops.matrix_transpose(directions))
         for layer in range(len(self.hidden) + 1):
             if layer > 0:
                 x = _ACTIVATIONS[self.activation](x)
@@ -98,6 +127,10 @@ class MLP(DifferentiableModel):
         if self.standardises:
             self.add_buffer("centre", np.zeros(inputs))
             self.add_buffer("spread", np.ones(inputs))
+        if self.whitened:
+            check_layer(inputs, self.whitened)
+            self.add_buffer("directions", np.zeros((inputs, self.whitened)))
+            self.add_buffer("stretches", np.ones(self.whitened))
         for layer, (fan_in, fan_out) in enumerate(pairwise((inputs, *self.hidden, self.outputs))):
             check_layer(fan_in, fan_out)
             is_readout = layer == len(self.hidden)
@@ -106,6 +139,28 @@ class MLP(DifferentiableModel):
             lowest_bias = -limit if is_readout else 0.0
             self.add_weight_matrix(f"weight{layer}", partial(_uniform, -limit, limit, (fan_in, fan_out)))
             self.add_parameter(f"bias{layer}", partial(_uniform, lowest_bias, limit, (fan_out,)))
+
+
+def _narrow_directions(x: Array, centre: Array, spread: Array) -> tuple[Array, Array]:
+    """The combinations of standardised columns that hardly vary, (columns, k), and what gives each a variance of 1.
+
+    Flags are left out, since one-hot columns are collinear by design. So are exact dependencies.
+    """
+    sample = x[:: len(x) // _WHITENING_ROWS + 1]
+    is_flag = ((sample == sample.min(0)) | (sample == sample.max(0))).all(0)
+    columns = np.flatnonzero(~is_flag)
+    if not 2 <= len(columns) <= min(_MAX_WHITENED_COLUMNS, len(sample) // _MIN_ROWS_PER_COLUMN):
+        return np.zeros((x.shape[1], 0)), np.zeros(0)
+    standard = (sample[:, columns] - centre[columns]) / spread[columns]
+    variances, vectors = np.linalg.eigh(standard.T @ standard / len(sample))
+    # Rounding errors must not be stretched: neither those of x, nor those of an earlier pass through float32.
+    precision = np.finfo(np.float32 if x.dtype == np.float32 else np.float64).eps
+    rounding = precision * np.abs(centre[columns] / spread[columns])
+    noise = np.maximum(_ROUNDING_MARGIN * rounding @ np.abs(vectors), _ROUNDING_MARGIN * np.finfo(np.float32).eps)
+    is_narrow = (variances < _MIN_VARIANCE) & (variances > noise**2)
+    directions = np.zeros((x.shape[1], is_narrow.sum()))
+    directions[columns] = vectors[:, is_narrow]
+    return directions, variances[is_narrow] ** -0.5
 
 
 def _uniform(low: float, high: float, shape: tuple[int, ...], random: np.random.Generator) -> Array:

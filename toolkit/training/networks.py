@@ -11,6 +11,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.dispatch import get_backend
 from karush.core.errors import InputError
+from karush.core.model import DifferentiableModel
 from karush.core.module import Module
 from karush.core.network import Network
 from karush.core.solver import Snapshot
@@ -41,7 +42,8 @@ class ModuleNetwork(Network):
     def inputs(self, x: Array) -> Tensor:
         if self._like is None:
             return get_backend(self.model).tensor(x, "float32")
-        return ops.asarray(x, self._like)
+        dtype = self.model.input_dtype if isinstance(self.model, DifferentiableModel) else None
+        return ops.asarray(x, self._like, dtype)
 
 
 def _first_float_variable(model: Module) -> Tensor | None:

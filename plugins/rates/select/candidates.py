@@ -1,5 +1,7 @@
 """Candidates whose mixtures are read from expected counts, so that a precision is not a mean of precisions."""
 
+from collections.abc import Sequence
+
 import attrs
 import numpy as np
 
@@ -17,6 +19,10 @@ class ShiftedSnapshots:
     shifts: Array
     numerators: Array
     denominators: Array
+
+    def take(self, chosen: Array) -> "ShiftedSnapshots":
+        """Some of the copies."""
+        return ShiftedSnapshots(**{name: values[chosen] for name, values in attrs.asdict(self, recurse=False).items()})
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -63,6 +69,34 @@ class RateCandidates(Candidates):
         numerators = np.concatenate([self.numerators, shifted.numerators])
         denominators = np.concatenate([self.denominators, shifted.denominators])
         return self.of(self.program, numerators, denominators)
+
+    def is_constant(self, index: int) -> bool:
+        """Whether a candidate has the counts of a classifier that gives every row one class."""
+        classes = len(self.program.tally.classes)
+        tables = np.array([np.outer(self.program.tally.totals, one_hot).ravel() for one_hot in np.eye(classes)])
+        rates = len(self.program.rates)
+        numerators = self.program.counts(tables)[0][:, :rates]
+        return bool(np.isclose(numerators, self.numerators[index, :rates]).all(1).any())
+
+    def first(self, count: int) -> "RateCandidates":
+        """The first `count` snapshots, which keep their own shifted copies."""
+        shifted = None if self.shifted is None else self.shifted.take(self.shifted.origins < count)
+        return self.of(self.program, self.numerators[:count], self.denominators[:count], self.margins, shifted)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["RateCandidates"]) -> "RateCandidates":
+        """The snapshots of several runs on the same rows, one run after another."""
+        starts = np.cumsum([0, *map(len, parts)])
+        copies = [(part.shifted, start) for part, start in zip(parts, starts, strict=False) if part.shifted is not None]
+        shifted = ShiftedSnapshots(
+            origins=np.concatenate([each.origins + start for each, start in copies]),
+            shifts=np.concatenate([each.shifts for each, _ in copies]),
+            numerators=np.concatenate([each.numerators for each, _ in copies]),
+            denominators=np.concatenate([each.denominators for each, _ in copies]),
+        )
+        numerators = np.concatenate([part.numerators for part in parts])
+        denominators = np.concatenate([part.denominators for part in parts])
+        return cls.of(parts[0].program, numerators, denominators, parts[0].margins, shifted)
 
     def mix(self, weights: Array) -> tuple[float, Array]:
         values = ratio(weights @ self.numerators, weights @ self.denominators)

@@ -34,6 +34,8 @@ _MARGIN_SHARES = (1.0, 0.75, 0.5, 0.25, 0.15, 0.08, 0.0)
 """Where no mixture bears the whole margins, it gets the largest of these shares that one does."""
 _NOTABLE_LOSS = 1e-3
 """Draws that cost this much of the objective are compared with the best single candidate."""
+_MAX_SINGLES = 16
+"""Trying a candidate costs a pass over the rows."""
 _WEIGHT_TOLERANCE = 1e-6
 
 
@@ -98,7 +100,7 @@ class Selection:
         for pool in self._pools(resolved):
             for choice in self._choices(resolved, pool):
                 if choice.worst <= TOLERANCE:
-                    return self._prefer_single(resolved, pool, choice)
+                    return self._best_of_singles(resolved, pool, self._prefer_single(resolved, pool, choice))
                 failed.append(choice)
         return min(failed, key=lambda choice: choice.worst)
 
@@ -153,7 +155,7 @@ class Selection:
         if selector.takes_variants and _is_feasible(pool.candidates, weights):
             yield from self._tighter_choices(selector, pool, first, margins)
             # One snapshot leaves nothing to chance.
-            yield self._assess(pool, _best_single(pool.candidates))
+            yield from self._single_choices(pool, np.inf)
         if pool.fallback is not None:
             yield self._assess(pool, pool.candidates.only(pool.fallback))
 
@@ -185,6 +187,26 @@ class Selection:
             return mixed
         single = self._assess(pool, weights)
         return single if single.worst <= TOLERANCE else mixed
+
+    def _best_of_singles(self, selector: CandidateSelector, pool: _Pool, choice: MixtureChoice) -> MixtureChoice:
+        """Tightening can end at a choice that is worse than one candidate, even a constant, which holds by itself."""
+        if not selector.takes_variants or self.margins.any():
+            return choice
+        objective, _ = pool.candidates.mix(choice.weights)
+        better = self._single_choices(pool, objective - _NOTABLE_LOSS)
+        return next((single for single in better if single.worst <= TOLERANCE), choice)
+
+    def _single_choices(self, pool: _Pool, max_objective: float) -> Iterator[MixtureChoice]:
+        """The best few candidates that are feasible by themselves on the selector's rows, and then the constants."""
+        candidates = pool.candidates
+        is_feasible = candidates.violations.max(1, initial=0) <= TOLERANCE
+        eligible = np.flatnonzero(is_feasible & (candidates.objectives < max_objective))
+        # Equal counts mean equal decisions, as for every snapshot's copy of a constant.
+        distinct = eligible[np.unique(candidates.numerators[eligible], axis=0, return_index=True)[1]]
+        ranked = distinct[np.argsort(candidates.objectives[distinct], kind="stable")]
+        for rank, index in enumerate(ranked.tolist()):
+            if rank < _MAX_SINGLES or candidates.is_constant(index):
+                yield self._assess(pool, candidates.only(index))
 
     def _select_with_margins(self, selector: CandidateSelector, candidates: RateCandidates) -> tuple[Array, Array]:
         """The weights under as much of the margins as the candidates can bear, and those margins."""

@@ -41,6 +41,8 @@ _EXAMPLE_ROWS = 16
 _HALF_PRECISION = ("float16", "bfloat16")
 _HELD_OUT = "held_out"
 """A batch of validation rows has a column of this name."""
+WARM_UP = "warm_up"
+"""A schedule of this name is 1 in the steps that descend the plain classification loss, and 0 in the others."""
 
 
 class BoundProblem(Problem):
@@ -101,6 +103,7 @@ class BoundProblem(Problem):
         self._statistics = StatisticsMap(program, scratch_like)
         self._violations = ViolationMap(program, self._statistics.at_random, margins, scratch_like, self._state)
         self.data = place_columns(self._columns(program))
+        self._error_costs = ops.asarray(_error_costs(program) * self.units(self.data)[0], scratch_like)
 
         # The rows that the multipliers follow and that snapshots are judged on.
         self._judged_program = program
@@ -116,6 +119,16 @@ class BoundProblem(Problem):
     def buffers(self) -> list[Tensor]:  # type: ignore[override]
         """The model's buffers, and then the running state of ratios and maxima."""
         return [*self.network.buffers, *self._state.variables]
+
+    @property
+    def needs_warm_up(self) -> bool:
+        """Whether multipliers or a ratio's slope could drive an untrained model to a constant, and labels can teach it.
+
+        Otherwise the game's loss is itself a cross-entropy with class weights, or a smooth loss of the user's.
+        """
+        has_smooth_loss = any(criterion.kind not in AUCS for criterion in self.program.criteria)
+        has_unbounded_costs = len(self.inequalities) > 0 or self.program.varies.any()
+        return bool(has_unbounded_costs and not has_smooth_loss and (self.program.tally.labels >= 0).any())
 
     def step_components(self) -> Sequence[object]:
         """The model, the surrogate and any loss functions of the user's: all that `evaluate` runs of others' code."""
@@ -147,6 +160,11 @@ class BoundProblem(Problem):
             statistics(_scale(counts, batch_scale)), is_exact=batch_scale == 1, updates=updates
         )
 
+        warm_up = ops.asarray(batch[WARM_UP], violations) if WARM_UP in batch else None
+        if warm_up is not None:
+            # The model ignores the multipliers for now, so they must not build up.
+            violations = violations - warm_up * violations
+
         penalty = self.network.penalty() if training else None
         objective_losses = []
         for criterion, factor in self._criterion_factors.items():
@@ -158,6 +176,8 @@ class BoundProblem(Problem):
 
         def loss(multipliers: Tensor) -> Tensor:
             cell_costs = statistics.vjp(violations_vjp(ops.asarray(multipliers, fixed_scores)))
+            if warm_up is not None:
+                cell_costs = cell_costs + warm_up * (self._error_costs - cell_costs)
             cell_costs = _scale(centre_costs(cell_costs), batch_scale)
             row_costs = _scale(ops.take(cell_costs, cells), weights)
             total = self._cost_sensitive_loss(scores, fixed_scores, row_costs)
@@ -251,6 +271,14 @@ def _scale(values: Tensor, factor: Tensor) -> Tensor:
     if factor is None or (isinstance(factor, float) and factor == 1):
         return values
     return values * factor
+
+
+def _error_costs(program: Program) -> Array:
+    """The costs of each cell's decisions in the error rate. Under the logistic surrogate, they give cross-entropy."""
+    labels = program.tally.labels
+    is_wrong = (labels[:, None] != np.arange(len(program.tally.classes))) & (labels[:, None] >= 0)
+    costs = is_wrong / program.tally.totals.sum()
+    return np.asarray(costs[:, 1] - costs[:, 0] if costs.shape[1] == 2 else costs)
 
 
 def _require_trainable(network: Network) -> None:

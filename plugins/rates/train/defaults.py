@@ -21,10 +21,17 @@ _ROWS_OF_SMALLEST_GROUP = 8
 _MAX_WORK = 2**24
 """A bound on rows times parameters in one step."""
 
-_EPOCHS = 5
-_MIN_STEPS = 1000
-"""The multipliers' default learning rates are set to reach their level in this many."""
-_MAX_STEPS = 20_000
+_EPOCHS = 2.5
+_MIN_STEPS = 500
+_MAX_STEPS = 10_000
+_COLD_START_LENGTH = 2
+"""A game that has no warm-up to start from gets this many times the steps."""
+
+_MULTIPLIER_STEPS = 1000
+"""The solvers' default learning rates are set for the multipliers to reach their level in this many steps."""
+_MAX_SPEED_UP = 10
+_WARM_START_PACE = 2.0
+"""After a warm-up, the multipliers have only a part of a short round."""
 
 _MAX_LEARNING_RATE = 0.05
 _STEP_LENGTH = 0.6
@@ -35,14 +42,11 @@ _MAX_SNAPSHOTS = 25
 _EPOCHS_PER_SNAPSHOT = 3
 """Each snapshot is counted on all rows, which should cost less than the training."""
 
-_LINEAR_HASTE = 2.0
-_MAX_HASTY_TERMS = 16
 
-
-def training_settings(problem: BoundProblem, options: FitOptions, haste: float) -> Training:
+def training_settings(problem: BoundProblem, options: FitOptions, length: int = 1) -> Training:
     """The user's settings, and a default for each that they left as None.
 
-    `haste` is how many times fewer and longer the default steps are.
+    `length` multiplies the default number of steps, which is that of a first round.
     """
     parameters = _parameter_count(problem.variables)
     rows = len(problem.program.rows)
@@ -51,30 +55,22 @@ def training_settings(problem: BoundProblem, options: FitOptions, haste: float) 
     training = attrs.evolve(options.training, batch_size=batch_size, validation=problem.validation)
     steps = options.steps
     if steps is None:
-        steps = int(np.clip(_EPOCHS * rows // batch_size, _MIN_STEPS, _MAX_STEPS) / haste)
+        length *= 1 if problem.needs_warm_up else _COLD_START_LENGTH
+        steps = length * int(np.clip(_EPOCHS * rows // batch_size, _MIN_STEPS, _MAX_STEPS))
     training = attrs.evolve(training, steps=steps)
     snapshots = options.snapshots
     if snapshots is None:
         snapshots = _snapshot_count(problem.program, epochs=steps * batch_size / rows)
-    learning_rate = haste * min(_MAX_LEARNING_RATE, _STEP_LENGTH / math.sqrt(parameters))
+    learning_rate = min(_MAX_LEARNING_RATE, _STEP_LENGTH / math.sqrt(parameters))
     optimizer = Optimizer("adam", learning_rate, Cosine(warmup=0.02, end=0.01))
     return attrs.evolve(training, optimizer=optimizer.overridden_by(options.optimizer), snapshots=snapshots)
 
 
-def haste_for(variables: Sequence[Tensor], program: Program, options: FitOptions) -> float:
-    """A linear model has no units to lose, so it bears fewer and longer steps. Many multipliers need their time."""
-    tuning = options.steps, options.optimizer, options.multiplier_optimizer
-    if not isinstance(options.solver, str) or any(each is not None for each in tuning):
-        return 1.0
-    is_linear = _parameter_count(variables) <= math.prod(program.rows.x.shape[1:]) + 1
-    return _LINEAR_HASTE if is_linear and len(program.offsets) <= _MAX_HASTY_TERMS else 1.0
-
-
-def multiplier_pace(steps: int | None) -> float:
+def multiplier_pace(problem: BoundProblem, steps: int | None) -> float:
     """How much faster the multipliers must move to reach their level within a short fit."""
     if not isinstance(steps, int):
-        return 1.0
-    return math.sqrt(_MIN_STEPS / np.clip(steps, _MIN_STEPS / 10, _MIN_STEPS))
+        return _WARM_START_PACE if problem.needs_warm_up else 1.0
+    return math.sqrt(_MULTIPLIER_STEPS / np.clip(steps, _MULTIPLIER_STEPS / _MAX_SPEED_UP, _MULTIPLIER_STEPS))
 
 
 def _parameter_count(variables: Sequence[Tensor]) -> int:

@@ -1,5 +1,6 @@
 """The strategy for a differentiable model: train it against the multipliers, and keep snapshots as candidates."""
 
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -8,15 +9,16 @@ import attrs
 from karush.core import registry
 from karush.core.arrays import Array
 from karush.core.errors import InputError
-from karush.core.solver import Solver
+from karush.core.solver import Training
 from karush.core.surrogate import Surrogate
 from karush.plugins.rates.classifier import Classifier
 from karush.plugins.rates.select.selection import Selection
 from karush.plugins.rates.splits import FitData, Splits
 from karush.plugins.rates.strategy import FitOptions, Strategy
 from karush.plugins.rates.train.bound_problem import BoundProblem
-from karush.plugins.rates.train.defaults import haste_for, multiplier_pace, training_settings
+from karush.plugins.rates.train.defaults import multiplier_pace, training_settings
 from karush.plugins.rates.train.network_scorer import NetworkScorer
+from karush.plugins.rates.train.rounds import train_in_rounds
 from karush.toolkit.training import assign_values
 
 _PILOT_STEPS = 300
@@ -30,19 +32,15 @@ class NetworkTraining(Strategy):
     splits: Splits
     options: FitOptions
     scorer: NetworkScorer
-    solver: Solver
     surrogate: Surrogate
-    haste: float
     needs_framework = True
 
     @classmethod
     def start(cls, model: object, data: FitData, options: FitOptions) -> Self:
         splits = data.split(data.read_features)
         scorer = NetworkScorer.of(model, splits.training.rows, data.classes, data.given.x, options.backend, data.seed)
-        haste = haste_for(scorer.network.variables, splits.training, options)
-        solver = options.make_solver(multiplier_pace(options.steps) * haste)
         surrogate = registry.resolve("surrogate", options.surrogate, Surrogate)
-        return cls(splits, options, scorer, solver, surrogate, haste)
+        return cls(splits, options, scorer, surrogate)
 
     def find_candidates(self, margins: Array) -> Selection:
         problem = BoundProblem(
@@ -53,14 +51,15 @@ class NetworkTraining(Strategy):
             margins,
             gradient_only=True,
         )
-        training = training_settings(problem, self.options, self.haste)
-        if training.callback:
-            training = attrs.evolve(training, callback=[*training.callback, self._require_same_variables])
-        run = self.solver.solve(problem, training)
+        solver = self.options.make_solver(multiplier_pace(problem, self.options.steps))
+        if self.options.steps is None:
+            run = train_in_rounds(problem, solver, partial(self._settings, problem))
+        else:
+            run = solver.solve(problem, self._settings(problem, 1))
         # A snapshot ends with the problem's own running state, which is no part of a classifier.
         run = attrs.evolve(run, snapshots=[snapshot[: self.scorer.size] for snapshot in run.snapshots])
         scorer = attrs.evolve(self.scorer, bias=problem.bias)
-        return Selection(scorer, self.splits, run, margins, training.seed)
+        return Selection(scorer, self.splits, run, margins, self.options.training.seed)
 
     def pilot(self) -> Self:
         training = self.options.training
@@ -75,6 +74,12 @@ class NetworkTraining(Strategy):
 
     def finish(self, classifier: Classifier) -> None:
         assign_values(self.scorer.network, classifier.heaviest[: self.scorer.size])
+
+    def _settings(self, problem: BoundProblem, length: int) -> Training:
+        training = training_settings(problem, self.options, length)
+        if not training.callback:
+            return training
+        return attrs.evolve(training, callback=[*training.callback, self._require_same_variables])
 
     def _require_same_variables(self, _: object) -> None:
         network = self.scorer.network
