@@ -73,17 +73,17 @@ class Confusion:
     @property
     def fn(self) -> Array:
         """False negatives."""
-        return self.positive * (1 - self.predicted_positive)
+        return np.asarray(self.positive - self.tp)
 
     @property
     def fp(self) -> Array:
         """False positives."""
-        return (1 - self.positive) * self.predicted_positive
+        return np.asarray(self.predicted_positive - self.tp)
 
     @property
     def tn(self) -> Array:
         """True negatives."""
-        return (1 - self.positive) * (1 - self.predicted_positive)
+        return np.asarray(1 - self.positive - self.fp)
 
 
 @attrs.frozen(eq=False)

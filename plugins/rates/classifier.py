@@ -14,9 +14,11 @@ from karush.core.errors import InfeasibleError, InputError, check_choice
 from karush.core.selector import TOLERANCE, Candidates, CandidateSelector
 from karush.core.solver import History, Snapshot
 from karush.core.storage import Record, Saveable
-from karush.plugins.rates.compile.program import Program
-from karush.plugins.rates.compile.rows import Dataset, Reader, Rows, by_name, label_array, require_columns
-from karush.plugins.rates.evaluate.certificate import Certificate, Sketch, certify, check_confidence
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
+from karush.plugins.rates.compile.rows import CodedRows, Reader, by_name, label_array
+from karush.plugins.rates.evaluate.certificate import Certificate, certify, check_confidence
+from karush.plugins.rates.evaluate.evidence import Evidence
+from karush.plugins.rates.evaluate.overlap import Sketch
 from karush.plugins.rates.evaluate.verdict import Verdict, judge
 from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
 from karush.plugins.rates.postprocess.self_fitted_scorer import SelfFittedScorer
@@ -25,7 +27,8 @@ from karush.plugins.rates.scorer import Scorer
 from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
 from karush.plugins.rates.splits import Provenance
 from karush.plugins.rates.train.network_scorer import NetworkScorer
-from karush.toolkit.data import is_stream, true_positions
+from karush.toolkit.data import Dataset, is_stream, true_positions
+from karush.toolkit.training import gather_dataset
 
 _MAX_LISTED = 10
 """How many broken constraints an error names."""
@@ -80,7 +83,7 @@ class Classifier(Saveable):
     @property
     def columns(self) -> tuple[str, ...]:
         """The group columns that `predict` needs. Only per-group thresholds need any."""
-        return self._mixture.scorer.columns
+        return self.problem.source_columns(self._mixture.scorer.columns)
 
     @property
     def heaviest(self) -> Snapshot:
@@ -151,6 +154,7 @@ class Classifier(Saveable):
         *,
         groups: Any = None,
         weights: Any = None,
+        counts: Any = None,
         key: Any = None,
         datasets: Mapping[str, Dataset] | None = None,
     ) -> Verdict:
@@ -159,7 +163,7 @@ class Classifier(Saveable):
         Returns:
             The verdict. A group of the fit that these rows lack is listed as `unchecked`.
         """
-        program = self._program(Dataset(x, y, groups, weights, key), datasets)
+        program = self._program(Dataset(x, y, groups, weights, key, counts=counts), datasets)
         return self._verdict(program, self._mixture.tables(program))
 
     def examine(self, data: Dataset) -> tuple[Verdict, Array, Callable[[float], Certificate]]:
@@ -181,6 +185,7 @@ class Classifier(Saveable):
         *,
         groups: Any = None,
         weights: Any = None,
+        counts: Any = None,
         key: Any = None,
         datasets: Mapping[str, Dataset] | None = None,
         confidence: float = 0.95,
@@ -191,16 +196,16 @@ class Classifier(Saveable):
         and the other arguments are as in `rates.fit`.
         """
         check_confidence(confidence)
-        rows = self._rows(Dataset(x, y, groups, weights, key), datasets)
+        rows = self._rows(Dataset(x, y, groups, weights, key, counts=counts), datasets)
         self._require_new(rows)
         return self.certify_rows(rows, confidence)
 
-    def certify_rows(self, rows: Rows, confidence: float, decisions: Array | None = None) -> Certificate:
+    def certify_rows(self, rows: CodedRows, confidence: float, decisions: Array | None = None) -> Certificate:
         """`certify`, for rows that are already read and known to be new."""
-        program = self.problem.program(rows, self.classes, self._provenance.groups)
+        program = self.problem.compile(rows, self.classes, self._provenance.groups)
         if decisions is None:
             decisions = self._mixture.decide(rows)
-        return certify(program, program.tally.table(decisions), confidence)
+        return certify(Evidence.from_decisions(program, decisions), confidence)
 
     def reselect(self, selector: str | CandidateSelector, *, on_infeasible: str = "keep") -> "Classifier":
         """The classifier that another selector makes of the same snapshots. Look at its `verdict`."""
@@ -274,12 +279,12 @@ class Classifier(Saveable):
         parts = [title, self.verdict, self.certificate]
         return "\n".join(str(part) for part in parts if part)
 
-    def _program(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> Program:
-        program = self.problem.program(self._rows(data, datasets), self.classes)
+    def _program(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> CompiledProblem:
+        program = self.problem.compile(self._rows(data, datasets), self.classes)
         program.require_rows("rows given")
         return program
 
-    def _verdict(self, program: Program, tables: Array) -> Verdict:
+    def _verdict(self, program: CompiledProblem, tables: Array) -> Verdict:
         absent: set[str] = set()
         for expression, found in program.groups.items():
             fitted = {tuple(group) for group in self._provenance.groups.get(expression, ())}
@@ -287,7 +292,7 @@ class Classifier(Saveable):
         verdict = verdict_on(self.problem, self._mixture, program, tables)
         return attrs.evolve(verdict, unchecked=tuple(sorted(absent)))
 
-    def _require_new(self, rows: Rows) -> None:
+    def _require_new(self, rows: CodedRows) -> None:
         for code, name in enumerate(rows.sources.values):
             place = "these rows" if name is None else f"the rows of the data set {name!r}"
             self._provenance.sketch.require_new(rows.hashes[true_positions(rows.sources.codes == code)], place)
@@ -323,20 +328,18 @@ class Classifier(Saveable):
     def _reader(self) -> Reader:
         return by_name(self._mixture.scorer.read, self._provenance.features)
 
-    def _features(self, data: Dataset) -> Rows:
-        data = data.pooled()
-        require_columns(self.columns, data)
-        return self._reader(data, self.columns)
+    def _features(self, data: Dataset) -> CodedRows:
+        return self._reader(gather_dataset(data), self._mixture.scorer.columns)
 
-    def _rows(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> Rows:
-        data = data.pooled()
+    def _rows(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> CodedRows:
+        data = gather_dataset(data)
         # A mask or a baseline that was given as an array describes the training rows, and no others.
-        is_training = bool(self.problem.attached) and self._features(data).digest == self._provenance.digest
-        return self.problem.read(self._reader, data, datasets, self.columns, is_training)
+        is_training = bool(self.problem.attached) and self._features(data).data.digest() == self._provenance.digest
+        return self.problem.read(self._reader, data, datasets, self._mixture.scorer.columns, is_training)
 
 
 def verdict_on(
-    problem: RateProblem, mixture: StochasticClassifier, program: Program, tables: Array | None = None
+    problem: RateProblem, mixture: StochasticClassifier, program: CompiledProblem, tables: Array | None = None
 ) -> Verdict:
     """The verdict on the rows of `program`. `tables` are the mixture's, if they are counted already."""
     if tables is None:

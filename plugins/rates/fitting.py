@@ -18,7 +18,7 @@ from karush.core.selector import CandidateSelector
 from karush.core.solver import Callback, Solver, Training
 from karush.core.surrogate import Surrogate
 from karush.plugins.rates.classifier import Classifier
-from karush.plugins.rates.compile.rows import Dataset, Rows, find_classes
+from karush.plugins.rates.compile.rows import CodedRows, find_classes
 from karush.plugins.rates.evaluate.certificate import slack_needed
 from karush.plugins.rates.postprocess.self_fitting import SelfFitting
 from karush.plugins.rates.postprocess.strategy import Thresholding
@@ -27,7 +27,8 @@ from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.splits import FitData
 from karush.plugins.rates.strategy import FitOptions, Strategy
 from karush.plugins.rates.train.strategy import NetworkTraining
-from karush.toolkit.training import distributed_fit
+from karush.toolkit.data import Dataset
+from karush.toolkit.training import distributed_fit, gather_dataset
 
 _MARGIN_FACTOR = 1.75
 """A margin covers the certificate's half-width, and most of the gap between the fit's rows and the held-out ones."""
@@ -41,6 +42,7 @@ def fit(
     *,
     groups: Any = None,
     weights: Any = None,
+    counts: Any = None,
     positive: Any = None,
     key: Any = None,
     datasets: Mapping[str, Dataset] | None = None,
@@ -71,7 +73,8 @@ def fit(
         x: The features, (n, ...): an array, which may be memory-mapped, or a stream of batches such as (x, y, groups).
         y: The labels, (n,).
         groups: The columns that the problem names, as a dict or a data frame. They are not features.
-        weights: Frequency weights, (n,). A weight of 2 is the row twice.
+        weights: How much each row matters, (n,), as survey weights do. They are never evidence for a certificate.
+        counts: How many independent rows each line stands for, (n,). A count of 2 is two rows.
         positive: The positive label, unless the labels are 0 and 1, -1 and 1, or booleans.
         key: A value for each row that lets identical rows get different decisions.
         datasets: The data sets that rates are `on`, by name.
@@ -125,7 +128,7 @@ def fit(
     )
     strategy_type = _choose_strategy(model, options)
     with distributed_fit(model, x, backend, trains=strategy_type.needs_framework):
-        given = Dataset(x, y, groups, weights, key).pooled()
+        given = gather_dataset(Dataset(x, y, groups, weights, key, counts=counts))
         data = FitData(
             problem=problem,
             given=given,
@@ -167,7 +170,7 @@ def _certificate_margins(strategy: Strategy, confidence: float | None) -> Array:
     return _MARGIN_FACTOR * slack_needed(program, expected_table, confidence, relative_size)
 
 
-def _add_certificate(classifier: Classifier, rows: Rows, confidence: float) -> Classifier:
+def _add_certificate(classifier: Classifier, rows: CodedRows, confidence: float) -> Classifier:
     certificate = classifier.certify_rows(rows, confidence)
     if not certificate.certified and classifier.verdict.feasible:
         warnings.warn(f"The classifier meets its constraints on these rows, but:\n{certificate}", stacklevel=3)

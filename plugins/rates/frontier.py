@@ -14,12 +14,11 @@ from karush.core.errors import InputError, check_options
 from karush.core.module import Module
 from karush.core.storage import FilePath, replacing
 from karush.plugins.rates.classifier import Classifier
-from karush.plugins.rates.compile.rows import Dataset, read_features
-from karush.plugins.rates.evaluate.text_table import table
+from karush.plugins.rates.evaluate.text_table import format_table
 from karush.plugins.rates.fitting import fit
 from karush.plugins.rates.problem import RateProblem
-from karush.toolkit.data import is_stream, read_stream
-from karush.toolkit.training import assign_values, current_values
+from karush.toolkit.data import Dataset, is_stream, read_stream
+from karush.toolkit.training import assign_values, current_values, gather_dataset
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -71,7 +70,7 @@ class Frontier:
         cells = [
             (f"{bound:g}", f"{value:.4f}", "feasible" if holds else "not feasible") for bound, value, holds in rows
         ]
-        return "\n".join(table(("bound", "objective", ""), cells))
+        return "\n".join(format_table(("bound", "objective", ""), cells))
 
 
 def frontier(
@@ -116,8 +115,8 @@ def frontier(
     # Every fit needs the rows of a stream, which can be read only once.
     options |= read_stream(x=x, y=y, **{name: options.get(name) for name in ("groups", "weights", "key")})
     if is_stream(options.get("validation")):
-        options["validation"] = Dataset(options["validation"]).pooled()
-    options["datasets"] = {name: each.pooled() for name, each in (options.get("datasets") or {}).items()}
+        options["validation"] = gather_dataset(Dataset(options["validation"]))
+    options["datasets"] = {name: gather_dataset(each) for name, each in (options.get("datasets") or {}).items()}
     classifiers = []
     for bound in values.tolist():
         with _borrow(model, options["x"], options.get("seed", 0)) as start:
@@ -132,7 +131,7 @@ def _borrow(model: Any, x: Any, seed: int) -> Iterator[Any]:
     if isinstance(model, Module):
         yield copy.deepcopy(model)
     elif backend is not None:
-        network = backend.network(model, read_features(x)[:1], seed)
+        network = backend.network(model, Dataset(x).check().x[:1], seed)
         before = current_values(network)
         try:
             yield model

@@ -1,90 +1,91 @@
 """What to minimise and what must hold, before there is a model or any data."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import attrs
-import numpy as np
 
-from karush.core import registry
 from karush.core.arrays import Array
 from karush.core.backend import Backend
 from karush.core.errors import InputError, unknown
 from karush.core.storage import Record
-from karush.plugins.rates.compile.columns import Column
-from karush.plugins.rates.compile.convex_form import interval
+from karush.core.surrogate import Surrogate
+from karush.plugins.rates.compile.arithmetic import possible_range
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.compile.grouping import KnownGroups
-from karush.plugins.rates.compile.program import Program, leaves_of
-from karush.plugins.rates.compile.rows import (
-    Dataset,
-    Reader,
-    Rows,
-    find_classes,
-    named_columns,
-    read_rows,
-    require_columns,
-    stack,
-)
+from karush.plugins.rates.compile.rows import CodedRows, Reader, find_classes, read_rows
 from karush.plugins.rates.language.expressions import (
     Comparison,
     Constraint,
-    Criterion,
     Expression,
     Extreme,
     Quotient,
-    Rate,
+    RateTerm,
     as_number,
+    criteria_of,
+    rates_of,
+    terms_of,
 )
-from karush.plugins.rates.language.parser import parse
-from karush.plugins.rates.language.vocabulary import loss
-from karush.plugins.rates.scorers import NetworkScorer
-from karush.plugins.rates.train.bound_problem import BoundProblem
-from karush.plugins.rates.train.surrogates import Surrogate
-from karush.toolkit.data.lazy import is_lazy
+from karush.plugins.rates.language.parser import FUNCTIONS, parse
+from karush.plugins.rates.language.score_terms import loss
+from karush.plugins.rates.train.bound_problem import BoundProblem, bind_model
+from karush.toolkit.data import Dataset, named_columns
+from karush.toolkit.training import gather_dataset
+
+_LARGEST_PLAUSIBLE = {"<=": 1, ">=": 2}
+"""A larger bound on a share must be a percentage. A floor a little above 1, as in a sweep, is merely infeasible."""
 
 
-def _objective(given: Any) -> Expression | None:
-    if getattr(given, "__module__", None) == loss.__module__:
-        raise InputError(f"Write {given.__name__}() with its brackets.")
-    found = parse(given) if isinstance(given, str) else loss(given) if callable(given) else given
-    if found is None:
+def _read_objective(given: Any) -> Expression | None:
+    if given is None:
         return None
-    if not isinstance(found, Expression) or not leaves_of(found):
+    if any(given is function for function in FUNCTIONS.values()):
+        raise InputError(f"Write {given.__name__}() with its brackets.")
+    found = given
+    if isinstance(given, str):
+        found = parse(given)
+    elif callable(given):
+        found = loss(given)
+    if not isinstance(found, Expression) or not terms_of(found):
         raise InputError(f"The objective must be an expression such as rates.error(), but got {given!r}.")
     for node in found.walk():
-        if isinstance(node, Extreme | Quotient) and (inside := _criteria(node)):
-            raise InputError(f"{inside[0]} can only be added to the objective, but it is inside {node}.")
+        if isinstance(node, Extreme | Quotient) and criteria_of(node):
+            raise InputError(f"{criteria_of(node)[0]} can only be added to the objective, but it is inside {node}.")
     return found
 
 
-def _constraints(given: Any) -> dict[str, Constraint]:
+def _read_constraints(given: Any) -> dict[str, Constraint]:
+    if given is None:
+        return {}
     if isinstance(given, Mapping):
-        return {str(name): _constraint(each) for name, each in given.items()}
-    listed = () if given is None else given if isinstance(given, list | tuple) else [given]
-    return {each.text: each for each in map(_constraint, listed)}
+        return {str(name): _read_constraint(each) for name, each in given.items()}
+    listed = given if isinstance(given, list | tuple) else [given]
+    return {each.text: each for each in map(_read_constraint, listed)}
 
 
-def _constraint(given: Any) -> Constraint:
+def _read_constraint(given: object) -> Constraint:
     found = parse(given) if isinstance(given, str) else given
     if not isinstance(found, Constraint):
         hint = " For an equality, use between(rate, low, high)." if isinstance(found, bool) else ""
         raise InputError(f"A constraint compares a rate with <= or >=, but got {given!r}.{hint}")
-    if inside := _criteria(*_sides(found)):
-        raise InputError(f"{inside[0]} can only be an objective, but it is in the constraint {found}.")
-    if not leaves_of(*_sides(found)):
+    criteria = criteria_of(*_sides(found))
+    if criteria:
+        raise InputError(f"{criteria[0]} can only be an objective, but it is in the constraint {found}.")
+    if not rates_of(*_sides(found)):
         raise InputError(f"The constraint {found} has no rate in it.")
     for _, comparison in found.parts:
-        _refuse_percentage(found, comparison)
+        _check_range(found, comparison)
     return found
 
 
-def _refuse_percentage(constraint: Constraint, comparison: Comparison) -> None:
-    """A floor a little above 1, as at the end of a sweep, is left to come out as infeasible."""
-    share, bound = comparison.left, as_number(comparison.right) or 0
-    if bound <= (1 if comparison.sense == "<=" else 2) or any(isinstance(node, Quotient) for node in share.walk()):
-        return
-    if interval(share, dict.fromkeys(leaves_of(share), (np.zeros(()), np.ones(()))))[1] <= 1:
+def _check_range(constraint: Constraint, comparison: Comparison) -> None:
+    """Refuse a divisor that may be negative, and a percentage in place of a share."""
+    left = comparison.left
+    if isinstance(left, Quotient) and possible_range(left.divisor)[0] < 0:
+        raise InputError(f"The denominator of {left} could be negative.")
+    bound = as_number(comparison.right) or 0
+    if bound > _LARGEST_PLAUSIBLE[comparison.sense] and possible_range(left)[1] <= 1:
         raise InputError(f"In {constraint}, the left side is never above 1. For {bound:g}%, write {bound / 100:g}.")
 
 
@@ -92,20 +93,29 @@ def _sides(constraint: Constraint) -> list[Expression]:
     return [side for _, comparison in constraint.parts for side in (comparison.left, comparison.right)]
 
 
-def _criteria(*trees: Expression) -> list[Expression]:
-    return [leaf for leaf in leaves_of(*trees) if isinstance(leaf, Criterion)]
+def _distinct(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))
 
 
 @attrs.frozen
 class RateProblem:
-    """An objective to `minimize` or to `maximize`, `subject_to` a list or a named dict of constraints.
+    """An objective to `minimize` or to `maximize`, `subject_to` some constraints.
 
-    Any of them may be text, as `rates.parse` reads it. A function as the objective means `rates.loss(function)`.
+    Args:
+        minimize: An expression, or text that `rates.parse` reads. A function means `rates.loss(function)`.
+        subject_to: Constraints or their text, as a list or as a dict by name.
+        maximize: In place of `minimize`.
+
+    Example:
+        >>> from karush import rates
+        >>> problem = rates.RateProblem("cost(fp=1, fn='balance')", ["recall(by='sex') >= 0.8"])
+        >>> problem.goal, problem.columns
+        ("minimize cost(fp=1, fn='balance')", ('balance', 'sex'))
     """
 
-    minimize: Expression | None = attrs.field(default=None, converter=_objective)
-    subject_to: Mapping[str, Constraint] = attrs.field(default=None, converter=_constraints)
-    maximize: Expression | None = attrs.field(default=None, converter=_objective, kw_only=True)
+    minimize: Expression | None = attrs.field(default=None, converter=_read_objective)
+    subject_to: Mapping[str, Constraint] = attrs.field(default=None, converter=_read_constraints)
+    maximize: Expression | None = attrs.field(default=None, converter=_read_objective, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if (self.minimize is None) == (self.maximize is None):
@@ -114,32 +124,56 @@ class RateProblem:
     @property
     def objective(self) -> Expression:
         """What is minimised."""
-        return -self.maximize if self.maximize is not None else self.minimize or Expression()
+        if self.maximize is not None:
+            return -self.maximize
+        assert self.minimize is not None
+        return self.minimize
 
     @property
     def goal(self) -> str:
+        """The objective as text, such as "minimize error()"."""
         return f"minimize {self.minimize}" if self.maximize is None else f"maximize {self.maximize}"
 
     @property
-    def rates(self) -> list[Rate]:
+    def rates(self) -> list[RateTerm]:
+        """The distinct rates in the objective and the constraints."""
         sides = [side for constraint in self.subject_to.values() for side in _sides(constraint)]
-        return [leaf for leaf in leaves_of(self.objective, *sides) if isinstance(leaf, Rate)]
+        return rates_of(self.objective, *sides)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The group columns that it names, baselines included."""
-        return tuple(dict.fromkeys(column for rate in self.rates for column in rate.columns))
+        """All of the columns that it needs in `groups=`."""
+        return _distinct(column for rate in self.rates for column in rate.columns)
+
+    @property
+    def group_columns(self) -> tuple[str, ...]:
+        """The columns whose values are matched exactly: those in `by` and `where`, and baselines."""
+        return _distinct(column for rate in self.rates for column in rate.group_columns)
+
+    @property
+    def numeric_columns(self) -> tuple[str, ...]:
+        """The columns that are read as numbers: costs, weights, and those in comparisons."""
+        return _distinct(column for rate in self.rates for column in rate.numeric_columns)
 
     @property
     def sliced_by(self) -> tuple[str, ...]:
-        """The named columns in its `by` and `where` options."""
-        names = (name for rate in self.rates for name in (*rate.by, *dict(rate.where)) if name not in rate.attached)
-        return tuple(dict.fromkeys(names))
+        """The named columns in its `by` and `where` options, with a comparison such as "age >= 62" as one more."""
+        return _distinct(
+            name
+            for rate in self.rates
+            for name in (*rate.by, *dict(rate.where), *map(str, rate.conditions))
+            if name not in rate.attached
+        )
 
     @property
     def attached(self) -> dict[str, Any]:
         """The masks, baselines and data sets that were given in place of names, under the names that they got."""
         return {name: value for rate in self.rates for name, value in rate.attached.items()}
+
+    def source_columns(self, names: Iterable[str]) -> tuple[str, ...]:
+        """`names`, with each of the problem's comparisons replaced by the column that it reads."""
+        sources = {str(condition): condition.column for rate in self.rates for condition in rate.conditions}
+        return _distinct(sources.get(name, name) for name in names)
 
     def to_record(self) -> Record:
         """Text that `RateProblem(**record)` reads back."""
@@ -153,37 +187,24 @@ class RateProblem:
         datasets: Mapping[str, Dataset] | None,
         columns: Collection[str] = (),
         use_attached: bool = True,
-    ) -> Rows:
+    ) -> CodedRows:
         """The rows of `data`, then those of each data set that a rate is `on`. All of them must have `columns`."""
         attached = self.attached
-        sets: dict[str | None, Dataset] = {None: data}
-        for on in dict.fromkeys(rate.on for rate in self.rates if rate.on is not None):
-            if not isinstance(found := (datasets or {}).get(on, attached.get(on)), Dataset):
-                raise InputError(f"{unknown('data set', on, datasets or ())} Pass datasets={{{on!r}: Dataset(x)}}.")
-            sets[on] = found.pooled()
-        parts = []
-        for name, each in sets.items():
-            needed = [*columns, *(column for rate in self.rates if rate.on == name for column in rate.columns)]
-            own = attached if use_attached or each is attached.get(name or "") else {}
-            if is_lazy(each.x) and own.keys() & set(needed):
-                raise InputError(
-                    "A mask or a baseline that is an array cannot be matched to the rows of a stream or of shards. "
-                    "Put it among the groups, and name it: where='name' or baseline='name'."
-                )
-            each = attrs.evolve(
-                each, groups={**{key: own[key] for key in needed if key in own}, **named_columns(each.groups)}
-            )
-            require_columns(needed, each)
-            rows = reader(each, set(needed))
-            parts.append(attrs.evolve(rows, sources=Column(rows.sources.codes, (name,))).reweighted(rows.weights))
-            if not len(parts[-1]):
-                raise InputError(
-                    f"{'x' if name is None else f'The data set {name!r}'} has no row with a weight above 0."
-                )
-        return stack(parts)
+        names = _distinct(rate.on for rate in self.rates if rate.on is not None)
+        others = {name: (datasets or {}).get(name, attached.get(name)) for name in names}
+        parts = [self._read_one(reader, None, data, columns, attached if use_attached else {})]
+        for name, other in others.items():
+            if not isinstance(other, Dataset):
+                raise InputError(f"{unknown('data set', name, datasets or ())} Pass datasets={{{name!r}: Dataset(x)}}.")
+            arrays = attached if use_attached or other is attached.get(name) else {}
+            parts.append(self._read_one(reader, name, gather_dataset(other), columns, arrays).from_source(name))
+        return CodedRows.concatenate(parts)
 
-    def program(self, rows: Rows, classes: Array, known: KnownGroups | None = None, admit: bool = True) -> Program:
-        return Program(self.objective, self.subject_to, rows, classes, known, admit)
+    def compile(
+        self, rows: CodedRows, classes: Array, known: KnownGroups | None = None, admit: bool = True
+    ) -> CompiledProblem:
+        """Write the problem out for the groups of `rows`, with the `known` ones first, and no others unless `admit`."""
+        return CompiledProblem(self.objective, self.subject_to, rows, classes, known, admit)
 
     def bind(
         self,
@@ -193,6 +214,7 @@ class RateProblem:
         *,
         groups: Any = None,
         weights: Any = None,
+        counts: Any = None,
         positive: Any = None,
         datasets: Mapping[str, Dataset] | None = None,
         surrogate: str | Surrogate = "logistic",
@@ -200,9 +222,36 @@ class RateProblem:
         backend: str | Backend | None = None,
     ) -> BoundProblem:
         """A `Problem` for a solver's `init` and `step`, or for its `solve`. The arguments are as in `rates.fit`."""
-        data = Dataset(x, y, groups, weights).pooled()
+        data = gather_dataset(Dataset(x, y, groups, weights, counts=counts))
         classes = find_classes(data.y, positive)
-        program = self.program(self.read(partial(read_rows, classes), data, datasets), classes)
-        program.require_rows("training rows")
-        scorer = NetworkScorer.of(model, program.rows, classes, data.x, backend, seed)
-        return BoundProblem(scorer.network, program, registry.resolve("surrogate", surrogate, Surrogate))
+        compiled = self.compile(self.read(partial(read_rows, classes), data, datasets), classes)
+        compiled.require_values()
+        compiled.require_rows("training rows")
+        return bind_model(model, compiled, classes, data.x, surrogate, seed, backend)
+
+    def _read_one(
+        self, reader: Reader, name: str | None, data: Dataset, columns: Collection[str], arrays: Mapping[str, Any]
+    ) -> CodedRows:
+        """One data set, with the columns that the rates on it need. `arrays` may stand in for some of those."""
+        rates = [rate for rate in self.rates if rate.on == name]
+        categories = [*columns]
+        for rate in rates:
+            categories += [*rate.group_columns, *map(str, rate.conditions)]
+        stand_ins = {column: arrays[column] for column in categories if column in arrays}
+        if stand_ins and data.is_streamed:
+            raise InputError(
+                "A mask or a baseline that is an array cannot be matched to the rows of a stream or of shards. "
+                "Put it among the groups, and name it: where='name' or baseline='name'."
+            )
+        groups = {**stand_ins, **named_columns(data.groups)}
+        amounts = {}
+        for column in (column for rate in rates for column in rate.amount_columns):
+            if column not in groups:
+                raise InputError(f"{unknown('group column', column, groups)} Pass it as groups={{{column!r}: values}}.")
+            amounts[column] = groups[column]
+        rows = CodedRows(
+            reader(data.replace(groups=groups, amounts=amounts), _distinct(categories)).data.drop_weightless()
+        )
+        if not len(rows):
+            raise InputError(f"{'x' if name is None else f'The data set {name!r}'} has no row with a weight above 0.")
+        return rows

@@ -15,9 +15,9 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.solver import Snapshot
 from karush.core.storage import Record
-from karush.plugins.rates.compile.rows import Dataset, Rows
+from karush.plugins.rates.compile.rows import CodedRows
 from karush.plugins.rates.language.expressions import Criterion
-from karush.toolkit.data import Values
+from karush.toolkit.data import Dataset, Values
 
 
 class Scorer(ABC):
@@ -27,19 +27,19 @@ class Scorer(ABC):
     """The group columns that a decision needs."""
 
     @abstractmethod
-    def read(self, data: Dataset, columns: Collection[str]) -> Rows:
+    def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
         """Checked rows with these group `columns`, in the form that the other methods take."""
 
     @abstractmethod
-    def scores(self, values: Snapshot, rows: Rows) -> Values:
+    def scores(self, values: Snapshot, rows: CodedRows) -> Values:
         """One candidate's scores: (n,) and positive where the decision is, or else (n, classes)."""
 
     @abstractmethod
-    def decide(self, values: Snapshot, rows: Rows, chosen: Array | None = None) -> Array:
+    def decide(self, values: Snapshot, rows: CodedRows, chosen: Array | None = None) -> Array:
         """The class that one candidate gives to each row, or to the `chosen` ones."""
 
     @abstractmethod
-    def criteria(self, values: Snapshot, rows: Rows, criteria: Sequence[Criterion]) -> list[float]:
+    def criteria(self, values: Snapshot, rows: CodedRows, criteria: Sequence[Criterion]) -> list[float]:
         """One candidate's value of each AUC or loss."""
 
     @abstractmethod
@@ -78,7 +78,7 @@ class Scorer(ABC):
         """The inverse of `to_record`. `model` is the stored one, or the one that the user gave in its place."""
 
 
-def require_row_shape(rows: Rows, shape: tuple[int, ...], given: Any) -> None:
+def require_row_shape(rows: CodedRows, shape: tuple[int, ...], given: Any) -> None:
     """`shape` is that of a training row, and `given` is x as the user passed it."""
     if rows.x.shape[1:] != shape:
         raise InputError(f"The classifier takes rows of the shape {shape}, but x has the shape {np.shape(given)}.")

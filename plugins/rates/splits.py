@@ -8,12 +8,14 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.compile.grouping import KnownGroups
-from karush.plugins.rates.compile.program import Program
-from karush.plugins.rates.compile.rows import Dataset, Reader, Rows, by_name, feature_names, read_rows
-from karush.plugins.rates.evaluate.certificate import Sketch, check_confidence, require_counts
+from karush.plugins.rates.compile.rows import CodedRows, Reader, by_name, read_rows
+from karush.plugins.rates.evaluate.certificate import check_confidence
+from karush.plugins.rates.evaluate.overlap import Sketch
 from karush.plugins.rates.problem import RateProblem
-from karush.toolkit.data import is_stream
+from karush.toolkit.data import Dataset, is_stream
+from karush.toolkit.training import gather_dataset
 
 CERTIFYING_SHARE = 0.4
 """The share of the rows that `confidence=` keeps out of the fit."""
@@ -37,18 +39,18 @@ class Splits:
     """The problem, compiled for each part of the rows."""
 
     problem: RateProblem
-    given: Program
+    given: CompiledProblem
     """All rows of x. The verdict counts these."""
-    fitting: Program
+    fitting: CompiledProblem
     """Those that are not set aside for a certificate."""
-    training: Program
+    training: CompiledProblem
     """Those of `fitting` that are not validation rows."""
-    validation: Program | None
-    certifying: Rows | None
+    validation: CompiledProblem | None
+    certifying: CodedRows | None
     provenance: Provenance
 
     @property
-    def binding(self) -> list[Program]:
+    def binding(self) -> list[CompiledProblem]:
         """The rows on which the constraints must hold. The selector follows the last."""
         return [self.fitting] if self.validation is None else [self.fitting, self.validation]
 
@@ -65,20 +67,21 @@ class FitData:
     confidence: float | None
     seed: int
 
-    def read_features(self, data: Dataset, columns: Collection[str]) -> Rows:
+    def read_features(self, data: Dataset, columns: Collection[str]) -> CodedRows:
         """The `Reader` for a model that takes finite numbers."""
         return read_rows(self.classes, data, columns)
 
     def split(self, reader: Reader, columns: Collection[str] = ()) -> Splits:
         """Read the rows with `reader`, and divide them. Every data set must have the group `columns`."""
         problem = self.problem
-        features = feature_names(self.given.x)
+        features = Dataset(self.given.x).check(features="as given").feature_names
         reader = by_name(reader, features)
-        given = problem.program(problem.read(reader, self.given, self.datasets, columns), self.classes)
+        given = problem.compile(problem.read(reader, self.given, self.datasets, columns), self.classes)
+        given.require_values()
         given.require_rows("training rows")
 
-        def compile_for(rows: Rows, description: str) -> Program:
-            program = problem.program(rows, self.classes, given.groups, admit=False)
+        def compile_for(rows: CodedRows, description: str) -> CompiledProblem:
+            program = problem.compile(rows, self.classes, given.groups, admit=False)
             program.require_rows(description)
             return program
 
@@ -87,7 +90,6 @@ class FitData:
         certifying = None
         if self.confidence is not None:
             check_confidence(self.confidence)
-            require_counts(given.rows)
             rest, certifying = given.rows.split(CERTIFYING_SHARE, random)
             fitting = compile_for(rest, "rows that are not set aside for the certificate")
 
@@ -99,12 +101,12 @@ class FitData:
             training = compile_for(rest, "rows left for training")
             validation = compile_for(held_out, "validation rows")
         elif self.validation is not None:
-            data = _validation_dataset(self.validation).pooled()
+            data = gather_dataset(_validation_dataset(self.validation))
             held_out = problem.read(reader, data, self.datasets, columns, use_attached=False)
             validation = compile_for(held_out, "validation rows")
             seen.append(held_out)
 
-        digest = reader(self.given, ()).digest if problem.attached else ""
+        digest = reader(self.given, ()).data.digest() if problem.attached else ""
         return Splits(
             problem=problem,
             given=given,

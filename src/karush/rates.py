@@ -1,11 +1,13 @@
 """Train a classifier under requirements on its rates, and learn whether they hold."""
 
+from karush.core.rate import Confusion, Rate, Ratio
+from karush.core.surrogate import Surrogate
 from karush.plugins.rates.classifier import Classifier
-from karush.plugins.rates.compile.rows import Dataset
 from karush.plugins.rates.evaluate.certificate import Certificate, Finding
 from karush.plugins.rates.evaluate.verdict import Outcome, Requirement, Verdict
 from karush.plugins.rates.fitting import fit
 from karush.plugins.rates.frontier import Frontier, frontier
+from karush.plugins.rates.language.combinators import between, maximum, minimum
 from karush.plugins.rates.language.expressions import Constraint, Expression
 from karush.plugins.rates.language.fairness import (
     demographic_parity,
@@ -15,55 +17,61 @@ from karush.plugins.rates.language.fairness import (
     gap_to_overall,
 )
 from karush.plugins.rates.language.parser import parse
+from karush.plugins.rates.language.score_terms import cross_entropy, loss, model_loss, pr_auc, roc_auc
+from karush.plugins.rates.language.terms import rate
 from karush.plugins.rates.language.vocabulary import (
     accuracy,
-    between,
+    balanced_accuracy,
     churn,
-    cross_entropy,
+    cost,
     error,
+    f1,
     f_score,
     fnr,
     fpr,
-    loss,
     losses,
-    maximum,
-    minimum,
-    model_loss,
+    npv,
     positive_rate,
-    pr_auc,
     precision,
     recall,
-    roc_auc,
+    selection_rate,
+    specificity,
     tnr,
     tpr,
     wins,
 )
 from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.train.bound_problem import BoundProblem
-from karush.plugins.rates.train.surrogates import Surrogate
+from karush.toolkit.data import Dataset
 
 __all__ = [
     "BoundProblem",
     "Certificate",
     "Classifier",
+    "Confusion",
     "Constraint",
     "Dataset",
     "Expression",
     "Finding",
     "Frontier",
     "Outcome",
+    "Rate",
     "RateProblem",
+    "Ratio",
     "Requirement",
     "Surrogate",
     "Verdict",
     "accuracy",
+    "balanced_accuracy",
     "between",
     "churn",
+    "cost",
     "cross_entropy",
     "demographic_parity",
     "equal_opportunity",
     "equalized_odds",
     "error",
+    "f1",
     "f_score",
     "fit",
     "fnr",
@@ -76,12 +84,16 @@ __all__ = [
     "maximum",
     "minimum",
     "model_loss",
+    "npv",
     "parse",
     "positive_rate",
     "pr_auc",
     "precision",
+    "rate",
     "recall",
     "roc_auc",
+    "selection_rate",
+    "specificity",
     "tnr",
     "tpr",
     "wins",

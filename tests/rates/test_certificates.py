@@ -49,9 +49,7 @@ def test_certificates_are_wrong_at_most_five_times_in_a_hundred(truly_holds, cou
     classifier, wrong = fixed_classifier(constraints[:count]), 0
     for seed in range(200):
         x, y, groups = draw(600, seed)
-        findings = classifier.certify(x, y, groups=groups).findings
-        wrong += any(not each.low <= hair <= each.high for each in findings)
-        assert all(each.status == "too few rows" or not each.low <= hair <= each.high for each in findings)
+        wrong += classifier.certify(x, y, groups=groups).status == ("violated" if truly_holds else "certified")
     assert wrong <= 10
 
 
@@ -64,17 +62,18 @@ def test_the_three_answers():
 
 
 def test_the_rows_needed_are_about_enough():
-    classifier, (x, y, _) = fixed_classifier(["recall() >= 0.74"]), draw(200, 1)
+    classifier, (x, y, _) = fixed_classifier(["recall() >= 0.78"]), draw(200, 1)
     needed = classifier.certify(x, y).rows_needed
     growths = (-(-needed // 200), needed * 2 // 3 // 200)
-    assert [classifier.certify(x, y, weights=np.full(200, each)).certified for each in growths] == [True, False]
+    assert [classifier.certify(x, y, counts=np.full(200, each)).certified for each in growths] == [True, False]
 
 
 def test_the_bounds_are_clopper_and_pearsons():
     x, y, _ = draw(300, 2)
     classifier = fixed_classifier(["recall() <= 0"])
     wanted = stats.binomtest(int((x[y] > CUT).sum()), int(y.sum())).proportion_ci(0.95)
-    for line in (classifier.certify(x, y).findings[0], classifier.evaluate(x, y).requirements[0]):
+    one_sided = classifier.certify(x, y, confidence=0.975).findings[0]
+    for line in (one_sided, classifier.evaluate(x, y).requirements[0]):
         assert (line.low, line.high, line.rows) == pytest.approx((wanted.low, wanted.high, y.sum()))
 
 
@@ -85,10 +84,10 @@ def test_a_group_that_is_absent_is_not_certified():
     assert [each.status for each in certificate.findings] == ["certified", "certified", "too few rows"]
 
 
-def test_weights_that_are_not_counts_cannot_make_a_certificate():
+def test_counts_must_be_whole():
     x, y, _ = draw(100, 4)
     with pytest.raises(ks.InputError, match="whole number"):
-        fixed_classifier(["recall() >= 0.5"]).certify(x, y, weights=np.full(100, 1000.5))
+        fixed_classifier(["recall() >= 0.5"]).certify(x, y, counts=np.full(100, 1000.5))
 
 
 @pytest.mark.parametrize("rows", [slice(None), slice(0, 300)])

@@ -9,7 +9,7 @@ from sklearn import metrics
 
 import karush as ks
 from karush import ops, rates
-from karush.plugins.rates.compile.program import ratio
+from karush.plugins.rates.compile.arithmetic import safe_divide
 from karush.plugins.rates.evaluate.verdict import judge
 
 
@@ -152,7 +152,7 @@ def test_missing_and_numeric_group_values_form_groups(backend, column):
 
 def verdict_of(constraints, scores, y, **data):
     program = rates.RateProblem(rates.error(), constraints).bind(identity(), scores, y, **data).program
-    table = program.tally.table(program.rows.x[:, 0] > 0)
+    table = program.cells.table(program.rows.x[:, 0] > 0)
     return judge(program, np.array([table, table]), np.zeros(0), "", 1)
 
 
@@ -169,11 +169,11 @@ def test_the_three_kinds_of_closeness_differ(backend):
     assert verdict_of(constraints, scores, [0, 1] * 10, groups=groups).violations == pytest.approx(wanted)
 
 
-def test_a_weight_of_two_is_the_row_twice(backend):
+def test_a_count_of_two_is_the_row_twice(backend):
     scores, y, _, groups, _ = sample(5)
     weights = np.random.default_rng(0).integers(3, size=len(y))
     copies, constraints = np.repeat(np.arange(len(y)), weights), [rates.recall(by="a") >= 0.5, rates.f_score() >= 0.5]
-    weighted = verdict_of(constraints, scores, y, groups=groups, weights=weights)
+    weighted = verdict_of(constraints, scores, y, groups=groups, counts=weights)
     assert weighted == verdict_of(constraints, scores[copies], y[copies], groups={"a": groups["a"][copies]})
 
 
@@ -187,4 +187,4 @@ def test_a_precision_mixes_as_a_ratio_of_expected_counts(backend):
     chances = ((scores[:, 0] > 1.5) * 1.0 + (scores[:, 0] > -1.5)) / 2
     candidates = bound.candidates(measurements)
     assert -candidates.mix(np.array([0.5, 0.5]))[0] == pytest.approx(chances @ y / chances.sum())
-    assert -candidates.objectives == pytest.approx(ratio(candidates.numerators, candidates.denominators)[:, 0])
+    assert -candidates.objectives == pytest.approx(safe_divide(candidates.numerators, candidates.denominators)[:, 0])

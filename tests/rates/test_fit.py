@@ -253,7 +253,7 @@ def with_nan(array, *place):
         ({"x": X * 1e300}, "score for row"),
         ({"x": np.full((1500, 2), "a")}, "must hold numbers"),
         ({"weights": with_nan(Y, 9)}, "row 9"),
-        ({"weights": -Y}, "at least 0"),
+        ({"weights": -Y}, "not negative"),
         ({"weights": 0 * Y}, "no row with a weight"),
         ({"groups": {"G": IS_B}}, "Did you mean 'G'"),
         ({"groups": IS_B}, "dict of named columns"),
@@ -278,7 +278,7 @@ def with_nan(array, *place):
         ({"validation": 1.5}, "between 0 and 1"),
         ({"validation": (X, Y * ~IS_B, GROUPS), "problem": ["recall(by='g') >= 0.5"]}, "validation rows"),
         ({"confidence": 95}, "such as 0.95"),
-        ({"confidence": 0.95, "weights": Y + 0.5}, "whole number"),
+        ({"confidence": 0.95, "counts": Y + 0.5}, "whole number"),
     ],
     ids=lambda value: value[:25] if isinstance(value, str) else "",
 )

@@ -1,4 +1,8 @@
-"""Writes out a problem for the groups in some data, so that every expression stands for one number."""
+"""Writes out a problem for the groups in some data, so that every leaf of an expression is one ratio of counts.
+
+`recall(by="sex") >= 0.8` becomes one comparison for each sex, a `maximum` gets a term for each group inside it, `abs`
+becomes a `maximum`, and a rate that is a sum of ratios becomes that sum.
+"""
 
 from collections.abc import Iterator, Mapping
 from itertools import product
@@ -7,77 +11,99 @@ from typing import TypeAlias
 import attrs
 
 from karush.core.errors import InputError
-from karush.plugins.rates.compile.counts import Group, Tally
-from karush.plugins.rates.language.expressions import Comparison, Expression, Extreme, Quotient, Rate, Sum, Value
+from karush.plugins.rates.compile.cells import Cells, Group
+from karush.plugins.rates.language.expressions import Comparison, Expression, Extreme, Quotient, RateTerm, Sum, Value
 
 KnownGroups: TypeAlias = Mapping[str, list[Group]]
-"""The groups that each expression had in the training rows."""
+"""The groups that each expression, by its text, had in the training rows."""
 
-_CLASS = ""
-"""The key for the class in a choice. No column has this name."""
-
-Choice: TypeAlias = Mapping[str, Value]
+Assignment: TypeAlias = Mapping[str | None, Value]
+"""A value for each `by` column. With `per_class`, the key None holds the class."""
 
 
 class Grouping:
-    """With `known`, an expression keeps those groups even if they have no rows, and `admit` adds new ones."""
+    """Expands expressions over the groups that `cells` has.
 
-    def __init__(self, tally: Tally, known: KnownGroups | None = None, admit: bool = True) -> None:
-        self._tally, self._known, self._admit = tally, known or {}, admit
-        self._extremes: dict[Extreme, Extreme] = {}
+    Args:
+        cells: The cells of the rows.
+        known: Groups that an expression keeps even if they have no rows here.
+        admit: Whether to add the groups that `known` lacks.
+    """
+
+    def __init__(self, cells: Cells, known: KnownGroups | None = None, admit: bool = True) -> None:
+        self._cells = cells
+        self._known = known or {}
+        self._admit = admit
+        self._expanded_extremes: dict[Extreme, Extreme] = {}
         self.found: dict[str, list[Group]] = {}
 
-    def objective(self, objective: Expression) -> Expression:
-        if next(_grouped(objective), None) is not None:
+    def expand_objective(self, objective: Expression) -> Expression:
+        if any(_grouped_rates(objective)):
             raise InputError(f"The objective {objective} is one number for each group. Put it inside maximum().")
-        return self._fix(objective, {})
+        return self._expand(objective, {})
 
-    def comparisons(self, name: str, tag: str, comparison: Comparison) -> Iterator[tuple[str, Comparison]]:
-        """One named comparison for each group."""
-        for choice in self._choices(comparison.violation):
-            tags = [f"{column or 'label'}={value}" for column, value in choice.items()]
-            tags = [tag, *tags] if tag else tags
-            fixed = Comparison(
-                self._fix(comparison.left, choice), comparison.sense, self._fix(comparison.right, choice)
-            )
-            yield f"{name} [{', '.join(tags)}]" if tags else name, fixed
+    def expand_comparison(self, name: str, tag: str, comparison: Comparison) -> Iterator[tuple[str, Comparison]]:
+        """One comparison for each group, with a name such as "name [tag, sex=F]"."""
+        for assignment in self._assignments(comparison.violation):
+            tags = [f"{'label' if column is None else column}={value}" for column, value in assignment.items()]
+            if tag:
+                tags.insert(0, tag)
+            left = self._expand(comparison.left, assignment)
+            right = self._expand(comparison.right, assignment)
+            yield f"{name} [{', '.join(tags)}]" if tags else name, Comparison(left, comparison.sense, right)
 
-    def _choices(self, tree: Expression) -> list[Choice]:
-        rates = list(_grouped(tree))
+    def _assignments(self, tree: Expression) -> list[Assignment]:
+        rates = list(_grouped_rates(tree))
         columns = list(dict.fromkeys(column for rate in rates for column in rate.by))
-        groups = list(self._known.get(repr(tree), [])) if columns else [()]
-        if columns and (self._admit or not groups):
-            groups += [group for rate in rates if rate.by for group in self._tally.groups(rate, columns)]
-            if not groups:
-                raise InputError(f"{tree} has no rows.")
-        self.found[repr(tree)] = groups = list(dict.fromkeys(groups))
-        labels = [{_CLASS: label} for label in self._tally.classes] if any(rate.per_class for rate in rates) else [{}]
-        return [dict(zip(columns, group, strict=True)) | label for group, label in product(groups, labels)]
+        groups: list[Group] = self._groups(tree, rates, columns) if columns else [()]
+        self.found[repr(tree)] = groups
+        by_group: list[Assignment] = [dict(zip(columns, group, strict=True)) for group in groups]
+        if not any(rate.per_class for rate in rates):
+            return by_group
+        return [{**assignment, None: label} for assignment, label in product(by_group, self._cells.classes)]
 
-    def _fix(self, tree: Expression, choice: Choice) -> Expression:
+    def _groups(self, tree: Expression, rates: list[RateTerm], columns: list[str]) -> list[Group]:
+        groups = list(self._known.get(repr(tree), []))
+        if self._admit or not groups:
+            groups += [group for rate in rates if rate.by for group in self._cells.groups(rate, columns)]
+        if not groups:
+            raise InputError(f"{tree} has no rows.")
+        return list(dict.fromkeys(groups))
+
+    def _expand(self, tree: Expression, assignment: Assignment) -> Expression:
         match tree:
-            case Rate() if tree.by or tree.per_class:
-                where = (*((column, (choice[column],)) for column in tree.by), *tree.where)
-                label = choice[_CLASS] if tree.per_class else tree.label
-                return attrs.evolve(tree, by=(), where=where, label=label, per_class=False)
+            case RateTerm():
+                return self._expand_rate(tree, assignment)
             case Sum(terms, constant):
-                return Sum(tuple((factor, self._fix(term, choice)) for factor, term in terms), constant)
-            case Quotient(top, bottom):
-                return Quotient(self._fix(top, choice), self._fix(bottom, choice))
+                return Sum(tuple((factor, self._expand(term, assignment)) for factor, term in terms), constant)
+            case Quotient(dividend, divisor):
+                return Quotient(self._expand(dividend, assignment), self._expand(divisor, assignment))
             case Extreme("abs", (term,)):
-                return Extreme("maximum", (fixed := self._fix(term, choice), -fixed))
+                inside = self._expand(term, assignment)
+                return Extreme("maximum", (inside, -inside))
             case Extreme(kind, terms):
-                if tree not in self._extremes:
-                    fixed_terms = tuple(self._fix(term, own) for term in terms for own in self._choices(term))
-                    self._extremes[tree] = Extreme(kind, fixed_terms)
-                return self._extremes[tree]
+                # It ranges over its own groups, so it is the same under every assignment.
+                if tree not in self._expanded_extremes:
+                    expanded = tuple(self._expand(term, own) for term in terms for own in self._assignments(term))
+                    self._expanded_extremes[tree] = Extreme(kind, expanded)
+                return self._expanded_extremes[tree]
         return tree
 
+    def _expand_rate(self, rate: RateTerm, assignment: Assignment) -> Expression:
+        if rate.by or rate.per_class:
+            where = (*((column, (assignment[column],)) for column in rate.by), *rate.where)
+            label = assignment[None] if rate.per_class else rate.label
+            rate = attrs.evolve(rate, by=(), where=where, label=label, per_class=False)
+        factors = [ratio.factor for ratio in self._cells.ratios(rate)]
+        if factors == [1]:
+            return rate
+        return Sum(tuple((factor, attrs.evolve(rate, part=part)) for part, factor in enumerate(factors)))
 
-def _grouped(tree: Expression) -> Iterator[Rate]:
+
+def _grouped_rates(tree: Expression) -> Iterator[RateTerm]:
     """The rates in `tree` whose groups no maximum or minimum has absorbed."""
-    if isinstance(tree, Rate) and (tree.by or tree.per_class):
+    if isinstance(tree, RateTerm) and (tree.by or tree.per_class):
         yield tree
     elif not isinstance(tree, Extreme) or tree.kind == "abs":
         for child in tree.children:
-            yield from _grouped(child)
+            yield from _grouped_rates(child)

@@ -1,6 +1,8 @@
-"""Data as users give it, and the checked form that the rest of the package reads."""
+"""A `Dataset` as a classification problem sees it: with labels as positions among the classes, and with its source.
 
-import hashlib
+The `Dataset` does all checking, hashing and splitting. This file adds only what is particular to classification.
+"""
+
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -9,224 +11,181 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError, unknown
-from karush.plugins.rates.compile.columns import ABSENT, Column, join, read_column, vector
+from karush.plugins.rates.language.conditions import Condition, parse_conditions
 from karush.plugins.rates.language.expressions import Value
-from karush.plugins.rates.select.row_draws import key_hashes
-from karush.toolkit.data.hashing import row_hashes
-from karush.toolkit.data.host import opened, plain
-from karush.toolkit.data.inputs import names_of, with_columns
-from karush.toolkit.data.lazy import Values, blocks, filled, first_not_finite, first_true, is_lazy, joined
-from karush.toolkit.data.spool import computed, positions, viewed
-from karush.toolkit.training.pooling import pooled
+from karush.toolkit.data import (
+    ABSENT,
+    CodedColumn,
+    Dataset,
+    Values,
+    as_vector,
+    first_true,
+    full_column,
+    map_once,
+    named_columns,
+    python_value,
+)
 
 MAX_CLASSES = 250
+"""A decision is stored in one byte."""
+
+_SOURCE = "<data set>"
+"""The group column that holds the name of each row's data set."""
 
 
 @attrs.frozen(eq=False)
-class Dataset:
-    """Rows of data, which may be unlabelled. `groups` is a dict of columns or a data frame."""
+class CodedRows:
+    """The rows of the main data set, followed by those of any others that a rate is `on`."""
 
-    x: Any = attrs.field(repr=False)
-    y: Any = attrs.field(default=None, repr=False)
-    groups: Any = attrs.field(default=None, repr=False)
-    weights: Any = attrs.field(default=None, repr=False)
-    key: Any = attrs.field(default=None, repr=False)
-
-    def pooled(self) -> "Dataset":
-        """With a stream read into columns, and with the rows of all workers."""
-        return Dataset(**pooled(**attrs.asdict(self, recurse=False)))
-
-
-@attrs.frozen(eq=False)
-class Rows:
-    """`labels` are positions among the classes, or ABSENT. `sources` names each row's data set, or is None."""
-
-    x: Values
-    labels: Values
-    weights: Values
-    hashes: Values
-    sources: Column
-    columns: Mapping[str, Column]
+    data: Dataset
+    """Checked and hashed, with `labels` as its y."""
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(self.data.x)
+
+    @property
+    def x(self) -> Values:
+        return self.data.x
+
+    @property
+    def labels(self) -> Values:
+        """Each row's position among the classes, or ABSENT if it has no label."""
+        return self.data.y
+
+    @property
+    def weights(self) -> Values:
+        """Each line's importance weight times its count."""
+        return self.data.total_weights
+
+    @property
+    def hashes(self) -> Values:
+        return self.data.hashes
+
+    @property
+    def columns(self) -> Mapping[str, CodedColumn]:
+        """The group columns, with one of booleans for each comparison, such as "age >= 62"."""
+        return {name: column for name, column in self.data.groups.items() if name != _SOURCE}
+
+    @property
+    def sources(self) -> CodedColumn:
+        """The name of each row's data set, which is None for the main one."""
+        column: CodedColumn | None = self.data.groups.get(_SOURCE)
+        return CodedColumn(full_column(self.x, 0), (None,)) if column is None else column
 
     @property
     def own(self) -> Values:
         """Which rows belong to the main data set."""
-        return self.sources.recoded([None]) == 0
+        return self.sources.codes_in([None]) == 0
 
-    @property
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for part in blocks(self.hashes):
-            digest.update(self.hashes[part].tobytes())
-        return digest.hexdigest()
+    def from_source(self, name: str) -> "CodedRows":
+        """The same rows, as those of the data set `name`."""
+        source = CodedColumn(full_column(self.x, 0), (name,))
+        return CodedRows(self.data.replace(groups={**self.data.groups, _SOURCE: source}))
 
-    @property
-    def has_counts(self) -> bool:
-        """Whether every weight is a whole number of rows."""
-        return bool((self.weights == np.rint(self.weights)).all())
+    def blocks(self) -> Iterator[tuple[slice, "CodedRows"]]:
+        """The rows in blocks that fit in memory, each with its slice."""
+        return ((place, CodedRows(block)) for place, block in self.data.blocks())
 
-    def blocks(self) -> Iterator[tuple[slice, "Rows"]]:
-        """The rows in pieces that fit in memory, each with its place."""
-        return ((part, self.take(part)) for part in blocks(self.x, self.hashes))
+    def take(self, rows: Values) -> "CodedRows":
+        return CodedRows(self.data.take(rows))
 
-    def take(self, rows: Values) -> "Rows":
-        columns = {name: column.take(rows) for name, column in self.columns.items()}
-        sources = self.sources.take(rows)
-        return Rows(self.x[rows], self.labels[rows], self.weights[rows], self.hashes[rows], sources, columns)
+    def split(self, share: float, random: np.random.Generator) -> tuple["CodedRows", "CodedRows"]:
+        """The rest, and a random `share`."""
+        rest, held_out = self.data.split(share, random)
+        return CodedRows(rest), CodedRows(held_out)
 
-    def reweighted(self, weights: Values) -> "Rows":
-        """The same rows with new weights, without those of weight 0."""
-        rows = attrs.evolve(self, weights=weights.astype(float))
-        return rows if weights.all() else rows.take(positions(weights))
-
-    def split(self, share: float, random: np.random.Generator) -> tuple["Rows", "Rows"]:
-        """The rest, and a random `share`. A whole weight is split as that many rows would be."""
-        copies = self.weights if self.has_counts else filled(self.weights, 1.0)
-        held = computed(lambda count: random.binomial(count.astype(np.int64), share), copies) * (self.weights / copies)
-        if not held.any() or (held == self.weights).all():
-            raise InputError(f"Cannot set aside {share:.0%} of {len(self)} rows.")
-        return self.reweighted(self.weights - held), self.reweighted(held)
+    @classmethod
+    def concatenate(cls, parts: Sequence["CodedRows"]) -> "CodedRows":
+        if len(parts) == 1:
+            return parts[0]
+        with_sources = [part.data.replace(groups={**part.data.groups, _SOURCE: part.sources}) for part in parts]
+        return cls(Dataset.concatenate(with_sources))
 
 
-Reader: TypeAlias = Callable[[Dataset, Collection[str]], Rows]
+Reader: TypeAlias = Callable[[Dataset, Collection[str]], CodedRows]
 """Checks a data set, and reads the named group columns."""
 
 
-def find_classes(y: Any, positive: Any = None) -> Array:
-    """The distinct labels. Of two, the positive one comes second."""
-    array = np.array([0, 1]) if y is None else vector("y", y, None)
-    column = read_column("y", array, len(array))
-    _refuse_missing(column)
-    if not 2 <= len(column.values) <= MAX_CLASSES:
-        found = f"{len(column.values)}: {', '.join(map(repr, column.values[:5]))}"
-        raise InputError(f"y must have from 2 to {MAX_CLASSES} distinct labels, but has {found}.")
-    classes = np.array(column.values, array.dtype) if array.dtype.kind in "biuf" else label_array(column.values)
-    if positive is None:
-        if len(classes) == 2 and column.values not in ((0, 1), (-1, 1)):
-            raise InputError(f"The labels are {column.values}. Say which one is positive, with positive=.")
-        return classes
-    if len(classes) > 2:
-        raise InputError(f"positive= is for two labels, but y has {len(classes)}. Give each rate a label= instead.")
-    if plain(positive) not in column.values:
-        raise unknown("positive label", positive, column.values)
-    return classes if column.values[1] == plain(positive) else classes[::-1].copy()
-
-
-def read_rows(classes: Array, data: Dataset, columns: Collection[str]) -> Rows:
-    x = read_features(data.x)
-    count, groups = len(x), named_columns(data.groups)
-
-    def beside(name: str, values: Any) -> Values:
-        column = vector(name, values, count)
-        return viewed(column) if is_lazy(x) else column
-
-    return Rows(
-        x,
-        filled(x, ABSENT) if data.y is None else _labels(read_column("y", beside("y", data.y), count), classes),
-        filled(x, 1.0) if data.weights is None else _weights(beside("weights", data.weights)),
-        hashes_of(x, data.key),
-        Column(filled(x, 0), (None,)),
-        {name: read_column(f"The column {name!r}", groups[name], count) for name in columns},
-    )
-
-
-def hashes_of(x: Values, key: Any) -> Values:
-    if key is None or np.isscalar(key):
-        return computed(lambda block: row_hashes(block, key_hashes(key, len(block))), x)
-    return computed(lambda block, keys: row_hashes(block, key_hashes(keys, len(block))), x, vector("key", key, len(x)))
-
-
-def require_columns(needed: Collection[str], data: Dataset) -> None:
-    given = named_columns(data.groups)
-    for name in needed:
-        if name not in given:
-            raise InputError(f"{unknown('group column', name, given)} Pass it as groups={{{name!r}: values}}.")
-
-
-def label_array(labels: Sequence[Value]) -> Array:
-    """NumPy would turn a mix of numbers and text into text."""
-    return np.array(labels, None if len({isinstance(label, str) for label in labels}) == 1 else object)
-
-
-def stack(parts: Sequence[Rows]) -> Rows:
-    if len(parts) == 1:
-        return parts[0]
-    if len(shapes := {part.x.shape[1:] for part in parts}) > 1:
-        raise InputError(f"Every data set needs rows of one shape, but got {sorted(shapes)}.")
-    columns = {
-        name: join([part.columns.get(name, Column(filled(part.x, ABSENT), ())) for part in parts])
-        for name in {name for part in parts for name in part.columns}
-    }
-    x, labels, weights, hashes = (
-        joined([getattr(part, field) for part in parts]) for field in ("x", "labels", "weights", "hashes")
-    )
-    return Rows(x, labels, weights, hashes, join([part.sources for part in parts]), columns)
-
-
-def read_features(data: Any) -> Values:
-    if isinstance(data, Mapping):
-        raise InputError("x must be one array, but got a dict. Join the inputs, and split them inside the model.")
-    try:
-        x = opened(data)
-        x = x if x.dtype.kind in "biuf" else x.astype(float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"x must hold numbers, so encode its other columns first ({error}).") from error
-    if x.ndim == 0:
-        raise InputError(f"x needs a row for each example, but got {data!r}.")
-    x = x[:, None] if x.ndim == 1 else x
-    if x.dtype.kind == "f" and (found := first_not_finite(x)):
-        (row, *column), value = found
-        raise InputError(f"x must be finite, but has {value} at row {row}, column {', '.join(map(str, column))}.")
-    return x
-
-
-def feature_names(x: Any) -> tuple[str, ...]:
-    """A data frame's column names, if they are distinct text."""
-    names = names_of(x) or ()
-    return names if len(set(names)) == len(names) else ()
+def read_rows(classes: Array, data: Dataset, columns: Collection[str], hashed: Values = None) -> CodedRows:
+    """Check `data`, with the group `columns` and whatever is in its `amounts`. Hash x, or else `hashed`."""
+    checked = _with_comparisons(data, columns).check(categories=columns, amounts=list(data.amounts))
+    labels = full_column(checked.x, ABSENT) if checked.y is None else _label_positions(checked.y, classes)
+    return CodedRows(checked.replace(y=labels).with_hashes(hashed))
 
 
 def by_name(reader: Reader, features: Sequence[str]) -> Reader:
     """`reader`, with a data frame's columns put in the order of `features`."""
 
-    def read(data: Dataset, columns: Collection[str]) -> Rows:
-        found = feature_names(data.x)
-        if len(found) != len(features) or found == tuple(features):
-            return reader(data, columns)
-        if missing := [name for name in features if name not in found]:
-            raise InputError(f"x needs the columns of the fit. {unknown('column', missing[0], found)}")
-        return reader(attrs.evolve(data, x=with_columns(data.x, features)), columns)
+    def read(data: Dataset, columns: Collection[str]) -> CodedRows:
+        ordered = Dataset(data.x).check(features="as given", names=features)
+        return reader(data.replace(x=ordered.x), columns)
 
-    return read
+    return read if features else reader
 
 
-def named_columns(groups: Any) -> Mapping[str, Any]:
-    if groups is None or isinstance(groups, Mapping):
-        return groups or {}
-    if not hasattr(groups, "columns"):
-        raise InputError(f"groups must be a dict of named columns or a data frame, but got {type(groups).__name__}.")
-    return {name: groups[name] for name in groups.columns}
+def find_classes(y: Any, positive: Any = None) -> Array:
+    """The distinct labels. Of two, the positive one comes second."""
+    vector = np.array([0, 1]) if y is None else as_vector("y", y, None)
+    labels = _code_labels(vector).values
+    if not 2 <= len(labels) <= MAX_CLASSES:
+        found = f"{len(labels)}: {', '.join(map(repr, labels[:5]))}"
+        raise InputError(f"y must have from 2 to {MAX_CLASSES} distinct labels, but has {found}.")
+    classes = np.array(labels, vector.dtype) if vector.dtype.kind in "biuf" else label_array(labels)
+    if positive is None:
+        if len(labels) == 2 and labels not in ((0, 1), (-1, 1)):
+            raise InputError(f"The labels are {labels}. Say which one is positive, with positive=.")
+        return classes
+    if len(labels) > 2:
+        raise InputError(f"positive= is for two labels, but y has {len(labels)}. Give each rate a label= instead.")
+    if python_value(positive) not in labels:
+        raise unknown("positive label", positive, labels)
+    return classes if labels[1] == python_value(positive) else classes[::-1].copy()
 
 
-def _refuse_missing(labels: Column) -> None:
-    if None in labels.values:
-        raise InputError(f"y has a missing value at row {first_true(labels.recoded([None]) == 0)}.")
+def label_array(labels: Sequence[Value]) -> Array:
+    """The labels as an array. NumPy by itself would turn a mix of numbers and text into text."""
+    is_mixed = len({isinstance(label, str) for label in labels}) > 1
+    return np.array(labels, object if is_mixed else None)
 
 
-def _labels(column: Column, classes: Array) -> Values:
-    _refuse_missing(column)
-    labels = column.recoded(known := [plain(label) for label in classes])
-    if (row := first_true(labels == ABSENT)) is not None:
+def _code_labels(y: Values) -> CodedColumn:
+    column = CodedColumn.of("y", y)
+    if None in column.values:
+        raise InputError(f"y has a missing value at row {first_true(column.codes_in([None]) == 0)}.")
+    return column
+
+
+def _label_positions(y: Values, classes: Array) -> Values:
+    column = _code_labels(y)
+    known = [python_value(label) for label in classes]
+    positions = column.codes_in(known)
+    row = first_true(positions == ABSENT)
+    if row is not None:
         raise InputError(f"y has {column.values[column.codes[row]]!r} at row {row}, but the labels are {known}.")
-    return labels
+    return positions
 
 
-def _weights(array: Values) -> Values:
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"weights must be numbers, but got the dtype {array.dtype}.")
-    if (row := first_true(~((array >= 0) & np.isfinite(array)))) is not None:
-        raise InputError(f"weights must be finite and at least 0, but row {row} has {array[row]}.")
-    return array.astype(float)
+def _with_comparisons(data: Dataset, columns: Collection[str]) -> Dataset:
+    """Add a boolean group column for each of `columns` that is a comparison, such as "age >= 62"."""
+    groups = named_columns(data.groups)
+    conditions = [condition for name in columns if name not in groups for condition in parse_conditions(name)]
+    if not conditions:
+        return data
+    return data.replace(groups={**groups, **{str(each): _evaluate(each, groups) for each in conditions}})
+
+
+def _evaluate(condition: Condition, groups: Mapping[str, Any]) -> Values:
+    name = condition.column
+    if name not in groups:
+        raise InputError(f"{unknown('group column', name, groups)} Pass it as groups={{{name!r}: values}}.")
+
+    def evaluate_block(block: Array) -> Array:
+        try:
+            if block.dtype.kind in "mM":
+                raise TypeError("it holds dates or durations")
+            numbers = block if block.dtype.kind in "iuf" else block.astype(float)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"where={str(condition)!r} needs numbers in the column {name!r} ({error}).") from error
+        return condition.holds_for(numbers)
+
+    return map_once(evaluate_block, as_vector(f"The column {name!r}", groups[name], None))

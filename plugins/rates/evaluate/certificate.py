@@ -1,34 +1,53 @@
-"""Whether the constraints hold on the population, from rows that played no part in the fit."""
+"""Whether the constraints hold on the population, from rows that played no part in the fit.
+
+A certificate is false only if some false constraint passes its own test. So each constraint is tested at the full
+level, with no correction for their number (the intersection-union test of Berger, 1982). One violation is enough for
+the answer "violated", so the lower bounds do share the level.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import attrs
 import numpy as np
-from scipy.special import bdtrc
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.selector import TOLERANCE
 from karush.core.storage import Record
-from karush.plugins.rates.compile.convex_form import cleared, interval
-from karush.plugins.rates.compile.program import Program, leaves_of, ratio
-from karush.plugins.rates.compile.rows import Rows
-from karush.plugins.rates.evaluate.intervals import Evidence
-from karush.plugins.rates.evaluate.text_table import table
-from karush.toolkit.data.lazy import Values, blocks, filled, total
-from karush.toolkit.data.spool import positions
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
+from karush.plugins.rates.compile.convex_form import excess_of
+from karush.plugins.rates.evaluate.evidence import Evidence
+from karush.plugins.rates.evaluate.melding import bound_expression
+from karush.plugins.rates.evaluate.text_table import format_table
+from karush.plugins.rates.language.expressions import Expression, rates_of
 
-_GROWTH = 10 ** np.linspace(0, 6, 73)
-_SKETCH_SIZE, _COUNTED_HASHES = 2048, 2**16
+CERTIFIED, VIOLATED, TOO_FEW_ROWS = "certified", "violated", "too few rows"
+
+_MAX_GROWTH = 1e6
+"""A constraint that needs more than this many times the rows is taken to be beyond reach."""
+_LARGEST_SHOWN = 1e6
 
 
 @attrs.frozen
 class Finding:
-    """The population's violation lies between `low` and `high`. `violation` is the one on the held-out rows.
+    """What the held-out rows show of one constraint for one group.
 
-    `status` is "certified", "violated" or "too few rows". For the last, `rows_needed` is about how many held-out rows
-    in all would certify the constraint if its rates stayed as they are, or None if no number would.
+    Attributes:
+        name: The constraint, followed by its group in brackets.
+        violation: The violation on the held-out rows.
+        low: A lower bound on the population's violation. Those of all findings hold together at the confidence.
+        high: An upper bound on it, which by itself holds at the confidence.
+        rows: The fewest independent rows in the denominator of any of its rates, or their equivalent with weights.
+        status: "certified" if `high` is at most 0, "violated" if `low` is above 0, and else "too few rows".
+        rows_needed: For the last, about how many held-out rows in all would certify the constraint if its rates stayed
+            as they are, or None if no number would.
+
+    Example:
+        >>> from karush import rates
+        >>> rates.Finding("recall() >= 0.7", -0.1, -0.15, -0.04, 200, "certified", None).status
+        'certified'
     """
 
     name: str
@@ -42,37 +61,67 @@ class Finding:
 
 @attrs.frozen(repr=False)
 class Certificate:
-    """With a chance of at least `confidence` over the held-out rows, all of the findings are right at once."""
+    """A test of whether all constraints hold on the population.
+
+    If any of them is false, the status is "certified" with a probability of at most 1 - `confidence`. If all are true,
+    the same goes for "violated".
+
+    Attributes:
+        confidence: The level of the test.
+        rows: The number of independent held-out rows that it counts.
+        findings: One for each constraint and group.
+        assumptions: What it rests on that Karush could not check, as sentences.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import rates
+        >>> random = np.random.default_rng(0)
+        >>> y = random.random(2000) < 0.5
+        >>> scores = random.normal(2.0 * y)
+        >>> problem = rates.RateProblem("error()", ["recall() >= 0.7"])
+        >>> classifier = rates.fit(None, problem, scores[:1000], y[:1000], solver="thresholds")
+        >>> classifier.certify(scores[1000:], y[1000:]).status
+        'certified'
+    """
 
     confidence: float
     rows: float
     findings: tuple[Finding, ...]
+    assumptions: tuple[str, ...] = ()
 
     @property
     def status(self) -> str:
+        """The worst of the findings: "violated", then "too few rows", then "certified"."""
         found = {each.status for each in self.findings}
-        return next((status for status in ("violated", "too few rows") if status in found), "certified")
+        return next((status for status in (VIOLATED, TOO_FEW_ROWS) if status in found), CERTIFIED)
 
     @property
     def certified(self) -> bool:
-        return self.status == "certified"
+        return self.status == CERTIFIED
 
     @property
     def rows_needed(self) -> int | None:
         """About how many held-out rows would certify everything. None if it is certified, or if no number would."""
-        needed = [each.rows_needed for each in self.findings if each.status != "certified"]
+        needed = [each.rows_needed for each in self.findings if each.status != CERTIFIED]
         return None if None in needed else max(filter(None, needed), default=None)
 
+    def resting_on(self, *assumptions: str) -> Self:
+        """The same certificate, with further assumptions."""
+        return attrs.evolve(self, assumptions=(*self.assumptions, *assumptions))
+
     @classmethod
-    def from_record(cls, record: Record) -> "Certificate":
+    def from_record(cls, record: Record) -> Self:
         """The reverse of `attrs.asdict`."""
-        return cls(**{**record, "findings": tuple(Finding(**each) for each in record["findings"])})
+        findings = tuple(Finding(**each) for each in record["findings"])
+        return cls(**{**record, "findings": findings, "assumptions": tuple(record.get("assumptions", ()))})
 
     def __repr__(self) -> str:
         answer = "Certified" if self.certified else f"Not certified ({self.status})"
         lines = [f"{answer} at {100 * self.confidence:g}% confidence, from {self.rows:,.0f} held-out rows."]
-        header = ("constraint", "violation", "at least", "at most", "rows", "")
-        return "\n".join(lines + (table(header, [_cells(each) for each in self.findings]) if self.findings else []))
+        if self.findings:
+            header = ("constraint", "violation", "at least", "at most", "rows", "")
+            lines += format_table(header, [_format_finding(each) for each in self.findings])
+        return "\n".join([*lines, *self.assumptions])
 
 
 def check_confidence(confidence: object) -> None:
@@ -80,85 +129,91 @@ def check_confidence(confidence: object) -> None:
         raise InputError(f"confidence must be at least 0.5 and below 1, such as 0.95, but got {confidence!r}.")
 
 
-def require_counts(rows: Rows) -> None:
-    if not rows.has_counts:
-        raise InputError("A certificate counts independent rows, so each weight must be a whole number of them.")
+def certify(evidence: Evidence, confidence: float, *alternatives: Evidence) -> Certificate:
+    """Test the constraints on counts from rows that played no part in choosing the classifier.
 
-
-def certify(program: Program, decided: Array, confidence: float) -> Certificate:
-    """From the table of the decisions on the held-out rows."""
-    require_counts(program.rows)
-    evidence, rows_in_all = Evidence(program, decided), float(program.rows.weights.sum())
-    trees = [each.violation for each in program.comparisons.values()]
-    ranges = evidence.ranges(leaves_of(*trees), confidence, _GROWTH)
-    estimates = program.read(ratio(*program.counts(decided)))[1]
-    findings = []
-    for name, tree, estimate in zip(program.names, trees, estimates.tolist(), strict=True):
-        lows, highs = (np.broadcast_to(each, _GROWTH.shape) for each in interval(tree, ranges))
-        enough = _GROWTH[highs <= TOLERANCE]
-        status = "certified" if highs[0] <= TOLERANCE else "violated" if lows[0] > TOLERANCE else "too few rows"
-        needed = _rounded(rows_in_all * enough[0]) if status == "too few rows" and len(enough) else None
-        rows = evidence.rows(leaves_of(tree))
-        findings.append(
-            Finding(name, estimate if rows else math.nan, float(lows[0]), float(highs[0]), rows, status, needed)
-        )
-    return Certificate(float(confidence), rows_in_all, tuple(findings))
-
-
-def slack_needed(program: Program, expected: Array, confidence: float, growth: float) -> Array:
-    """How far each constraint's bound would lie above its excess, from `growth` times these rows."""
-    trees = [cleared(each) for each in program.comparisons.values()]
-    ranges = Evidence(program, expected).ranges(leaves_of(*trees), confidence, growth)
-    highs = np.array([interval(tree, ranges)[1] for tree in trees])
-    return np.asarray(highs - program.excess(ratio(*program.counts(expected)))[1])
-
-
-@attrs.frozen(eq=False)
-class Sketch:
-    """The lowest hashes of the rows that a fit saw, and the share of those rows that occur more than once.
-
-    By Good and Turing, about that share of new rows will have been seen. Far more means that they are not new.
+    Args:
+        evidence: `Evidence.from_decisions(compiled, decisions)`, or `Evidence.from_table(compiled, table)`.
+        confidence: The level of the test.
+        alternatives: Other readings of the same rows, where it is unknown which is right. The bounds cover them all.
     """
-
-    hashes: Array
-    repeated: float
-
-    @classmethod
-    def of(cls, seen: Sequence[Rows]) -> "Sketch":
-        hashes, counts, rows_in_all = np.zeros(0, np.uint64), np.zeros(0), 0.0
-        for rows in seen:
-            weights = rows.weights if rows.has_counts else filled(rows.weights, 1.0)
-            rows_in_all += weights.sum()
-            for part in blocks(rows.hashes):
-                hashes, counts = _lowest(hashes, counts, rows.hashes[part], weights[part])
-        # The lowest hashes are a fair sample of the distinct rows.
-        sampled = 1 if len(hashes) < _COUNTED_HASHES else int(hashes[-1]) / 2**64
-        return cls(hashes[:_SKETCH_SIZE].copy(), max(0.0, float(1 - (counts == 1).sum() / sampled / rows_in_all)))
-
-    def require_new(self, hashes: Values, place: str) -> None:
-        covered = hashes if len(self.hashes) < _SKETCH_SIZE else hashes[positions(hashes <= self.hashes[-1])]
-        seen = int(total(lambda block: np.isin(block, self.hashes).sum(), covered))
-        if seen and bdtrc(seen - 1, len(covered), self.repeated + 0.2 * (1 - self.repeated)) < 1e-9:
-            raise InputError(
-                f"About {seen / len(covered):.0%} of {place} were used in the fit, so they say nothing about new data. "
-                "Certify on rows that played no part in it."
-            )
+    check_confidence(confidence)
+    compiled = evidence.compiled
+    readings = [evidence, *alternatives]
+    rows = min(each.units for each in readings)
+    _, violations = compiled.violations(compiled.values(evidence.table))
+    tail = 1 - confidence
+    findings = []
+    for (name, comparison), violation in zip(compiled.comparisons.items(), violations.tolist(), strict=True):
+        tree = comparison.violation
+        lows, highs = zip(
+            *(bound_expression(each, tree, tail / len(violations), tail) for each in readings), strict=True
+        )
+        low = min(lows)
+        high = max(highs)
+        own_rows = min(each.fewest_rows(rates_of(tree)) for each in readings)
+        estimate = violation if own_rows else math.nan
+        status = _status(low, high)
+        needed = None
+        if status == TOO_FEW_ROWS:
+            needed = _rows_needed(readings[int(np.argmax(highs))], tree, estimate, high, tail, rows)
+        findings.append(Finding(name, estimate, low, high, own_rows, status, needed))
+    return Certificate(float(confidence), rows, tuple(findings), _assumptions_on_weights(compiled))
 
 
-def _lowest(hashes: Array, counts: Array, more: Array, weights: Array) -> tuple[Array, Array]:
-    """Add `more` to the lowest distinct hashes and their counts."""
-    matters = more <= hashes[-1] if len(hashes) == _COUNTED_HASHES else slice(None)
-    merged, copies = np.unique(np.append(hashes, more[matters]), return_inverse=True)
-    return merged[:_COUNTED_HASHES], np.bincount(copies, np.append(counts, weights[matters]))[:_COUNTED_HASHES]
+def excess_bounds(evidence: Evidence, confidence: float) -> Array:
+    """An upper confidence bound on each constraint's excess. If all are at most 0, the constraints are certified."""
+    trees = [excess_of(comparison) for comparison in evidence.compiled.comparisons.values()]
+    return np.array([bound_expression(evidence, tree, 0.0, 1 - confidence)[1] for tree in trees])
 
 
-def _rounded(rows: float) -> int:
-    """Up to two significant digits."""
-    unit = 10 ** max(int(math.log10(rows)) - 1, 0)
+def slack_needed(compiled: CompiledProblem, expected: Array, confidence: float, growth: float) -> Array:
+    """How far each constraint's bound would lie above its excess, from `growth` times the rows of this table."""
+    bounds = excess_bounds(Evidence.from_table(compiled, expected).scale(growth), confidence)
+    _, excess = compiled.excess(compiled.values(expected))
+    return np.asarray(bounds - excess)
+
+
+def _status(low: float, high: float) -> str:
+    if high <= TOLERANCE:
+        return CERTIFIED
+    return VIOLATED if low > TOLERANCE else TOO_FEW_ROWS
+
+
+def _rows_needed(
+    evidence: Evidence, tree: Expression, estimate: float, high: float, tail: float, rows: float
+) -> int | None:
+    """A bound's distance from the estimate falls as a power of the rows. One larger sample finds that power."""
+    if not estimate < -TOLERANCE:
+        return None
+    shrinkage = (high - estimate) / -estimate
+    trial = min(shrinkage**2, _MAX_GROWTH)
+    _, trial_high = bound_expression(evidence.scale(trial), tree, 0.0, tail)
+    trial_shrinkage = (high - estimate) / max(trial_high - estimate, TOLERANCE)
+    # The power is 1/2 for large counts, and nears 1 for a rate with no failure yet.
+    power = np.clip(math.log(trial_shrinkage) / math.log(trial), 0.5, 1)
+    growth = shrinkage ** (1 / power)
+    return _round_up(rows * growth) if growth <= _MAX_GROWTH else None
+
+
+def _assumptions_on_weights(compiled: CompiledProblem) -> tuple[str, ...]:
+    """No sample can rule out a rare row that outweighs all others, so a weighted rate needs a limit."""
+    rates = rates_of(*(comparison.violation for comparison in compiled.comparisons.values()))
+    limited = [repr(name) for name in dict.fromkeys(name for rate in rates for name in rate.amount_columns)]
+    if rates and compiled.rows.data.weights is not None:
+        limited.insert(0, "weight")
+    if not limited:
+        return ()
+    return (f"It assumes that no row of the population has a larger {' or '.join(limited)} than the largest here.",)
+
+
+def _round_up(rows: float) -> int:
+    """To two significant digits."""
+    unit = 10 ** max(int(math.log10(max(rows, 1))) - 1, 0)
     return int(math.ceil(rows / unit) * unit)
 
 
-def _cells(each: Finding) -> tuple[str, ...]:
-    numbers = (f"{np.clip(number, -1e6, 1e6):+.4f}" for number in (each.violation, each.low, each.high))
-    advice = f": about {each.rows_needed:,} held-out rows are needed in all" if each.rows_needed else ""
-    return each.name, *numbers, f"{each.rows:,.0f}", each.status + advice
+def _format_finding(finding: Finding) -> Sequence[str]:
+    numbers = np.clip([finding.violation, finding.low, finding.high], -_LARGEST_SHOWN, _LARGEST_SHOWN)
+    advice = f": about {finding.rows_needed:,} held-out rows are needed in all" if finding.rows_needed else ""
+    return finding.name, *(f"{number:+.4f}" for number in numbers), f"{finding.rows:,.0f}", finding.status + advice

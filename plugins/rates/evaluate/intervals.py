@@ -1,89 +1,67 @@
-"""Exact binomial confidence intervals for rates."""
+"""Confidence intervals for rates in closed form, from the binomial distribution (Clopper and Pearson, 1934).
+
+A rate such as recall is the share of successes among the rows that meet some condition, so given their number its
+count is binomial. Any other ratio is rescaled to lie between 0 and 1, and its rows count as fractions of a trial.
+"""
 
 from collections.abc import Sequence
 
-import attrs
 import numpy as np
 from scipy.special import betaincinv
 
 from karush.core.arrays import Array
-from karush.plugins.rates.compile.program import Program
-from karush.plugins.rates.language.expressions import Expression, Rate
-from karush.toolkit.data.lazy import total
+from karush.plugins.rates.compile.arithmetic import Intervals, safe_divide
+from karush.plugins.rates.evaluate.evidence import Evidence
+from karush.plugins.rates.language.expressions import RateTerm
 
-
-class Evidence:
-    """The counts behind a program's rates, as trials and successes.
-
-    Every rate is the share of successes among the rows that meet some condition, so given their number the count is
-    binomial. An F-score is not, but it rises with its precision and its recall, which are.
-    """
-
-    def __init__(self, program: Program, table: Array) -> None:
-        self._parts = {rate: _proportions(rate) for rate in program.rates}
-        proportions = list(dict.fromkeys(part for parts in self._parts.values() for part in parts))
-        self._places = {rate: place for place, rate in enumerate(proportions)}
-        is_same = proportions == program.rates
-        maps = (program.numerators, program.denominators) if is_same else program.tally.matrices(proportions)
-        moments = total(lambda weights: weight_moments(weights).sum(1), program.rows.weights)
-        scale = effective_rows(moments) / moments[0]
-        self._successes, self._trials = (scale * (each @ table) for each in maps)
-
-    def places(self, rates: Sequence[Expression]) -> list[int]:
-        return list(
-            dict.fromkeys(self._places[part] for rate in rates if isinstance(rate, Rate) for part in self._parts[rate])
-        )
-
-    def rows(self, rates: Sequence[Expression]) -> float:
-        """The fewest rows behind any of `rates`."""
-        return float(min(self._trials[self.places(rates)], default=0))
-
-    def ranges(
-        self, rates: Sequence[Expression], confidence: float, growth: Array | float = 1.0
-    ) -> dict[Expression, tuple[Array, Array]]:
-        """Intervals that all hold at once (Clopper-Pearson with Bonferroni), from `growth` times the rows."""
-        places = self.places(rates)
-        tail = (1 - confidence) / (2 * max(len(places), 1))
-        successes, trials = (np.multiply.outer(each[places], growth) for each in (self._successes, self._trials))
-        found = dict(zip(places, zip(*clopper_pearson(successes, trials, tail), strict=True), strict=True))
-        return {
-            rate: _combine(rate, [found[self._places[part]] for part in self._parts[rate]])
-            for rate in rates
-            if isinstance(rate, Rate)
-        }
-
-
-def weight_moments(weights: Array) -> Array:
-    """Each weight, its square, and whether it has a fraction. Their sums over some rows give `effective_rows`."""
-    return np.array([weights, weights**2, weights != np.rint(weights)])
-
-
-def effective_rows(moments: Array) -> float:
-    """Whole weights count as that many rows, and others for Kish's effective number."""
-    weight, squares, fractions = moments
-    return float(weight**2 / squares if fractions else weight)
+_NO_SUCCESS = 1e-9
+"""A count below this is the rounding error of 0."""
 
 
 def clopper_pearson(successes: Array, trials: Array, tail: float) -> tuple[Array, Array]:
-    """Bounds on a binomial proportion, each of which is wrong with a chance of at most `tail`."""
+    """Bounds on a binomial proportion, each of which is wrong with a probability of at most `tail`."""
     failures = np.maximum(trials - successes, 0)
-    return _lower(successes, failures, tail), 1 - _lower(failures, successes, tail)
+    return _lower_bound(successes, failures, tail), 1 - _lower_bound(failures, successes, tail)
 
 
-def _lower(successes: Array, failures: Array, tail: float) -> Array:
-    return np.where(successes > 1e-9, betaincinv(np.maximum(successes, 1e-9), failures + 1, tail), 0)
+def rate_intervals(evidence: Evidence, rates: Sequence[RateTerm], tail: float, *, worst_case: bool) -> Intervals:
+    """Bounds on each rate. By Bonferroni's inequality, all lower ones hold but for `tail`, and so do all upper ones.
+
+    Args:
+        evidence: The counts.
+        rates: Some of the compiled rates.
+        tail: The probability of error on each side.
+        worst_case: With unequal weights, count a unit as its share of the heaviest one, which is safe. Otherwise use
+            Kish's effective number of rows, which is an approximation.
+    """
+    if not rates:
+        return {}
+    indices = [evidence.compiled.terms[rate] for rate in rates]
+    numerators, denominators = (each[indices] for each in evidence.counts)
+    outcomes = [extreme_outcomes(evidence, rate) for rate in rates]
+    values = [safe_divide(*pairs.T) for pairs in outcomes]
+    least = np.array([each.min() for each in values])
+    spans = np.array([each.max() for each in values]) - least
+    if worst_case:
+        trials = safe_divide(denominators, np.array([pairs[:, 1].max() for pairs in outcomes]))
+    else:
+        trials = evidence.effective_rows[indices]
+    shares = np.clip(safe_divide(safe_divide(numerators, denominators) - least, spans), 0, 1)
+    lows, highs = (least + spans * each for each in clopper_pearson(shares * trials, trials, tail / len(rates)))
+    return dict(zip(rates, zip(lows, highs, strict=True), strict=True))
 
 
-def _proportions(rate: Rate) -> list[Rate]:
-    kinds = ("precision", "recall") if rate.kind == "f_score" else ()
-    return [attrs.evolve(rate, kind=kind, beta=1.0) for kind in kinds] or [rate]
+def extreme_outcomes(evidence: Evidence, rate: RateTerm) -> Array:
+    """What one more unit of the heaviest kind could add to the numerator and the denominator, (outcomes, 2)."""
+    cells = evidence.compiled.cells
+    ratio = cells.ratio(rate)
+    _, denominator_measure = cells.measures_of(rate)
+    outcomes: Array = ratio.outcomes * evidence.heaviest[denominator_measure]
+    if ratio.amount is None:
+        return outcomes
+    return np.vstack([outcomes * [evidence.largest_amounts[ratio.amount], 1], outcomes * [0, 1]])
 
 
-def _combine(rate: Rate, parts: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
-    if rate.kind != "f_score":
-        return parts[0]
-    low, high = (
-        (1 + rate.beta**2) * precision * recall / np.maximum(rate.beta**2 * precision + recall, 1e-300)
-        for precision, recall in zip(*parts, strict=True)
-    )
-    return low, high
+def _lower_bound(successes: Array, failures: Array, tail: float) -> Array:
+    quantile = betaincinv(np.maximum(successes, _NO_SUCCESS), failures + 1, tail)
+    return np.where(successes > _NO_SUCCESS, quantile, 0)

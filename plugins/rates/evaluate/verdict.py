@@ -1,6 +1,7 @@
 """What a classifier does on some rows, counted exactly."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import attrs
 import numpy as np
@@ -8,23 +9,36 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.selector import TOLERANCE
 from karush.core.storage import Record
-from karush.plugins.rates.compile.convex_form import interval
-from karush.plugins.rates.compile.program import Program, leaves_of, ratio
-from karush.plugins.rates.evaluate.intervals import Evidence
-from karush.plugins.rates.evaluate.text_table import table
+from karush.plugins.rates.compile.arithmetic import Intervals, interval
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
+from karush.plugins.rates.evaluate.evidence import Evidence
+from karush.plugins.rates.evaluate.intervals import rate_intervals
+from karush.plugins.rates.evaluate.text_table import format_table
+from karush.plugins.rates.language.expressions import Comparison, Expression, rates_of
 
 CONFIDENCE = 0.95
+"""The level of the interval on each line of a verdict."""
+
+_LARGEST_SHOWN = 1e6
+_MAX_CHARACTERS_OF_GROUPS = 500
 
 
 @attrs.frozen
 class Outcome:
-    """A violation is the left side of a `<=` minus its right side."""
+    """An objective, and each constraint's violation: the left side of a `<=` minus its right side.
+
+    Example:
+        >>> from karush import rates
+        >>> rates.Outcome(0.1, {"recall": -0.02, "parity": 0.01}).broken
+        ('parity',)
+    """
 
     objective: float
     violations: Mapping[str, float]
 
     @property
     def broken(self) -> tuple[str, ...]:
+        """The names of the constraints that do not hold."""
         return tuple(name for name, violation in self.violations.items() if not violation <= TOLERANCE)
 
     @property
@@ -34,10 +48,24 @@ class Outcome:
 
 @attrs.frozen
 class Requirement:
-    """One constraint for one group. `value` and `bound` are its two sides in expectation.
+    """One constraint for one group.
 
-    `decided` is the value on the drawn decisions, and `low` to `high` is a 95% interval around it for this line alone.
-    `rows` is the smallest denominator on the left side.
+    Attributes:
+        name: The constraint, followed by its group in brackets.
+        value: The left side, in expectation.
+        sense: "<=" or ">=".
+        bound: The right side, in expectation.
+        decided: The left side on the decisions that were drawn.
+        low: With `high`, a 95% interval around `decided`, for this line alone.
+        rows: The fewest rows in a denominator on the left side, or their equivalent with weights.
+        holds: Whether it holds both in expectation and as decided.
+
+    Example:
+        >>> from karush import rates
+        >>> problem = rates.RateProblem("error()", ["recall() >= 0.5"])
+        >>> verdict = rates.fit(None, problem, [0.1, 0.2, 0.8, 0.9], [0, 0, 1, 1], solver="thresholds").verdict
+        >>> [(each.name, each.value, each.holds) for each in verdict.requirements]
+        [('recall() >= 0.5', 1.0, True)]
     """
 
     name: str
@@ -53,28 +81,45 @@ class Requirement:
 
 @attrs.frozen(repr=False)
 class Verdict(Outcome):
-    """The expected rates of a stochastic classifier, with those of the `decisions` that `predict` returns."""
+    """The expected rates of a stochastic classifier, with those of the `decisions` that `predict` returns.
+
+    Attributes:
+        decisions: The outcome of the decisions that were drawn.
+        requirements: One for each constraint and group.
+        goal: The objective as text, such as "minimize error()".
+        rows: The number of rows.
+        constant: Whether every row got the same decision.
+        unchecked: The groups of the fit that have no row here, and about which the verdict says nothing.
+
+    Example:
+        >>> from karush import rates
+        >>> problem = rates.RateProblem("error()", ["recall() >= 0.5"])
+        >>> verdict = rates.fit(None, problem, [0.1, 0.2, 0.8, 0.9], [0, 0, 1, 1], solver="thresholds").verdict
+        >>> verdict.feasible, verdict.objective
+        (True, 0.0)
+    """
 
     decisions: Outcome
     requirements: tuple[Requirement, ...]
     goal: str
-    """The objective as text, such as "minimize error()"."""
     rows: float
     constant: bool
-    """Whether every row got the same decision."""
     unchecked: tuple[str, ...] = ()
-    """The groups of the fit that have no row here, and about which the verdict says nothing."""
 
     @property
     def broken(self) -> tuple[str, ...]:
+        """The names of the constraints that fail, in expectation or as decided."""
         return tuple(each.name for each in self.requirements if not each.holds)
 
     @classmethod
-    def from_record(cls, record: Record) -> "Verdict":
+    def from_record(cls, record: Record) -> Self:
         """The reverse of `attrs.asdict`."""
-        requirements = tuple(Requirement(**each) for each in record["requirements"])
-        rebuilt = {"decisions": Outcome(**record["decisions"]), "requirements": requirements}
-        return cls(**{**record, **rebuilt, "unchecked": tuple(record["unchecked"])})
+        rebuilt = {
+            "decisions": Outcome(**record["decisions"]),
+            "requirements": tuple(Requirement(**each) for each in record["requirements"]),
+            "unchecked": tuple(record["unchecked"]),
+        }
+        return cls(**{**record, **rebuilt})
 
     def __repr__(self) -> str:
         count = len(self.requirements)
@@ -83,37 +128,51 @@ class Verdict(Outcome):
         lines = [f"{answer} on {self.rows:,.10g} rows.", goal]
         if count:
             header = ("constraint", "value", "bound", "decided", "95% interval", "rows", "")
-            lines += table(header, [_cells(each) for each in self.requirements])
+            lines += format_table(header, [_format_requirement(each) for each in self.requirements])
         if self.unchecked:
-            lines.append(f"Not checked, for lack of rows: the groups {'; '.join(self.unchecked):.500}.")
+            groups = "; ".join(self.unchecked)[:_MAX_CHARACTERS_OF_GROUPS]
+            lines.append(f"Not checked, for lack of rows: the groups {groups}.")
         if self.constant:
             lines.append("The classifier is constant: it gives every row the same decision.")
         return "\n".join(lines)
 
 
-def judge(program: Program, tables: Array, criteria: Array, goal: str, sign: float) -> Verdict:
+def judge(compiled: CompiledProblem, tables: Array, criteria: Array, goal: str, sign: float) -> Verdict:
     """`tables` holds the expected counts and the drawn ones. `sign` is -1 for an objective to maximise."""
-    values = ratio(*program.counts(tables, criteria))
-    objectives, violations = program.read(values)
+    values = compiled.values(tables, criteria)
+    objectives, violations = compiled.violations(values)
+    # Adding 0.0 turns -0.0 into 0.0.
     expected, decided = (
-        Outcome(sign * float(objective) + 0.0, dict(zip(program.names, own.tolist(), strict=True)))
+        Outcome(sign * float(objective) + 0.0, dict(zip(compiled.names, own.tolist(), strict=True)))
         for objective, own in zip(objectives, violations, strict=True)
     )
-    exact, evidence, requirements = program.ranges(values, values), Evidence(program, tables[1]), []
-    for (name, each), worst in zip(program.comparisons.items(), violations.max(0), strict=True):
-        rates = leaves_of(each.left)
-        left, right = (np.broadcast_to(interval(side, exact)[0], 2).tolist() for side in (each.left, each.right))
-        low, high = map(float, interval(each.left, evidence.ranges(rates, CONFIDENCE)))
-        holds = bool(worst <= TOLERANCE)
-        requirements.append(
-            Requirement(name, left[0], each.sense, right[0], left[1], low, high, evidence.rows(rates), holds)
-        )
-    used = np.count_nonzero(tables[1].reshape(-1, len(program.tally.classes)).sum(0))
-    rows = float(program.rows.weights.sum())
-    return Verdict(expected.objective, expected.violations, decided, tuple(requirements), goal, rows, bool(used == 1))
+    _, drawn_table = tables
+    known = compiled.as_intervals(values)
+    evidence = Evidence.from_table(compiled, drawn_table, merge_copies=False)
+    requirements = tuple(
+        _describe(name, comparison, known, evidence, holds=bool(worst <= TOLERANCE))
+        for (name, comparison), worst in zip(compiled.comparisons.items(), violations.max(0), strict=True)
+    )
+    by_decision = drawn_table.reshape(-1, len(compiled.cells.classes)).sum(0)
+    is_constant = bool(np.count_nonzero(by_decision) == 1)
+    rows = compiled.rows.data.row_count
+    return Verdict(expected.objective, expected.violations, decided, requirements, goal, rows, is_constant)
 
 
-def _cells(each: Requirement) -> tuple[str, ...]:
+def _describe(name: str, comparison: Comparison, known: Intervals, evidence: Evidence, holds: bool) -> Requirement:
+    def expected_and_drawn(side: Expression) -> list[float]:
+        both: list[float] = np.broadcast_to(interval(side, known)[0], 2).tolist()
+        return both
+
+    value, decided = expected_and_drawn(comparison.left)
+    bound, _ = expected_and_drawn(comparison.right)
+    rates = rates_of(comparison.left)
+    low, high = interval(comparison.left, rate_intervals(evidence, rates, (1 - CONFIDENCE) / 2, worst_case=False))
+    rows = evidence.fewest_rows(rates)
+    return Requirement(name, value, comparison.sense, bound, decided, float(low), float(high), rows, holds)
+
+
+def _format_requirement(each: Requirement) -> Sequence[str]:
     numbers = f"{each.value:.4f}", f"{each.sense} {each.bound:.4f}", f"{each.decided:.4f}"
-    span = f"{each.low:.3f} to {min(each.high, 1e6):.3f}"
+    span = f"{each.low:.3f} to {min(each.high, _LARGEST_SHOWN):.3f}"
     return each.name, *numbers, span, f"{each.rows:,.0f}", "holds" if each.holds else "FAILS"

@@ -1,7 +1,8 @@
-"""The rate language's trees. Each prints as the Python that builds it."""
+"""The syntax trees of the rate language. Each prints as the Python that builds it, and is saved as that text."""
 
+import keyword
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -9,6 +10,8 @@ import attrs
 
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError
+from karush.core.rate import Rate
+from karush.plugins.rates.language.conditions import Condition, format_number
 
 MAX_DEPTH = 32
 
@@ -17,15 +20,25 @@ Value: TypeAlias = str | int | float | bool | None
 
 
 class Expression:
-    """A number that depends on a classifier's decisions. Compare it with `<=` or `>=` to get a `Constraint`."""
+    """A number that depends on a classifier's decisions. Compare it with `<=` or `>=` to get a `Constraint`.
+
+    Expressions can be added, subtracted, scaled by numbers, divided by each other and passed to `abs`.
+
+    Example:
+        >>> from karush import rates
+        >>> 5 * rates.fnr() + rates.fpr()
+        5 * fnr() + fpr()
+    """
 
     __array_ufunc__ = None  # NumPy scalars on the left defer to the methods here.
 
     @property
     def children(self) -> tuple["Expression", ...]:
+        """The expressions directly inside this one."""
         return ()
 
     def walk(self, depth: int = 0) -> Iterator["Expression"]:
+        """This expression, and then all of those inside it."""
         if depth > MAX_DEPTH:
             raise InputError(f"An expression may not be nested more than {MAX_DEPTH} deep.")
         yield self
@@ -33,44 +46,49 @@ class Expression:
             yield from child.walk(depth + 1)
 
     def __add__(self, other: "Operand") -> "Expression":
-        return _combine((1.0, self), (1.0, expression(other)))
+        return _linear_combination((1.0, self), (1.0, as_expression(other)))
 
     def __radd__(self, other: "Operand") -> "Expression":
-        return expression(other) + self
+        return as_expression(other) + self
 
     def __sub__(self, other: "Operand") -> "Expression":
-        return _combine((1.0, self), (-1.0, expression(other)))
+        return _linear_combination((1.0, self), (-1.0, as_expression(other)))
 
     def __rsub__(self, other: "Operand") -> "Expression":
-        return expression(other) - self
+        return as_expression(other) - self
 
     def __neg__(self) -> "Expression":
         return self * -1
 
     def __mul__(self, other: "Operand") -> "Expression":
-        for factor, term in ((expression(other), self), (self, expression(other))):
-            if (number := as_number(factor)) is not None:
-                return _combine((number, term))
+        operand = as_expression(other)
+        for factor, term in ((as_number(operand), self), (as_number(self), operand)):
+            if factor is not None:
+                return _linear_combination((factor, term))
         raise InputError(f"A rate can be multiplied only by a number, but got {self} times {other}.")
 
     __rmul__ = __mul__
 
     def __truediv__(self, other: "Operand") -> "Expression":
-        if (number := as_number(expression(other))) == 0:
+        divisor = as_expression(other)
+        number = as_number(divisor)
+        if number is None:
+            return Quotient(self, divisor)
+        if number == 0:
             raise InputError(f"Cannot divide {self} by 0.")
-        return Quotient(self, expression(other)) if number is None else self * (1 / number)
+        return _linear_combination((1 / number, self))
 
     def __rtruediv__(self, other: "Operand") -> "Expression":
-        return expression(other) / self
+        return as_expression(other) / self
 
     def __abs__(self) -> "Expression":
         return Extreme("abs", (self,))
 
     def __le__(self, other: "Operand") -> "Constraint":
-        return _compare(self, "<=", expression(other))
+        return _as_constraint(compare(self, "<=", other))
 
     def __ge__(self, other: "Operand") -> "Constraint":
-        return _compare(self, ">=", expression(other))
+        return _as_constraint(compare(self, ">=", other))
 
     def __lt__(self, other: "Operand") -> "Constraint":
         raise InputError(f"Compare {self} with <= or >=. A strict bound cannot be enforced.")
@@ -82,29 +100,72 @@ Operand: TypeAlias = Expression | float
 
 
 @attrs.frozen(repr=False, cache_hash=True, order=False)
-class Rate(Expression):
-    """A ratio of two counts over a slice of the rows. `attached` holds arrays given in place of names."""
+class RateTerm(Expression):
+    """The rate that is registered as `kind`, over a slice of the rows."""
 
     kind: str
+    definition: Rate = attrs.field(eq=False)
+    options: tuple[tuple[str, object], ...] = ()
+    """The arguments of `definition` that differ from their defaults."""
     by: tuple[str, ...] = ()
     where: tuple[tuple[str, tuple[Value, ...]], ...] = ()
+    """Columns, each with the values that it may have."""
+    conditions: tuple[Condition, ...] = ()
     on: str | None = None
     label: Value = None
     per_class: bool = False
-    baseline: str | None = None
-    beta: float = 1.0
+    weight: str | None = None
+    part: int | None = None
+    """Which one of the definition's ratios is meant, once a rate with several has been written out as their sum."""
     attached: Mapping[str, Any] = attrs.field(factory=dict, eq=False)
+    """The arrays and data sets that were given in place of names, under the names that they got."""
+
+    @property
+    def baseline(self) -> str | None:
+        return self.definition.baseline_column()
+
+    @property
+    def group_columns(self) -> tuple[str, ...]:
+        """The columns whose values are matched exactly."""
+        baseline = () if self.baseline is None else (self.baseline,)
+        return (*self.by, *dict(self.where), *baseline)
+
+    @property
+    def amount_columns(self) -> tuple[str, ...]:
+        """The columns that weigh or price the rows."""
+        weight = () if self.weight is None else (self.weight,)
+        return (*weight, *self.definition.amount_columns())
+
+    @property
+    def numeric_columns(self) -> tuple[str, ...]:
+        return (*(condition.column for condition in self.conditions), *self.amount_columns)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (*self.by, *(column for column, _ in self.where), *([self.baseline] if self.baseline else []))
+        return (*self.group_columns, *self.numeric_columns)
 
     def __repr__(self) -> str:
-        shown = attrs.asdict(self, recurse=False, filter=lambda field, value: field.eq and value != field.default)
-        shown["by"] = self.by[0] if len(self.by) == 1 else self.by
-        shown["where"] = {column: values[0] if len(values) == 1 else list(values) for column, values in self.where}
-        options = [f"{name}={value!r}" for name, value in shown.items() if name != "kind" and value not in ((), {})]
-        return f"{self.kind}({', '.join(options)})"
+        given = {
+            "by": _one_or_all(self.by) if self.by else None,
+            "where": self._where_argument(),
+            "on": self.on,
+            "label": self.label,
+            "per_class": self.per_class or None,
+            "weight": self.weight,
+        }
+        arguments = [f"{name}={value!r}" for name, value in given.items() if value is not None]
+        arguments += [f"{name}={value!r}" for name, value in self.options]
+        if is_callable_name(self.kind):
+            call = f"{self.kind}({', '.join(arguments)})"
+        else:
+            call = f"rate({', '.join([repr(self.kind), *arguments])})"
+        return call if self.part is None else f"{call}[{self.part}]"
+
+    def _where_argument(self) -> object:
+        filters: list[object] = [str(condition) for condition in self.conditions]
+        if self.where:
+            filters.append({column: _one_or_all(list(values)) for column, values in self.where})
+        return _one_or_all(filters) if filters else None
 
 
 @attrs.frozen(repr=False, order=False)
@@ -121,6 +182,8 @@ class Criterion(Expression):
 
 @attrs.frozen(repr=False, order=False)
 class Sum(Expression):
+    """`constant` plus each term times its factor."""
+
     terms: tuple[tuple[float, Expression], ...] = ()
     constant: float = 0.0
 
@@ -129,25 +192,30 @@ class Sum(Expression):
         return tuple(term for _, term in self.terms)
 
     def __repr__(self) -> str:
-        parts = [(factor < 0, _scaled(abs(factor), term)) for factor, term in self.terms]
-        if self.constant or not parts:
-            leads = bool(parts) and parts[0][0] and self.constant > 0
-            parts.insert(0 if leads else len(parts), (self.constant < 0, _number(abs(self.constant))))
-        text = "".join(f" {'-' if negative else '+'} {part}" for negative, part in parts)
-        return "-" * parts[0][0] + text[3:]
+        summands = [(factor, _format_multiple(abs(factor), term)) for factor, term in self.terms]
+        constant = (self.constant, format_number(abs(self.constant)))
+        if not summands or (summands[0][0] < 0 < self.constant):
+            summands.insert(0, constant)
+        elif self.constant:
+            summands.append(constant)
+        (first_factor, first), *others = summands
+        text = f"-{first}" if first_factor < 0 else first
+        for factor, summand in others:
+            text += f" - {summand}" if factor < 0 else f" + {summand}"
+        return text
 
 
 @attrs.frozen(repr=False, order=False)
 class Quotient(Expression):
-    top: Expression
-    bottom: Expression
+    dividend: Expression
+    divisor: Expression
 
     @property
     def children(self) -> tuple[Expression, ...]:
-        return self.top, self.bottom
+        return self.dividend, self.divisor
 
     def __repr__(self) -> str:
-        return f"{_bracketed(self.top)} / {_bracketed(self.bottom)}"
+        return f"{_format_operand(self.dividend)} / {_format_operand(self.divisor)}"
 
 
 @attrs.frozen(repr=False, order=False)
@@ -169,10 +237,12 @@ class Extreme(Expression):
 class Comparison:
     left: Expression
     sense: str
+    """Either "<=" or ">="."""
     right: Expression
 
     @property
     def violation(self) -> Expression:
+        """An expression that is at most 0 exactly where the comparison holds."""
         return self.left - self.right if self.sense == "<=" else self.right - self.left
 
     def __repr__(self) -> str:
@@ -181,7 +251,14 @@ class Comparison:
 
 @attrs.frozen(repr=False, order=False)
 class Constraint:
-    """Comparisons that must all hold. Where there are several, each has a tag that joins its name."""
+    """Comparisons that must all hold. Where there are several, each has a tag that joins its name.
+
+    Example:
+        >>> from karush import rates
+        >>> constraint = rates.between(rates.positive_rate(), 0.2, 0.8)
+        >>> dict(constraint.parts)
+        {'low': positive_rate() >= 0.2, 'high': positive_rate() <= 0.8}
+    """
 
     text: str
     parts: tuple[tuple[str, Comparison], ...] = attrs.field(eq=False)
@@ -196,44 +273,72 @@ class Constraint:
         return self.text
 
 
-def expression(operand: object) -> Expression:
+def as_expression(operand: object) -> Expression:
     if isinstance(operand, Expression):
         return operand
-    if isinstance(operand, bool) or not isinstance(operand, Real) or not abs(float(operand)) < math.inf:
-        raise InputError(f"Expected a rate or a finite number, but got {operand!r}.")
+    if isinstance(operand, bool) or not isinstance(operand, Real) or not math.isfinite(operand):
+        raise InputError(f"Expected a rate or a finite number, but got {operand!r:.200}.")
     return Sum((), float(operand))
 
 
 def as_number(term: Expression) -> float | None:
+    """The value of a constant expression, or None for any other."""
     return term.constant if isinstance(term, Sum) and not term.terms else None
 
 
-def _combine(*scaled: tuple[float, Expression]) -> Expression:
+def compare(left: Expression, sense: str, right: Operand) -> Comparison:
+    """The comparison, turned round if that puts a number on the right."""
+    if as_number(left) is None:
+        return Comparison(left, sense, as_expression(right))
+    return Comparison(as_expression(right), "<=" if sense == ">=" else ">=", left)
+
+
+def terms_of(*trees: Expression) -> list[Expression]:
+    """The distinct rates and criteria in the trees."""
+    nodes = (node for tree in trees for node in tree.walk())
+    return list(dict.fromkeys(node for node in nodes if isinstance(node, RateTerm | Criterion)))
+
+
+def rates_of(*trees: Expression) -> list[RateTerm]:
+    return [term for term in terms_of(*trees) if isinstance(term, RateTerm)]
+
+
+def criteria_of(*trees: Expression) -> list[Criterion]:
+    return [term for term in terms_of(*trees) if isinstance(term, Criterion)]
+
+
+def is_callable_name(kind: str) -> bool:
+    """Whether text can call a rate by this name. One such as "provider:name" is written with `rate(...)`."""
+    return kind.isascii() and kind.isidentifier() and not keyword.iskeyword(kind)
+
+
+def _linear_combination(*multiples: tuple[float, Expression]) -> Expression:
     terms: list[tuple[float, Expression]] = []
     constant = 0.0
-    for factor, term in scaled:
-        flat = term if isinstance(term, Sum) else Sum(((1.0, term),))
-        terms += [(factor * inner, each) for inner, each in flat.terms]
-        constant += factor * flat.constant
-    if not all(math.isfinite(number) for number in (constant, *(factor for factor, _ in terms))):
+    for factor, term in multiples:
+        as_sum = term if isinstance(term, Sum) else Sum(((1.0, term),))
+        terms += [(factor * inner_factor, inner) for inner_factor, inner in as_sum.terms]
+        constant += factor * as_sum.constant
+    if not math.isfinite(constant) or not all(math.isfinite(factor) for factor, _ in terms):
         raise InputError("A number in the expression is too large.")
-    return terms[0][1] if len(terms) == 1 and terms[0][0] == 1 and not constant else Sum(tuple(terms), constant)
+    match terms:
+        case [(1.0, only)] if not constant:
+            return only
+    return Sum(tuple(terms), constant)
 
 
-def _compare(left: Expression, sense: str, right: Expression) -> Constraint:
-    if as_number(left) is not None:
-        left, sense, right = right, "<=" if sense == ">=" else ">=", left
-    comparison = Comparison(left, sense, right)
+def _as_constraint(comparison: Comparison) -> Constraint:
     return Constraint(repr(comparison), (("", comparison),))
 
 
-def _number(value: float) -> str:
-    return repr(value).removesuffix(".0")
+def _one_or_all(items: Sequence[object]) -> object:
+    return items[0] if len(items) == 1 else items
 
 
-def _scaled(factor: float, term: Expression) -> str:
-    return _bracketed(term) if factor == 1 else f"{_number(factor)} * {_bracketed(term)}"
+def _format_multiple(factor: float, term: Expression) -> str:
+    operand = _format_operand(term)
+    return operand if factor == 1 else f"{format_number(factor)} * {operand}"
 
 
-def _bracketed(term: Expression) -> str:
+def _format_operand(term: Expression) -> str:
     return f"({term})" if isinstance(term, Sum | Quotient) else repr(term)

@@ -5,20 +5,24 @@ import inspect
 import operator
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from karush.core import registry
 from karush.core.errors import InputError, check_choice, check_options
-from karush.plugins.rates.language import fairness, vocabulary
-from karush.plugins.rates.language.expressions import MAX_DEPTH, Constraint, Expression, expression
+from karush.plugins.rates.language import combinators, fairness, score_terms, terms, vocabulary
+from karush.plugins.rates.language.expressions import MAX_DEPTH, Constraint, Expression, as_expression
 
 MAX_CHARACTERS = 20_000
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": lambda term: abs(expression(term))} | {
+FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": lambda term: abs(as_expression(term))} | {
     name: function
-    for module in (vocabulary, fairness)
+    for module in (combinators, fairness, score_terms, terms, vocabulary)
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if function.__module__ == module.__name__ and not name.startswith("_")
 }
+"""The public functions of the language. Any other name in a text is looked up among the registered rates."""
+
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -32,15 +36,27 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def parse(text: str) -> Expression | Constraint:
-    """The expression or constraint that `text` spells, as in "recall(by='sex') >= recall() - 0.05"."""
+    """The expression or constraint that `text` spells.
+
+    Args:
+        text: Calls of the functions of `karush.rates` and of registered rates, with numbers and arithmetic.
+
+    Example:
+        >>> from karush import rates
+        >>> rule = rates.parse("recall(by='sex') >= recall() - 0.05")
+        >>> rule == (rates.recall(by="sex") >= rates.recall() - 0.05)
+        True
+    """
     if not isinstance(text, str):
         raise InputError(f"parse takes text, but got {text!r}.")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"An expression may have at most {MAX_CHARACTERS:,} characters, but got {len(text):,}.")
     try:
+        # Python warns of odd escapes and literals, which are either refused below or harmless.
         with warnings.catch_warnings(action="ignore"):
-            built = _build(ast.parse(" ".join(text.split("\n")).strip(), mode="eval").body, 0)
-        return built if isinstance(built, Constraint) else expression(built)
+            syntax = ast.parse(text.replace("\n", " ").strip(), mode="eval")
+        built = _build(syntax.body, 0)
+        return built if isinstance(built, Constraint) else as_expression(built)
     except (RecursionError, MemoryError) as error:
         raise InputError(f"An expression may not be nested more than {MAX_DEPTH} deep.") from error
     except (SyntaxError, ValueError, TypeError, OverflowError) as error:
@@ -56,7 +72,7 @@ def _build(node: ast.expr, depth: int) -> Any:
             return value
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
             value = _build(operand, depth + 1)
-            expression(value)
+            as_expression(value)  # Refuses anything but a number or an expression.
             return -value if isinstance(sign, ast.USub) else value
         case ast.List(elts=items) | ast.Tuple(elts=items):
             return [_build(item, depth + 1) for item in items]
@@ -71,19 +87,30 @@ def _build(node: ast.expr, depth: int) -> Any:
         case ast.Compare():
             raise InputError("Use one <= or >=. For two bounds or an equality, write between(rate, low, high).")
         case ast.Call(func=ast.Name(id=name)) if all(keyword.arg for keyword in node.keywords):
-            return _call(name, node, depth + 1)
+            return _call(_find_function(name), node, depth + 1)
         case ast.Name(id=name):
-            check_choice("rate", name, _FUNCTIONS)
+            _find_function(name)
             raise InputError(f"Write {name}() with its brackets.")
     raise InputError(f"Only rates, numbers and arithmetic are allowed, but got {ast.unparse(node)[:80]!r}.")
 
 
-def _apply(sign: ast.AST, left: Any, right: Any) -> Any:
-    return _OPERATORS[type(sign)](expression(left), expression(right))
+def _apply(sign: ast.AST, left: object, right: object) -> Any:
+    return _OPERATORS[type(sign)](as_expression(left), as_expression(right))
 
 
-def _call(name: str, node: ast.Call, depth: int) -> Any:
-    check_choice("rate", name, _FUNCTIONS)
+def _find_function(name: str) -> Callable[..., Any]:
+    if name in FUNCTIONS:
+        return FUNCTIONS[name]
+    # A name that two plugins share is listed with its provider, and `rate` then says that it is ambiguous.
+    registered = [listed.rpartition(":")[2] for listed in registry.components("rate")]
+    check_choice("rate", name, {*FUNCTIONS, *registered})
+    return partial(terms.rate, name)
+
+
+def _call(function: Callable[..., Any], node: ast.Call, depth: int) -> Any:
+    arguments = [_build(argument, depth) for argument in node.args]
     options = {str(keyword.arg): _build(keyword.value, depth) for keyword in node.keywords}
-    check_options(_FUNCTIONS[name], options)
-    return _FUNCTIONS[name](*(_build(argument, depth) for argument in node.args), **options)
+    if len(options) < len(node.keywords):
+        raise InputError("A call may name each option only once.")
+    check_options(function, options)
+    return function(*arguments, **options)

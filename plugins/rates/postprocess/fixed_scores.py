@@ -13,14 +13,24 @@ from karush.core.errors import InputError, unknown
 from karush.core.module import Module
 from karush.core.solver import Snapshot
 from karush.core.storage import Record
-from karush.plugins.rates.compile.columns import ABSENT, combinations
-from karush.plugins.rates.compile.counts import MAX_GROUPS, Group
-from karush.plugins.rates.compile.rows import Dataset, Rows, read_features, read_rows
+from karush.plugins.rates.compile.cells import MAX_GROUPS, Group
+from karush.plugins.rates.compile.rows import CodedRows, read_rows
 from karush.plugins.rates.language.expressions import Criterion
 from karush.plugins.rates.scorer import Scorer
 from karush.plugins.rates.train.scoring import as_scores, score
-from karush.toolkit import data as toolkit_data
-from karush.toolkit.data import Values, as_values, full_column, map_lazily, map_once, python_value, to_array
+from karush.toolkit.data import (
+    ABSENT,
+    Dataset,
+    Values,
+    as_values,
+    check_aligned,
+    full_column,
+    map_lazily,
+    map_once,
+    number_combinations,
+    python_value,
+    to_array,
+)
 from karush.toolkit.training import as_network
 
 _SCORE_METHODS = ("decision_function", "predict_proba", "__call__")
@@ -38,53 +48,46 @@ class ThresholdScorer(Scorer):
     classes: Array
     columns: tuple[str, ...] = ()
     groups: tuple[Group, ...] = ()
-    _group_numbers: WeakKeyDictionary[Rows, Values] = attrs.field(init=False, factory=WeakKeyDictionary)
+    _group_numbers: WeakKeyDictionary[CodedRows, Values] = attrs.field(init=False, factory=WeakKeyDictionary)
     """Each candidate asks for the groups of the same rows."""
 
     @classmethod
     def from_record(cls, record: Record, model: Any, classes: Array, values: Snapshot) -> Self:
         return cls(model, classes, record["columns"], record["groups"])
 
-    def for_groups_in(self, rows: Rows) -> Self:
+    def for_groups_in(self, rows: CodedRows) -> Self:
         """The same scorer, with the groups that `rows` have."""
         _, groups = self._find_groups(rows)
         if len(groups) > MAX_GROUPS:
             raise InputError(f"{self.columns} make {len(groups):,} groups, which is above the limit of {MAX_GROUPS:,}.")
         return attrs.evolve(self, groups=tuple(groups))
 
-    def read(self, data: Dataset, columns: Collection[str]) -> Rows:
+    def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
         """The rows hold their scores in place of their features, which may be anything that the source takes."""
-        rows = read_rows(self.classes, attrs.evolve(data, x=self._score_features(data.x)), columns)
+        check_aligned(x=data.x, y=data.y, groups=data.groups, weights=data.weights, counts=data.counts, key=data.key)
+        scored = data.replace(x=self._score_features(data.x))
         # Distinct rows may share a score, so their features tell them apart wherever those are numbers.
-        try:
-            features = map_lazily(
-                lambda block: np.nan_to_num(block.astype(np.float32), nan=_MISSING_VALUE), as_values(data.x)
-            )
-            keyed = toolkit_data.Dataset(rows.x, key=data.key).check(features="as given")
-            hashes = keyed.with_hashes(features).hashes
-        except (TypeError, ValueError):
-            return rows
-        return attrs.evolve(rows, hashes=hashes)
+        return read_rows(self.classes, scored, columns, hashed=_numeric_features(data.x))
 
-    def source_scores(self, rows: Rows) -> Values:
+    def source_scores(self, rows: CodedRows) -> Values:
         """The scores that the thresholds apply to, (n,)."""
         return rows.x[:, 0]
 
-    def group_numbers(self, rows: Rows) -> Values:
+    def group_numbers(self, rows: CodedRows) -> Values:
         """Each row's position among the `groups`."""
         if rows not in self._group_numbers:
             self._group_numbers[rows] = self._look_up_groups(rows)
         return self._group_numbers[rows]
 
-    def scores(self, values: Snapshot, rows: Rows) -> Values:
+    def scores(self, values: Snapshot, rows: CodedRows) -> Values:
         return self.source_scores(rows) - values[0][self.group_numbers(rows)]
 
-    def decide(self, values: Snapshot, rows: Rows, chosen: Array | None = None) -> Array:
+    def decide(self, values: Snapshot, rows: CodedRows, chosen: Array | None = None) -> Array:
         thresholds = values[0][self.group_numbers(rows)]
         decisions: Array = (self.source_scores(rows) > thresholds).astype(np.uint8)
         return decisions if chosen is None else decisions[chosen]
 
-    def criteria(self, values: Snapshot, rows: Rows, criteria: Sequence[Criterion]) -> list[float]:
+    def criteria(self, values: Snapshot, rows: CodedRows, criteria: Sequence[Criterion]) -> list[float]:
         raise InputError(f"Thresholds cannot change {criteria[0]}. Use an objective made of rates.")
 
     def add_shift(self, values: Snapshot, shift: float | Array) -> Snapshot:
@@ -107,15 +110,15 @@ class ThresholdScorer(Scorer):
             "groups": self.groups,
         }
 
-    def _find_groups(self, rows: Rows) -> tuple[Values, list[Group]]:
+    def _find_groups(self, rows: CodedRows) -> tuple[Values, list[Group]]:
         """The combinations of the `columns` that `rows` have, after each row's position among them."""
         columns = [rows.columns[name] for name in self.columns]
         if any((column.codes == ABSENT).any() for column in columns):
             raise InputError(f"Every data set needs the columns {self.columns}, which choose a row's threshold.")
-        numbers, examples = combinations([full_column(rows.x, 0), *(column.codes for column in columns)])
+        numbers, examples = number_combinations([full_column(rows.x, 0), *(column.codes for column in columns)])
         return numbers, [tuple(column.values[column.codes[row]] for column in columns) for row in examples]
 
-    def _look_up_groups(self, rows: Rows) -> Values:
+    def _look_up_groups(self, rows: CodedRows) -> Values:
         numbers, found = self._find_groups(rows)
         known = {group: number for number, group in enumerate(self.groups)}
         for group in found:
@@ -127,7 +130,7 @@ class ThresholdScorer(Scorer):
 
     def _score_features(self, x: Any) -> Values:
         if isinstance(self.source, Module) or backend_of(self.source):
-            features = read_features(x)
+            features = Dataset(x).check().x
             network = as_network(self.source, features[:1], get_backend(self.source, x))
             return score(network, features, classes=2)
         if self.source is not None:
@@ -143,6 +146,18 @@ class ThresholdScorer(Scorer):
             row = is_finite.argmin()
             raise InputError(f"The score for row {row} is {scores[row]}.")
         return -scores if _scores_negative_class(self.source, self.classes) else scores
+
+
+def _numeric_features(x: Any) -> Values:
+    """x as numbers with no NaN, or None if it holds anything else."""
+
+    def without_nan(block: Array) -> Array:
+        return block if block.dtype.kind in "biu" else np.nan_to_num(block.astype(float), nan=_MISSING_VALUE)
+
+    try:
+        return map_lazily(without_nan, as_values(x))
+    except (TypeError, ValueError):
+        return None
 
 
 def _call_estimator(estimator: Any, x: Any) -> Any:

@@ -12,11 +12,11 @@ from karush.core.errors import InputError
 from karush.core.model import SelfFittingModel
 from karush.core.solver import Snapshot
 from karush.core.storage import Record
-from karush.plugins.rates.compile.rows import Dataset, Rows, read_rows
+from karush.plugins.rates.compile.rows import CodedRows, read_rows
 from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
 from karush.plugins.rates.scorer import require_row_shape
 from karush.plugins.rates.train.scoring import require_finite
-from karush.toolkit.data import Values, map_once
+from karush.toolkit.data import Dataset, Values, map_once
 
 _FINGERPRINT_ROWS = 32
 
@@ -27,7 +27,7 @@ class SelfFittedScorer(ThresholdScorer):
 
     source: SelfFittingModel
     features: int
-    _scores: WeakKeyDictionary[Rows, Values] = attrs.field(init=False, factory=WeakKeyDictionary)
+    _scores: WeakKeyDictionary[CodedRows, Values] = attrs.field(init=False, factory=WeakKeyDictionary)
     """Each candidate asks for the scores of the same rows."""
 
     @classmethod
@@ -45,12 +45,12 @@ class SelfFittedScorer(ThresholdScorer):
             raise InputError("its thresholds are for a model with other scores. Pass the classifier's scoring_model.")
         return scorer
 
-    def read(self, data: Dataset, columns: Collection[str]) -> Rows:
+    def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
         rows = read_rows(self.classes, data, columns)
         require_row_shape(rows, (self.features,), data.x)
         return rows
 
-    def source_scores(self, rows: Rows) -> Values:
+    def source_scores(self, rows: CodedRows) -> Values:
         if rows not in self._scores:
             scores = map_once(self._score_block, rows.x)
             require_finite(scores)

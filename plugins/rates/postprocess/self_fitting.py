@@ -6,7 +6,7 @@ import numpy as np
 
 from karush.core.errors import InputError
 from karush.core.model import SelfFittingModel
-from karush.plugins.rates.compile.rows import Rows
+from karush.plugins.rates.compile.rows import CodedRows
 from karush.plugins.rates.postprocess.self_fitted_scorer import SelfFittedScorer
 from karush.plugins.rates.postprocess.strategy import Thresholding, require_binary_rates, threshold_columns
 from karush.plugins.rates.splits import FitData
@@ -33,7 +33,7 @@ class SelfFitting(Thresholding):
         return cls(splits, scorer.for_groups_in(splits.given.rows), solver, options.training)
 
 
-def _fit_to_labels(model: SelfFittingModel, rows: Rows, classes: int, seed: int) -> SelfFittingModel:
+def _fit_to_labels(model: SelfFittingModel, rows: CodedRows, classes: int, seed: int) -> SelfFittingModel:
     """Fit on the main data set. Any others serve only the rates that are `on` them."""
     name = type(model).__name__
     if rows.x.ndim != 2:

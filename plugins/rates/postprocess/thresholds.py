@@ -17,7 +17,7 @@ from karush.core.errors import InputError
 from karush.core.problem import Batch, Evaluation, Problem
 from karush.core.selector import Linearization
 from karush.core.solver import Run, Solver, Training
-from karush.plugins.rates.compile.program import Program, ratio
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
 from karush.plugins.rates.select.candidates import RateCandidates
 from karush.plugins.rates.select.threshold_sweep import candidate_thresholds, tables_at
@@ -35,7 +35,7 @@ _EXTRA_MARGINS = (0.0, 0.002, 0.02)
 class ThresholdProblem(Problem):
     """Fixed `scores`, with a threshold for each of the `groups`. It has no derivative, and needs no framework."""
 
-    def __init__(self, program: Program, scorer: ThresholdScorer, margins: Array) -> None:
+    def __init__(self, program: CompiledProblem, scorer: ThresholdScorer, margins: Array) -> None:
         self.program = program
         self.margins = margins
         self.scores = np.asarray(scorer.source_scores(program.rows))
@@ -45,10 +45,10 @@ class ThresholdProblem(Problem):
 
     def table(self, thresholds: Array) -> Array:
         """The table of counts for a threshold in each group."""
-        return self.program.tally.table(self.scores > thresholds[self.groups])
+        return self.program.cells.table(self.scores > thresholds[self.groups])
 
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
-        objective, violations = self.program.read(ratio(*self.program.counts(self.table(self.variables[0]))))
+        objective, violations = self.program.violations(self.program.values(self.table(self.variables[0])))
 
         def loss(weights: Tensor) -> Tensor:
             return ops.vecdot(weights, np.append(objective, violations))
@@ -120,11 +120,13 @@ class _ThresholdProgram:
         places = np.concatenate([sweep.places.ravel() for sweep in sweeps])
         widths = np.array([sweep.counts.shape[1] for sweep in sweeps])
         starts = np.cumsum(np.append(0, widths[self._group_of_pair]))
-        self._tables = sparse.csr_array((counts, places, starts), (len(self._group_of_pair), program.tally.size))
+        self._tables = sparse.csr_array((counts, places, starts), (len(self._group_of_pair), program.cells.table_size))
         self._tables.eliminate_zeros()
 
         scales = sparse.diags_array(1 / program.sizes)
-        to_statistics = sparse.vstack([scales @ program.numerators, (scales @ program.denominators)[program.varies]])
+        to_statistics = sparse.vstack(
+            [scales @ program.numerators, (scales @ program.denominators)[program.denominator_varies]]
+        )
         self._statistics = self._tables @ to_statistics.T
 
     def solve(self, margins: Array) -> Array:
@@ -135,7 +137,7 @@ class _ThresholdProgram:
             return program.linearize(self._statistics, probabilities, margins)
 
         def mix(probabilities: Array) -> tuple[float, Array]:
-            objective, excess = program.excess(ratio(*program.counts(probabilities @ self._tables)))
+            objective, excess = program.excess(program.values(probabilities @ self._tables))
             return float(objective), excess + margins
 
         sizes = np.bincount(self._group_of_pair)
@@ -160,8 +162,8 @@ class _ThresholdProgram:
 def _sweep_groups(problem: ThresholdProblem) -> list[_GroupSweep]:
     program = problem.program
     labels = np.asarray(program.rows.labels)
-    weights = np.asarray(program.rows.weights)
-    cells = np.asarray(program.tally.cells)
+    weights = np.asarray(program.cells.weights)
+    cells = np.asarray(program.cells.of_row)
     sizes = np.bincount(problem.groups, minlength=len(problem.variables[0]))
     rows_by_group = np.split(np.lexsort((problem.scores, problem.groups)), np.cumsum(sizes)[:-1])
     limit = max(_MIN_THRESHOLDS_PER_GROUP, _MAX_THRESHOLDS // len(sizes))
@@ -169,17 +171,20 @@ def _sweep_groups(problem: ThresholdProblem) -> list[_GroupSweep]:
     typical = np.array([float(np.median(problem.scores))])
     absent_group = _GroupSweep(typical, np.zeros((1, 0)), np.zeros((1, 0), int))
     return [
-        _sweep_group(problem.scores[rows], labels[rows], weights[rows], cells[rows], limit)
+        _sweep_group(problem.scores[rows], labels[rows], weights[rows], cells[rows], program.cells.cell_count, limit)
         if len(rows)
         else absent_group
         for rows in rows_by_group
     ]
 
 
-def _sweep_group(scores: Array, labels: Array, weights: Array, cells: Array, limit: int) -> _GroupSweep:
+def _sweep_group(
+    scores: Array, labels: Array, weights: Array, cells: Array, cell_count: int, limit: int
+) -> _GroupSweep:
     """From one group's rows, sorted by score."""
     thresholds = candidate_thresholds(scores, labels, limit)
     own_cells, renumbered = np.unique(cells, return_inverse=True)
     counts = tables_at(thresholds, scores, renumbered, weights, len(own_cells)).reshape(len(thresholds), -1)
-    places = (own_cells[:, None] * 2 + np.arange(2)).ravel()
+    in_each_measure = np.arange(weights.shape[1])[:, None] * cell_count + own_cells
+    places = (in_each_measure[..., None] * 2 + np.arange(2)).ravel()
     return _GroupSweep(thresholds, counts, np.broadcast_to(places, counts.shape))

@@ -7,7 +7,8 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.selector import Candidates, Linearization
-from karush.plugins.rates.compile.program import Program, ratio
+from karush.plugins.rates.compile.arithmetic import safe_divide
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -31,14 +32,14 @@ class RateCandidates(Candidates):
 
     numerators: Array
     denominators: Array
-    program: Program = attrs.field(repr=False)
+    program: CompiledProblem = attrs.field(repr=False)
     margins: Array = attrs.field(repr=False)
     shifted: ShiftedSnapshots | None = attrs.field(repr=False)
 
     @classmethod
     def of(
         cls,
-        program: Program,
+        program: CompiledProblem,
         numerators: Array,
         denominators: Array,
         margins: Array | None = None,
@@ -47,7 +48,7 @@ class RateCandidates(Candidates):
         """From the counts (candidates, terms) of each rate, AUC and loss."""
         if margins is None:
             margins = np.zeros(len(program.names))
-        objectives, violations = _objective_and_violations(program, ratio(numerators, denominators), margins)
+        objectives, violations = _objective_and_violations(program, safe_divide(numerators, denominators), margins)
         return cls(
             objectives,
             violations,
@@ -72,8 +73,8 @@ class RateCandidates(Candidates):
 
     def is_constant(self, index: int) -> bool:
         """Whether a candidate has the counts of a classifier that gives every row one class."""
-        classes = len(self.program.tally.classes)
-        tables = np.array([np.outer(self.program.tally.totals, one_hot).ravel() for one_hot in np.eye(classes)])
+        classes = len(self.program.cells.classes)
+        tables = np.array([np.outer(self.program.cells.totals, one_hot).ravel() for one_hot in np.eye(classes)])
         rates = len(self.program.rates)
         numerators = self.program.counts(tables)[0][:, :rates]
         return bool(np.isclose(numerators, self.numerators[index, :rates]).all(1).any())
@@ -99,7 +100,7 @@ class RateCandidates(Candidates):
         return cls.of(parts[0].program, numerators, denominators, parts[0].margins, shifted)
 
     def mix(self, weights: Array) -> tuple[float, Array]:
-        values = ratio(weights @ self.numerators, weights @ self.denominators)
+        values = safe_divide(weights @ self.numerators, weights @ self.denominators)
         objective, violations = _objective_and_violations(self.program, values, self.margins)
         return float(objective), violations
 
@@ -108,6 +109,6 @@ class RateCandidates(Candidates):
         return self.program.linearize(statistics, weights, self.margins)
 
 
-def _objective_and_violations(program: Program, values: Array, margins: Array) -> tuple[Array, Array]:
-    objective, violations = program.excess(values) if margins.any() else program.read(values)
+def _objective_and_violations(program: CompiledProblem, values: Array, margins: Array) -> tuple[Array, Array]:
+    objective, violations = program.excess(values) if margins.any() else program.violations(values)
     return objective, violations + margins

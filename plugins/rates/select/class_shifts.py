@@ -15,7 +15,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.selector import TOLERANCE
 from karush.core.solver import Snapshot
-from karush.plugins.rates.compile.program import Program, ratio
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.scorer import Scorer
 from karush.plugins.rates.select.threshold_sweep import candidate_thresholds, tables_at
 from karush.toolkit.data import Values, sample_positions
@@ -46,26 +46,26 @@ class ClassShift:
 class _ScoredSample:
     """A snapshot's scores on the rows of `program`, or on a sample of very many."""
 
-    program: Program
+    program: CompiledProblem
     scores: Array
     cells: Array
     weights: Array
 
     @classmethod
-    def of(cls, program: Program, scores: Values) -> Self:
+    def of(cls, program: CompiledProblem, scores: Values) -> Self:
         sample = sample_positions(scores)
-        return cls(program, scores[sample], program.tally.cells[sample], program.rows.weights[sample])
+        return cls(program, scores[sample], program.cells.of_row[sample], program.cells.weights[sample])
 
     @property
     def work(self) -> int:
         """About how many entries one move reads."""
-        return self.scores.size + _SORTING_WORK * len(self.scores) + 8 * _STEP_SIZES * self.program.tally.size
+        return self.scores.size + _SORTING_WORK * len(self.scores) + 8 * _STEP_SIZES * self.program.cells.table_size
 
 
 def find_class_shifts(
     scorer: Scorer,
     snapshots: Mapping[int, Snapshot],
-    programs: Sequence[Program],
+    programs: Sequence[CompiledProblem],
     margins: Array,
     random: np.random.Generator,
 ) -> list[ClassShift]:
@@ -127,7 +127,7 @@ def _line_search(samples: Sequence[_ScoredSample], shift: Array, moved: Array) -
     excesses = []
     for sample, ranking in zip(samples, rankings, strict=True):
         program = sample.program
-        objectives, excess = program.excess(ratio(*program.counts(ranking.tables(steps, program.tally.size))))
+        objectives, excess = program.excess(program.values(ranking.tables(steps, program.cells.table_size)))
         excesses.append(excess)
     return steps, objectives, np.hstack(excesses)
 
@@ -152,7 +152,8 @@ class _LeadRanking:
         starts = sample.cells * len(moved)
         return cls(leads[order], sample.weights[order], (starts + best_moved)[order], (starts + best_other)[order])
 
-    def tables(self, steps: Array, size: int) -> Array:
+    def tables(self, steps: Array, table_size: int) -> Array:
+        size = table_size // self.weights.shape[1]
         still_ahead = tables_at(steps, self.leads, self.place_if_moved_wins, self.weights, size)[..., 1]
         behind = tables_at(steps, self.leads, self.place_otherwise, self.weights, size)[..., 0]
         return np.asarray(still_ahead + behind)

@@ -14,8 +14,9 @@ from scipy import sparse
 
 from karush.core.arrays import Array
 from karush.core.selector import TOLERANCE
-from karush.plugins.rates.compile.counts import Tally
-from karush.plugins.rates.compile.program import Program, ratio
+from karush.plugins.rates.compile.arithmetic import safe_divide
+from karush.plugins.rates.compile.cells import Cells, sum_by_place
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.select.row_draws import ROTATIONS, bucket_of, draw_members
 from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
 
@@ -38,7 +39,7 @@ _OBJECTIVE_WEIGHT = 1e-4
 
 
 def derandomise(
-    classifier: StochasticClassifier, programs: Sequence[Program], random: np.random.Generator
+    classifier: StochasticClassifier, programs: Sequence[CompiledProblem], random: np.random.Generator
 ) -> StochasticClassifier:
     """The same classifier, with the best rotations found for the rows of all `programs`."""
     if len(classifier.weights) == 1:
@@ -61,15 +62,15 @@ def derandomise(
 class _RotationEffects:
     """What each bucket adds to one program's counts under each rotation. Counts are numerators, then denominators."""
 
-    def __init__(self, classifier: StochasticClassifier, program: Program, buckets: int) -> None:
-        blocks = (_count_block(classifier, tally, buckets) for tally in program.tally.blocks())
+    def __init__(self, classifier: StochasticClassifier, program: CompiledProblem, buckets: int) -> None:
+        blocks = (_count_block(classifier, cells, buckets) for cells in program.cells.blocks())
         expected, fixed, tables = next(blocks)
         for block_expected, block_fixed, block_tables in blocks:
             expected = expected + block_expected
             fixed = fixed + block_fixed
             tables = tables + block_tables
         self._program = program
-        self._expected_objective, excess = program.excess(ratio(*program.counts(expected)))
+        self._expected_objective, excess = program.excess(program.values(expected))
         self.holds_in_expectation = bool(excess.max(initial=0) <= TOLERANCE)
 
         to_counts = sparse.vstack([program.numerators, program.denominators], "csr")
@@ -101,31 +102,34 @@ class _RotationEffects:
         rate_count = len(denominators)
         objective, _ = self._program.excess(values)
         objective_weight = _OBJECTIVE_WEIGHT if objective > self._expected_objective + TOLERANCE else 0.0
-        by_numerator = ratio(self._program.excess_slopes(values, objective_weight)[:rate_count], denominators)
+        by_numerator = safe_divide(self._program.excess_slopes(values, objective_weight)[:rate_count], denominators)
         by_denominator = -by_numerator * values[:rate_count]
         return np.asarray(self.changes @ np.append(by_numerator, by_denominator)).reshape(-1, ROTATIONS)
 
     def _values(self, counts: Array) -> Array:
         """The rates, and zeros for the AUCs and losses, which no draw changes."""
-        rates = ratio(*np.split(counts, 2, -1))
+        rates = safe_divide(*np.split(counts, 2, -1))
         criteria = np.zeros((*rates.shape[:-1], len(self._program.criteria)))
         return np.concatenate([rates, criteria], -1)
 
 
-def _count_block(classifier: StochasticClassifier, tally: Tally, buckets: int) -> tuple[Array, Array, sparse.csr_array]:
+def _count_block(classifier: StochasticClassifier, cells: Cells, buckets: int) -> tuple[Array, Array, sparse.csr_array]:
     """The expected table, that of the rows which no rotation changes, and the others' for each bucket and rotation."""
-    rows = tally.rows
-    classes = len(tally.classes)
+    rows = cells.rows
+    classes = len(cells.classes)
     drawn = np.array(
         [draw_members(rows.hashes, each, classifier.weights).astype(np.uint16) for each in range(ROTATIONS)]
     )
-    expected, decisions = classifier.outcomes(tally, drawn)
+    expected, decisions = classifier.outcomes(cells, drawn)
     can_change = (decisions != decisions[0]).any(0)
-    fixed = np.bincount(tally.cells * classes + decisions[0], np.where(can_change, 0, rows.weights), tally.size)
+    layer_size = cells.cell_count * classes
+    fixed = sum_by_place(cells.places(decisions[0]), np.where(can_change[:, None], 0, cells.weights), layer_size)
     choices = bucket_of(rows.hashes[can_change], buckets) * ROTATIONS + np.arange(ROTATIONS)[:, None]
-    places = tally.cells[can_change] * classes + decisions[:, can_change]
-    weights = np.tile(rows.weights[can_change], ROTATIONS)
-    tables = sparse.csr_array((weights, (choices.ravel(), places.ravel())), (buckets * ROTATIONS, tally.size))
+    places = cells.of_row[can_change] * classes + decisions[:, can_change]
+    entries = choices.ravel(), places.ravel()
+    shape = buckets * ROTATIONS, layer_size
+    layers = [sparse.csr_array((np.tile(each, ROTATIONS), entries), shape) for each in cells.weights[can_change].T]
+    tables = sparse.hstack(layers, "csr")
     return expected, fixed, tables
 
 

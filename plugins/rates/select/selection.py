@@ -17,7 +17,7 @@ from karush.core.errors import InputError
 from karush.core.selector import TOLERANCE, CandidateSelector
 from karush.core.solver import Run, Snapshot
 from karush.plugins.rates.classifier import Classifier, verdict_on
-from karush.plugins.rates.compile.program import ratio
+from karush.plugins.rates.compile.arithmetic import safe_divide
 from karush.plugins.rates.scorer import Scorer
 from karush.plugins.rates.select.candidates import RateCandidates, ShiftedSnapshots
 from karush.plugins.rates.select.class_shifts import find_class_shifts
@@ -165,7 +165,7 @@ class Selection:
         """Tighten whatever fails when decisions are drawn, or on the rows that the selector did not see."""
         candidates = pool.candidates
         for _ in range(_TIGHTENING_ROUNDS):
-            rates = ratio(choice.weights @ candidates.numerators, choice.weights @ candidates.denominators)
+            rates = safe_divide(choice.weights @ candidates.numerators, choice.weights @ candidates.denominators)
             _, excess = candidates.program.excess(rates)
             needed = np.maximum(margins, -excess) + _OVERSHOOT * choice.shortfall + _MIN_TIGHTENING
             margins = np.where(choice.shortfall > TOLERANCE, needed, margins)
@@ -223,7 +223,7 @@ class Selection:
         members = [pool.snapshots[index] for index in np.flatnonzero(weights).tolist()]
         mixture = StochasticClassifier(self.scorer, members, weights[weights > 0])
         mixture = derandomise(mixture, programs, np.random.default_rng(self.seed))
-        outcomes = [program.excess(ratio(*program.counts(mixture.tables(program)))) for program in programs]
+        outcomes = [program.excess(program.values(mixture.tables(program))) for program in programs]
         shortfall = np.max([excess for _, excess in outcomes], (0, 1))
         expected_objective, drawn_objective = outcomes[-1][0]
         return MixtureChoice(pool.candidates, weights, mixture, shortfall, float(drawn_objective - expected_objective))

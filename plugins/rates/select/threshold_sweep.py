@@ -36,11 +36,15 @@ def candidate_thresholds(scores: Array, labels: Array, limit: int) -> Array:
 
 
 def tables_at(thresholds: Array, scores: Array, cells: Array, weights: Array, cell_count: int) -> Array:
-    """From rows sorted by score, each cell's weight up to each threshold and above it, (thresholds, cells, 2)."""
+    """From rows sorted by score, each cell's weight up to each threshold and above it.
+
+    `weights` has the shape (n, measures), and the result (thresholds, measures * cells, 2).
+    """
     bin_count = len(thresholds) + 1
     ends = np.searchsorted(scores, thresholds, "right")
     bins = np.repeat(np.arange(bin_count), np.diff(ends, prepend=0, append=len(scores)))
-    counts = np.bincount(bins * cell_count + cells, weights, bin_count * cell_count).reshape(-1, cell_count)
+    places = bins * cell_count + cells
+    counts = np.hstack([np.bincount(places, each, bin_count * cell_count).reshape(bin_count, -1) for each in weights.T])
     below = np.cumsum(counts, 0)[:-1]
     above = np.cumsum(counts[::-1], 0)[-2::-1]
     return np.stack([below, above], -1)

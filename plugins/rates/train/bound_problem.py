@@ -7,6 +7,8 @@ differentiable surrogate loss for the model.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import add
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from karush.core.errors import InputError
 from karush.core.network import Network
 from karush.core.problem import Batch, Evaluation, Measurement, Problem
 from karush.core.surrogate import Surrogate
-from karush.plugins.rates.compile.program import Program
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.language.expressions import Criterion
 from karush.plugins.rates.select.candidates import RateCandidates
 from karush.plugins.rates.train.cost_sensitive import (
@@ -72,9 +74,9 @@ class BoundProblem(Problem):
     def __init__(
         self,
         network: Network,
-        program: Program,
+        program: CompiledProblem,
         surrogate: Surrogate,
-        held_out: Program | None = None,
+        held_out: CompiledProblem | None = None,
         margins: Array | None = None,
         gradient_only: bool = False,
     ) -> None:
@@ -87,7 +89,7 @@ class BoundProblem(Problem):
         """The position among `variables` of a bias that may move the threshold, if the model has one."""
         self._surrogate = surrogate
         self._gradient_only = gradient_only
-        self._classes = len(program.tally.classes)
+        self._classes = len(program.cells.classes)
         self._criterion_factors = _criterion_factors(program)
         self._own_loss = require_own_loss(network.model) if Criterion("model_loss") in program.criteria else None
         if margins is None:
@@ -127,8 +129,8 @@ class BoundProblem(Problem):
         Otherwise the game's loss is itself a cross-entropy with class weights, or a smooth loss of the user's.
         """
         has_smooth_loss = any(criterion.kind not in AUCS for criterion in self.program.criteria)
-        has_unbounded_costs = len(self.inequalities) > 0 or self.program.varies.any()
-        return bool(has_unbounded_costs and not has_smooth_loss and (self.program.tally.labels >= 0).any())
+        has_unbounded_costs = len(self.inequalities) > 0 or self.program.denominator_varies.any()
+        return bool(has_unbounded_costs and not has_smooth_loss and (self.program.cells.labels >= 0).any())
 
     def step_components(self) -> Sequence[object]:
         """The model, the surrogate and any loss functions of the user's: all that `evaluate` runs of others' code."""
@@ -149,11 +151,20 @@ class BoundProblem(Problem):
         statistics = self._judged_statistics if is_held_out else self._statistics
         cells = self._scratch(batch["cells"])
         batch_scale = len(program.rows) / cells.shape[0]
-        weights = self._row_weights(batch)
+        weights = [self._row_weights(batch, measure) for measure in range(len(program.cells.measures))]
 
         scores = across_workers(lambda x: self._scores(x, training), batch["x"])
         fixed_scores = self._scratch(scores)
-        counts = ops.segment_sum(_scale(decision_indicators(fixed_scores), weights), cells, statistics.cell_count)
+        indicators = decision_indicators(fixed_scores)
+        # The cells of each further measure follow those of the one before.
+        places = [cells, *(cells + measure * program.cells.cell_count for measure in range(1, len(weights)))]
+        counts = reduce(
+            add,
+            (
+                ops.segment_sum(_scale(indicators, own_weights), own_places, statistics.cell_count)
+                for own_places, own_weights in zip(places, weights, strict=True)
+            ),
+        )
         # The running state follows the same rows as the multipliers.
         updates = is_held_out or (training and self.validation is None)
         objective, violations, violations_vjp = self._violations(
@@ -179,7 +190,8 @@ class BoundProblem(Problem):
             if warm_up is not None:
                 cell_costs = cell_costs + warm_up * (self._error_costs - cell_costs)
             cell_costs = _scale(centre_costs(cell_costs), batch_scale)
-            row_costs = _scale(ops.take(cell_costs, cells), weights)
+            by_measure = zip(places, weights, strict=True)
+            row_costs = reduce(add, (_scale(ops.take(cell_costs, where), weight) for where, weight in by_measure))
             total = self._cost_sensitive_loss(scores, fixed_scores, row_costs)
             for term in objective_losses:
                 total = total + ops.asarray(multipliers[0], term) * term
@@ -205,11 +217,12 @@ class BoundProblem(Problem):
     def _scores(self, x: Tensor, training: bool) -> Tensor:
         return ops.asarray(as_scores(self.network(x, training), self._classes), self.variables[0])
 
-    def _row_weights(self, batch: Batch) -> Tensor:
+    def _row_weights(self, batch: Batch, measure: int) -> Tensor:
         """In a shape that broadcasts against the scores, or None if they are all 1."""
-        if "weights" not in batch:
+        name = _weights_column(measure)
+        if name not in batch:
             return None
-        weights = self._scratch(batch["weights"])
+        weights = self._scratch(batch[name])
         return weights if self._classes == 2 else ops.expand_dims(weights)
 
     def _cost_sensitive_loss(self, scores: Tensor, fixed_scores: Tensor, costs: Tensor) -> Tensor:
@@ -218,16 +231,18 @@ class BoundProblem(Problem):
             return surrogate_loss(self._surrogate, scores, costs)
         return ops.matmul(self._tensor(gradient), scores)
 
-    def _columns(self, program: Program) -> dict[str, tuple[Values, Tensor]]:
+    def _columns(self, program: CompiledProblem) -> dict[str, tuple[Values, Tensor]]:
         """The columns of a batch, each with a tensor whose dtype and device it takes."""
         rows = program.rows
         like = self.variables[0]
         columns = {
             "x": (rows.x, self.network.inputs(rows.x[:1])),
-            "cells": (program.tally.cells, ops.asarray(0, like, "int64")),
+            "cells": (program.cells.of_row, ops.asarray(0, like, "int64")),
         }
         if (rows.weights != 1).any():
             columns["weights"] = rows.weights, like
+        for measure in range(1, len(program.cells.measures)):
+            columns[_weights_column(measure)] = program.cells.weights[:, measure], like
         if program.criteria:
             columns["labels"] = np.maximum(rows.labels, 0), label_tensor(rows.labels[:1], self._classes, like)
             # Losses and AUCs count the main data set alone.
@@ -254,7 +269,7 @@ class BoundProblem(Problem):
 
 def bind_model(
     model: object,
-    program: Program,
+    program: CompiledProblem,
     classes: Array,
     x: object,
     surrogate: str | Surrogate,
@@ -266,6 +281,10 @@ def bind_model(
     return BoundProblem(scorer.network, program, registry.resolve("surrogate", surrogate, Surrogate))
 
 
+def _weights_column(measure: int) -> str:
+    return "weights" if measure == 0 else f"weights{measure}"
+
+
 def _scale(values: Tensor, factor: Tensor) -> Tensor:
     """`values * factor`, which costs no operation if the factor is None or 1."""
     if factor is None or (isinstance(factor, float) and factor == 1):
@@ -273,11 +292,11 @@ def _scale(values: Tensor, factor: Tensor) -> Tensor:
     return values * factor
 
 
-def _error_costs(program: Program) -> Array:
+def _error_costs(program: CompiledProblem) -> Array:
     """The costs of each cell's decisions in the error rate. Under the logistic surrogate, they give cross-entropy."""
-    labels = program.tally.labels
-    is_wrong = (labels[:, None] != np.arange(len(program.tally.classes))) & (labels[:, None] >= 0)
-    costs = is_wrong / program.tally.totals.sum()
+    labels = program.cells.labels
+    is_wrong = (labels[:, None] != np.arange(len(program.cells.classes))) & (labels[:, None] >= 0)
+    costs = is_wrong / program.cells.totals.sum()
     return np.asarray(costs[:, 1] - costs[:, 0] if costs.shape[1] == 2 else costs)
 
 
@@ -292,9 +311,9 @@ def _require_trainable(network: Network) -> None:
         )
 
 
-def _inspect(network: Network, program: Program) -> int | None:
+def _inspect(network: Network, program: CompiledProblem) -> int | None:
     """Check the model's outputs, and return the position of a bias that may move its threshold."""
-    score(network, program.rows.x, len(program.tally.classes))
+    score(network, program.rows.x, len(program.cells.classes))
     example = program.rows.x[:_EXAMPLE_ROWS]
     bias = find_output_bias(network, example)
     if bias is None:
@@ -303,7 +322,7 @@ def _inspect(network: Network, program: Program) -> int | None:
     return None if Criterion("model_loss") in program.criteria else bias
 
 
-def _criterion_factors(program: Program) -> dict[Criterion, float]:
+def _criterion_factors(program: CompiledProblem) -> dict[Criterion, float]:
     """An AUC or a loss is a linear part of the objective, so it has one factor, which the first piece holds."""
     first_piece = program.slopes[[0]].toarray()[0]
     factors = dict(zip(program.criteria, first_piece[len(program.rates) :].tolist(), strict=True))
@@ -312,14 +331,14 @@ def _criterion_factors(program: Program) -> dict[Criterion, float]:
             raise InputError(f"{criterion} needs labels, but y is None.")
         if criterion.kind == "loss" and criterion.function is None:
             raise InputError(f"{criterion} is only a name. Pass the function itself to rates.loss.")
-        if criterion.kind in AUCS and len(program.tally.classes) > 2:
-            raise InputError(f"{criterion} needs two classes, but y has {len(program.tally.classes)}.")
+        if criterion.kind in AUCS and len(program.cells.classes) > 2:
+            raise InputError(f"{criterion} needs two classes, but y has {len(program.cells.classes)}.")
         if criterion.kind in AUCS and factor > 0:
             raise InputError(f"A higher AUC is better, so write maximize={criterion} or minimize=1 - {criterion}.")
     return factors
 
 
-def _output_names(program: Program) -> tuple[str, ...]:
+def _output_names(program: CompiledProblem) -> tuple[str, ...]:
     """A name for each inequality. Those of a constraint that has several are numbered."""
     counts = np.bincount(program.constraint_of_output)[1:].tolist()
     names = []

@@ -9,7 +9,7 @@ import numpy as np
 from karush.core.arrays import Tensor
 from karush.core.optimizer import Optimizer
 from karush.core.solver import Training
-from karush.plugins.rates.compile.program import Program
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.strategy import FitOptions
 from karush.plugins.rates.train.bound_problem import BoundProblem
 from karush.toolkit.training import Cosine
@@ -77,13 +77,13 @@ def _parameter_count(variables: Sequence[Tensor]) -> int:
     return sum(math.prod(variable.shape) for variable in variables)
 
 
-def _snapshot_count(program: Program, epochs: float) -> int:
+def _snapshot_count(program: CompiledProblem, epochs: float) -> int:
     affordable = epochs // _EPOCHS_PER_SNAPSHOT
     needed_by_mixture = 2 * len(program.offsets)
     return int(np.clip(max(affordable, needed_by_mixture), _MIN_SNAPSHOTS, _MAX_SNAPSHOTS))
 
 
-def _batch_size(program: Program, parameters: int) -> int:
+def _batch_size(program: CompiledProblem, parameters: int) -> int:
     """Enough rows to see a few from the smallest group in every step, as far as that is affordable."""
     wanted = _ROWS_OF_SMALLEST_GROUP * program.rows.weights.sum() / program.sizes.min()
     affordable = max(_MAX_WORK // parameters, _MIN_BATCH)

@@ -15,12 +15,12 @@ from karush.core.module import Module
 from karush.core.network import Network
 from karush.core.solver import Snapshot
 from karush.core.storage import Record
-from karush.plugins.rates.compile.rows import Dataset, Rows, read_rows
+from karush.plugins.rates.compile.rows import CodedRows, read_rows
 from karush.plugins.rates.language.expressions import Criterion
 from karush.plugins.rates.scorer import Scorer, require_row_shape
 from karush.plugins.rates.train.probing import output_with
 from karush.plugins.rates.train.scoring import criterion_value, decide, score
-from karush.toolkit.data import Values, map_lazily, representative_rows, true_positions
+from karush.toolkit.data import Dataset, Values, map_lazily, representative_rows, true_positions
 from karush.toolkit.training import alone, as_network, assign_values, current_values, holding
 
 _NEAR_TIE = 64
@@ -44,7 +44,9 @@ class NetworkScorer(Scorer):
     columns = ()
 
     @classmethod
-    def of(cls, model: Any, rows: Rows, classes: Array, x: object, backend: str | Backend | None, seed: int) -> Self:
+    def of(
+        cls, model: Any, rows: CodedRows, classes: Array, x: object, backend: str | Backend | None, seed: int
+    ) -> Self:
         """Get `model` ready to train on `rows`. `x` is the features as they were given."""
         if not isinstance(model, Module) and not backend_of(model):
             raise InputError(
@@ -88,18 +90,18 @@ class NetworkScorer(Scorer):
     def absorbs_shifts(self) -> bool:
         return self.bias is not None
 
-    def read(self, data: Dataset, columns: Collection[str]) -> Rows:
+    def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
         get_backend(self.network.model, data.x)  # Refuses a tensor of the other framework.
         rows = read_rows(self.classes, data, columns)
         require_row_shape(rows, self.example.shape[1:], data.x)
         return rows
 
-    def scores(self, values: Snapshot, rows: Rows) -> Values:
+    def scores(self, values: Snapshot, rows: CodedRows) -> Values:
         with holding(self.network, values[: self.size]):
             scores = score(self.network, rows.x, len(self.classes))
         return scores + self.shift(values)
 
-    def decide(self, values: Snapshot, rows: Rows, chosen: Array | None = None) -> Array:
+    def decide(self, values: Snapshot, rows: CodedRows, chosen: Array | None = None) -> Array:
         shift = self.shift(values)
 
         def scores_at(places: Array | None) -> Array:
@@ -115,7 +117,7 @@ class NetworkScorer(Scorer):
                 scores[ties] = np.concatenate([scores_at(places[[row]]) for row in distinct])[copies]
         return np.asarray(decide(scores))
 
-    def criteria(self, values: Snapshot, rows: Rows, criteria: Sequence[Criterion]) -> list[float]:
+    def criteria(self, values: Snapshot, rows: CodedRows, criteria: Sequence[Criterion]) -> list[float]:
         with holding(self.network, values[: self.size]):
             unshifted = score(self.network, rows.x, len(self.classes))
             scores = map_lazily(lambda block: block.astype(float) + self.shift(values), unshifted)

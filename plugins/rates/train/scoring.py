@@ -9,7 +9,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import get_backend
 from karush.core.errors import InputError
 from karush.core.network import Network
-from karush.plugins.rates.compile.rows import Rows
+from karush.plugins.rates.compile.rows import CodedRows
 from karush.plugins.rates.language.expressions import Criterion
 from karush.plugins.rates.train.criteria import AUCS, exact_auc, mean_loss, own_loss, require_own_loss, shape_of
 from karush.toolkit.data import Values, collect_pieces, first_true, map_lazily
@@ -73,7 +73,7 @@ def label_tensor(labels: Array, classes: int, like: Tensor) -> Tensor:
     return ops.asarray(np.maximum(labels, 0), like, None if classes == 2 else "int64")
 
 
-def criterion_value(criterion: Criterion, network: Network, rows: Rows, scores: Values) -> float:
+def criterion_value(criterion: Criterion, network: Network, rows: CodedRows, scores: Values) -> float:
     """An AUC's or a loss's exact value on the main data set, for the model as it is now."""
     weights = rows.weights * rows.own
     if criterion.kind in AUCS:

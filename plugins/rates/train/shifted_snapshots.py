@@ -13,7 +13,9 @@ from karush.core.arrays import Array, Tensor
 from karush.core.network import Network
 from karush.core.problem import Measurement
 from karush.core.selector import TOLERANCE
-from karush.plugins.rates.compile.program import Program, leaves_of, ratio
+from karush.plugins.rates.compile.arithmetic import safe_divide
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
+from karush.plugins.rates.language.expressions import terms_of
 from karush.plugins.rates.select.candidates import ShiftedSnapshots
 from karush.plugins.rates.select.threshold_sweep import candidate_thresholds, tables_at
 from karush.plugins.rates.train.criteria import ignores_threshold
@@ -43,12 +45,12 @@ class RateMeasurement(Measurement):
     shifts: Array
 
 
-def measure_with_shifts(network: Network, program: Program, x: Tensor) -> RateMeasurement:
+def measure_with_shifts(network: Network, program: CompiledProblem, x: Tensor) -> RateMeasurement:
     """Count the network's decisions on all rows of `program`, whose features are `x`."""
-    classes = len(program.tally.classes)
+    classes = len(program.cells.classes)
     scores = score(network, x, classes)
     criteria = np.array([criterion_value(each, network, program.rows, scores) for each in program.criteria])
-    tables = program.tally.table(decide(scores))[None]
+    tables = program.cells.table(decide(scores))[None]
     shifts = np.zeros(0)
     if classes == 2:
         shifts, shifted_tables = _promising_shifts(program, scores)
@@ -58,9 +60,9 @@ def measure_with_shifts(network: Network, program: Program, x: Tensor) -> RateMe
             criteria = np.vstack([criteria, *shifted_criteria])
 
     numerators, denominators = program.counts(tables, criteria)
-    values = ratio(numerators[0], denominators[0])
-    objective, violations = program.read(values)
-    terms = leaves_of(program.objective)
+    values = safe_divide(numerators[0], denominators[0])
+    objective, violations = program.violations(values)
+    terms = terms_of(program.objective)
     metrics = {}
     if len(terms) <= _MAX_METRICS:
         metrics = {repr(term): float(values[program.terms[term]]) for term in terms}
@@ -79,18 +81,20 @@ def gather_shifted(measurements: Sequence[RateMeasurement]) -> ShiftedSnapshots:
     )
 
 
-def _shifted_criteria(network: Network, program: Program, shifted_scores: Values, unshifted: Array) -> list[float]:
+def _shifted_criteria(
+    network: Network, program: CompiledProblem, shifted_scores: Values, unshifted: Array
+) -> list[float]:
     return [
         value if ignores_threshold([each]) else criterion_value(each, network, program.rows, shifted_scores)
         for each, value in zip(program.criteria, unshifted, strict=True)
     ]
 
 
-def _promising_shifts(program: Program, scores: Values) -> tuple[Array, Array]:
+def _promising_shifts(program: CompiledProblem, scores: Values) -> tuple[Array, Array]:
     """Shifts and their tables: the best threshold and its neighbours, some good ones, and the two constants."""
     thresholds, counts = _sweep(program, scores)
     tables = counts.reshape(len(thresholds), -1)
-    objectives, excess = program.excess(ratio(*program.counts(tables)))
+    objectives, excess = program.excess(program.values(tables))
     worst = excess.max(1, initial=TOLERANCE)
     distances = np.abs(np.arange(len(thresholds)) - np.searchsorted(thresholds, 0))
     if ignores_threshold(program.criteria):
@@ -101,28 +105,28 @@ def _promising_shifts(program: Program, scores: Values) -> tuple[Array, Array]:
         best = np.lexsort((distances, excess.max(1, initial=-np.inf), objectives, worst))[0]
         # Often only a constant is feasible by itself, while a mixture wants thresholds that are good and nearly so.
         compromise = np.lexsort((distances, objectives + worst * _VIOLATION_PRICE))[0]
-        labels = program.tally.labels
-        roc_curve = np.array([labels == 1, labels != 1]) @ counts[..., 0].T
+        labels = program.cells.labels
+        roc_curve = np.array([labels == 1, labels != 1]) @ counts[:, : len(labels), 0].T
         picks = np.concatenate([best + np.arange(-1, 2), _hull_corners(compromise, roc_curve), [0, len(thresholds)]])
     picks = np.unique(np.clip(picks, 0, len(thresholds) - 1).astype(int))
     return -thresholds[picks], tables[picks]
 
 
-def _sweep(program: Program, scores: Values) -> tuple[Array, Array]:
+def _sweep(program: CompiledProblem, scores: Values) -> tuple[Array, Array]:
     """Thresholds between the scores of a sample, and the exact counts (thresholds, cells, 2) of all rows at them."""
     rows = program.rows
-    tally = program.tally
+    cells = program.cells
     sample = sample_positions(scores)
     sample_order = np.argsort(scores[sample])
-    limit = int(np.clip(_MAX_TABLE_ENTRIES // tally.size, _MIN_THRESHOLDS, _MAX_THRESHOLDS))
+    limit = int(np.clip(_MAX_TABLE_ENTRIES // cells.table_size, _MIN_THRESHOLDS, _MAX_THRESHOLDS))
     thresholds = candidate_thresholds(scores[sample][sample_order], rows.labels[sample][sample_order], limit)
 
-    def count_block(block_scores: Array, cells: Array, weights: Array) -> Array:
+    def count_block(block_scores: Array, block_cells: Array, weights: Array) -> Array:
         is_the_sample = len(block_scores) == len(sample_order) == len(scores)
         order = sample_order if is_the_sample else np.argsort(block_scores)
-        return tables_at(thresholds, block_scores[order], cells[order], weights[order], tally.size // 2)
+        return tables_at(thresholds, block_scores[order], block_cells[order], weights[order], cells.cell_count)
 
-    return thresholds, sum_blocks(count_block, scores, tally.cells, rows.weights)
+    return thresholds, sum_blocks(count_block, scores, cells.of_row, cells.weights)
 
 
 def _hull_corners(centre: int, roc_curve: Array) -> Array:

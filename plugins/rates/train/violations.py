@@ -16,7 +16,7 @@ from scipy import sparse
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import get_backend
-from karush.plugins.rates.compile.program import Program
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 
 VJP: TypeAlias = Callable[[Tensor], Tensor]
 """Turns weights on a stage's results into weights on its inputs."""
@@ -87,14 +87,15 @@ class StatisticsMap:
     group. With two classes only positive decisions are counted, and the rest is an offset.
     """
 
-    def __init__(self, program: Program, like: Tensor) -> None:
+    def __init__(self, program: CompiledProblem, like: Tensor) -> None:
         maps = [program.numerators]
-        if program.varies.any():
+        if program.denominator_varies.any():
             maps.append(program.denominators)
         matrix = sparse.vstack([sparse.diags_array(1 / program.sizes) @ each for each in maps], "csc")
-        totals = program.tally.totals
+        totals = program.cells.totals
         self.cell_count = len(totals)
-        self._classes = len(program.tally.classes)
+        """The cells of all measures, one measure after another."""
+        self._classes = len(program.cells.classes)
         self.at_random = matrix @ np.repeat(totals / self._classes, self._classes)
         """The statistics of a classifier that picks every class equally often."""
         if self._classes == 2:
@@ -122,10 +123,10 @@ class Ratios:
     are the ratio and the denominator at a running mean of both.
     """
 
-    def __init__(self, program: Program, start: Array, like: Tensor, state: RunningState) -> None:
+    def __init__(self, program: CompiledProblem, start: Array, like: Tensor, state: RunningState) -> None:
         self._state = state
         self._rate_count = len(program.rates)
-        self._varies = ops.asarray(program.varies, like)
+        self._varies = ops.asarray(program.denominator_varies, like)
         self._running_mean = state.add(start)
 
     def __call__(self, statistics: Tensor, is_exact: bool, updates: bool) -> tuple[Tensor, VJP]:
@@ -154,9 +155,9 @@ class Maxima:
     zero.
     """
 
-    def __init__(self, program: Program, like: Tensor, state: RunningState) -> None:
-        blocks = program.block_of_piece
-        outputs = program.output_of_block[blocks]
+    def __init__(self, program: CompiledProblem, like: Tensor, state: RunningState) -> None:
+        blocks = program.max_of_affine
+        outputs = program.output_of_max[blocks]
         self._state = state
         self._blocks = ops.asarray(blocks, like, "int64")
         self._outputs = ops.asarray(outputs, like, "int64")
@@ -206,10 +207,12 @@ class Maxima:
 class ViolationMap:
     """From a `StatisticsMap`'s results to the objective and the violations, leaving out AUCs and losses."""
 
-    def __init__(self, program: Program, start: Array, margins: Array, like: Tensor, state: RunningState) -> None:
+    def __init__(
+        self, program: CompiledProblem, start: Array, margins: Array, like: Tensor, state: RunningState
+    ) -> None:
         self._pieces = LinearMap(program.slopes[:, : len(program.rates)], like)
-        self._offsets = ops.asarray(program.piece_offsets(margins), like)
-        self._ratios = Ratios(program, start, like, state) if program.varies.any() else None
+        self._offsets = ops.asarray(program.offsets_with_margins(margins), like)
+        self._ratios = Ratios(program, start, like, state) if program.denominator_varies.any() else None
         has_maxima = len(program.offsets) > len(program.constraint_of_output)
         self._maxima = Maxima(program, like, state) if has_maxima else None
 

@@ -28,8 +28,6 @@ from karush.toolkit.tables import (
     without_columns,
 )
 
-_SAME_FOR_EITHER_LABEL = {"error", "accuracy", "churn", "wins", "losses"}
-
 
 class ConstrainedClassifier(TableClassifier):
     """Fits a classifier whose decisions meet `subject_to` on the training rows, or raises `InfeasibleError`.
@@ -280,7 +278,7 @@ class ConstrainedClassifier(TableClassifier):
         """The positive label as y spells it. Where no rate depends on which it is, the user need not say."""
         labels = self.classes_.tolist()
         if self.positive is None:
-            either = len(labels) == 2 and {rate.kind for rate in self.problem.rates} <= _SAME_FOR_EITHER_LABEL
+            either = len(labels) == 2 and not any(rate.definition.has_positive_class for rate in problem.rates)
             return labels[1] if either and problem.rates else None
         if self.positive in labels:
             return self.positive

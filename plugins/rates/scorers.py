@@ -1,3 +1,0 @@
-"""ALIAS."""
-
-from karush.plugins.rates.train.network_scorer import NetworkScorer as NetworkScorer  # ALIAS
