@@ -296,7 +296,9 @@ def _error_costs(program: CompiledProblem) -> Array:
     """The costs of each cell's decisions in the error rate. Under the logistic surrogate, they give cross-entropy."""
     labels = program.cells.labels
     is_wrong = (labels[:, None] != np.arange(len(program.cells.classes))) & (labels[:, None] >= 0)
-    costs = is_wrong / program.cells.totals.sum()
+    costs = np.zeros((len(program.cells.totals), len(program.cells.classes)))
+    # The first measure counts rows, and any others sum amounts.
+    costs[: len(labels)] = is_wrong / program.rows.weights.sum()
     return np.asarray(costs[:, 1] - costs[:, 0] if costs.shape[1] == 2 else costs)
 
 
