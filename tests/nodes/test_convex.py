@@ -1,5 +1,7 @@
 """cvxpy problems as nodes, against closed forms and finite differences."""
 
+import warnings
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -99,6 +101,7 @@ def test_a_matrix_keeps_its_layout(backend):
     np.testing.assert_allclose(projection(lambda u: [u >= 0], (2, 3))(x), np.maximum(x, 0), atol=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:This Convex is a linear program")
 def test_failures_are_named_and_masked(backend):
     slope, limit, u = cp.Parameter(), cp.Parameter(), cp.Variable(2)
     problem = cp.Problem(cp.Minimize(u[0] + slope * u[1]), [cp.abs(u[0]) <= limit, u[1] >= 0])
@@ -148,3 +151,48 @@ def test_a_projection_onto_a_large_ball(backend, radius):
     node = nodes.Convex(cp.Problem(cp.Minimize(cp.sum_squares(u - p)), [cp.norm(u) <= radius]), [p], [u])
     x = np.random.default_rng(0).normal(0, 2 * radius, (20, 3))
     np.testing.assert_allclose(node(x), x * np.minimum(1, radius / np.linalg.norm(x, axis=1, keepdims=True)), 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_finite_set_is_refused_and_not_dropped():
+    with pytest.raises(ks.InputError, match="FiniteSet"):
+        projection(lambda u: [cp.FiniteSet(u, [0, 1, 2])])
+
+
+@pytest.mark.filterwarnings("ignore:Reading from a sparse")
+@pytest.mark.parametrize("declared", [{"diag": True}, {"sparsity": ([0, 1], [0, 1])}], ids=["diag", "sparsity"])
+def test_a_value_outside_a_parameters_pattern_is_refused(backend, tmp_path, declared):
+    matrix, u = cp.Parameter((2, 2), **declared), cp.Variable(2)
+    node = nodes.Convex(cp.Problem(cp.Minimize(cp.sum_squares(matrix @ u - 1))), [matrix], [u])
+    node.save(tmp_path / "node.karush")
+    for each in (node, ks.load(tmp_path / "node.karush")):
+        np.testing.assert_allclose(each(np.diag([2.0, 4])), [0.5, 0.25])
+        with pytest.raises(ks.InputError, match=r"In sample 1, .* outside its diag or sparsity"):
+            each(np.array([[[2.0, 0], [0, 4]], [[2, 1], [0, 4]]]))
+
+
+def test_a_limit_of_infinity_turns_its_row_off(backend):
+    high, x = np.array([np.inf, 0.1, np.inf]), X[2:]
+    constant = projection(lambda u: [u <= high, u >= -np.inf])
+    np.testing.assert_allclose(constant(x), np.minimum(x, high), atol=1e-14)
+
+    def gradient(x):
+        return backend.vjp(lambda x: constant(x) ** 2, [x], ops.ones_like(x))[0]
+
+    np.testing.assert_allclose(pull(backend, gradient, [x], 1.0)[0], 2.0 * (x < high), atol=1e-12)
+    target, limit, u = cp.Parameter(3), cp.Parameter(3), cp.Variable(3)
+    given = nodes.Convex(cp.Problem(cp.Minimize(cp.sum_squares(u - target)), [u <= limit]), [target, limit], [u])
+    in_target, in_limit = pull(backend, given, [x, high], 1.0)
+    np.testing.assert_allclose(in_target, x < high, atol=1e-12)
+    np.testing.assert_allclose(in_limit, (x > high).sum(axis=0), atol=1e-12)
+
+
+def test_a_linear_program_warns_once_that_its_cost_gets_no_gradient(backend):
+    cost, limit, u = cp.Parameter(2), cp.Parameter(), cp.Variable(2)
+    node = nodes.Convex(cp.Problem(cp.Minimize(cost @ u), [cp.abs(u) <= limit]), [cost, limit], [u])
+    with warnings.catch_warnings(action="error"):
+        pull(backend, lambda limit: node([1.0, 2], limit), [np.array(1.0)], 1.0)
+    with pytest.warns(UserWarning, match="Add a small quadratic term") as caught:
+        gradients = [pull(backend, lambda cost: node(cost, 1.0), [np.array([1.0, 2])], 1.0) for _ in range(2)]
+    assert len(caught) == 1
+    np.testing.assert_allclose(gradients, 0, atol=1e-14)

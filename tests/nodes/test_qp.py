@@ -1,5 +1,7 @@
 """QPs with planted solutions, and the bad inputs on which other layers go wrong silently."""
 
+import warnings
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -55,6 +57,7 @@ def test_planted_solutions_are_found(backend, seed, kind, scaled):
     assert set(solution.status) == {"degenerate" if kind in ("weak", "redundant") else "optimal"}
 
 
+@pytest.mark.filterwarnings("ignore:This QP is a linear program")
 @settings(max_examples=8)
 @given(st.integers(0, 2**32), st.sampled_from(["regular", "singular", "linear"]), st.booleans())
 def test_first_and_second_derivatives_match_differences(backend, seed, kind, scaled):
@@ -241,3 +244,39 @@ def test_a_far_minimum_is_not_called_unbounded():
     axes = np.linalg.qr(random.normal(size=(6, 8, 8)))[0]
     solution = nodes.QP(on_failure="mask").solve(axes * np.logspace(0, -12, 8) @ axes.mT, random.normal(size=(6, 8)))
     assert "unbounded" not in solution.status
+
+
+@pytest.mark.parametrize("solver", [None, "newton"])
+def test_a_minimum_of_a_nonconvex_qp_is_called_local(backend, solver):
+    Q, box = np.array([-1.0, 1])[:, None, None], {"G": [[-1.0], [1]], "h": [1.0, 5]}
+    solution = nodes.QP(solver=solver).solve(Q, [0.1], **box)
+    assert (solution.status.tolist(), solution.ok.tolist()) == (["local_minimum", "optimal"], [True, True])
+    np.testing.assert_allclose(solution.value, [[-1], [-0.1]])
+
+
+def test_a_qp_that_is_convex_where_its_equalities_hold_has_a_global_minimum(backend):
+    assert nodes.QP().solve(np.diag([1.0, -1]), [1.0, 1], A=[[0, 1]], b=[2]).status == "optimal"
+
+
+@pytest.mark.parametrize("Q", [None, 0 * EYE], ids=["none", "zeros"])
+def test_a_linear_program_warns_once_that_its_cost_gets_no_gradient(backend, Q):
+    node, q, h = nodes.QP(), np.array([1.0, -2]), np.ones(4)
+    with warnings.catch_warnings(action="error"):
+        node(Q, q, BOX, h)
+        np.testing.assert_allclose(pull(backend, lambda h: node(Q, q, BOX, h), [h], np.ones(2))[0], [0, 1, -1, 0])
+        pull(backend, lambda q: node(0.1 * EYE, q, BOX, h), [q], np.ones(2))
+    with pytest.warns(UserWarning, match="Add a small quadratic term") as caught:
+        gradients = [pull(backend, lambda q: node(Q, q, BOX, h), [q], np.ones(2)) for _ in range(3)]
+    assert len(caught) == 1
+    np.testing.assert_array_equal(gradients, 0)
+
+
+def test_empty_constraints_may_be_written_as_in_qpth(backend):
+    q, empty = backend.tensor([-3.0, 0.5]), backend.tensor(np.zeros(0), "float32")
+    np.testing.assert_allclose(ops.to_numpy(nodes.QP()(EYE, q, BOX, np.ones(4), empty, empty)), [1, -0.5])
+    np.testing.assert_allclose(ops.to_numpy(nodes.QP()(EYE, q, [], [], np.zeros((0, 2)), empty)), [3, -0.5])
+
+
+def test_a_qp_above_the_size_limit_is_refused(backend):
+    with pytest.raises(ks.InputError, match="up to 4,096 variables, but q has 100,000"):
+        nodes.QP()(None, np.ones(100_000))

@@ -8,22 +8,24 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.node_solver import ConeProblem
-from karush.plugins.nodes.conic.cones import CONES
+from karush.plugins.nodes.conic.cones import CONES, NO_MULTIPLIER
 from karush.plugins.nodes.kkt import tolerances as tol
+from karush.plugins.nodes.kkt.inversion import Inverses, invert
 from karush.toolkit.nodes import vecmat
 
 
 class ConeConditions:
-    """`point` has x and then y for each sample.
+    """`point` has x and then y for each sample. The inequalities in the mask `released` stay inactive near a kink.
 
     Attributes:
         units: The size of each unknown: x's largest entry, or the multiplier that would balance the gradient.
         cases: Each cone's case, repeated on its rows.
         residual: The worst error in those units.
-        on_kink: Whether some cone is within tolerance of another case, where the derivative jumps.
+        near_kink: For each row, whether its cone is within tolerance of another case, where the derivative jumps.
+        is_inequality: Which rows are in the nonnegative cone.
     """
 
-    def __init__(self, problem: ConeProblem, point: Array) -> None:
+    def __init__(self, problem: ConeProblem, point: Array, released: Array | None = None) -> None:
         self.problem = problem
         self.point = point
         self.size = problem.c.shape[1]
@@ -36,17 +38,20 @@ class ConeConditions:
         self.units = np.concatenate([np.broadcast_to(x_size, x.shape), gradient_size / row_sizes], axis=1)
 
         errors = [np.abs(gradient) / gradient_size, tol.GAP_WEIGHT * _duality_gap(problem, x, gradient, s, y)]
-        margins = [np.ones_like(x_size)]
-        scaled_s = s / (x_size * row_sizes)
+        scaled_s = s / _slack_sizes(problem, x, x_size)
         scaled_y = y * row_sizes / gradient_size
         self.cases = np.zeros(s.shape)
+        self.near_kink = np.zeros(s.shape, bool)
         for kind, rows in problem.cones.blocks:
             location = CONES[kind].locate(scaled_s[:, rows], scaled_y[:, rows])
             self.cases[:, rows] = location.case[..., None]
             errors.append(location.error)
-            margins.append(location.margin)
+            self.near_kink[:, rows] = location.margin[..., None] <= tol.KKT_TOLERANCE
         self.residual = np.fmin(np.concatenate(errors, axis=1).max(axis=1), np.inf)  # NaN becomes infinity.
-        self.on_kink = np.concatenate(margins, axis=1).min(axis=1) <= tol.KKT_TOLERANCE
+        self.is_inequality = np.zeros(s.shape[1], bool)
+        self.is_inequality[problem.cones.zero :][: problem.cones.nonnegative] = True
+        if released is not None:
+            self.cases[self.near_kink & released] = NO_MULTIPLIER
 
     def evaluate(self, point: Array) -> tuple[Array, Array, Array]:
         """The Lagrangian's gradient, s and y at any point."""
@@ -62,6 +67,10 @@ class ConeConditions:
             s[:, rows] = CONES[kind].equations(s[:, rows], y[:, rows], self.cases[:, rows[:, :1]])
         return np.concatenate([gradient, s], axis=1)
 
+    def invert(self, jacobian: Array) -> Inverses:
+        # The zero eigenvalues of a semidefinite s or y leave rounding in its rows. No other cone's equations do.
+        return invert(jacobian, self.units, trust_small_entries=not self.problem.cones.semidefinite)
+
     def jacobian(self) -> Array:
         """Their Jacobian at `point`."""
         problem = self.problem
@@ -76,6 +85,19 @@ class ConeConditions:
             matrix[:, size + rows, :size] = -(in_s @ problem.A[:, rows])
             matrix[:, size + rows[..., None], size + rows[:, None]] = in_y
         return matrix
+
+
+def _slack_sizes(problem: ConeProblem, x: Array, x_size: Array) -> Array:
+    """What each slack is measured against: x, unless a constant such as a radius shows that its cone is smaller."""
+    _, row_sizes = problem.units
+    sizes: Array = x_size * row_sizes
+    for _, rows in problem.cones.blocks:
+        if rows.shape[1] > 1 and problem.b[:, rows].any():
+            constants = np.abs(problem.b[:, rows])
+            terms = constants + vecmat(np.abs(x), np.abs(problem.A).mT)[:, rows]
+            own_size = np.where(constants.any(axis=2, keepdims=True), terms.max(axis=2, keepdims=True), np.inf)
+            sizes[:, rows] = np.minimum(sizes[:, rows], own_size)
+    return sizes
 
 
 def _duality_gap(problem: ConeProblem, x: Array, gradient: Array, s: Array, y: Array) -> Array:

@@ -49,6 +49,10 @@ class Cone(ABC):
         in_y = self.equations(s, y + steps, cases[..., None, :])
         return in_s.imag.mT / _COMPLEX_STEP, in_y.imag.mT / _COMPLEX_STEP
 
+    def attainable_part(self, residuals: Array, y: Array) -> Array:
+        """The values of the equations, with zeros for those that hold only in a limit, which Newton never reaches."""
+        return residuals
+
 
 class Zero(Cone):
     """s = 0."""
@@ -216,6 +220,11 @@ class Exponential(Cone):
         on_curve = ops.stack([c * down - b * up, p * down + w * up, same_ratio], -1)
         on_face = ops.stack([b, p, ops.where(case == self.FACE_WITH_SLACK, w, c)], -1)
         return _by_case(cases, s, y, ops.where(cases < self.FACE_WITH_SLACK, on_curve, on_face))
+
+    def attainable_part(self, residuals: Array, y: Array) -> Array:
+        # A term such as 0 * log(u) has p = 0, so p + w eʳ = 0 sends r to minus infinity, and c = b eʳ to zero.
+        is_limit = (y[..., :1] == 0) & (np.arange(3) < 2)
+        return np.where(is_limit, 0, residuals)
 
 
 def _dual_to_primal(y: Array) -> Array:

@@ -22,7 +22,7 @@ from karush.plugins.nodes.conic.compiling import compile_problem
 from karush.plugins.nodes.conic.cones import CONES
 from karush.plugins.nodes.conic.solve import solve_conic
 from karush.plugins.nodes.kkt.solver_node import SolverNode
-from karush.toolkit.nodes import Attached, Batch, Equation, Plan, solve_by_inverse
+from karush.toolkit.nodes import Attached, Equation, NodeBatch, Plan, solve_by_inverse
 
 
 class Convex(SolverNode, Saveable):
@@ -74,7 +74,7 @@ class Convex(SolverNode, Saveable):
         form = ConeForm.from_record(record["form"])
         return cls(form, (), (), solver=record["solver"], on_failure=record["on_failure"])
 
-    def plan(self, batch: Batch) -> Plan:
+    def plan(self, batch: NodeBatch) -> Plan:
         """Solve on the host, and attach the answer as a root of the optimality conditions."""
         form = self._form
         for parameter, shape in zip(form.parameters, batch.sample_shapes, strict=True):

@@ -13,13 +13,15 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.node import Status
 from karush.core.node_solver import Attempt, ConeProblem
+from karush.plugins.nodes.conic.accuracy import assess_accuracy
 from karush.plugins.nodes.conic.conditions import ConeConditions
 from karush.plugins.nodes.kkt import tolerances as tol
-from karush.plugins.nodes.kkt.inversion import invert
+from karush.plugins.nodes.kkt.error_bounds import add_step
 from karush.plugins.nodes.kkt.verified import Factorization, Verified
 from karush.toolkit.nodes import vecmat
 
-_MAX_ROUNDS = 25
+_MAX_ROUNDS = 60
+"""Far from its answer, an exponential cone's ratio moves by one in a round, and 1e-14 is e to the -32."""
 _MAX_CHORD_STEPS = 8
 
 
@@ -49,34 +51,48 @@ def polish(problem: ConeProblem, attempt: Attempt, outputs: Array) -> Verified[C
     factorization = ConeInverse(np.zeros((count, width, width)), np.zeros_like(problem.b))
     found = Verified(code, np.full(count, np.inf), np.full(count, np.nan), point, factorization)
     samples = np.flatnonzero(np.isfinite(point).all(axis=1))
+    released = np.zeros(problem.b.shape, bool)
     for _ in range(_MAX_ROUNDS):
         if not len(samples):
             break
-        samples = _newton_round(problem if len(samples) == count else problem.take(samples), found, samples, outputs)
+        running = problem if len(samples) == count else problem.take(samples)
+        here = ConeConditions(running, found.point[samples], released[samples])
+        samples = _newton_round(here, found, released, samples, outputs)
     return found
 
 
-def _newton_round(problem: ConeProblem, found: Verified[ConeInverse], samples: Array, outputs: Array) -> Array:
+def _newton_round(
+    here: ConeConditions, found: Verified[ConeInverse], released: Array, samples: Array, outputs: Array
+) -> Array:
     """Judge the samples where they stand, move those that can improve, and return them."""
-    here = ConeConditions(problem, found.point[samples])
+    jacobian = here.jacobian()
+    inverses = here.invert(jacobian)
     residual = here.residual
-    inverses = invert(here.jacobian(), here.units)
     converged = residual <= tol.KKT_TOLERANCE
-    still_improving = converged & (residual > tol.POLISH_GOAL) & (residual < found.residual[samples] / 2)
-    moving = still_improving | (~converged & (residual < tol.MAX_POLISH_RESIDUAL))
-    degenerate = here.on_kink | inverses.undetermined[:, outputs].any(axis=1)
-    found.code[samples] = np.select(
-        [moving | ~converged, degenerate], [Status.NOT_CONVERGED.value, Status.DEGENERATE.value], Status.OPTIMAL.value
-    )
+    improving = (residual > tol.POLISH_GOAL) & (residual < found.residual[samples] / 2)
+    moving = np.where(converged, improving, residual < tol.MAX_POLISH_RESIDUAL)
+    found.code[samples] = Status.NOT_CONVERGED.value
     found.residual[samples] = residual
     found.factorization.cases[samples] = here.cases
     if len(samples) == len(found.code):
         found.factorization.inverse = inverses.matrices
     else:
         found.factorization.inverse[samples] = inverses.matrices
+
+    switched = np.zeros_like(moving)
+    finishing = converged & ~moving
+    if finishing.any():
+        accuracy = assess_accuracy(here, jacobian, inverses)
+        switched = finishing & accuracy.wrong_case.any(axis=1)
+        released[samples[switched]] ^= accuracy.wrong_case[switched]
+        is_accurate = accuracy.relative_step <= tol.CONE_ACCURACY
+        moving |= finishing & ~switched & ~is_accurate & np.isfinite(accuracy.relative_step)
+        verified = finishing & ~switched & is_accurate
+        degenerate = accuracy.on_kink | inverses.undetermined[:, outputs].any(axis=1)
+        found.code[samples[verified]] = np.where(degenerate, Status.DEGENERATE.value, Status.OPTIMAL.value)[verified]
     if moving.any():
         found.point[samples[moving]] = _chord_steps(here, inverses.matrices)[moving]
-    return np.compress(moving, samples)
+    return np.compress(moving | switched, samples)
 
 
 def _chord_steps(conditions: ConeConditions, inverse: Array) -> Array:
@@ -87,7 +103,7 @@ def _chord_steps(conditions: ConeConditions, inverse: Array) -> Array:
         step = vecmat(conditions.equations(point), inverse.mT)
         length = np.abs(step / conditions.units).max(axis=1, keepdims=True)
         shrinks = length < last_length
-        point = np.where(shrinks, point - step, point)
+        point = np.where(shrinks, add_step(point, -step), point)
         last_length = np.where(shrinks, length, 0)
         if last_length.max() < tol.CHORD_GOAL:
             break

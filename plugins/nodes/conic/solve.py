@@ -9,15 +9,16 @@ from karush.core.arrays import Array
 from karush.core.node import Status
 from karush.core.node_solver import Attempt, ConeProblem, NodeSolver
 from karush.plugins.nodes.conic.conditions import ConeConditions
-from karush.plugins.nodes.conic.cones import CONES
-from karush.plugins.nodes.conic.existence import check_existence, farthest_limit
+from karush.plugins.nodes.conic.cones import CONES, NO_SLACK
+from karush.plugins.nodes.conic.existence import check_existence
 from karush.plugins.nodes.conic.polish import ConeInverse, polish
+from karush.plugins.nodes.conic.retries import TryIfStalled, TryRescaled, move_origin
+from karush.plugins.nodes.kkt.bounds import snap_batch_to_bounds
 from karush.plugins.nodes.kkt.fallback import Retry, TrySolver, Verifier, fall_back, resolve_solver
 from karush.plugins.nodes.kkt.feasibility import allowed_violations
-from karush.plugins.nodes.kkt.inversion import invert
-from karush.plugins.nodes.kkt.scaling import one_if_zero
 from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE, ROUGH_SOLVE
 from karush.plugins.nodes.kkt.verified import AnyVerified, Verified
+from karush.toolkit.jit.kernels import as_kernel_array
 from karush.toolkit.nodes import vecmat
 
 
@@ -29,8 +30,9 @@ def solve_conic(problem: ConeProblem, solver: str | NodeSolver | None, outputs: 
     rough: TrySolver[ConeProblem] = TrySolver("cvxpy", {"tolerance": ROUGH_SOLVE})
     retries: list[Retry[ConeProblem]] = [
         TrySolver("cvxpy"),
-        _TryOtherUnits("cvxpy"),
-        _TryIfStalled("cvxpy", {"method": "scs"}),
+        TryRescaled("cvxpy"),
+        TryRescaled("cvxpy", {"tolerance": ROUGH_SOLVE}, recentrings=2),
+        TryIfStalled("cvxpy", {"method": "scs"}),
     ]
     return fall_back(verifier, verifier.solve_with(rough.make_solver()), retries)
 
@@ -61,6 +63,7 @@ class ConeVerifier(Verifier[ConeProblem]):
             mended = self.take(samples)._solve_around(found.point[samples, :variables], solver)
             found.replace(samples, mended, np.ones(len(samples), bool))
             found.code[_find_violators(self.problem, found)] = Status.NOT_CONVERGED
+        _snap_to_bounds(self.problem, found)
         return found
 
     def worth_retrying(self, found: AnyVerified) -> Array:
@@ -69,17 +72,21 @@ class ConeVerifier(Verifier[ConeProblem]):
 
     def _solve_around(self, centre: Array, solver: NodeSolver) -> Verified[ConeInverse]:
         problem = self.problem
-        moved = attrs.evolve(
-            problem, c=problem.c + vecmat(centre, problem.P), b=problem.b - vecmat(centre, problem.A.mT)
-        )
+        moved = move_origin(problem, centre)
         found = polish(moved, attrs.evolve(self, problem=moved).run_solver(solver), self.outputs)
         found.point[:, : centre.shape[1]] += centre
         # The units of the small correction would take a soft direction for a flat one.
         there = ConeConditions(problem, found.point)
         there.cases = found.factorization.cases
-        found.factorization.inverse = invert(there.jacobian(), there.units).matrices
+        found.factorization.inverse = there.invert(there.jacobian()).matrices
         check_existence(problem, found)
         return found
+
+
+def _snap_to_bounds(problem: ConeProblem, found: Verified[ConeInverse]) -> None:
+    active = found.factorization.cases == NO_SLACK
+    active[:, problem.cones.zero + problem.cones.nonnegative :] = False
+    snap_batch_to_bounds(found.point, np.zeros(problem.c.shape), -problem.b, as_kernel_array(problem.A), active)
 
 
 def _find_violators(problem: ConeProblem, found: AnyVerified) -> Array:
@@ -94,35 +101,3 @@ def _find_violators(problem: ConeProblem, found: AnyVerified) -> Array:
             slacks = s[:, rows] * (KKT_TOLERANCE / allowed[:, rows].max(axis=2, keepdims=True))
             violated |= (CONES[kind].locate(slacks, np.zeros_like(slacks)).error > KKT_TOLERANCE).any(axis=1)
     return np.flatnonzero(suspect & violated)
-
-
-@attrs.frozen
-class _TryIfStalled(TrySolver[ConeProblem]):
-    """A first-order method can pass a stall. An answer so far out that Clarabel saw none is beyond its accuracy."""
-
-    def select(self, verifier: Verifier[ConeProblem], found: AnyVerified) -> Array:
-        stalled: Array = super().select(verifier, found) & np.isfinite(found.point).all(axis=1)
-        return stalled
-
-
-@attrs.frozen
-class _TryOtherUnits(Retry[ConeProblem]):
-    solver: str
-
-    def run(self, verifier: Verifier[ConeProblem], reached: Array) -> AnyVerified:
-        return verifier.solve_with(_InUnitsOfLimits(resolve_solver(self.solver)))
-
-
-@attrs.frozen
-class _InUnitsOfLimits(NodeSolver):
-    """`solver`, with x measured in units of the farthest limit. Conic solvers expect an answer of about unit size."""
-
-    solver: NodeSolver
-
-    def supports(self, problem: object) -> bool:
-        return isinstance(problem, ConeProblem)
-
-    def solve(self, problem: ConeProblem) -> Attempt:
-        unit = one_if_zero(farthest_limit(problem))
-        attempt = self.solver.solve(attrs.evolve(problem, P=problem.P * unit[..., None], b=problem.b / unit))
-        return attrs.evolve(attempt, value=attempt.value * unit)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import optimize
 
 from karush.core.arrays import Array
-from karush.core.node_solver import NodeProblem
+from karush.core.node_solver import Expansion, NodeProblem
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.scaling import one_if_zero
 from karush.toolkit.nodes import vecmat
@@ -25,6 +25,14 @@ def allowed_violations(jacobians: Array, u: Array, rounding: float = tol.FLOAT64
     rounded = rounding * (np.abs(u) + _SPREAD_OF_ROUNDING * size)
     allowed: Array = vecmat(tolerated + rounded, np.abs(jacobians).mT) + tol.TINY
     return allowed
+
+
+def is_feasible(local: Expansion, u: Array, equalities: int) -> Array:
+    """The mask of the samples whose constraints hold within their allowances, at the polished points `u`."""
+    values = local.constraints
+    violations = np.where(np.arange(values.shape[1]) < equalities, np.abs(values), values)
+    feasible: Array = (violations <= allowed_violations(local.jacobian, u, tol.POLISH_GOAL)).all(axis=1)
+    return feasible
 
 
 def linear_rows_conflict(

@@ -14,6 +14,7 @@ from karush.plugins.nodes.kkt.tolerances import MAX_INVERSE, NULL_COMPONENT, TIN
 from karush.toolkit.jit.kernels import inlined, inner, kernel, run_on_all_cores
 
 _PANEL_WIDTH = 12
+_POWER_STEPS = 3
 _PIVOT_THRESHOLD = 10.0
 """A diagonal pivot keeps the zeros, so it gives way only to an entry that is this much larger."""
 
@@ -37,8 +38,11 @@ class _Workspace(NamedTuple):
     """A copy of their pivots' rows."""
 
 
-def invert(matrices: Array, units: Array) -> Inverses:
-    """Invert each matrix, with its unknowns measured in `units`, of the shape (samples, size)."""
+def invert(matrices: Array, units: Array, trust_small_entries: bool = False) -> Inverses:
+    """Invert each matrix, with its unknowns measured in `units`, of the shape (samples, size).
+
+    `trust_small_entries` says that no entry is mere rounding, so a matrix counts as regular if it is in any units.
+    """
     samples, size = units.shape
     inverses = Inverses(np.empty_like(matrices), np.zeros(units.shape, bool), np.zeros(samples, bool))
 
@@ -48,9 +52,38 @@ def invert(matrices: Array, units: Array) -> Inverses:
         _invert_regular(first, last, matrices, units, inverses, workspace)
 
     run_on_all_cores(invert_range, samples, size**3)
+    if trust_small_entries and not inverses.regular.all():
+        _invert_in_best_units(matrices, units, inverses)
     for sample in np.flatnonzero(~inverses.regular):
         inverses.matrices[sample], inverses.undetermined[sample] = _pseudo_invert(matrices[sample], units[sample])
     return inverses
+
+
+def _invert_in_best_units(matrices: Array, units: Array, inverses: Inverses) -> None:
+    """Invert the matrices that only seemed singular because of their units.
+
+    The least condition number in any units is the spectral radius of |M⁻¹| |M|, and its eigenvector has those units:
+    Bauer, "Optimally scaled matrices" (1963). A few steps of the power method bound the one and find the other.
+    """
+    for sample in np.flatnonzero(~inverses.regular):
+        unused = ~matrices[sample].any(axis=0)
+        matrix = matrices[sample] + np.diag(unused)
+        best_units = units[sample]
+        for _ in range(_POWER_STEPS):
+            scaled = matrix * best_units
+            row_sizes = np.abs(scaled).max(axis=1) + TINY
+            scaled /= row_sizes[:, None]
+            try:
+                inverse = np.linalg.inv(scaled)
+            except np.linalg.LinAlgError:
+                break
+            growth = np.abs(inverse) @ np.abs(scaled).sum(axis=1)
+            if growth.max() < MAX_INVERSE:
+                inverses.matrices[sample] = inverse * best_units[:, None] / row_sizes
+                inverses.undetermined[sample] = unused
+                inverses.regular[sample] = True
+                break
+            best_units = best_units * growth
 
 
 def _pseudo_invert(matrix: Array, units: Array) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.nodes.kkt.tolerances import TINY
+from karush.plugins.nodes.kkt.tolerances import NEGLIGIBLE, TINY
 
 _COLUMN_FIT_SWEEPS = 4
 _RUIZ_SWEEPS = 8
@@ -64,19 +64,19 @@ def equilibrate(hessian: Array, jacobian: Array) -> Scaling:
 def variable_units(hessian: Array, jacobian: Array) -> Array:
     """Units that give H a unit diagonal, as Jacobi's do. A variable with no curvature gets its unit from J."""
     root_curvatures = np.sqrt(np.abs(np.einsum("bii->bi", hessian)))
-    curved = root_curvatures > 0
+    curved = root_curvatures > NEGLIGIBLE
     by_curvature = 1 / one_if_zero(root_curvatures)
     if curved.all():
         return by_curvature
-    by_constraints = 1 / _column_sizes(jacobian)
+    by_constraints = units_from_constraints(jacobian)
     # J fixes only the ratios of the units. Their level is set to agree with the curved variables' on average.
     log_ratios = np.where(curved, np.log(by_curvature / by_constraints), 0)
     level = np.exp(log_ratios.sum(axis=1) / np.maximum(curved.sum(axis=1), 1))
     return np.where(curved, by_curvature, by_constraints * level[:, None])
 
 
-def _column_sizes(jacobian: Array) -> Array:
-    """The factors c in a fit of |J[j, i]| by r[j] c[i]. A bound on one variable says nothing about them."""
+def units_from_constraints(jacobian: Array) -> Array:
+    """1 / c, for the factors c in a fit of |J[j, i]| by r[j] c[i]. A bound on one variable says nothing about them."""
     couples_variables = np.count_nonzero(jacobian, axis=2, keepdims=True) > 1
     entries = np.where(couples_variables, np.abs(jacobian), 0)
     counts = np.count_nonzero(entries, axis=1)
@@ -84,9 +84,15 @@ def _column_sizes(jacobian: Array) -> Array:
     for _ in range(_COLUMN_FIT_SWEEPS):
         row_sizes = (entries / sizes[:, None]).max(axis=2, keepdims=True)
         sizes = one_if_zero((entries / (row_sizes + TINY)).sum(axis=1) / np.maximum(counts, 1))
-    return sizes
+    return 1 / sizes
+
+
+def nearest_power_of_two(units: Array) -> Array:
+    """Units by which scaling is exact, so that a bound that holds exactly in them does so in the user's too."""
+    powers: Array = np.exp2(np.round(np.nan_to_num(np.log2(units), posinf=0, neginf=0)))
+    return powers
 
 
 def one_if_zero(sizes: Array) -> Array:
-    """Sizes that are safe to divide by. NaN becomes one too."""
-    return np.where(sizes > 0, sizes, 1.0)
+    """Sizes that are safe to divide by. NaN becomes one too, as does a number whose reciprocal could overflow."""
+    return np.where(sizes > TINY, sizes, 1.0)

@@ -36,12 +36,12 @@ TIE = 1e-10
 
 # Refinement
 
+STRICT_TOLERANCE = 1e-12
+"""A larger `strict_residual` calls for refinement. Polishing leaves less, unless a floor hid a small entry."""
 RESOLUTION = 1e-13
 """A slack, a multiplier or a step below this share of its error bound is zero. That is some hundreds of roundings."""
 CONSTANT_MATRIX = 1e-9
 """A Newton step that changes the equilibrated KKT matrix by less was exact, so what remains is rounding."""
-VANISHED_DECREMENT = 1e-6
-"""If refinement does not end, but the Newton decrement falls by this factor, the minimum is flat, as that of u⁴ is."""
 SETTLING_PROBE = 1e-11
 """The curvature must hold still this far from a refined answer: a hundred times as far as the answer may be off."""
 
@@ -59,6 +59,8 @@ MAX_AMPLIFICATION = 1e14
 """If diag(H) · diag(K⁻¹) is larger, the least curvature is rounding, however sound the pivots were."""
 INVERSE_BACKWARD_ERROR = 1e-10
 """The mean error of a trial solve with a Cholesky inverse. A worse one lost digits in a subtraction."""
+MAX_CANCELLATION = 1e-6
+"""A diagonal entry of the inverse below this share of 1 / H[i, i] has lost six digits, so the inverse is refined."""
 MAX_INVERSE = 1e11
 """An equilibrated matrix whose inverse is larger counts as singular. Beyond it, under five digits would be right."""
 NULL_COMPONENT = 1e-6
@@ -136,6 +138,8 @@ LOST_GRADIENT = 1e-3
 
 CONE_KINK = 1e-11
 """A scaled slack or multiplier below this is zero. It lies between `POLISH_GOAL` and `KKT_TOLERANCE`."""
+CONE_ACCURACY = 1e-11
+"""Each entry of Newton's step must be below this share of its error bound, which may be a hundred times the entry."""
 FLAT_FACE = 1e-7
 """Closer than this to its flat face, an exponential cone's ratio a / b is beyond what exp can tell from infinity."""
 CONE_MIN_SIZE = 1e-5

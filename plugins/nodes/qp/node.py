@@ -12,7 +12,7 @@ from karush.plugins.nodes.kkt.smooth import kkt_outputs
 from karush.plugins.nodes.kkt.solver_node import MAX_UNKNOWNS, SolverNode
 from karush.plugins.nodes.qp.derivative import CONSTRAINT_PAIRS, QuadraticKKT
 from karush.plugins.nodes.qp.solve import solve_quadratic
-from karush.toolkit.nodes import Attached, Batch, Equation, Inputs, Plan, solve_tight_rows
+from karush.toolkit.nodes import Attached, Equation, Inputs, NodeBatch, Plan, solve_tight_rows
 
 
 class QP(SolverNode):
@@ -51,7 +51,7 @@ class QP(SolverNode):
                 del given[matrix], given[limits]
         return given, {}
 
-    def plan(self, batch: Batch) -> Plan:
+    def plan(self, batch: NodeBatch) -> Plan:
         """Solve on the host, and attach the answer as a root of the KKT equations."""
         names = batch.names
         kkt = QuadraticKKT(names, *_check_shapes(dict(zip(names, batch.sample_shapes, strict=True))))

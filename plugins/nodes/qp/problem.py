@@ -9,11 +9,9 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.node_solver import NO_BOUNDS, Expansion, NodeProblem
 from karush.plugins.nodes.kkt.dense import add_multiple, dot, multiply
-from karush.plugins.nodes.kkt.scaling import variable_units
-from karush.plugins.nodes.kkt.smooth.inverse import ActiveSetInverse
+from karush.plugins.nodes.kkt.scaling import nearest_power_of_two, units_from_constraints, variable_units
 from karush.plugins.nodes.kkt.smooth.point import Derivatives
 from karush.plugins.nodes.kkt.tolerances import ASYMMETRY, MAX_UNIT_SPREAD
-from karush.plugins.nodes.kkt.verified import Verified
 from karush.toolkit.jit.kernels import inner, kernel
 
 
@@ -60,14 +58,6 @@ class QuadraticProblem(NodeProblem):
     def quadratic(self) -> bool:
         return True
 
-    def restore_units(self, found: Verified[ActiveSetInverse]) -> None:
-        """Change this problem's answers and their inverses back to the user's units."""
-        if self.units is not None:
-            size = self.units.shape[1]
-            found.point[:, :size] *= self.units
-            found.factorization.inverse[:, :size] *= self.units[..., None]
-            found.factorization.inverse[..., :size] *= self.units[:, None]
-
     def take(self, samples: Array) -> Self:
         return self.narrow(samples, at_zero=self.at_zero.take(samples))
 
@@ -83,14 +73,16 @@ class QuadraticProblem(NodeProblem):
 
 
 def _choose_units(hessian: Array, jacobian: Array) -> Array | None:
-    """`variable_units` for the samples that need them, as powers of two, by which scaling is exact."""
+    """Units for the samples that need them, or None if none does."""
     units = variable_units(hessian, jacobian)
+    is_curved = np.einsum("bii->bi", hessian).all(axis=1, keepdims=True)
+    if not is_curved.all():  # The constraints then shape the answer, as in an LP, however uneven the rest of Q is.
+        units = np.where(is_curved, units, units_from_constraints(jacobian))
     uneven = units.max(axis=1, keepdims=True) > MAX_UNIT_SPREAD * units.min(axis=1, keepdims=True)
     if not uneven.any():
         return None
-    exponents = np.nan_to_num(np.where(uneven, np.log2(units), 0), posinf=0, neginf=0)
-    powers: Array = np.exp2(np.round(exponents - exponents.mean(axis=1, keepdims=True)))
-    return powers
+    geometric_mean = np.exp(np.log(units).mean(axis=1, keepdims=True))
+    return nearest_power_of_two(np.where(uneven, units / geometric_mean, 1))
 
 
 def _repeat_if_shared(array: Array, samples: int) -> Array:

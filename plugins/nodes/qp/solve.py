@@ -11,7 +11,7 @@ from karush.core.node import Status
 from karush.core.node_solver import NodeProblem, NodeSolver, take_rows
 from karush.plugins.nodes.kkt.fallback import Retry, TrySolver, Verifier, fall_back
 from karush.plugins.nodes.kkt.scaling import one_if_zero
-from karush.plugins.nodes.kkt.smooth.inverse import ActiveSetInverse
+from karush.plugins.nodes.kkt.smooth.inverse import ActiveSetInverse, refine_inverses, restore_units
 from karush.plugins.nodes.kkt.smooth.solve import DEFAULT_SOLVER, retries_after_failure, solve_smooth
 from karush.plugins.nodes.kkt.smooth.verifier import SmoothVerifier
 from karush.plugins.nodes.kkt.tolerances import FLAT_CURVATURE, FLOAT32_ROUNDING, RANK_TOLERANCE
@@ -56,6 +56,8 @@ def _solve_as_given(
 
     if solver is None:
         found = solve_strictly_convex(problem)
+        if problem.units is not None:  # Otherwise what cancellation leaves is small beside every column of Q⁻¹.
+            refine_inverses(found, problem.at_zero.hessian, problem.at_zero.jacobian)
         (maybe_nonconvex,) = found.code.nonzero()
         if len(maybe_nonconvex):
             fall_back(SmoothVerifier(problem), found, retries())
@@ -66,7 +68,8 @@ def _solve_as_given(
         noise = FLOAT32_ROUNDING if "Q" in low_precision else FLAT_CURVATURE
         samples = maybe_nonconvex[found.ok[maybe_nonconvex]]
         found.code[samples[_is_nonconvex(problem, samples, noise)]] = Status.LOCAL_MINIMUM
-    problem.restore_units(found)
+    if problem.units is not None:
+        restore_units(found, problem.units)
     return found
 
 

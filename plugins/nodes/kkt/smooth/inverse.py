@@ -7,8 +7,13 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.nodes.kkt.verified import Factorization
+from karush.core.node import Status
+from karush.core.node_solver import take_rows
+from karush.plugins.nodes.kkt.tolerances import MAX_CANCELLATION
+from karush.plugins.nodes.kkt.verified import Factorization, Verified
 from karush.toolkit.jit.kernels import kernel
+
+_REFINEMENT_STEPS = 2
 
 
 @attrs.define(eq=False)
@@ -44,6 +49,56 @@ def kkt_outputs(variables: int, constraints: int) -> list[tuple[Sequence[int | N
     """For a `Plan`, the shapes and dtypes of a sample's point and of the arrays of its `ActiveSetInverse`."""
     unknowns = (variables + constraints,)
     return [(unknowns, "float64"), ((None, None), "float64"), ((None,), "int64"), (unknowns, "int64")]
+
+
+def gather_active(rows: Array, active: Array, count: int) -> Array:
+    """Each sample's active entries or rows of `rows`, in order, padded with zeros to `count`."""
+    order = np.argsort(~active, axis=1, kind="stable")[:, :count]
+    present = np.take_along_axis(active, order, 1)
+    if rows.ndim == 3:
+        order = order[..., None]
+        present = present[..., None]
+    return np.where(present, np.take_along_axis(rows, order, 1), 0)
+
+
+def kkt_matrix(hessian: Array, active_rows: Array) -> Array:
+    """[[H, Jᵀ], [J, 0]] for each sample."""
+    samples, count, size = active_rows.shape
+    matrix = np.zeros((samples, size + count, size + count))
+    matrix[:, :size, :size] = hessian
+    matrix[:, size:, :size] = active_rows
+    matrix[:, :size, size:] = active_rows.mT
+    return matrix
+
+
+def refine_inverses(found: Verified[ActiveSetInverse], hessian: Array, jacobian: Array) -> None:
+    """Restore the digits that the inverses of optimal samples lost to cancellation.
+
+    A variable with little curvature that the constraints hold still has a small entry in the inverse, which is found
+    as the difference of two large ones. Iterative refinement makes each entry accurate: Skeel (1980).
+    """
+    size = found.factorization.variables
+    active = found.factorization.active
+    inverse = found.factorization.inverse
+    kept = np.abs(inverse.diagonal(0, 1, 2)[:, :size] * hessian.diagonal(0, 1, 2))
+    cancelled = (kept < MAX_CANCELLATION) & (kept > 0)
+    if not cancelled.any():
+        return
+    samples = np.flatnonzero(cancelled.any(axis=1) & (found.code == Status.OPTIMAL))
+    rows = gather_active(take_rows(jacobian, samples), active[samples], inverse.shape[1] - size)
+    matrix = kkt_matrix(take_rows(hessian, samples), rows)
+    refined = inverse[samples]
+    for _ in range(_REFINEMENT_STEPS):
+        refined += refined @ (np.eye(inverse.shape[1]) - matrix @ refined)
+    inverse[samples] = refined
+
+
+def restore_units(found: Verified[ActiveSetInverse], units: Array) -> None:
+    """Change answers that were found in the variables u / `units`, and their inverses, to the variables u."""
+    size = found.factorization.variables
+    found.point[:, :size] *= units
+    found.factorization.inverse[:, :size] *= units[..., None]
+    found.factorization.inverse[..., :size] *= units[:, None]
 
 
 def pad_to(matrices: Array, width: int) -> Array:

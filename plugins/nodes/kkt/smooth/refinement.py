@@ -4,9 +4,8 @@ Solvers stop when the error is small beside the largest entry. That is not enoug
 curvature along an entry of 1e-14 is 1e14, and a slack of 1e-14 is not an active bound. So a doubtful answer is refined
 by Newton's method on the KKT equations of a working set, which does not depend on any unit.
 
-Nothing here is compared with the size of another variable. Each quantity is compared with its own error bound,
-|K⁻¹| times the sizes of the terms in each equation: Skeel, "Scaling for numerical stability in Gaussian elimination"
-(1979). A slack or a multiplier within `RESOLUTION` of that bound is zero, and any other is not.
+Nothing here is compared with the size of another variable. Each quantity is compared with its own error bound, from
+`kkt.error_bounds`. A slack or a multiplier within `RESOLUTION` of that bound is zero, and any other is not.
 """
 
 from typing import NamedTuple
@@ -15,17 +14,19 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.core.node_solver import Expansion, NodeProblem, take_rows
+from karush.core.node_solver import Expansion, NodeProblem
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.bounds import snap_batch_to_bounds
+from karush.plugins.nodes.kkt.error_bounds import add_step, solve_with_bound
 from karush.plugins.nodes.kkt.inversion import invert
 from karush.plugins.nodes.kkt.scaling import equilibrate
+from karush.plugins.nodes.kkt.smooth.inverse import gather_active, kkt_matrix
 from karush.plugins.nodes.kkt.smooth.point import INACTIVE, STRONGLY_ACTIVE, WEAKLY_ACTIVE, KKTPoint
 from karush.toolkit.nodes import vecmat
 
-_MAX_FULL_STEPS = 60
-_MAX_STEPS = 200
-"""Damped steps count only here. They take an entry of a softmax down to `NEGLIGIBLE` in about sixty."""
+_MAX_STEPS = 130
+"""Enough to cross twenty powers of ten at the rate of 2/3 a step, which is Newton's on a cubic."""
+_MAX_SET_CHANGES = 20
 _MAX_SHRINKAGE = 1e3
 """A damped step divides a variable by no more, since Newton's method climbs back only by doubling."""
 _MAX_HALVINGS = 8
@@ -34,7 +35,7 @@ _EXACT_STEPS_NEEDED = 2
 
 
 class Refinement(NamedTuple):
-    """With a row for each sample. One that did not converge keeps the point and the roles that it came with."""
+    """With a row for each sample. One that neither converged nor levels off keeps the point that it came with."""
 
     u: Array
     multipliers: Array
@@ -43,58 +44,58 @@ class Refinement(NamedTuple):
     """For each entry of u, the change that a relative error of one in every term could make."""
     converged: Array
     levels_off: Array
-    """Whether the slope was vanishing, though the steps did not end, as at the minimum of u⁴."""
+    """Whether the steps became negligible without ending, as at the minimum of u⁴. Those on eᵘ never shrink."""
 
 
 class _NewtonStep(NamedTuple):
-    """Each of the four arrays before `decrement` has u's entries, or one for each constraint."""
+    """The step and the error bounds, with an entry for each variable or for each constraint."""
 
     in_u: Array
     in_multipliers: Array
     u_bound: Array
     multiplier_bound: Array
-    decrement: Array
-    """The sum of |step * residual|, which has the unit of the objective."""
     solvable: Array
     """False if K is singular, and the residual lies outside its range."""
     variable_units: Array
 
 
 def refine(problem: NodeProblem, point: KKTPoint) -> Refinement:
-    """Refine a batch of points whose `kkt_residual` is within tolerance."""
+    """Refine a batch of points. There is no line search, so they should be near an answer."""
     state = _Refiner(problem, point)
     for _ in range(_MAX_STEPS):
         if not state.running.any():
             break
         state.advance()
-    converged = state.converged
+    size = np.maximum(np.abs(state.u).max(axis=1), tol.MIN_SIZE)
+    levels_off = state.running & (state.last_step <= tol.POLISH_GOAL * size)
+    improved = (state.converged | levels_off)[:, None]
     return Refinement(
-        np.where(converged[:, None], state.u, point.u),
-        np.where(converged[:, None], state.multipliers, point.multipliers),
-        np.where(converged[:, None], state.roles, point.roles),
-        np.where(converged[:, None], state.error_bound, 0),
-        converged,
-        state.decrement < tol.VANISHED_DECREMENT * state.first_decrement,
+        np.where(improved, state.u, point.u),
+        np.where(improved, state.multipliers, point.multipliers),
+        np.where(improved, state.roles, point.roles),
+        np.where(improved, state.error_bound, 0),
+        state.converged,
+        levels_off,
     )
 
 
-def curvature_noise(problem: NodeProblem, point: KKTPoint) -> Array:
-    """For each entry of the Hessian, the size below which it is only what a cancellation left."""
+def constraint_curvature(problem: NodeProblem, point: KKTPoint) -> Array | None:
+    """The sizes of the constraints' part of the Hessian. None for a QP, whose Hessian is data with no cancellation."""
     if problem.quadratic:
-        return np.zeros((1, 1, 1))
-    local = point.local
-    of_constraints = local.hessian - problem.expand(point.u, problem.no_multipliers()).hessian
+        return None
+    sizes: Array = np.abs(point.local.hessian - problem.expand(point.u, problem.no_multipliers()).hessian)
+    return sizes
+
+
+def significant_hessian(local: Expansion, u: Array, multipliers: Array, of_constraints: Array | None) -> Array:
+    """The Hessian, with zeros for the entries that are only what a cancellation left."""
+    if of_constraints is None:
+        return local.hessian
     # Terms may cancel inside the objective too. Their curvature is about their slope divided by the size of u.
-    slopes = np.abs(local.gradient) + vecmat(np.abs(point.multipliers), np.abs(local.jacobian))
-    roots = np.sqrt(slopes / np.maximum(np.abs(point.u).max(axis=1, keepdims=True), tol.MIN_SIZE))
-    noise: Array = (
-        tol.CANCELLED_CURVATURE * np.abs(of_constraints) + tol.POLISH_GOAL * roots[:, None] * roots[..., None]
-    )
-    return noise
-
-
-def without_noise(hessian: Array, noise: Array) -> Array:
-    return np.where(np.abs(hessian) > noise, hessian, 0)
+    slopes = np.abs(local.gradient) + vecmat(np.abs(multipliers), np.abs(local.jacobian))
+    roots = np.sqrt(slopes / np.maximum(np.abs(u).max(axis=1, keepdims=True), tol.MIN_SIZE))
+    noise = tol.CANCELLED_CURVATURE * of_constraints + tol.POLISH_GOAL * roots[:, None] * roots[..., None]
+    return np.where(np.abs(local.hessian) > noise + tol.NEGLIGIBLE, local.hessian, 0)
 
 
 def curvature_change(before: Expansion, after: Expansion, units: Array, working: Array) -> Array:
@@ -113,7 +114,7 @@ class _Refiner:
     def __init__(self, problem: NodeProblem, point: KKTPoint) -> None:
         samples = len(point.u)
         self.problem = problem
-        self.noise = curvature_noise(problem, point)
+        self.of_constraints = constraint_curvature(problem, point)
         self.is_equality = np.arange(problem.constraints) < problem.equalities
         self.working = self.is_equality | (point.active & (point.multipliers > 0))
         self.u = point.u.copy()
@@ -124,19 +125,18 @@ class _Refiner:
         self.running = np.ones(samples, bool)
         self.converged = np.zeros(samples, bool)
         self.exact_steps = np.zeros(samples, int)
-        self.full_steps = np.zeros(samples, int)
-        self.first_decrement = np.full(samples, np.nan)
-        self.decrement = np.full(samples, np.nan)
+        self.set_changes = np.zeros(samples, int)
+        self.last_step = np.full(samples, np.inf)
 
     def advance(self) -> None:
         """For each running sample: correct its working set, or finish, or take one step."""
         samples = np.flatnonzero(self.running)
         local = self.local.take(samples)
-        hessian = without_noise(local.hessian, take_rows(self.noise, samples))
-        point = self.u[samples], self.multipliers[samples], self.working[samples]
-        step = _newton_step(attrs.evolve(local, hessian=hessian), *point)
-        self.decrement[samples] = step.decrement
-        self.first_decrement = np.where(np.isnan(self.first_decrement), self.decrement, self.first_decrement)
+        point = self.u[samples], self.multipliers[samples]
+        of_constraints = None if self.of_constraints is None else self.of_constraints[samples]
+        hessian = significant_hessian(local, *point, of_constraints)
+        step = _newton_step(attrs.evolve(local, hessian=hessian), *point, self.working[samples])
+        self.last_step[samples] = np.abs(step.in_u).max(axis=1)
         self.error_bound[samples] = step.u_bound
 
         set_changed = self._update_working_set(samples, local, step)
@@ -147,8 +147,8 @@ class _Refiner:
         stands_still &= (np.abs(step.in_multipliers) <= tol.RESOLUTION * step.multiplier_bound).all(axis=1)
         done = ~set_changed & step.solvable & (stands_still | (self.exact_steps[samples] >= _EXACT_STEPS_NEEDED))
         self.converged[samples[done]] = True
-        self.running[samples] = ~done & (step.solvable | set_changed) & (self.full_steps[samples] < _MAX_FULL_STEPS)
-        self.full_steps[samples[set_changed]] += 1
+        self.running[samples] = ~done & (step.solvable | set_changed) & (self.set_changes[samples] < _MAX_SET_CHANGES)
+        self.set_changes[samples[set_changed]] += 1
 
         moving = self.running[samples] & ~set_changed
         in_u = np.zeros_like(self.u)
@@ -180,8 +180,8 @@ class _Refiner:
 
     def _move(self, samples: Array, in_u: Array, in_multipliers: Array, units: Array) -> None:
         """Take the steps of `samples`. One that leaves the domain of the functions is damped until it does not."""
-        multipliers = _add_cancelling(self.multipliers, in_multipliers)
-        full_step = _add_cancelling(self.u, in_u)
+        multipliers = add_step(self.multipliers, in_multipliers)
+        full_step = add_step(self.u, in_u)
         is_moving = np.isin(np.arange(len(in_u)), samples)
         snap_batch_to_bounds(
             full_step, self.u, self.local.constraints, self.local.jacobian, self.working & is_moving[:, None]
@@ -200,7 +200,6 @@ class _Refiner:
         change = curvature_change(self.local, local, units, self.working)
         was_exact = ~left_domain & (change <= tol.CONSTANT_MATRIX)
         self.exact_steps[samples] = np.where(was_exact, self.exact_steps + 1, 0)[samples]
-        self.full_steps[is_moving & ~left_domain] += 1
         self.u = u
         self.multipliers = multipliers
         self.local = local
@@ -210,12 +209,6 @@ def is_finite(local: Expansion) -> Array:
     """The mask of the samples whose values and derivatives are all finite."""
     finite: Array = np.isfinite(sum(array.reshape(len(array), -1).sum(axis=1) for array in local.arrays))
     return finite
-
-
-def _add_cancelling(x: Array, step: Array) -> Array:
-    """x + step, or zero where they cancel. Otherwise a true zero would only shrink by sixteen digits at each step."""
-    total = x + step
-    return np.where(np.abs(total) <= tol.RESOLUTION * np.abs(x), 0, total)
 
 
 def _damp(u: Array, step: Array) -> Array:
@@ -230,35 +223,22 @@ def _damp(u: Array, step: Array) -> Array:
 
 def _newton_step(local: Expansion, u: Array, multipliers: Array, working: Array) -> _NewtonStep:
     """Solve the KKT equations of each sample's working set, linearised at its point."""
-    samples, size = u.shape
-    # The working rows come first, and a sample that has fewer than another is padded with rows of zeros.
-    order = np.argsort(~working, axis=1, kind="stable")[:, : np.count_nonzero(working, axis=1).max()]
-    present = np.take_along_axis(working, order, 1)
-    jacobian = np.where(present[..., None], np.take_along_axis(local.jacobian, order[..., None], 1), 0)
-    values = np.where(present, np.take_along_axis(local.constraints, order, 1), 0)
-    weights = np.where(present, np.take_along_axis(multipliers, order, 1), 0)
-
-    width = size + order.shape[1]
-    matrix = np.zeros((samples, width, width))
-    matrix[:, :size, :size] = local.hessian
-    matrix[:, size:, :size] = jacobian
-    matrix[:, :size, size:] = jacobian.mT
+    size = u.shape[1]
+    counts = np.count_nonzero(working, axis=1)
+    jacobian, values, weights = (
+        gather_active(rows, working, counts.max()) for rows in (local.jacobian, local.constraints, multipliers)
+    )
+    matrix = kkt_matrix(local.hessian, jacobian)
     unknowns = np.concatenate([u, weights], axis=1)
     residual = np.concatenate([local.gradient + vecmat(weights, jacobian), values], axis=1)
-    terms = np.abs(np.concatenate([local.gradient, values], axis=1)) + np.matvec(np.abs(matrix), np.abs(unknowns))
-
     scaling = equilibrate(local.hessian, jacobian)
     inverses = invert(matrix, scaling.unknowns)
-    is_used = np.any(matrix, axis=1, keepdims=True)
-    inverse = np.where(np.swapaxes(is_used, 1, 2), inverses.matrices, 0)
-    step = -np.matvec(inverse, residual)
-    bound = np.matvec(np.abs(inverse), terms) + np.abs(unknowns)
-    unexplained = np.abs(residual + np.matvec(matrix, step))
-    solvable = (unexplained <= tol.KKT_TOLERANCE * (terms + np.matvec(np.abs(matrix), bound))).all(axis=1)
+    inverses.matrices[~matrix.any(axis=1)] = 0  # An unknown that is in no equation stays where it is.
+    step, bound, solvable = solve_with_bound(matrix, inverses, unknowns, residual)
 
     def for_each_constraint(of_working_rows: Array) -> Array:
         spread = np.zeros(working.shape)
-        np.put_along_axis(spread, order, np.where(present, of_working_rows, 0), 1)
+        spread[working] = of_working_rows[np.arange(counts.max()) < counts[:, None]]
         return spread
 
     return _NewtonStep(
@@ -266,7 +246,6 @@ def _newton_step(local: Expansion, u: Array, multipliers: Array, working: Array)
         in_multipliers=for_each_constraint(step[:, size:]),
         u_bound=bound[:, :size],
         multiplier_bound=for_each_constraint(bound[:, size:]),
-        decrement=np.vecdot(np.abs(step), np.abs(residual)),
         solvable=solvable,
         variable_units=scaling.variables,
     )

@@ -28,6 +28,7 @@ from karush.plugins.nodes.kkt.dense import (
     orthogonalize,
     set_multiple,
 )
+from karush.plugins.nodes.kkt.residual import bounded_variable
 from karush.plugins.nodes.kkt.smooth.point import INACTIVE, STRONGLY_ACTIVE
 from karush.toolkit.jit.kernels import allocate, inner, kernel, run_on_all_cores
 
@@ -158,6 +159,7 @@ def invert_from_factors(
     _multiply_out(factors.inverse_cholesky, work.correction[:count], factors.penalties, inverse)
     if count == size:
         _clear_at_vertex(hessian, inverse)
+    _clear_at_bounds(jacobian, inverse)
     return _has_curvature(hessian, inverse) and _is_accurate(hessian, jacobian, inverse, work)
 
 
@@ -189,6 +191,18 @@ def _clear_at_vertex(hessian: Array, inverse: Array) -> None:
     if is_linear:
         for i in range(size):
             clear(inverse[size + i, size:], size)
+
+
+@inner
+def _clear_at_bounds(jacobian: Array, inverse: Array) -> None:
+    """Nor does a cost move a variable that is on its bound."""
+    count, size = jacobian.shape
+    for j in range(count):
+        bounded = bounded_variable(jacobian[j])
+        if bounded >= 0:
+            for i in range(size):
+                inverse[bounded, i] = 0.0
+                inverse[i, bounded] = 0.0
 
 
 @inner

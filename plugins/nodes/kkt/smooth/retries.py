@@ -1,4 +1,4 @@
-"""Ways to solve a smooth problem again with the same solver: from another start, or in other units."""
+"""Ways to solve a smooth problem again without another solver: from another start, in other units, or by refinement."""
 
 from typing import Self
 
@@ -10,7 +10,11 @@ from karush.core.node import Status
 from karush.core.node_solver import Attempt, Expansion, NodeProblem, NodeSolver
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.fallback import Retry, Verifier, resolve_solver
-from karush.plugins.nodes.kkt.scaling import one_if_zero, variable_units
+from karush.plugins.nodes.kkt.feasibility import is_feasible
+from karush.plugins.nodes.kkt.scaling import nearest_power_of_two, one_if_zero, units_from_constraints, variable_units
+from karush.plugins.nodes.kkt.smooth.inverse import restore_units
+from karush.plugins.nodes.kkt.smooth.point import KKTPoint
+from karush.plugins.nodes.kkt.smooth.refinement import refine
 from karush.plugins.nodes.kkt.verified import AnyVerified
 
 _MAX_HALVINGS = 30
@@ -68,19 +72,32 @@ class LeaveSaddle(Retry[NodeProblem]):
 
 @attrs.frozen
 class TryOtherUnits(Retry[NodeProblem]):
-    """Solve in units that even out the curvature at the start. A solver's safeguards expect variables of one size."""
+    """Solve in units that even out the problem at its start. A solver's safeguards expect variables of one size."""
 
     solver: str
 
-    def select(self, verifier: Verifier[NodeProblem], found: AnyVerified) -> Array:
-        if verifier.problem.quadratic:  # It has been in such units from the beginning.
-            return np.zeros(len(found.code), bool)
-        return verifier.worth_retrying(found)
-
     def run(self, verifier: Verifier[NodeProblem], reached: Array) -> AnyVerified:
         scaled = _ScaledProblem.of(verifier.problem)
-        attempt = resolve_solver(self.solver).solve(scaled)
-        return verifier.verify(Attempt(attempt.value * scaled.units, attempt.multipliers))
+        found = attrs.evolve(verifier, problem=scaled).solve_with(resolve_solver(self.solver))
+        restore_units(found, scaled.units)
+        # Those units shrink a far answer, and with it a conflict between its constraints.
+        u = found.point[:, : scaled.units.shape[1]]
+        local = verifier.problem.expand(u, verifier.problem.no_multipliers())
+        found.code[~is_feasible(local, u, scaled.equalities)] = Status.NOT_CONVERGED
+        return found
+
+
+class Refine(Retry[NodeProblem]):
+    """Go on by refinement. One line search for all variables stalls if their sizes differ by many powers of ten."""
+
+    def select(self, verifier: Verifier[NodeProblem], found: AnyVerified) -> Array:
+        stalled: Array = (found.code == Status.NOT_CONVERGED) & np.isfinite(found.objective)
+        return stalled
+
+    def run(self, verifier: Verifier[NodeProblem], reached: Array) -> AnyVerified:
+        problem = verifier.problem
+        refined = refine(problem, KKTPoint.measure(problem, reached, problem.no_multipliers()))
+        return verifier.verify(Attempt(refined.u, refined.multipliers))
 
 
 def _solve_from(verifier: Verifier[NodeProblem], start: Array, solver: NodeSolver) -> AnyVerified:
@@ -111,13 +128,20 @@ class _ScaledProblem(NodeProblem):
     @classmethod
     def of(cls, problem: NodeProblem) -> Self:
         local = problem.expand(problem.start, problem.no_multipliers())
-        units = variable_units(local.hessian, local.jacobian)
+        if problem.quadratic:  # It came with its curvature evened out, which may have upset its constraints.
+            units = units_from_constraints(local.jacobian)
+        else:
+            units = variable_units(local.hessian, local.jacobian)
         # The start has unit size in them or, if it is zero, a Newton step does.
         start_size = np.abs(problem.start / units).max(axis=1, keepdims=True)
-        step_size = np.abs(local.gradient * units).max(axis=1, keepdims=True)
-        units = units * one_if_zero(np.where(start_size > 0, start_size, step_size))
+        step_size = 1.0 if problem.quadratic else np.abs(local.gradient * units).max(axis=1, keepdims=True)
+        units = nearest_power_of_two(units * one_if_zero(np.where(start_size > 0, start_size, step_size)))
         points = problem.start / units, problem.lower / units, problem.upper / units
         return cls(*points, problem.constraints, problem.equalities, problem, units)
+
+    @property
+    def quadratic(self) -> bool:
+        return self.original.quadratic
 
     def take(self, samples: Array) -> Self:
         return self.narrow(samples, original=self.original.take(samples), units=self.units[samples])

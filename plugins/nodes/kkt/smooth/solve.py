@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from karush.core.node_solver import Attempt, NodeProblem, NodeSolver
 from karush.plugins.nodes.kkt.fallback import Retry, TrySolver, fall_back, resolve_solver
 from karush.plugins.nodes.kkt.smooth.reconciling import Reconcile
-from karush.plugins.nodes.kkt.smooth.retries import LeaveSaddle, TryOtherUnits, TryStart, draw_directions
+from karush.plugins.nodes.kkt.smooth.retries import LeaveSaddle, Refine, TryOtherUnits, TryStart, draw_directions
 from karush.plugins.nodes.kkt.smooth.verifier import SmoothVerifier
 from karush.plugins.nodes.kkt.verified import AnyVerified
 
@@ -40,7 +40,7 @@ def solve_smooth(
 def retries_after_failure(
     problem: NodeProblem, may_change_solver: bool, low_precision: bool, seed: int = 0
 ) -> Iterator[Retry[NodeProblem]]:
-    """What to try on the samples that the first solver failed, the cheapest first."""
+    """What to try on the samples that the first solver failed, in order."""
     if low_precision and problem.constraints:
         yield Reconcile(DEFAULT_SOLVER)
     if may_change_solver:
@@ -49,6 +49,7 @@ def retries_after_failure(
         yield TryOtherUnits(DEFAULT_SOLVER)
         yield TrySolver("daqp")
         yield TrySolver("scipy")
+        yield Refine()
 
 
 def verify_answers(problem: NodeProblem) -> AnyVerified:

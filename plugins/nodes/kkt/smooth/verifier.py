@@ -15,19 +15,19 @@ from karush.core.node_solver import Attempt, NodeProblem
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.bounds import snap_batch_to_bounds
 from karush.plugins.nodes.kkt.fallback import Verifier
-from karush.plugins.nodes.kkt.feasibility import allowed_violations
+from karush.plugins.nodes.kkt.feasibility import is_feasible
 from karush.plugins.nodes.kkt.scaling import Scaling, equilibrate
 from karush.plugins.nodes.kkt.smooth.diagnosis import find_cause
-from karush.plugins.nodes.kkt.smooth.inverse import ActiveSetInverse, pad_to
+from karush.plugins.nodes.kkt.smooth.inverse import ActiveSetInverse, gather_active, pad_to, refine_inverses
 from karush.plugins.nodes.kkt.smooth.irregular import IrregularPoint
 from karush.plugins.nodes.kkt.smooth.kinks import find_kinks
 from karush.plugins.nodes.kkt.smooth.point import KKTPoint
 from karush.plugins.nodes.kkt.smooth.refinement import (
+    constraint_curvature,
     curvature_change,
-    curvature_noise,
     is_finite,
     refine,
-    without_noise,
+    significant_hessian,
 )
 from karush.plugins.nodes.kkt.smooth.regular import invert_regular
 from karush.plugins.nodes.kkt.verified import Verified
@@ -51,10 +51,11 @@ class SmoothVerifier(Verifier[NodeProblem]):
         attempted, point, converged = _polish(problem, attempt)
         regular, inverse = invert_regular(point.local.hessian, point.local.jacobian, point.roles, converged)
         if not problem.quadratic:
-            regular &= point.strict_residual <= tol.KKT_TOLERANCE
+            regular &= point.strict_residual <= tol.STRICT_TOLERANCE
             regular &= _curvature_held_still(attempted, point, inverse)
             converged &= ~find_kinks(problem, point, converged & ~regular)
         found = _collect(problem, point, converged, inverse)
+        refine_inverses(found, point.local.hessian, point.local.jacobian)
         (doubtful,) = (converged & ~regular).nonzero()
         if len(doubtful):
             closely = _verify_closely(problem.take(doubtful), point.take(doubtful))
@@ -113,10 +114,7 @@ def _has_converged(problem: NodeProblem, point: KKTPoint) -> Array:
     # A small residual shows feasibility too, unless u is large and polishing fell short of its goal.
     surely_feasible = (point.residual <= tol.POLISH_GOAL) | (np.abs(point.u).max(axis=1) <= 1)
     if not surely_feasible.all():
-        values = point.local.constraints
-        violations = np.where(np.arange(problem.constraints) < problem.equalities, np.abs(values), values)
-        allowed = allowed_violations(point.local.jacobian, point.u, tol.POLISH_GOAL)
-        converged &= surely_feasible | (violations <= allowed).all(axis=1)
+        converged &= surely_feasible | is_feasible(point.local, point.u, problem.equalities)
     return converged
 
 
@@ -158,7 +156,7 @@ def _verify_closely(problem: NodeProblem, rough: KKTPoint) -> Verified[ActiveSet
     if not problem.quadratic:
         converged &= refined.converged | refined.levels_off | (rough.strict_residual <= tol.KKT_TOLERANCE)
 
-    hessian = without_noise(point.local.hessian, curvature_noise(problem, point))
+    hessian = significant_hessian(point.local, point.u, point.multipliers, constraint_curvature(problem, point))
     jacobian = np.where(point.active[..., None], point.local.jacobian, 0)
     scaling = equilibrate(hessian, jacobian)
     settled = np.ones_like(converged)
@@ -175,6 +173,7 @@ def _verify_closely(problem: NodeProblem, rough: KKTPoint) -> Verified[ActiveSet
         irregular = IrregularPoint(problem.take(one), point.take(one), hessian[sample % len(hessian)])
         found.code[sample] = irregular.status(bool(settled[sample]))
         inverse[one] = pad_to(irregular.inverse()[None], inverse.shape[1])
+    refine_inverses(found, hessian, jacobian)
     return found
 
 
@@ -185,9 +184,8 @@ def _invert_equilibrated(
     hessian = np.ascontiguousarray(scaling.scale_hessian(hessian))
     jacobian = np.ascontiguousarray(scaling.scale_jacobian(jacobian))
     regular, inverse = invert_regular(hessian, jacobian, point.roles, wanted)
-    active_first = np.argsort(~point.active, axis=1, kind="stable")
-    row_units = np.take_along_axis(scaling.constraints, active_first, 1)
-    units = np.concatenate([scaling.variables, row_units], axis=1)[:, : inverse.shape[1]]
+    row_units = gather_active(scaling.constraints, point.active, inverse.shape[1] - point.u.shape[1])
+    units = np.concatenate([scaling.variables, row_units], axis=1)
     inverse *= units[:, None]
     inverse *= units[..., None]
     return regular, inverse
