@@ -80,10 +80,12 @@ def refine_inverses(found: Verified[ActiveSetInverse], hessian: Array, jacobian:
     size = found.factorization.variables
     active = found.factorization.active
     inverse = found.factorization.inverse
-    kept = np.abs(inverse.diagonal(0, 1, 2)[:, :size] * hessian.diagonal(0, 1, 2))
-    cancelled = (kept < MAX_CANCELLATION) & (kept > 0)
+    curvatures = hessian.diagonal(0, 1, 2)
+    cancelled = np.abs(inverse.diagonal(0, 1, 2)[:, :size] * curvatures) < MAX_CANCELLATION
     if not cancelled.any():
         return
+    # The row of a variable on a bound or at a vertex is exactly zero already.
+    cancelled &= (curvatures != 0) & inverse[:, :size, :size].any(axis=2)
     samples = np.flatnonzero(cancelled.any(axis=1) & (found.code == Status.OPTIMAL))
     rows = gather_active(take_rows(jacobian, samples), active[samples], inverse.shape[1] - size)
     matrix = kkt_matrix(take_rows(hessian, samples), rows)

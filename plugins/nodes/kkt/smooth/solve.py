@@ -48,8 +48,8 @@ def retries_after_failure(
             yield LeaveSaddle(DEFAULT_SOLVER, direction)
         yield TryOtherUnits(DEFAULT_SOLVER)
         yield TrySolver("daqp")
-        yield TrySolver("scipy")
         yield Refine()
+        yield TrySolver("scipy")
 
 
 def verify_answers(problem: NodeProblem) -> AnyVerified:
