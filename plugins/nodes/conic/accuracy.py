@@ -13,7 +13,7 @@ from karush.core.arrays import Array
 from karush.plugins.nodes.conic.conditions import ConeConditions
 from karush.plugins.nodes.conic.cones import CONES, NO_SLACK
 from karush.plugins.nodes.kkt import tolerances as tol
-from karush.plugins.nodes.kkt.error_bounds import abs_matvec, solve_with_bound
+from karush.plugins.nodes.kkt.error_bounds import abs_matvec, add_step, solve_with_bound
 from karush.plugins.nodes.kkt.inversion import Inverses
 
 
@@ -25,21 +25,24 @@ class Accuracy(NamedTuple):
     wrong_case: Array
     """The mask of the inequalities whose slack or multiplier is negative."""
     on_kink: Array
+    """The mask of the rows whose cone is on the edge between two cases."""
 
 
 def assess_accuracy(here: ConeConditions, jacobian: Array, inverses: Inverses) -> Accuracy:
     problem = here.problem
     if problem.cones.semidefinite:  # An eigenvalue is only ever accurate beside the largest one.
-        return Accuracy(np.zeros(len(here.point)), np.zeros_like(here.near_kink), here.near_kink.any(axis=1))
+        return Accuracy(np.zeros(len(here.point)), np.zeros_like(here.near_kink), here.near_kink)
     residuals = here.equations(here.point)
     for kind, rows in problem.cones.blocks:
         block = here.size + rows
         residuals[:, block] = CONES[kind].attainable_part(residuals[:, block], here.point[:, block])
     step, bound, solvable = solve_with_bound(jacobian, inverses, here.point, residuals)
-    relative_step = np.where(solvable, (np.abs(step) / (bound + tol.NEGLIGIBLE)).max(axis=1), np.inf)
+    # An entry that the step would cancel is a zero with some rounding left in it.
+    errors = np.where(add_step(here.point, step) == 0, 0, np.abs(step) / (bound + tol.NEGLIGIBLE))
+    relative_step = np.where(solvable, errors.max(axis=1), np.inf)
     doubtful = here.near_kink & here.is_inequality
     if not doubtful.any():
-        return Accuracy(relative_step, np.zeros_like(here.near_kink), here.near_kink.any(axis=1))
+        return Accuracy(relative_step, np.zeros_like(here.near_kink), here.near_kink)
 
     _, s, y = here.evaluate(here.point + step)
     slack_bound = abs_matvec(problem.A, bound[:, : here.size]) + np.abs(problem.b)
@@ -48,4 +51,4 @@ def assess_accuracy(here: ConeConditions, jacobian: Array, inverses: Inverses) -
     least = tol.RESOLUTION * np.where(is_active, bound[:, here.size :], slack_bound)
     wrong_case = doubtful & (free_value < -least)
     resolved = doubtful & (free_value > least)
-    return Accuracy(relative_step, wrong_case, (here.near_kink & ~resolved).any(axis=1))
+    return Accuracy(relative_step, wrong_case, here.near_kink & ~resolved)

@@ -37,7 +37,7 @@ class DeclaredParameter(NamedTuple):
             )
         if self.sign:
             signed = self.sign * values.reshape(len(values), -1)
-            self._refuse((signed < 0).any(axis=1), "an entry against its declared sign")
+            self._refuse(np.count_nonzero(signed < 0, axis=1) > 0, "an entry against its declared sign")
         if self.definiteness:
             finite = np.nan_to_num(values, posinf=0, neginf=0)
             signed = self.definiteness * np.linalg.eigvalsh(finite + finite.mT).reshape(len(values), -1)

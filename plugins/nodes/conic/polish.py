@@ -88,7 +88,7 @@ def _newton_round(
         is_accurate = accuracy.relative_step <= tol.CONE_ACCURACY
         moving |= finishing & ~switched & ~is_accurate & np.isfinite(accuracy.relative_step)
         verified = finishing & ~switched & is_accurate
-        degenerate = accuracy.on_kink | inverses.undetermined[:, outputs].any(axis=1)
+        degenerate = accuracy.on_kink.any(axis=1) | inverses.undetermined[:, outputs].any(axis=1)
         found.code[samples[verified]] = np.where(degenerate, Status.DEGENERATE.value, Status.OPTIMAL.value)[verified]
     if moving.any():
         found.point[samples[moving]] = _chord_steps(here, inverses.matrices)[moving]

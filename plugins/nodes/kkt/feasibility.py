@@ -31,8 +31,7 @@ def is_feasible(local: Expansion, u: Array, equalities: int) -> Array:
     """The mask of the samples whose constraints hold within their allowances, at the polished points `u`."""
     values = local.constraints
     violations = np.where(np.arange(values.shape[1]) < equalities, np.abs(values), values)
-    feasible: Array = (violations <= allowed_violations(local.jacobian, u, tol.POLISH_GOAL)).all(axis=1)
-    return feasible
+    return np.asarray((violations <= allowed_violations(local.jacobian, u, tol.POLISH_GOAL)).all(axis=1))
 
 
 def linear_rows_conflict(

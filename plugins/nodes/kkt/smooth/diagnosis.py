@@ -61,7 +61,8 @@ def _stays_infeasible(problem: NodeProblem, start: Array) -> bool:
 
     def violations(u: Array) -> Array:
         values = expand_at(problem, u).constraints[0] / lengths
-        return np.where(is_equality, values, np.maximum(values, 0))
+        amounts: Array = np.where(is_equality, values, np.maximum(values, 0))
+        return amounts
 
     def jacobian(u: Array) -> Array:
         counts = is_equality | (violations(u) > 0)

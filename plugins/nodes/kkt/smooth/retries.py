@@ -59,8 +59,10 @@ class LeaveSaddle(Retry[NodeProblem]):
     direction: Array
 
     def select(self, verifier: Verifier[NodeProblem], found: AnyVerified) -> Array:
+        start = verifier.problem.start
         # A start that is a saddle itself is the user's to mend.
-        selected: Array = (found.code == Status.NOT_A_MINIMUM) & _has_moved(verifier.problem, found)
+        has_moved = (found.point[:, : start.shape[1]] != start).any(axis=1)
+        selected: Array = (found.code == Status.NOT_A_MINIMUM) & has_moved
         return selected
 
     def run(self, verifier: Verifier[NodeProblem], reached: Array) -> AnyVerified:
@@ -85,23 +87,24 @@ class TryOtherUnits(Retry[NodeProblem]):
         return found
 
 
+@attrs.frozen
 class Refine(Retry[NodeProblem]):
-    """Go on by refinement. One line search for all variables stalls if their sizes differ by many powers of ten."""
+    """Go on by refinement. One line search for all variables stalls if their sizes differ by many powers of ten.
+
+    Only the samples whose residual is at least `min_residual` are tried.
+    """
+
+    min_residual: float = 0.0
 
     def select(self, verifier: Verifier[NodeProblem], found: AnyVerified) -> Array:
         stalled: Array = (found.code == Status.NOT_CONVERGED) & np.isfinite(found.objective)
-        stalled &= _has_moved(verifier.problem, found)
+        stalled &= found.residual >= self.min_residual
         return stalled
 
     def run(self, verifier: Verifier[NodeProblem], reached: Array) -> AnyVerified:
         problem = verifier.problem
         refined = refine(problem, KKTPoint.measure(problem, reached, problem.no_multipliers()))
         return verifier.verify(Attempt(refined.u, refined.multipliers))
-
-
-def _has_moved(problem: NodeProblem, found: AnyVerified) -> Array:
-    moved: Array = (found.point[:, : problem.start.shape[1]] != problem.start).any(axis=1)
-    return moved
 
 
 def _solve_from(verifier: Verifier[NodeProblem], start: Array, solver: NodeSolver) -> AnyVerified:

@@ -7,6 +7,7 @@ from karush.plugins.nodes.kkt.fallback import Retry, TrySolver, fall_back, resol
 from karush.plugins.nodes.kkt.smooth.reconciling import Reconcile
 from karush.plugins.nodes.kkt.smooth.retries import LeaveSaddle, Refine, TryOtherUnits, TryStart, draw_directions
 from karush.plugins.nodes.kkt.smooth.verifier import SmoothVerifier
+from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE
 from karush.plugins.nodes.kkt.verified import AnyVerified
 
 DEFAULT_SOLVER = "newton"
@@ -48,8 +49,10 @@ def retries_after_failure(
             yield LeaveSaddle(DEFAULT_SOLVER, direction)
         yield TryOtherUnits(DEFAULT_SOLVER)
         yield TrySolver("daqp")
-        yield Refine()
+        # A search that stalled is refined at once. One that polishing had to carry far first gets a second opinion.
+        yield Refine(min_residual=KKT_TOLERANCE)
         yield TrySolver("scipy")
+        yield Refine()
 
 
 def verify_answers(problem: NodeProblem) -> AnyVerified:

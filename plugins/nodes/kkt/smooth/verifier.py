@@ -11,7 +11,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.node import Status
-from karush.core.node_solver import Attempt, NodeProblem
+from karush.core.node_solver import Attempt, Expansion, NodeProblem
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.bounds import snap_batch_to_bounds
 from karush.plugins.nodes.kkt.fallback import Verifier
@@ -83,18 +83,21 @@ class SmoothVerifier(Verifier[NodeProblem]):
         return is_finite(self.problem.expand(self.problem.start, self.problem.no_multipliers()))
 
 
-def _polish(problem: NodeProblem, attempt: Attempt) -> tuple[KKTPoint, KKTPoint, Array]:
-    """The attempt, the point that Newton's method takes it to, and the mask of the samples that converged there."""
+def _polish(problem: NodeProblem, attempt: Attempt) -> tuple[Expansion, KKTPoint, Array]:
+    """The expansion at the attempt, the point that Newton's method takes it to, and the mask of convergence."""
     if attempt.multipliers is None:
         # The first iteration only estimates the multipliers, and the second accepts them.
         attempt = iterate(problem, attempt, 2, goal=np.inf)
-    attempted = _measure(problem, attempt)
-    if problem.quadratic and attempted.residual.max() <= tol.POLISH_GOAL:
-        return attempted, attempted, np.isfinite(attempted.local.objective)
+    assert attempt.multipliers is not None
+    attempted = problem.expand(attempt.value, attempt.multipliers)
+    if problem.quadratic:
+        point = _measure(problem, attempt)
+        if point.residual.max() <= tol.POLISH_GOAL:
+            return attempted, point, np.isfinite(point.local.objective)
     # Unless the curvature is constant, one step is taken even at the answer, to see whether it holds still.
     fewest_steps = 0 if problem.quadratic else 1
     point = _measure(problem, iterate(problem, attempt, _MAX_POLISH_STEPS, tol.POLISH_GOAL, fewest_steps))
-    distance = np.abs(point.u - attempted.u).max(axis=1)
+    distance = np.abs(point.u - attempt.value).max(axis=1)
     stayed_near = distance <= tol.MAX_POLISH_DISTANCE * (np.abs(point.u).max(axis=1) + tol.POLISH_MIN_SIZE)
     return attempted, point, stayed_near & _has_converged(problem, point)
 
@@ -112,17 +115,17 @@ def _measure(problem: NodeProblem, attempt: Attempt) -> KKTPoint:
 def _has_converged(problem: NodeProblem, point: KKTPoint) -> Array:
     converged: Array = (point.residual <= tol.KKT_TOLERANCE) & np.isfinite(point.local.objective)
     # A small residual shows feasibility too, unless u is large and polishing fell short of its goal.
-    surely_feasible = (point.residual <= tol.POLISH_GOAL) | (np.abs(point.u).max(axis=1) <= 1)
-    if not surely_feasible.all():
+    if not point.residual.max() <= tol.POLISH_GOAL:
+        surely_feasible = (point.residual <= tol.POLISH_GOAL) | (np.abs(point.u).max(axis=1) <= 1)
         converged &= surely_feasible | is_feasible(point.local, point.u, problem.equalities)
     return converged
 
 
-def _curvature_held_still(before: KKTPoint, after: KKTPoint, inverse: Array) -> Array:
+def _curvature_held_still(before: Expansion, after: KKTPoint, inverse: Array) -> Array:
     """Whether the curvature changed little during polishing, as Kantorovich asks, and is more than rounding."""
     size = after.u.shape[1]
     reduced_inverse = inverse[:, :size, :size]
-    change = np.abs(np.einsum("bij,bij->b", reduced_inverse, after.local.hessian - before.local.hessian))
+    change = np.abs(np.einsum("bij,bij->b", reduced_inverse, after.local.hessian - before.hessian))
     uncertainty = tol.KKT_TOLERANCE * np.einsum("bii,bi->b", reduced_inverse, after.gradient_scales)
     max_uncertainty = tol.MAX_UNCERTAINTY * (np.abs(after.u).max(axis=1) + tol.MIN_SIZE)
     held_still: Array = (change < tol.MAX_CURVATURE_CHANGE) & (uncertainty < max_uncertainty)
@@ -141,8 +144,9 @@ def _collect(problem: NodeProblem, point: KKTPoint, converged: Array, inverse: A
         origin = point.u
         local = point.local
     snap_batch_to_bounds(unknowns, origin, local.constraints, local.jacobian, active)
-    u = unknowns[:, :size]
-    np.minimum(np.maximum(u, problem.lower), problem.upper, out=u)
+    if problem.constraints > problem.equalities:
+        u = unknowns[:, :size]
+        np.clip(u, problem.lower, problem.upper, out=u)
     code = np.where(converged, Status.OPTIMAL.value, Status.NOT_CONVERGED.value)
     factorization = ActiveSetInverse(size, active, inverse)
     return Verified(code, point.residual, point.local.objective.copy(), unknowns, factorization)
