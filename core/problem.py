@@ -108,6 +108,14 @@ class Problem(ABC):
         """
         return np.ones(1 + len(self.constraints))
 
+    def evaluation_units(self) -> Array:
+        """For a problem that knows its units, and scales itself: what each term was divided by, of shape (1 + m,).
+
+        That concerns the `loss` and the `violations` of an evaluation, and never its objective or a measurement. The
+        history shows the multipliers with it undone. The default is all 1.
+        """
+        return np.ones(1 + len(self.constraints))
+
     def step_components(self) -> Sequence[object] | None:
         """The models and plugins whose code `evaluate` runs, or None if they are not known.
 

@@ -47,7 +47,8 @@ def test_terms_are_merged_before_the_surrogate(backend):
     model = ks.MLP(hidden=(), inputs=1).build(dtype="float64").load_state({"weight0": [[1.0]], "bias0": [0.0]})
     problem = rates.RateProblem("error()", ["recall() - 4 * positive_rate() >= 0"])
     bound = problem.bind(model, np.array([0.25, 0.5]), [1, 0], surrogate="hinge")
-    loss = bound.evaluate(bound.data).loss(backend.tensor(np.array([1.0, 0.3])))
+    assert bound.evaluation_units().tolist() == [1, 4]
+    loss = bound.evaluate(bound.data).loss(backend.tensor(np.array([1.0, 0.3]) * bound.evaluation_units()))
     # The costs of a positive decision are -0.5 + 0.3 * (2 - 1) and 0.5 + 0.3 * 2.
     assert float(ops.to_numpy(loss)) == pytest.approx(0.2 * (1 - 0.25) + 1.1 * (1 + 0.5))
 

@@ -188,7 +188,7 @@ class Loop:
             "violations": measurement.violations,
             **measurement.metrics,
         }
-        multipliers = self._solver.multipliers(self._state, self._units)
+        multipliers = self._solver.multipliers(self._state, self._units * self._problem.evaluation_units())
         if multipliers is not None:
             entry["multipliers"] = multipliers
         self._snapshots.append(snapshot)

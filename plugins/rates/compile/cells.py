@@ -166,6 +166,12 @@ class Cells:
         numerator = Measure(rate.weight, self.ratio(rate).amount)
         return self.measures.index(numerator), self.measures.index(Measure(rate.weight))
 
+    def typical_size(self, rate: RateTerm) -> float:
+        """About the most that a rate can be: 1 for a share, and the price of a mistake for a cost."""
+        ratio = self.ratio(rate)
+        mean_amount = 1.0 if ratio.amount is None else self._weight_scales[ratio.amount]
+        return float(np.abs(ratio.numerator).max() / ratio.denominator.max() * mean_amount)
+
     def positive_class(self, rate: RateTerm) -> int:
         if rate.label is None:
             if len(self.classes) > 2 and rate.definition.has_positive_class:

@@ -5,6 +5,10 @@
 The terms are the rates and then the criteria. An output is a sum of maxima of affine functions of the terms. Output 0
 is the objective. A constraint has one output, or one for each function if it is a single maximum. Its excess is the
 largest of its outputs, which is its violation, except that a quotient's divisor is multiplied out.
+
+The objective and each constraint are divided by their unit, which is the size of their largest term. All that trains or
+selects works on those, so a fit is the same whether costs are stated in cents or in millions. Only `violations` is in
+the units that the problem was stated in.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -50,6 +54,8 @@ class CompiledProblem:
         slopes: The affine functions' coefficients, (functions, terms). `offsets` holds their constants.
         max_of_affine: The maximum that each function is in. `output_of_max` is the output that each maximum is in.
         constraint_of_output: Counted from 1, with 0 for the objective.
+        units: What the objective and each constraint were divided by, (1 + constraints,). It is 1 for a plain rate.
+        violation_units: The same for what `violations` gives, (constraints,). A quotient has no unit there.
     """
 
     def __init__(
@@ -109,17 +115,18 @@ class CompiledProblem:
         return safe_divide(*self.counts(tables, criteria))
 
     def excess(self, values: Array) -> tuple[Array, Array]:
-        """The objective, and each constraint's excess."""
+        """The objective, and each constraint's excess, both divided by their `units`."""
         _, _, outputs = self._evaluate(values)
         return outputs[..., 0], _reduce_runs(np.maximum, outputs, self._constraint_starts)[..., 1:]
 
     def violations(self, values: Array) -> tuple[Array, Array]:
-        """The objective, and each constraint's violation."""
-        objective, violations = self.excess(values)
+        """The objective, and each constraint's violation, as the problem states them."""
+        objective, excess = self.excess(values)
+        violations = excess * self.units[1:]
         known = self.as_intervals(values) if self._quotients else {}
         for index, comparison in self._quotients.items():
             violations[..., index] = interval(comparison.violation, known)[0]
-        return objective, violations
+        return objective * self.units[0], violations
 
     def excess_slopes(self, values: Array, objective_weight: float) -> Array:
         """The derivative in the terms of the weighted objective plus every output that is above 0."""
@@ -199,17 +206,30 @@ class CompiledProblem:
                 raise InputError(f"The constraints come to more than {MAX_AFFINE_FUNCTIONS:,} terms.")
         maxima = [functions for form in outputs for functions in form]
         functions = [function for each in maxima for function in each]
-        self.slopes = _coefficient_matrix(functions, self.terms)
-        self.offsets = np.array([function.get(None, 0.0) for function in functions])
         self.constraint_of_output = np.array(constraint_of_output)
         self.max_of_affine, self._max_starts = _runs(map(len, maxima))
         self.output_of_max, self._output_starts = _runs(map(len, outputs))
         _, self._constraint_starts = _runs(np.bincount(constraint_of_output))
         output_of_affine = self.output_of_max[self.max_of_affine]
+        self._scale_functions(functions, self.constraint_of_output[output_of_affine])
         is_alone_in_output = np.bincount(output_of_affine)[output_of_affine] == 1
         self._is_whole_constraint = is_alone_in_output & (output_of_affine > 0)
         comparisons = enumerate(self.comparisons.values())
         self._quotients = {index: each for index, each in comparisons if isinstance(each.left, Quotient)}
+        self.violation_units = self.units[1:].copy()
+        self.violation_units[list(self._quotients)] = 1.0
+
+    def _scale_functions(self, functions: Sequence[Affine], constraint_of_affine: Array) -> None:
+        """Set `units`, and `slopes` and `offsets` in those units."""
+        slopes = _coefficient_matrix(functions, self.terms)
+        term_sizes = np.array([*map(self.cells.typical_size, self.rates), *np.ones(len(self.criteria))])
+        constraint_of_entry = np.repeat(constraint_of_affine, np.diff(slopes.indptr))
+        largest = np.zeros(1 + len(self.names))
+        np.maximum.at(largest, constraint_of_entry, np.abs(slopes.data) * term_sizes[slopes.indices])
+        self.units = np.where(largest > 0, largest, 1.0)
+        slopes.data /= self.units[constraint_of_entry]
+        self.slopes = slopes
+        self.offsets = np.array([function.get(None, 0.0) for function in functions]) / self.units[constraint_of_affine]
 
     def _describe_counted_row(self, rate: RateTerm) -> str:
         counted_labels = np.flatnonzero(self.cells.ratio(rate).denominator.any((0, 2))).tolist()

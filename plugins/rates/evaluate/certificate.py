@@ -144,7 +144,7 @@ def certify(evidence: Evidence, confidence: float, *alternatives: Evidence) -> C
     _, violations = compiled.violations(compiled.values(evidence.table))
     tail = 1 - confidence
     findings = []
-    for (name, comparison), violation in zip(compiled.comparisons.items(), violations.tolist(), strict=True):
+    for index, (name, comparison) in enumerate(compiled.comparisons.items()):
         tree = comparison.violation
         lows, highs = zip(
             *(bound_expression(each, tree, tail / len(violations), tail) for each in readings), strict=True
@@ -152,8 +152,9 @@ def certify(evidence: Evidence, confidence: float, *alternatives: Evidence) -> C
         low = min(lows)
         high = max(highs)
         own_rows = min(each.fewest_rows(rates_of(tree)) for each in readings)
-        estimate = violation if own_rows else math.nan
-        status = _status(low, high)
+        estimate = float(violations[index]) if own_rows else math.nan
+        unit = compiled.violation_units[index]
+        status = _status(low / unit, high / unit)
         needed = None
         if status == TOO_FEW_ROWS:
             needed = _rows_needed(readings[int(np.argmax(highs))], tree, estimate, high, tail, rows)
@@ -164,7 +165,8 @@ def certify(evidence: Evidence, confidence: float, *alternatives: Evidence) -> C
 def excess_bounds(evidence: Evidence, confidence: float) -> Array:
     """An upper confidence bound on each constraint's excess. If all are at most 0, the constraints are certified."""
     trees = [excess_of(comparison) for comparison in evidence.compiled.comparisons.values()]
-    return np.array([bound_expression(evidence, tree, 0.0, 1 - confidence)[1] for tree in trees])
+    bounds = np.array([bound_expression(evidence, tree, 0.0, 1 - confidence)[1] for tree in trees])
+    return np.asarray(bounds / evidence.compiled.units[1:])
 
 
 def slack_needed(compiled: CompiledProblem, expected: Array, confidence: float, growth: float) -> Array:

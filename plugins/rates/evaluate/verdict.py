@@ -149,9 +149,10 @@ def judge(compiled: CompiledProblem, tables: Array, criteria: Array, goal: str, 
     _, drawn_table = tables
     known = compiled.as_intervals(values)
     evidence = Evidence.from_table(compiled, drawn_table, merge_copies=False)
+    worst_in_units = violations.max(0) / compiled.violation_units
     requirements = tuple(
         _describe(name, comparison, known, evidence, holds=bool(worst <= TOLERANCE))
-        for (name, comparison), worst in zip(compiled.comparisons.items(), violations.max(0), strict=True)
+        for (name, comparison), worst in zip(compiled.comparisons.items(), worst_in_units, strict=True)
     )
     by_decision = drawn_table.reshape(-1, len(compiled.cells.classes)).sum(0)
     is_constant = bool(np.count_nonzero(by_decision) == 1)

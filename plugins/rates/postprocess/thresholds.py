@@ -90,10 +90,11 @@ class Thresholds(Solver):
         problem.variables[0][:] = vectors[-1]
         tables = np.array([problem.table(vector) for vector in vectors])
         candidates = RateCandidates.of(problem.program, *problem.program.counts(tables))
+        stated = candidates.as_stated()
         history = {
             "step": np.arange(len(vectors)),
-            "objective": candidates.objectives,
-            "violations": candidates.violations,
+            "objective": stated.objectives,
+            "violations": stated.violations,
         }
         return Run(candidates, [[vector] for vector in vectors], history)
 

@@ -28,13 +28,17 @@ class ShiftedSnapshots:
 
 @attrs.frozen(eq=False, kw_only=True)
 class RateCandidates(Candidates):
-    """With `margins`, each violation is the constraint's excess plus its margin."""
+    """The objective and the violations are divided by the program's `units`, unless `is_as_stated`.
+
+    With `margins`, each violation is the constraint's excess plus its margin.
+    """
 
     numerators: Array
     denominators: Array
     program: CompiledProblem = attrs.field(repr=False)
     margins: Array = attrs.field(repr=False)
     shifted: ShiftedSnapshots | None = attrs.field(repr=False)
+    is_as_stated: bool = attrs.field(default=False, repr=False)
 
     @classmethod
     def of(
@@ -60,6 +64,16 @@ class RateCandidates(Candidates):
             margins=margins,
             shifted=shifted,
         )
+
+    def as_stated(self) -> "RateCandidates":
+        """The same candidates in the units that the problem was stated in, for the user to read."""
+        objectives, violations = self._undo_units(self.objectives, self.violations)
+        return attrs.evolve(self, objectives=objectives, violations=violations, is_as_stated=True)
+
+    def _undo_units(self, objective: Array, violations: Array) -> tuple[Array, Array]:
+        program = self.program
+        constraint_units = program.units[1:] if self.margins.any() else program.violation_units
+        return objective * program.units[0], violations * constraint_units
 
     def with_margins(self, margins: Array) -> "RateCandidates":
         """The same candidates, with each constraint tightened by its margin."""
@@ -102,6 +116,8 @@ class RateCandidates(Candidates):
     def mix(self, weights: Array) -> tuple[float, Array]:
         values = safe_divide(weights @ self.numerators, weights @ self.denominators)
         objective, violations = _objective_and_violations(self.program, values, self.margins)
+        if self.is_as_stated:
+            objective, violations = self._undo_units(objective, violations)
         return float(objective), violations
 
     def linearize(self, weights: Array) -> Linearization:
@@ -110,5 +126,8 @@ class RateCandidates(Candidates):
 
 
 def _objective_and_violations(program: CompiledProblem, values: Array, margins: Array) -> tuple[Array, Array]:
-    objective, violations = program.excess(values) if margins.any() else program.violations(values)
-    return objective, violations + margins
+    if margins.any():
+        objective, excess = program.excess(values)
+        return objective, excess + margins
+    objective, violations = program.violations(values)
+    return objective / program.units[0], violations / program.violation_units

@@ -86,7 +86,7 @@ class Selection:
             verdict=verdict_on(problem, choice.mixture, self.splits.given),
             validation_verdict=verdict_on(problem, choice.mixture, validation) if validation else None,
             history=self.run.history,
-            candidates=choice.candidates,
+            candidates=choice.candidates.as_stated(),
             weights=choice.weights,
             mixture=choice.mixture,
             provenance=self.splits.provenance,

@@ -89,6 +89,7 @@ class BoundProblem(Problem):
         """The position among `variables` of a bias that may move the threshold, if the model has one."""
         self._surrogate = surrogate
         self._gradient_only = gradient_only
+        self._objective_unit = float(program.units[0])
         self._classes = len(program.cells.classes)
         self._criterion_factors = _criterion_factors(program)
         self._own_loss = require_own_loss(network.model) if Criterion("model_loss") in program.criteria else None
@@ -105,7 +106,7 @@ class BoundProblem(Problem):
         self._statistics = StatisticsMap(program, scratch_like)
         self._violations = ViolationMap(program, self._statistics.at_random, margins, scratch_like, self._state)
         self.data = place_columns(self._columns(program))
-        self._error_costs = ops.asarray(_error_costs(program) * self.units(self.data)[0], scratch_like)
+        self._error_costs = ops.asarray(_error_costs(program), scratch_like)
 
         # The rows that the multipliers follow and that snapshots are judged on.
         self._judged_program = program
@@ -131,6 +132,11 @@ class BoundProblem(Problem):
         has_smooth_loss = any(criterion.kind not in AUCS for criterion in self.program.criteria)
         has_unbounded_costs = len(self.inequalities) > 0 or self.program.denominator_varies.any()
         return bool(has_unbounded_costs and not has_smooth_loss and (self.program.cells.labels >= 0).any())
+
+    def evaluation_units(self) -> Array:
+        """The program's unit for the objective and for each inequality."""
+        units: Array = self.program.units[self.program.constraint_of_output]
+        return units
 
     def step_components(self) -> Sequence[object]:
         """The model, the surrogate and any loss functions of the user's: all that `evaluate` runs of others' code."""
@@ -183,7 +189,7 @@ class BoundProblem(Problem):
             objective = objective + self._scratch(value)
             objective_losses.append(proxy)
         if penalty is not None:
-            objective_losses.append(ops.asarray(penalty, scores))
+            objective_losses.append(_scale(ops.asarray(penalty, scores), 1 / self._objective_unit))
 
         def loss(multipliers: Tensor) -> Tensor:
             cell_costs = statistics.vjp(violations_vjp(ops.asarray(multipliers, fixed_scores)))
@@ -197,7 +203,7 @@ class BoundProblem(Problem):
                 total = total + ops.asarray(multipliers[0], term) * term
             return total
 
-        return Evaluation(objective, violations, loss)
+        return Evaluation(_scale(objective, self._objective_unit), violations, loss)
 
     def measure(self, data: Batch) -> Measurement:
         """The exact objective and violations on `data`, which must be the whole of `self.data` or `self.validation`."""
