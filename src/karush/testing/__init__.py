@@ -10,6 +10,7 @@ from karush.testing.glms import check_glm
 from karush.testing.links import check_link
 from karush.testing.models import check_model
 from karush.testing.nodes import check_node, check_node_solver
+from karush.testing.rates import check_rate
 from karush.testing.solvers import check_selector, check_solver
 from karush.testing.surrogates import check_surrogate
 
@@ -21,6 +22,7 @@ __all__ = [
     "check_model",
     "check_node",
     "check_node_solver",
+    "check_rate",
     "check_selector",
     "check_solver",
     "check_surrogate",
