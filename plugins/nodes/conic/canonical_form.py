@@ -120,7 +120,7 @@ class ConeForm:
         if off.any():  # Such a row becomes 0 <= 1.
             matrix[:, inequalities][off] = 0
             limits[:, inequalities][off] = 1
-        return ConeProblem(table[:, :size, :size], table[:, :size, size], matrix, limits, self.cones)
+        return ConeProblem(table[:, :size, :size].copy(), table[:, :size, size], matrix, limits, self.cones)
 
     @cached_property
     def _to_table(self) -> sparse.coo_array:

@@ -10,6 +10,7 @@ from karush.core.arrays import Array
 from karush.core.node_solver import ConeProblem
 from karush.plugins.nodes.conic.cones import CONES, NO_MULTIPLIER
 from karush.plugins.nodes.kkt import tolerances as tol
+from karush.plugins.nodes.kkt.error_bounds import abs_matvec
 from karush.plugins.nodes.kkt.inversion import Inverses, invert
 from karush.toolkit.nodes import vecmat
 
@@ -94,7 +95,7 @@ def _slack_sizes(problem: ConeProblem, x: Array, x_size: Array) -> Array:
     for _, rows in problem.cones.blocks:
         if rows.shape[1] > 1 and problem.b[:, rows].any():
             constants = np.abs(problem.b[:, rows])
-            terms = constants + vecmat(np.abs(x), np.abs(problem.A).mT)[:, rows]
+            terms = constants + abs_matvec(problem.A, x)[:, rows]
             own_size = np.where(constants.any(axis=2, keepdims=True), terms.max(axis=2, keepdims=True), np.inf)
             sizes[:, rows] = np.minimum(sizes[:, rows], own_size)
     return sizes
@@ -107,8 +108,9 @@ def _duality_gap(problem: ConeProblem, x: Array, gradient: Array, s: Array, y: A
     y = np.abs(y)
     b = np.abs(problem.b)
     objective_size, _ = problem.units
-    gradient_terms = np.abs(problem.c) + vecmat(x, np.abs(problem.P)) + vecmat(y, np.abs(problem.A))
+    objective_terms = np.vecdot(x, np.abs(problem.c) + abs_matvec(problem.P, x))
+    constraint_terms = np.vecdot(y, b + abs_matvec(problem.A, x))
     floor = tol.GAP_OBJECTIVE_FLOOR * objective_size[:, 0]
     floor += tol.GAP_PRODUCT_FLOOR * b.max(axis=1, initial=0) * y.max(axis=1, initial=0)
-    share: Array = gap / (np.vecdot(x, gradient_terms) + np.vecdot(b, y) + floor)
+    share: Array = gap / (objective_terms + constraint_terms + floor)
     return share[:, None]

@@ -125,6 +125,8 @@ FLAT_CURVATURE = 1e-13
 """An eigenvalue below this share of the largest is zero. A symmetric eigensolver errs by a few roundings of that."""
 EIGENVECTOR_ROUNDING = 1e-15
 """Rounding tilts a flat direction towards a curved one by this, divided by the curvature."""
+STRAIGHT = 10 * RANK_TOLERANCE
+"""A direction that is flat at the answer counts as flat at the start too, up to this curvature."""
 MIN_RAY_SLOPE = 1e-8
 """A ray must fall at this share of the gradient. That is clear of the tolerance of the LP that finds it."""
 MAX_RAY_SLOPE = 1e-6

@@ -66,8 +66,9 @@ def _stays_infeasible(problem: NodeProblem, start: Array) -> bool:
 
     def jacobian(u: Array) -> Array:
         counts = is_equality | (violations(u) > 0)
-        rows: Array = expand_at(problem, u).jacobian[0] / lengths[:, None]
-        return np.where(counts[:, None], np.nan_to_num(rows), 0)
+        rows = expand_at(problem, u).jacobian[0] / lengths[:, None]
+        slopes: Array = np.where(counts[:, None], np.nan_to_num(rows), 0)
+        return slopes
 
     if not np.isfinite(violations(start)).all() or np.abs(start).max() > tol.RAN_OFF:
         return True

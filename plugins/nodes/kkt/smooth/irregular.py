@@ -151,11 +151,11 @@ class IrregularPoint:
         _, gradient, _, jacobian, hessian = (array[0] for array in self._at_start.arrays)
         slopes = ((gradient + self._multipliers @ jacobian) * self._units) @ flat
         downhill = -(flat @ slopes) * self._units
-        is_straight = abs(downhill @ hessian @ downhill) <= 10 * tol.RANK_TOLERANCE * (slopes @ slopes)
+        is_straight = abs(downhill @ hessian @ downhill) <= tol.STRAIGHT * (slopes @ slopes)
         terms_at_start = np.abs(gradient) + np.abs(self._multipliers) @ np.abs(jacobian)
         terms_at_start += np.abs(hessian) @ np.abs(self._problem.start[0])
-        noise_at_start = 10 * tol.KKT_TOLERANCE * self._norm(terms_at_start)
-        noise_here = 10 * tol.KKT_TOLERANCE * self._norm(np.abs(self._local.hessian[0]) @ np.abs(self._u))
+        noise_at_start = tol.MIN_RAY_SLOPE * self._norm(terms_at_start)
+        noise_here = tol.MIN_RAY_SLOPE * self._norm(np.abs(self._local.hessian[0]) @ np.abs(self._u))
         return bool(is_straight and noise_at_start < np.linalg.norm(slopes) < noise_here)
 
     def _has_feasible_negative_curvature(self, weak: Array) -> bool:
