@@ -191,6 +191,7 @@ def files(tmp_path_factory):
     return [ModelFile(path) for path in [*RELEASED, *sorted(folder.iterdir())]]
 
 
+@pytest.mark.filterwarnings("ignore:.* encountered in cast")
 def test_every_file_gives_a_model_or_an_input_error(files, tmp_path):
     path = tmp_path / "mutated.karush"
     deadline = time.monotonic() + SECONDS

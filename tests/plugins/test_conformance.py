@@ -24,7 +24,7 @@ BASE_CLASSES = {
     "result": [ks.Saveable],
 }
 # A node's check needs inputs, and a result is checked by the files in tests/files.
-CHECKED_BY_NAME = [kind for kind in hooks.KINDS if kind not in ("node", "result", "rate")]
+CHECKED_BY_NAME = [kind for kind in hooks.KINDS if kind not in ("node", "result")]
 OPTIONS = {
     "power": {"exponent": 0.25},
     "diglm": {"flow": flows.SplineFlow(3, layers=1)},

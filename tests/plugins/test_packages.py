@@ -64,7 +64,7 @@ def test_new_plugins_work_by_name(folders, backend):
 
 def test_a_new_rate_surrogate_and_model_serve_a_fit_and_its_file(folders, backend, tmp_path):
     is_far = np.abs(X[:, 0]) + 0.3 * X[:, 1] ** 3 > 1
-    problem = rates.RateProblem("fnr()", ["precision() >= 0.9"])
+    problem = rates.RateProblem("fnr()", ["my_rate() <= 0.1"])
     classifier = rates.fit(ks.create("model", "my_model"), problem, X, is_far, surrogate="my_surrogate", steps=200)
     decisions = classifier.predict(X)
     assert is_far[decisions].mean() >= 0.9

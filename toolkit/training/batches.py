@@ -59,9 +59,6 @@ def place_columns(columns: Mapping[str, tuple[Values, Tensor]]) -> Batch:
     return _on_device(on_host)
 
 
-placed = place_columns  # ALIAS
-
-
 def host_values(column: Tensor) -> Values:
     """The values of a tensor or a `HostColumn`, on the host. Those on disk are not read."""
     return column.values if isinstance(column, HostColumn) else ops.to_numpy(column)

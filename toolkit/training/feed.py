@@ -75,8 +75,6 @@ class Feed:
         """As the function of this name, but with the training rows wherever the steps have them already."""
         return _measurement_batch(self._problem, self._training, self._sources["training"].data)
 
-    judged = measurement_batch  # ALIAS
-
     def _values(self, schedule: Schedule, steps: range) -> Array:
         values = np.array([schedule(step / self._training.steps) for step in steps], self._dtype)
         if not np.isfinite(values).all():

@@ -16,6 +16,7 @@ from karush.toolkit.terminal import show
 SUMMARIES = {
     "solver": "Descends the objective plus a fixed quadratic penalty on each violation",
     "selector": "The candidate with the lowest objective plus penalised violations",
+    "rate": "The share of positive decisions that are wrong",
     "surrogate": "The squared hinge",
     "model": "Scores that are linear in each feature and in its square",
     "node": "The nearest point whose entries sum to 1",
