@@ -1,10 +1,48 @@
 """One view of any model that maps features to scores."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from karush.core.arrays import Array, Tensor
+
+Inputs: TypeAlias = Any
+"""What a model is called with: one array or tensor, or a dict or a tuple of them."""
+
+
+def map_inputs(function: Callable[[Any], Any], inputs: Inputs) -> Inputs:
+    """Apply `function` to the one input, or to each of several."""
+    if isinstance(inputs, Mapping):
+        return {name: function(part) for name, part in inputs.items()}
+    if isinstance(inputs, tuple):
+        return tuple(map(function, inputs))
+    return function(inputs)
+
+
+def call_model(model: Callable[..., Any], signature_of: Callable[..., Any], inputs: Inputs) -> Any:
+    """Call a model with several inputs as its arguments, or as one argument if it takes only one.
+
+    Args:
+        model: What to call.
+        signature_of: The method whose parameters decide that, such as a torch module's `forward`.
+        inputs: One tensor, or a dict or a tuple of them.
+    """
+    if not isinstance(inputs, Mapping | tuple):
+        return model(inputs)
+    positional, named = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+    try:
+        inspect.signature(signature_of).bind(*positional, **named)
+    except TypeError:
+        return model(inputs)
+    return model(*positional, **named)
+
+
+def logits_of(output: Any) -> Tensor:
+    """A model's logits: its output, or that output's entry or attribute `logits`, as Transformers models give."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)
 
 
 class Network(ABC):
@@ -17,7 +55,7 @@ class Network(ABC):
     """The rest of the model's state, such as running means and frozen layers."""
 
     @abstractmethod
-    def __call__(self, x: Tensor, training: bool = False) -> Tensor:
+    def __call__(self, x: Inputs, training: bool = False) -> Tensor:
         """The scores of the rows `x`. `training` turns on dropout and the updates of running statistics."""
 
     @abstractmethod
@@ -26,7 +64,7 @@ class Network(ABC):
 
     @abstractmethod
     def inputs(self, x: Array) -> Tensor:
-        """`x` in the dtype and on the device that the model takes."""
+        """One input in the dtype and on the device that the model takes."""
 
     def trainable(self) -> Sequence[Tensor]:
         """What `variables` would hold now, as the model's owner may have frozen or freed a layer."""

@@ -12,11 +12,11 @@ from karush.backends.tensorflow import ops, optimizers
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.errors import InputError
-from karush.core.network import Network
+from karush.core.network import Inputs, Network, logits_of, map_inputs
 
 
 class TensorFlowNetworks(Backend):
-    def network(self, model: Any, example: Array, seed: int | None) -> Network:
+    def network(self, model: Any, example: Inputs, seed: int | None) -> Network:
         if not isinstance(model, keras.Layer):
             raise InputError(f"On TensorFlow, a model must be a karush.Module or a keras.Model, but got {model!r}.")
         if seed is not None:
@@ -73,20 +73,20 @@ def _refresh(model: Any) -> None:
 
 
 class KerasNetwork(Network):
-    def __init__(self, model: Any, example: Array) -> None:
+    def __init__(self, model: Any, example: Inputs) -> None:
         self.model = model
-        self._example = np.zeros_like(example)
+        self._example = map_inputs(np.zeros_like, example)
         layers = _all_layers(model)
         self._has_embedding = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
         self._dtype = "float64" if any(layer.dtype == "float64" for layer in layers) else "float32"
-        self(self.inputs(example))  # Layers that are not built make their weights here.
+        self(map_inputs(self.inputs, example))  # Layers that are not built make their weights here.
         self.variables = self.trainable()
         for weight in model.trainable_variables:
             optimizers.note_constraint(weight)
         self.buffers = [variable.value for variable in model.non_trainable_variables]
 
-    def __call__(self, x: Tensor, training: bool = False) -> Tensor:
-        return self.model(x, training=training)
+    def __call__(self, x: Inputs, training: bool = False) -> Tensor:
+        return logits_of(self.model(x, training=training))
 
     def trainable(self) -> list[Tensor]:
         return [variable.value for variable in self.model.trainable_variables]
@@ -105,7 +105,7 @@ class KerasNetwork(Network):
                 clone = keras.models.clone_model(self.model)
         except (NotImplementedError, TypeError, ValueError):
             return None
-        clone(self.inputs(self._example))
+        clone(map_inputs(self.inputs, self._example))
         clone.set_weights(self.model.get_weights())
         _refresh(clone)
         return clone

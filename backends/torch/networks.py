@@ -10,11 +10,11 @@ from karush.backends.torch import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.errors import InputError
-from karush.core.network import Network
+from karush.core.network import Inputs, Network, call_model, logits_of, map_inputs
 
 
 class TorchNetworks(Backend):
-    def network(self, model: Any, example: Array, seed: int | None) -> Network:
+    def network(self, model: Any, example: Inputs, seed: int | None) -> Network:
         if not isinstance(model, torch.nn.Module):
             raise InputError(f"On torch, a model must be a karush.Module or a torch.nn.Module, but got {model!r}.")
         # The fit sums the gradients itself, and the wrapper would wait for its own turn to do that.
@@ -25,11 +25,11 @@ class TorchNetworks(Backend):
 
 
 class TorchNetwork(Network):
-    def __init__(self, model: torch.nn.Module, example: Array) -> None:
+    def __init__(self, model: torch.nn.Module, example: Inputs) -> None:
         self.model = model
         self._layers = list(model.modules())
         self._has_embedding = any(isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag) for each in self._layers)
-        self(self.inputs(example))  # Lazy modules make their parameters here.
+        self(map_inputs(self.inputs, example))  # Lazy modules make their parameters here.
         self.variables = self.trainable()
         self._frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
 
@@ -41,16 +41,20 @@ class TorchNetwork(Network):
     def trainable(self) -> list[Tensor]:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
-    def __call__(self, x: Tensor, training: bool = False) -> Tensor:
+    def __call__(self, x: Inputs, training: bool = False) -> Tensor:
         # A model that is in training mode keeps any part that its owner put in evaluation mode.
         if training and self.model.training:
-            return self.model(x)
+            return self._logits(x)
         modes = [module.training for module in self._layers]
         try:
-            return self.model.train(training)(x)
+            self.model.train(training)
+            return self._logits(x)
         finally:
             for module, mode in zip(self._layers, modes, strict=True):
                 module.training = mode
+
+    def _logits(self, x: Inputs) -> Tensor:
+        return logits_of(call_model(self.model, self.model.forward, x))
 
     def copy(self) -> Any:
         return copy.deepcopy(self.model).eval()

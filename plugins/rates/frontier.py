@@ -18,7 +18,7 @@ from karush.plugins.rates.evaluate.text_table import format_table
 from karush.plugins.rates.fitting import fit
 from karush.plugins.rates.problem import RateProblem
 from karush.toolkit.data import Dataset, is_stream, read_stream
-from karush.toolkit.training import assign_values, current_values, gather_dataset
+from karush.toolkit.training import as_network, assign_values, current_values, gather_dataset
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -113,7 +113,7 @@ def frontier(
     if refused:
         raise InputError(f"frontier does not take {min(refused)}=.")
     # Every fit needs the rows of a stream, which can be read only once.
-    options |= read_stream(x=x, y=y, **{name: options.get(name) for name in ("groups", "weights", "key")})
+    options |= read_stream(x=x, y=y, **{name: options.get(name) for name in ("groups", "weights", "counts", "key")})
     if is_stream(options.get("validation")):
         options["validation"] = gather_dataset(Dataset(options["validation"]))
     options["datasets"] = {name: gather_dataset(each) for name, each in (options.get("datasets") or {}).items()}
@@ -131,7 +131,8 @@ def _borrow(model: Any, x: Any, seed: int) -> Iterator[Any]:
     if isinstance(model, Module):
         yield copy.deepcopy(model)
     elif backend is not None:
-        network = backend.network(model, Dataset(x).check().x[:1], seed)
+        data = Dataset(x).check()
+        network = as_network(model, data.x[:1], backend, seed, layout=data.layout)
         before = current_values(network)
         try:
             yield model

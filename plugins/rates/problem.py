@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 import attrs
+import numpy as np
 
-from karush.core.arrays import Array
+from karush.core import registry
+from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.errors import InputError, unknown
 from karush.core.storage import Record
@@ -30,7 +32,8 @@ from karush.plugins.rates.language.expressions import (
 from karush.plugins.rates.language.parser import FUNCTIONS, parse
 from karush.plugins.rates.language.score_terms import loss
 from karush.plugins.rates.train.bound_problem import BoundProblem, bind_model
-from karush.toolkit.data import Dataset, named_columns
+from karush.plugins.rates.train.logits_problem import LogitsProblem
+from karush.toolkit.data import Dataset, as_vector, named_columns
 from karush.toolkit.training import gather_dataset
 
 _LARGEST_PLAUSIBLE = {"<=": 1, ">=": 2}
@@ -228,6 +231,34 @@ class RateProblem:
         compiled.require_values()
         compiled.require_rows("training rows")
         return bind_model(model, compiled, classes, data.x, surrogate, seed, backend)
+
+    def bind_labels(
+        self,
+        y: Any,
+        *,
+        groups: Any = None,
+        weights: Any = None,
+        counts: Any = None,
+        positive: Any = None,
+        surrogate: str | Surrogate = "logistic",
+        like: Tensor = None,
+    ) -> LogitsProblem:
+        """A `Problem` for a loop that runs the model itself, and hands over the logits that it already has.
+
+        Args:
+            y: The labels of all training rows, (n,).
+            like: A tensor of the model, whose framework, device and dtype the problem follows.
+
+        The other arguments are as in `rates.fit`.
+        """
+        # Each row's position stands in for its features, so that it is known again once weightless rows are dropped.
+        positions = np.arange(len(as_vector("y", y)), dtype=float)
+        data = Dataset(positions, y, groups, weights, counts=counts)
+        classes = find_classes(y, positive)
+        compiled = self.compile(self.read(partial(read_rows, classes), data, None), classes)
+        compiled.require_values()
+        compiled.require_rows("training rows")
+        return LogitsProblem(compiled, len(positions), registry.resolve("surrogate", surrogate, Surrogate), like)
 
     def _read_one(
         self, reader: Reader, name: str | None, data: Dataset, columns: Collection[str], arrays: Mapping[str, Any]

@@ -42,6 +42,7 @@ from karush.plugins.rates.language.vocabulary import (
 )
 from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.train.bound_problem import BoundProblem
+from karush.plugins.rates.train.logits_problem import LogitsProblem
 from karush.toolkit.data import Dataset
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "Expression",
     "Finding",
     "Frontier",
+    "LogitsProblem",
     "Outcome",
     "Rate",
     "RateProblem",

@@ -93,12 +93,12 @@ def test_rows_beyond_memory_are_counted_exactly_from_any_source(backend, little_
 def test_splits_weights_and_certificates_beyond_memory(backend, little_memory):
     x, y, site = people(20_000)
     weights = np.random.default_rng(0).integers(0, 3, len(x))
-    found = fit(x, y, groups={"site": site}, weights=weights, validation=0.3, confidence=0.9, on_infeasible="keep")
+    found = fit(x, y, groups={"site": site}, counts=weights, validation=0.3, confidence=0.9, on_infeasible="keep")
     counted = counted_violations(found.predict(x), y, site, weights)
     assert found.verdict.decisions.violations == pytest.approx(counted, abs=1e-12)
     assert found.certificate.rows == pytest.approx(0.4 * weights.sum(), rel=0.03)
     with pytest.raises(ks.InputError, match="used in the fit"):
-        found.certify(x, y, groups={"site": site}, weights=weights)
+        found.certify(x, y, groups={"site": site}, counts=weights)
     fresh = people(6000, seed=1)
     assert found.certify(*fresh[:2], groups={"site": fresh[2]}).rows == 6000
 
@@ -178,7 +178,7 @@ BAD_STREAMS = {
     "in a DataLoader": lambda: torch.utils.data.TensorDataset(torch.tensor(X)),
     "iter.batches": lambda: [(X, Y)],
     "with replacement": lambda: torch.utils.data.DataLoader(X, sampler=torch.utils.data.WeightedRandomSampler(Y, 9)),
-    "must be one array": lambda: iter([({"a": X}, Y)]),
+    "Batch 1 holds": lambda: iter([({"a": X}, Y), ({"a": X[:, :1]}, Y)]),
 }
 
 

@@ -33,6 +33,7 @@ from karush.toolkit.data.inputs import (
     map_in_blocks,
     to_float64,
 )
+from karush.toolkit.data.layout import InputLayout
 from karush.toolkit.data.lazy import (
     Lazy,
     Values,
@@ -57,6 +58,7 @@ __all__ = [
     "STREAM_FIELDS",
     "CodedColumn",
     "Dataset",
+    "InputLayout",
     "Lazy",
     "Names",
     "Scalar",

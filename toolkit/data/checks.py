@@ -38,8 +38,6 @@ def order_columns(x: Any, names: Sequence[str]) -> Any:
 
 def check_features(data: Any, names: Names = None, *, allow_gaps: bool = False) -> Values:
     """x as numbers of the shape (n, ...), with at least two axes. It is lazy exactly if it is large."""
-    if isinstance(data, Mapping):
-        raise InputError("x must be one array, but got a dict. Join the inputs, and split them inside the model.")
     x = _as_real_numbers("x", data, "so encode its other columns first")
     if x.ndim == 0:
         raise InputError(f"x needs a row for each example, but got {data!r}.")

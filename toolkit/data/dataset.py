@@ -15,6 +15,7 @@ from karush.toolkit.data.categorical import ABSENT, CodedColumn
 from karush.toolkit.data.copies import Copies
 from karush.toolkit.data.foreign import check_aligned, column_names, named_columns, take_rows
 from karush.toolkit.data.hashing import key_hashes, row_hashes
+from karush.toolkit.data.layout import InputLayout
 from karush.toolkit.data.lazy import (
     Values,
     concatenate,
@@ -44,7 +45,8 @@ class Dataset:
     lazy ones that index and compute alike. The other methods need a checked data set, and return checked ones.
 
     Args:
-        x: The features, (n, ...): an array, a tensor, a data frame, a sparse matrix, or a stream of batches.
+        x: The features, (n, ...): an array, a tensor, a data frame, a sparse matrix, a dict or a tuple of a
+            model's inputs, or a stream of batches.
         y: The labels, (n,) or (n, k), or None for unlabelled rows.
         groups: Named columns that are not features, as a dict or a data frame.
         weights: How much each row matters, (n,), as survey weights or money do. They are never evidence.
@@ -73,6 +75,8 @@ class Dataset:
     """A hash of each row's features and key, from `with_hashes`."""
     feature_names: tuple[str, ...] = attrs.field(default=(), kw_only=True)
     """The names of the columns of x, if `check` found a data frame with distinct ones."""
+    layout: InputLayout | None = attrs.field(default=None, kw_only=True)
+    """How x packs several inputs, if `read` found a dict or a tuple of them."""
     is_streamed: bool = attrs.field(default=False, kw_only=True)
     """Whether the rows came from a stream or from shards, so that no outside array lines up with them."""
 
@@ -90,14 +94,19 @@ class Dataset:
         """A copy with other values for some fields. They are not checked."""
         return attrs.evolve(self, **fields)
 
-    def read(self, fields: Sequence[str] = STREAM_FIELDS) -> Self:
+    def read(self, fields: Sequence[str] | None = None) -> Self:
         """Read a stream once, into temporary files. Any other data set is returned as it is.
 
         Args:
-            fields: The keys that a batch may have. A tuple holds the first two, and then any groups.
+            fields: The keys that a batch may have. A tuple holds the first two, and then any groups. The default is
+                a classifier's, whose x may also be a dict or a tuple of inputs. Those are packed into one matrix.
         """
-        arguments = {name: getattr(self, name) for name in fields}
-        found = read_stream(**arguments)
+        packs_inputs = fields is None
+        if packs_inputs and InputLayout.applies_to(self.x):
+            layout, packed = InputLayout.pack(self.x)
+            return self.replace(x=packed, layout=layout)
+        arguments = {name: getattr(self, name) for name in fields or STREAM_FIELDS}
+        found = read_stream(packs_inputs, **arguments)
         return self if found["x"] is self.x else self.replace(**found, is_streamed=True)
 
     def check(

@@ -1,6 +1,6 @@
 """Several inputs for each row, such as token ids and a mask, packed side by side into one matrix.
 
-So a dict or a tuple of inputs is checked, hashed, split and batched as any other x is, and only the model sees its parts.
+So a dict or a tuple of inputs is checked, hashed, split and batched as any x is, and only the model sees its parts.
 """
 
 import math
@@ -68,7 +68,9 @@ class InputLayout:
 
         def side_by_side(*blocks: Any) -> Any:
             widths = map(math.prod, layout.shapes)
-            return np.hstack([block.reshape(-1, width) for block, width in zip(blocks, widths, strict=True)], dtype=dtype)
+            return np.hstack(
+                [block.reshape(-1, width) for block, width in zip(blocks, widths, strict=True)], dtype=dtype
+            )
 
         return layout, map_lazily(side_by_side, *parts.values())
 
@@ -84,7 +86,9 @@ class InputLayout:
     def describe(self) -> str:
         """The inputs' names and shapes, for an error message."""
         shapes = [("n", *shape) for shape in self.shapes]
-        return str(tuple(shapes) if self.names is None else dict(zip(self.names, shapes, strict=True))).replace("'n'", "n")
+        return str(tuple(shapes) if self.names is None else dict(zip(self.names, shapes, strict=True))).replace(
+            "'n'", "n"
+        )
 
 
 def _stored_dtype(name: str, part: Values) -> str:

@@ -6,7 +6,7 @@ rows, count them exactly and resume at any step.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from karush.core.errors import InputError, check_choice
 from karush.toolkit.data.foreign import is_frame, named_columns
 from karush.toolkit.data.foreign import is_stream as is_stream  # ALIAS
 from karush.toolkit.data.host import to_array
+from karush.toolkit.data.layout import InputLayout
 from karush.toolkit.data.spool import Spool
 
 Arguments: TypeAlias = Mapping[str, Any]
@@ -29,10 +30,11 @@ _INFINITE_CARDINALITY = -1
 """What a `tf.data.Dataset` that repeats for ever reports."""
 
 
-def read_stream(**arguments: Any) -> dict[str, Any]:
+def read_stream(packs_inputs: bool = False, /, **arguments: Any) -> dict[str, Any]:
     """The arguments as they are, unless `x` is a stream. Then each is what its batches hold, as a `Lazy`.
 
     A batch is x alone, a dict with some of the arguments' names, or a tuple of the first two and any groups.
+    With `packs_inputs`, its x may be a dict or a tuple of inputs, and the result then has their "layout" too.
     """
     stream = arguments["x"]
     if not is_stream(stream):
@@ -40,17 +42,19 @@ def read_stream(**arguments: Any) -> dict[str, Any]:
         return arguments
     _check_stream(stream)
     spools: dict[ColumnPath, Spool] = {}
-    feature_names: tuple[Any, ...] = ()
+    contents = _Contents((), None, [])
     backend = backend_of(stream)
     # Under a fixed seed, a loader that shuffles or augments does so in the same way each time.
     with backend.seeded(0) if backend else nullcontext():
-        for batch_feature_names, columns in _read_batches(stream, list(arguments)):
-            feature_names = batch_feature_names
+        for batch_contents, columns in _read_batches(stream, list(arguments), packs_inputs):
+            contents = batch_contents
             for path, values in columns.items():
                 spools.setdefault(path, Spool(f"In the stream, {path[-1]}")).append(values)
     if not spools:
         raise InputError("The stream gave no rows. An iterator or a generator can be read only once.")
-    found = arguments_from_spools(spools, feature_names)
+    found = arguments_from_spools(spools, contents.feature_names)
+    if contents.layout is not None:
+        found["layout"] = contents.layout
     for name, value in arguments.items():
         if name != "x" and value is not None and (name in found or not np.isscalar(value)):
             raise InputError(f"x is a stream, so {name} belongs in its batches alone, but got {name}={value!r:.100}.")
@@ -107,13 +111,32 @@ def _check_stream(stream: Any) -> None:
         raise InputError("The loader draws rows with replacement, so its counts are not the data's. Use weights.")
 
 
+class _Contents(NamedTuple):
+    """What every batch of a stream must agree on."""
+
+    feature_names: tuple[Any, ...]
+    layout: InputLayout | None
+    columns: list[str]
+
+    def __str__(self) -> str:
+        inputs = [] if self.layout is None else [self.layout.describe()]
+        return str([*self.feature_names, *inputs, *self.columns])
+
+
 def _read_batches(
-    stream: Iterable[Any], names: Sequence[str]
-) -> Iterator[tuple[tuple[Any, ...], dict[ColumnPath, Array]]]:
-    """For each batch, the names of its features if x is a data frame, and its columns."""
+    stream: Iterable[Any], names: Sequence[str], packs_inputs: bool
+) -> Iterator[tuple[_Contents, dict[ColumnPath, Array]]]:
     first_contents = None
     for number, batch in enumerate(stream):
         arguments = _name_parts(batch, names)
+        x = arguments["x"]
+        layout = None
+        if isinstance(x, Mapping | tuple) or (isinstance(x, list) and x and ops.is_tensor(x[0])):
+            if not packs_inputs:
+                raise InputError(f"In a batch, x must be one array, but got a {type(x).__name__}. Join its parts.")
+            # A torch loader collates a tuple into a list.
+            layout, packed = InputLayout.pack(x if isinstance(x, Mapping) else tuple(x))
+            arguments = {**arguments, "x": packed}
         columns = {path: _dense_values(path[-1], value) for path, value in flatten_arguments(arguments).items()}
         shapes = {path[-1]: column.shape for path, column in columns.items()}
         lengths = {shape[:1] for shape in shapes.values()}
@@ -122,7 +145,7 @@ def _read_batches(
         if len(lengths) > 1:
             raise InputError(f"The parts of batch {number} must have as many rows each, but have the shapes {shapes}.")
         feature_names = tuple(arguments["x"].columns) if is_frame(arguments["x"]) else ()
-        contents = [*feature_names, *sorted(path[-1] for path in columns)]
+        contents = _Contents(feature_names, layout, sorted(path[-1] for path in columns))
         first_contents = first_contents or contents
         if contents != first_contents:
             raise InputError(f"Batch {number} holds {contents}, but the first held {first_contents}.")
@@ -130,7 +153,7 @@ def _read_batches(
         if columns["x",].dtype.hasobject:
             with suppress(TypeError, ValueError):
                 columns["x",] = columns["x",].astype(float)
-        yield feature_names, columns
+        yield contents, columns
 
 
 def _name_parts(batch: Any, names: Sequence[str]) -> Arguments:
@@ -147,8 +170,6 @@ def _name_parts(batch: Any, names: Sequence[str]) -> Arguments:
         parts = batch if isinstance(batch, Mapping) else {"x": batch}
     for name, value in parts.items():
         check_choice("part of a batch", name, names)
-        if name == "x" and isinstance(value, Mapping | tuple):
-            raise InputError(f"In a batch, x must be one array, but got a {type(value).__name__}. Join its parts.")
         if name == "groups" and value is not None and not _has_named_columns(value):
             raise InputError("In a batch (x, y, groups), groups is a dict of named columns. For weights, use a dict.")
     if "x" not in parts:

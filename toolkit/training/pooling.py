@@ -22,7 +22,7 @@ _FLOAT32_INTEGERS = 2**24
 """Row hashes round to float32, which holds every integer below this."""
 
 
-def gather_dataset(data: Dataset, fields: Sequence[str] = STREAM_FIELDS) -> Dataset:
+def gather_dataset(data: Dataset, fields: Sequence[str] | None = None) -> Dataset:
     """`data.read(fields)`, with the workers' shards one after another. Rows that several hold in full count once.
 
     Every worker of a `distributed_fit` must call it. In a single process it only reads a stream.
@@ -32,7 +32,7 @@ def gather_dataset(data: Dataset, fields: Sequence[str] = STREAM_FIELDS) -> Data
         return data.read(fields)
     with sharing_errors():
         data = data.read(fields)
-        columns = _lazy_columns({name: getattr(data, name) for name in fields})
+        columns = _lazy_columns({name: getattr(data, name) for name in fields or STREAM_FIELDS})
         own_digests = _digests(columns)
     feature_names = column_names(data.x) or ()
     layout = (list(columns), feature_names, [column.shape[1:] for column in columns.values()])

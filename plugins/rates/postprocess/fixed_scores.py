@@ -21,6 +21,7 @@ from karush.plugins.rates.train.scoring import as_scores, score
 from karush.toolkit.data import (
     ABSENT,
     Dataset,
+    InputLayout,
     Values,
     as_values,
     check_aligned,
@@ -65,7 +66,7 @@ class ThresholdScorer(Scorer):
     def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
         """The rows hold their scores in place of their features, which may be anything that the source takes."""
         check_aligned(x=data.x, y=data.y, groups=data.groups, weights=data.weights, counts=data.counts, key=data.key)
-        scored = data.replace(x=self._score_features(data.x))
+        scored = data.replace(x=self._score_features(data.x, data.layout), layout=None)
         # Distinct rows may share a score, so their features tell them apart wherever those are numbers.
         return read_rows(self.classes, scored, columns, hashed=_numeric_features(data.x))
 
@@ -128,13 +129,14 @@ class ThresholdScorer(Scorer):
         renumbering = np.array([known[group] for group in found], int)
         return np.asarray(renumbering[np.asarray(numbers)])
 
-    def _score_features(self, x: Any) -> Values:
+    def _score_features(self, x: Any, layout: InputLayout | None) -> Values:
         if isinstance(self.source, Module) or backend_of(self.source):
             features = Dataset(x).check().x
-            network = as_network(self.source, features[:1], get_backend(self.source, x))
+            network = as_network(self.source, features[:1], get_backend(self.source, x), layout=layout)
             return score(network, features, classes=2)
         if self.source is not None:
-            x = map_once(lambda block: to_array(_call_estimator(self.source, block)), x)
+            unpack = layout.unpack if layout else lambda block: block
+            x = map_once(lambda block: to_array(_call_estimator(self.source, unpack(block))), x)
         output = to_array(x)
         if output.dtype.kind not in "biuf":
             raise InputError(f"Scores must be numbers, but got the dtype {output.dtype}.")

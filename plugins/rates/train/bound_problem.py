@@ -85,7 +85,7 @@ class BoundProblem(Problem):
         self.program = program
         self.variables = network.variables
         self.inequalities = _output_names(program)
-        self.bias = _inspect(network, program)
+        self.bias = self._inspect_model()
         """The position among `variables` of a bias that may move the threshold, if the model has one."""
         self._surrogate = surrogate
         self._gradient_only = gradient_only
@@ -219,6 +219,9 @@ class BoundProblem(Problem):
         numerators = np.array([each.numerators[0] for each in counted])
         denominators = np.array([each.denominators[0] for each in counted])
         return RateCandidates.of(self._judged_program, numerators, denominators, shifted=gather_shifted(counted))
+
+    def _inspect_model(self) -> int | None:
+        return _inspect(self.network, self.program)
 
     def _scores(self, x: Tensor, training: bool) -> Tensor:
         return ops.asarray(as_scores(self.network(x, training), self._classes), self.variables[0])

@@ -20,7 +20,7 @@ from karush.plugins.rates.language.expressions import Criterion
 from karush.plugins.rates.scorer import Scorer, require_row_shape
 from karush.plugins.rates.train.probing import output_with
 from karush.plugins.rates.train.scoring import criterion_value, decide, score
-from karush.toolkit.data import Dataset, Values, map_lazily, representative_rows, true_positions
+from karush.toolkit.data import Dataset, InputLayout, Values, map_lazily, representative_rows, true_positions
 from karush.toolkit.training import alone, as_network, assign_values, current_values, holding
 
 _NEAR_TIE = 64
@@ -41,6 +41,8 @@ class NetworkScorer(Scorer):
     """A row of zeros, in the shape and dtype of the training rows."""
     bias: int | None = None
     """Where a candidate holds the variable that shifts its scores, if one does."""
+    layout: InputLayout | None = None
+    """How a row packs the model's inputs, if it has several."""
     columns = ()
 
     @classmethod
@@ -60,13 +62,14 @@ class NetworkScorer(Scorer):
             with alone():
                 model.build(x, backend=chosen_backend, seed=seed)
                 model.prepare(*representative_rows(labelled.x, labelled.labels))
-        network = as_network(model, rows.x[:1], chosen_backend, seed, x)
-        return cls(network, classes, np.zeros_like(rows.x[:1]))
+        network = as_network(model, rows.x[:1], chosen_backend, seed, x, rows.data.layout)
+        return cls(network, classes, np.zeros_like(rows.x[:1]), layout=rows.data.layout)
 
     @classmethod
     def from_record(cls, record: Record, model: Any, classes: Array, values: Snapshot) -> Self:
         backend = get_backend(model)
-        network = as_network(model, record["example"], backend, like=backend.tensor(values[0]))
+        layout = InputLayout(**record["layout"]) if record.get("layout") else None
+        network = as_network(model, record["example"], backend, like=backend.tensor(values[0]), layout=layout)
         saved_shapes = [np.shape(each) for each in values]
         own_shapes = [np.shape(each) for each in current_values(network)]
         # The last entry may be a shift, of all scores or for each class.
@@ -76,7 +79,7 @@ class NetworkScorer(Scorer):
             )
         assign_values(network, values[: len(own_shapes)])
         network.refresh()
-        scorer = cls(network, classes, record["example"])
+        scorer = cls(network, classes, record["example"], layout=layout)
         if record["model"] is None:
             scorer._require_output(values, record["output"])
         return scorer
@@ -93,6 +96,7 @@ class NetworkScorer(Scorer):
     def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
         get_backend(self.network.model, data.x)  # Refuses a tensor of the other framework.
         rows = read_rows(self.classes, data, columns)
+        _require_layout(rows.data.layout, self.layout)
         require_row_shape(rows, self.example.shape[1:], data.x)
         return rows
 
@@ -157,6 +161,7 @@ class NetworkScorer(Scorer):
             "model": self.network.model,
             "needs_model": True,
             "example": self.example,
+            "layout": self.layout and attrs.asdict(self.layout),
             "output": self._example_output(values),
         }
 
@@ -172,6 +177,12 @@ class NetworkScorer(Scorer):
 
     def _example_output(self, values: Snapshot) -> Array:
         return output_with(self.network, values[: self.size], self.example)
+
+
+def _require_layout(given: InputLayout | None, fitted: InputLayout | None) -> None:
+    described = ["one array" if layout is None else layout.describe() for layout in (given, fitted)]
+    if described[0] != described[1]:
+        raise InputError(f"The classifier takes {described[1]} as x, but got {described[0]}.")
 
 
 def _near_ties(scores: Array, shift: float | Array) -> Array:

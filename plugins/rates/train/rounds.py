@@ -38,7 +38,6 @@ def train_in_rounds(problem: BoundProblem, solver: Solver, settings: Callable[[i
         solver: What plays each round.
         settings: Gives the settings of a round from its length, as a multiple of the first one's.
     """
-    min_gain = _MIN_GAIN * problem.units(problem.data)[0]
     problem.schedules = {WARM_UP: _warm_up} if problem.needs_warm_up else {}
     observer = _Observer()
     runs: list[Run] = []
@@ -52,8 +51,8 @@ def train_in_rounds(problem: BoundProblem, solver: Solver, settings: Callable[[i
             break
         progress = run.history["step"] / training.steps
         best = _BestMixture.of(joined.candidates)
-        was_useful = before is None or best.improves_on(before, min_gain)
-        if not was_useful or _has_settled(joined.candidates, best, int((progress > _EARLY_SHARE).sum()), min_gain):
+        was_useful = before is None or best.improves_on(before)
+        if not was_useful or _has_settled(joined.candidates, best, int((progress > _EARLY_SHARE).sum())):
             break
         before = best
         observer.steps_before += training.steps
@@ -80,19 +79,19 @@ class _BestMixture:
     def is_feasible(self) -> bool:
         return self.violation <= TOLERANCE
 
-    def improves_on(self, other: Self, min_gain: float) -> bool:
+    def improves_on(self, other: Self) -> bool:
         if other.is_feasible:
-            return other.objective - self.objective > min_gain
+            return other.objective - self.objective > _MIN_GAIN
         return self.violation < (1 - _MIN_VIOLATION_CUT) * other.violation
 
 
-def _has_settled(snapshots: RateCandidates, best: _BestMixture, late_count: int, min_gain: float) -> bool:
+def _has_settled(snapshots: RateCandidates, best: _BestMixture, late_count: int) -> bool:
     if not best.is_feasible:
         return False
     # While the multipliers are too low, the last snapshot breaks a constraint that is dear to mend by mixing.
     price_of_feasibility = best.objective - snapshots.objectives[-1]
     early = _BestMixture.of(snapshots.first(max(len(snapshots) - late_count, 1)))
-    return price_of_feasibility <= min_gain and not best.improves_on(early, min_gain)
+    return price_of_feasibility <= _MIN_GAIN and not best.improves_on(early)
 
 
 def _warm_up(done: float) -> float:

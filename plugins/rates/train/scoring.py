@@ -18,7 +18,8 @@ from karush.toolkit.training import across_workers
 _MIN_CHUNK_ROWS = 16
 _MAX_CHUNK_ROWS = 16384
 _MAX_CHUNK_ENTRIES = 2**21
-"""These bound the memory that a network's activations take in one pass."""
+_MAX_CHUNK_WORK = 2**32
+"""These bound the memory that a network's activations take in one pass. Work is rows times parameters."""
 
 
 def as_scores(output: Tensor, classes: int) -> Tensor:
@@ -43,7 +44,11 @@ def score(network: Network, x: Tensor, classes: int, chosen: Array | None = None
         inputs = rows if ops.is_tensor(rows) else network.inputs(rows)
         return as_scores(ops.to_numpy(network(inputs)), classes)
 
-    chunks = _chunks(x, x.shape[0]) if chosen is None else [chosen[chunk] for chunk in _chunks(x, len(chosen))]
+    chunks = (
+        _chunks(network, x, x.shape[0])
+        if chosen is None
+        else [chosen[chunk] for chunk in _chunks(network, x, len(chosen))]
+    )
     by_chunk = (across_workers(score_chunk, x[chunk]) for chunk in chunks)
     with get_backend(network.model).no_gradients():
         scores = collect_pieces(by_chunk, x)
@@ -87,7 +92,7 @@ def criterion_value(criterion: Criterion, network: Network, rows: CodedRows, sco
     is_unweighted = (weights == weights[0]).all()
     total = 0.0
     with get_backend(like).no_gradients():
-        for chunk in _chunks(rows.x, len(rows)):
+        for chunk in _chunks(network, rows.x, len(rows)):
             if not weights[chunk].any():
                 continue
             labels = label_tensor(rows.labels[chunk], classes, like)
@@ -108,7 +113,11 @@ def _has_non_finite(scores: Array) -> Array:
     return np.asarray(is_bad if scores.ndim == 1 else is_bad.any(1))
 
 
-def _chunks(x: Tensor, rows: int) -> list[slice]:
+def _chunks(network: Network, x: Tensor, rows: int) -> list[slice]:
     entries_per_row = max(math.prod(x.shape[1:]), 1)
-    size = max(_MIN_CHUNK_ROWS, min(_MAX_CHUNK_ENTRIES // entries_per_row, _MAX_CHUNK_ROWS))
+    parameters = sum(math.prod(each.shape) for each in (*network.variables, *network.buffers))
+    size = max(
+        _MIN_CHUNK_ROWS,
+        min(_MAX_CHUNK_ENTRIES // entries_per_row, _MAX_CHUNK_WORK // max(parameters, 1), _MAX_CHUNK_ROWS),
+    )
     return [slice(start, start + size) for start in range(0, rows, size)]
