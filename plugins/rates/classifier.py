@@ -16,18 +16,19 @@ from karush.core.solver import History, Snapshot
 from karush.core.storage import Record, Saveable
 from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.compile.rows import CodedRows, Reader, by_name, label_array
-from karush.plugins.rates.evaluate.certificate import Certificate, certify, check_confidence
+from karush.plugins.rates.evaluate.certificate import OUTSIDE_MODEL, Certificate, certify, check_confidence
+from karush.plugins.rates.evaluate.disclosure import withhold_training_records
 from karush.plugins.rates.evaluate.evidence import Evidence
-from karush.plugins.rates.evaluate.overlap import Sketch
+from karush.plugins.rates.evaluate.provenance import Provenance
+from karush.plugins.rates.evaluate.upgrade import upgrade_version_1
 from karush.plugins.rates.evaluate.verdict import Verdict, judge
 from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
 from karush.plugins.rates.postprocess.self_fitted_scorer import SelfFittedScorer
 from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.scorer import Scorer
 from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
-from karush.plugins.rates.splits import Provenance
 from karush.plugins.rates.train.network_scorer import NetworkScorer
-from karush.toolkit.data import Dataset, is_stream, true_positions
+from karush.toolkit.data import Dataset, is_stream
 from karush.toolkit.training import gather_dataset
 
 _MAX_LISTED = 10
@@ -168,13 +169,12 @@ class Classifier(Saveable):
 
     def examine(self, data: Dataset) -> tuple[Verdict, Array, Callable[[float], Certificate]]:
         """From one pass: the verdict, the labels for rows of weight above 0, and `certify` for any confidence."""
+        data = gather_dataset(data)
         program = self._program(data, None)
         tables, decisions = self._mixture.tables_and_decisions(program)
 
         def certificate(confidence: float) -> Certificate:
-            check_confidence(confidence)
-            self._require_new(program.rows)
-            return self.certify_rows(program.rows, confidence, decisions)
+            return self._certify_new(data, None, confidence, decisions)
 
         return self._verdict(program, tables), self.classes[decisions], certificate
 
@@ -190,22 +190,19 @@ class Classifier(Saveable):
         datasets: Mapping[str, Dataset] | None = None,
         confidence: float = 0.95,
     ) -> Certificate:
-        """Bound the constraints on the population that these rows are independent draws from.
+        """Test the constraints on the population that these rows are independent draws from.
 
-        The rows must have played no part in the fit. `confidence` is the probability that all bounds hold together,
-        and the other arguments are as in `rates.fit`.
+        Rows of the fit count for nothing, and are refused if they are most of these. If a constraint is false, the
+        result is "certified" with a probability of at most 1 - `confidence`. The other arguments are as in `rates.fit`.
         """
-        check_confidence(confidence)
-        rows = self._rows(Dataset(x, y, groups, weights, key, counts=counts), datasets)
-        self._require_new(rows)
-        return self.certify_rows(rows, confidence)
+        return self._certify_new(Dataset(x, y, groups, weights, key, counts=counts), datasets, confidence)
 
     def certify_rows(self, rows: CodedRows, confidence: float, decisions: Array | None = None) -> Certificate:
         """`certify`, for rows that are already read and known to be new."""
         program = self.problem.compile(rows, self.classes, self._provenance.groups)
         if decisions is None:
             decisions = self._mixture.decide(rows)
-        return certify(Evidence.from_decisions(program, decisions), confidence)
+        return self._with_assumptions(certify(Evidence.from_decisions(program, decisions), confidence))
 
     def reselect(self, selector: str | CandidateSelector, *, on_infeasible: str = "keep") -> "Classifier":
         """The classifier that another selector makes of the same snapshots. Look at its `verdict`."""
@@ -249,7 +246,6 @@ class Classifier(Saveable):
         scorer = _load_scorer(record["scorer"], record["classes"], heaviest, architecture)
         validation = record["validation_verdict"]
         certificate = record["certificate"]
-        provenance = record["provenance"]
         return cls(
             problem=RateProblem(**record["problem"]),
             verdict=Verdict.from_record(record["verdict"]),
@@ -259,13 +255,13 @@ class Classifier(Saveable):
             candidates=Candidates(**record["candidates"]),
             weights=weights,
             mixture=StochasticClassifier(scorer, members, member_weights, record["salt"]),
-            provenance=Provenance(
-                provenance["groups"],
-                provenance["digest"],
-                Sketch(**provenance["sketch"]),
-                provenance["features"],
-            ),
+            provenance=Provenance.from_record(record["provenance"]),
         )
+
+    @classmethod
+    def upgrade_record(cls, record: Record, version: int) -> Record:
+        """Bring the record of an older file to the present layout."""
+        return upgrade_version_1(record) if version == 1 else record
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy holds what a file holds, and so none of the training rows.
@@ -280,7 +276,7 @@ class Classifier(Saveable):
         return "\n".join(str(part) for part in parts if part)
 
     def _program(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> CompiledProblem:
-        program = self.problem.compile(self._rows(data, datasets), self.classes)
+        program = self.problem.compile(self._rows(data, datasets, self._reader), self.classes)
         program.require_rows("rows given")
         return program
 
@@ -292,10 +288,20 @@ class Classifier(Saveable):
         verdict = verdict_on(self.problem, self._mixture, program, tables)
         return attrs.evolve(verdict, unchecked=tuple(sorted(absent)))
 
-    def _require_new(self, rows: CodedRows) -> None:
-        for code, name in enumerate(rows.sources.values):
-            place = "these rows" if name is None else f"the rows of the data set {name!r}"
-            self._provenance.sketch.require_new(rows.hashes[true_positions(rows.sources.codes == code)], place)
+    def _certify_new(
+        self, data: Dataset, datasets: Mapping[str, Dataset] | None, confidence: float, decisions: Array | None = None
+    ) -> Certificate:
+        check_confidence(confidence)
+        provenance = self._provenance
+        reader = by_name(provenance.screening(self._mixture.scorer.read), provenance.features)
+        rows = self._rows(data, datasets, reader)
+        program = self.problem.compile(rows, self.classes, provenance.groups)
+        if decisions is None:
+            decisions = self._mixture.decide(rows)
+        return self._with_assumptions(provenance.certify(program, decisions, confidence))
+
+    def _with_assumptions(self, certificate: Certificate) -> Certificate:
+        return certificate.resting_on(OUTSIDE_MODEL) if self._mixture.scorer.is_outside_model else certificate
 
     def _advice(self, verdict: Verdict) -> str:
         if self.certificate and not self.certificate.certified:
@@ -308,21 +314,22 @@ class Classifier(Saveable):
         return "Loosen them, scale the features, or try more steps or a larger model."
 
     def _whole_record(self) -> Record:
-        provenance = self._provenance
-        return {
+        record = {
             "problem": self.problem.to_record(),
             "classes": self.classes if self.classes.dtype.kind in "biuf" else self.classes.tolist(),
             "scorer": self._mixture.scorer.to_record(self.heaviest),
             "members": [list(member) for member in self._mixture.members],
             "weights": self.weights,
             "salt": self._mixture.rotations,
-            "verdict": attrs.asdict(self.verdict),
-            "validation_verdict": self.validation_verdict and attrs.asdict(self.validation_verdict),
-            "certificate": self.certificate and attrs.asdict(self.certificate),
+            "verdict": self.verdict.to_record(),
+            "validation_verdict": self.validation_verdict and self.validation_verdict.to_record(),
+            "certificate": self.certificate and self.certificate.to_record(),
             "history": dict(self.history),
             "candidates": {name: getattr(self.candidates, name) for name in attrs.fields_dict(Candidates)},
-            "provenance": {**attrs.asdict(provenance, recurse=False), "sketch": attrs.asdict(provenance.sketch)},
+            "provenance": self._provenance.to_record(),
         }
+        verdicts = filter(None, [self.verdict, self.validation_verdict])
+        return withhold_training_records(record, {name for each in verdicts for name in each.public_names})
 
     @property
     def _reader(self) -> Reader:
@@ -331,11 +338,11 @@ class Classifier(Saveable):
     def _features(self, data: Dataset) -> CodedRows:
         return self._reader(gather_dataset(data), self._mixture.scorer.columns)
 
-    def _rows(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> CodedRows:
+    def _rows(self, data: Dataset, datasets: Mapping[str, Dataset] | None, reader: Reader) -> CodedRows:
         data = gather_dataset(data)
         # A mask or a baseline that was given as an array describes the training rows, and no others.
         is_training = bool(self.problem.attached) and self._features(data).data.digest() == self._provenance.digest
-        return self.problem.read(self._reader, data, datasets, self._mixture.scorer.columns, is_training)
+        return self.problem.read(reader, data, datasets, self._mixture.scorer.columns, is_training)
 
 
 def verdict_on(

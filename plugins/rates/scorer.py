@@ -51,6 +51,11 @@ class Scorer(ABC):
         """Whether `add_shift` changes a candidate's `model`, so that there is no `shift` to add to its scores."""
         return True
 
+    @property
+    def is_outside_model(self) -> bool:
+        """Whether the model may have been trained before this fit, on rows that Karush never saw."""
+        return True
+
     def shift(self, values: Snapshot) -> float | Array:
         """What a candidate adds to the scores of its `model`."""
         return 0.0

@@ -1,6 +1,6 @@
 """The rows of a fit: what the user gave, and its division between training, validation and a certificate."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from numbers import Real
 
 import attrs
@@ -9,10 +9,11 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.plugins.rates.compile.compiled_problem import CompiledProblem
-from karush.plugins.rates.compile.grouping import KnownGroups
 from karush.plugins.rates.compile.rows import CodedRows, Reader, by_name, read_rows
 from karush.plugins.rates.evaluate.certificate import check_confidence
-from karush.plugins.rates.evaluate.overlap import Sketch
+from karush.plugins.rates.evaluate.disclosure import large_groups
+from karush.plugins.rates.evaluate.overlap import ExactRows
+from karush.plugins.rates.evaluate.provenance import Provenance, recording
 from karush.plugins.rates.problem import RateProblem
 from karush.toolkit.data import Dataset, is_stream
 from karush.toolkit.training import gather_dataset
@@ -21,17 +22,6 @@ CERTIFYING_SHARE = 0.4
 """The share of the rows that `confidence=` keeps out of the fit."""
 _SPLIT_STREAM = 2
 """With the seed, this keeps the split's random numbers apart from those of the batches."""
-
-
-@attrs.frozen(eq=False)
-class Provenance:
-    """What a classifier remembers of its rows: their groups, a digest of them in order, and a sketch."""
-
-    groups: KnownGroups
-    digest: str
-    sketch: Sketch
-    features: Sequence[str]
-    """The names of the columns of x, if it was a data frame."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -75,7 +65,8 @@ class FitData:
         """Read the rows with `reader`, and divide them. Every data set must have the group `columns`."""
         problem = self.problem
         features = Dataset(self.given.x).check(features="as given").feature_names
-        reader = by_name(reader, features)
+        seen: list[Dataset] = []
+        reader = by_name(recording(reader, seen), features)
         given = problem.compile(problem.read(reader, self.given, self.datasets, columns), self.classes)
         given.require_values()
         given.require_rows("training rows")
@@ -95,7 +86,6 @@ class FitData:
 
         training = fitting
         validation = None
-        seen = [given.rows]
         if isinstance(self.validation, Real):
             rest, held_out = fitting.rows.split(_validation_share(self.validation), random)
             training = compile_for(rest, "rows left for training")
@@ -104,8 +94,8 @@ class FitData:
             data = gather_dataset(_validation_dataset(self.validation))
             held_out = problem.read(reader, data, self.datasets, columns, use_attached=False)
             validation = compile_for(held_out, "validation rows")
-            seen.append(held_out)
 
+        seen_rows = ExactRows(tuple(seen), given.rows)
         digest = reader(self.given, ()).data.digest() if problem.attached else ""
         return Splits(
             problem=problem,
@@ -114,7 +104,7 @@ class FitData:
             training=training,
             validation=validation,
             certifying=certifying,
-            provenance=Provenance(given.groups, digest, Sketch.of(seen), features),
+            provenance=Provenance(given.groups, large_groups(given), seen_rows, features, digest),
         )
 
 

@@ -44,7 +44,7 @@ def test_it_is_trained_judged_certified_and_saved(backend, solver, tmp_path):
         assert line.decided == pytest.approx(metrics.jaccard_score(y[own], decided[own]))
         assert 0.6 <= line.decided < 0.72
 
-    ks.save(classifier, tmp_path / "model.karush")
+    classifier.save(tmp_path / "model.karush")
     x, y, groups = draw(1)
     for finding in ks.load(tmp_path / "model.karush").certify(features(x), y, groups=groups).findings:
         assert finding.violation - 0.1 < finding.low < finding.violation < finding.high < finding.violation + 0.1

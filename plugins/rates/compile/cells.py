@@ -24,6 +24,7 @@ from karush.toolkit.data import (
     CodedColumn,
     Values,
     first_true,
+    full_column,
     map_lazily,
     number_combinations,
     python_value,
@@ -70,6 +71,7 @@ class Cells:
         self._code_of = {
             name: {value: code for code, value in enumerate(each.values)} for name, each in columns.items()
         }
+        self._slices: dict[object, Array] = {}
         self._ratios: dict[object, list[RatioWeights]] = {}
 
         needed = (Measure(rate.weight, each) for rate in rates for each in (None, *rate.definition.amount_columns()))
@@ -78,6 +80,10 @@ class Cells:
         self.table_size = len(self.measures) * self.cell_count * len(classes)
         self.weights = self.in_each_measure(rows.weights)
         self.totals = sum_by_place(self.of_row, self.weights, self.cell_count)
+        self._row_counts = self.totals[: self.cell_count]
+        if rows.data.weights is not None:
+            counts = full_column(rows.x, 1.0) if rows.data.counts is None else rows.data.counts
+            self._row_counts = sum_by_place(self.of_row, counts[:, None], self.cell_count)
 
     def in_each_measure(self, weights: Values) -> Values:
         """Weights of the shape (n,), times each measure's columns: (n, measures)."""
@@ -124,17 +130,28 @@ class Cells:
             lambda cells, weights: np.einsum("nm,mnk->nk", weights, by_measure[:, cells]), self.of_row, self.weights
         )
 
-    def groups(self, rate: RateTerm, columns: Sequence[str]) -> list[Group]:
-        """The combinations of `columns` among the rows that `rate` counts."""
+    def groups(self, rate: RateTerm, columns: Sequence[str]) -> dict[Group, float]:
+        """The combinations of `columns` among the rows that `rate` counts, each with its number of rows."""
         cells = self.slice_of(rate)
         found = [self._column(name, cells, rate).take(cells) for name in columns]
-        _, examples = number_combinations([column.codes for column in found])
+        group_of_cell, examples = number_combinations([column.codes for column in found])
         if len(examples) > MAX_GROUPS:
             raise InputError(f"{rate} has {len(examples):,} groups, which is above the limit of {MAX_GROUPS:,}.")
-        return [tuple(column.values[column.codes[cell]] for column in found) for cell in examples]
+        groups = [tuple(column.values[column.codes[cell]] for column in found) for cell in examples]
+        return dict(zip(groups, np.bincount(group_of_cell, self._row_counts[cells]).tolist(), strict=True))
+
+    def count_rows(self, rate: RateTerm) -> float:
+        """The number of rows in the rate's slice, whatever their labels and weights."""
+        return float(self._row_counts[self.slice_of(rate)].sum())
 
     def slice_of(self, rate: RateTerm) -> Array:
         """The cells that meet the rate's `on` and `where`."""
+        key = rate.on, rate.where, rate.conditions
+        if key not in self._slices:
+            self._slices[key] = self._find_slice(rate)
+        return self._slices[key]
+
+    def _find_slice(self, rate: RateTerm) -> Array:
         cells = np.flatnonzero(self._sources.codes_in([rate.on]) == 0)
         comparisons = ((str(condition), (True,)) for condition in rate.conditions)
         for name, values in (*rate.where, *comparisons):

@@ -75,7 +75,9 @@ class CompiledProblem:
         self.objective = grouping.expand_objective(objective)
         self.comparisons = _by_name(pair for each in stated for pair in grouping.expand_comparison(*each))
         self.names = tuple(self.comparisons)
+        self.constraint_names = tuple(constraints)
         self.groups = grouping.found
+        self.group_sizes = grouping.sizes
 
         trees = [self.objective, *_sides(self.comparisons.values())]
         # An objective such as an AUC has no rate, but the arrays below need at least one.

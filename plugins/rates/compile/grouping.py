@@ -4,6 +4,7 @@
 becomes a `maximum`, and a rate that is a sum of ratios becomes that sum.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import TypeAlias
@@ -36,6 +37,9 @@ class Grouping:
         self._admit = admit
         self._expanded_extremes: dict[Extreme, Extreme] = {}
         self.found: dict[str, list[Group]] = {}
+        """The groups of each expression, by its text."""
+        self.sizes: defaultdict[str, dict[Group, float]] = defaultdict(dict)
+        """The number of rows in each of those that were admitted."""
 
     def expand_objective(self, objective: Expression) -> Expression:
         if any(_grouped_rates(objective)):
@@ -65,7 +69,11 @@ class Grouping:
     def _groups(self, tree: Expression, rates: list[RateTerm], columns: list[str]) -> list[Group]:
         groups = list(self._known.get(repr(tree), []))
         if self._admit or not groups:
-            groups += [group for rate in rates if rate.by for group in self._cells.groups(rate, columns)]
+            sizes = self.sizes[repr(tree)]
+            for rate in (rate for rate in rates if rate.by):
+                for group, rows in self._cells.groups(rate, columns).items():
+                    sizes[group] = max(rows, sizes.get(group, 0))
+            groups += sizes
         if not groups:
             raise InputError(f"{tree} has no rows.")
         return list(dict.fromkeys(groups))

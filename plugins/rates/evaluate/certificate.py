@@ -18,12 +18,14 @@ from karush.core.selector import TOLERANCE
 from karush.core.storage import Record
 from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.compile.convex_form import excess_of
+from karush.plugins.rates.evaluate.disclosure import WITHHELD_NOTE, public_names, withhold_line
 from karush.plugins.rates.evaluate.evidence import Evidence
 from karush.plugins.rates.evaluate.melding import bound_expression
 from karush.plugins.rates.evaluate.text_table import format_table
 from karush.plugins.rates.language.expressions import Expression, rates_of
 
 CERTIFIED, VIOLATED, TOO_FEW_ROWS = "certified", "violated", "too few rows"
+OUTSIDE_MODEL = "It assumes that the model was not trained on these rows before this fit, which Karush cannot check."
 
 _MAX_GROWTH = 1e6
 """A constraint that needs more than this many times the rows is taken to be beyond reach."""
@@ -43,6 +45,8 @@ class Finding:
         status: "certified" if `high` is at most 0, "violated" if `low` is above 0, and else "too few rows".
         rows_needed: For the last, about how many held-out rows in all would certify the constraint if its rates stayed
             as they are, or None if no number would.
+        public_name: If its constraint has a group too small to hide a row, the name under which it is printed and
+            saved, with no figures.
 
     Example:
         >>> from karush import rates
@@ -57,6 +61,7 @@ class Finding:
     rows: float
     status: str
     rows_needed: int | None
+    public_name: str | None = None
 
 
 @attrs.frozen(repr=False)
@@ -70,7 +75,7 @@ class Certificate:
         confidence: The level of the test.
         rows: The number of independent held-out rows that it counts.
         findings: One for each constraint and group.
-        assumptions: What it rests on that Karush could not check, as sentences.
+        assumptions: What it rests on that Karush could not check, and what it did about rows of the fit.
 
     Example:
         >>> import numpy as np
@@ -109,9 +114,13 @@ class Certificate:
         """The same certificate, with further assumptions."""
         return attrs.evolve(self, assumptions=(*self.assumptions, *assumptions))
 
+    def to_record(self) -> Record:
+        """What a file holds."""
+        return attrs.asdict(attrs.evolve(self, findings=tuple(map(withhold_line, self.findings))))
+
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        """The reverse of `attrs.asdict`."""
+        """The reverse of `to_record`."""
         findings = tuple(Finding(**each) for each in record["findings"])
         return cls(**{**record, "findings": findings, "assumptions": tuple(record.get("assumptions", ()))})
 
@@ -121,6 +130,8 @@ class Certificate:
         if self.findings:
             header = ("constraint", "violation", "at least", "at most", "rows", "")
             lines += format_table(header, [_format_finding(each) for each in self.findings])
+        if any(each.public_name is not None for each in self.findings):
+            lines.append(WITHHELD_NOTE)
         return "\n".join([*lines, *self.assumptions])
 
 
@@ -143,6 +154,7 @@ def certify(evidence: Evidence, confidence: float, *alternatives: Evidence) -> C
     rows = min(each.units for each in readings)
     _, violations = compiled.violations(compiled.values(evidence.table))
     tail = 1 - confidence
+    withheld = public_names(compiled)
     findings = []
     for index, (name, comparison) in enumerate(compiled.comparisons.items()):
         tree = comparison.violation
@@ -158,7 +170,7 @@ def certify(evidence: Evidence, confidence: float, *alternatives: Evidence) -> C
         needed = None
         if status == TOO_FEW_ROWS:
             needed = _rows_needed(readings[int(np.argmax(highs))], tree, estimate, high, tail, rows)
-        findings.append(Finding(name, estimate, low, high, own_rows, status, needed))
+        findings.append(Finding(name, estimate, low, high, own_rows, status, needed, withheld.get(name)))
     return Certificate(float(confidence), rows, tuple(findings), _assumptions_on_weights(compiled))
 
 
@@ -216,6 +228,8 @@ def _round_up(rows: float) -> int:
 
 
 def _format_finding(finding: Finding) -> Sequence[str]:
+    if finding.public_name is not None:
+        return finding.public_name, "", "", "", "", finding.status
     numbers = np.clip([finding.violation, finding.low, finding.high], -_LARGEST_SHOWN, _LARGEST_SHOWN)
     advice = f": about {finding.rows_needed:,} held-out rows are needed in all" if finding.rows_needed else ""
     return finding.name, *(f"{number:+.4f}" for number in numbers), f"{finding.rows:,.0f}", finding.status + advice

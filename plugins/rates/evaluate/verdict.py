@@ -1,5 +1,6 @@
 """What a classifier does on some rows, counted exactly."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -11,6 +12,7 @@ from karush.core.selector import TOLERANCE
 from karush.core.storage import Record
 from karush.plugins.rates.compile.arithmetic import Intervals, interval
 from karush.plugins.rates.compile.compiled_problem import CompiledProblem
+from karush.plugins.rates.evaluate.disclosure import WITHHELD_NOTE, public_names, withhold_line
 from karush.plugins.rates.evaluate.evidence import Evidence
 from karush.plugins.rates.evaluate.intervals import rate_intervals
 from karush.plugins.rates.evaluate.text_table import format_table
@@ -59,6 +61,8 @@ class Requirement:
         low: With `high`, a 95% interval around `decided`, for this line alone.
         rows: The fewest rows in a denominator on the left side, or their equivalent with weights.
         holds: Whether it holds both in expectation and as decided.
+        public_name: If its constraint has a group too small to hide a row, the name under which it is printed and
+            saved, with no figures.
 
     Example:
         >>> from karush import rates
@@ -77,6 +81,7 @@ class Requirement:
     high: float
     rows: float
     holds: bool
+    public_name: str | None = None
 
 
 @attrs.frozen(repr=False)
@@ -111,9 +116,35 @@ class Verdict(Outcome):
         """The names of the constraints that fail, in expectation or as decided."""
         return tuple(each.name for each in self.requirements if not each.holds)
 
+    @property
+    def public_names(self) -> dict[str, str]:
+        """For each requirement whose figures are withheld in print and in files, the name that it has there."""
+        return {each.name: each.public_name for each in self.requirements if each.public_name is not None}
+
+    def to_record(self) -> Record:
+        """What a file holds. A violation that is withheld becomes 0 if it holds, and infinite if not."""
+        names = self.public_names
+
+        def withhold(violations: Mapping[str, float]) -> dict[str, float]:
+            shown = {}
+            for name, violation in violations.items():
+                if name in names:
+                    shown[names[name]] = 0.0 if violation <= TOLERANCE else math.inf
+                else:
+                    shown[name] = violation
+            return shown
+
+        public = attrs.evolve(
+            self,
+            violations=withhold(self.violations),
+            decisions=Outcome(self.decisions.objective, withhold(self.decisions.violations)),
+            requirements=tuple(map(withhold_line, self.requirements)),
+        )
+        return attrs.asdict(public)
+
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        """The reverse of `attrs.asdict`."""
+        """The reverse of `to_record`."""
         rebuilt = {
             "decisions": Outcome(**record["decisions"]),
             "requirements": tuple(Requirement(**each) for each in record["requirements"]),
@@ -129,6 +160,8 @@ class Verdict(Outcome):
         if count:
             header = ("constraint", "value", "bound", "decided", "95% interval", "rows", "")
             lines += format_table(header, [_format_requirement(each) for each in self.requirements])
+        if self.public_names:
+            lines.append(WITHHELD_NOTE)
         if self.unchecked:
             groups = "; ".join(self.unchecked)[:_MAX_CHARACTERS_OF_GROUPS]
             lines.append(f"Not checked, for lack of rows: the groups {groups}.")
@@ -150,8 +183,9 @@ def judge(compiled: CompiledProblem, tables: Array, criteria: Array, goal: str, 
     known = compiled.as_intervals(values)
     evidence = Evidence.from_table(compiled, drawn_table, merge_copies=False)
     worst_in_units = violations.max(0) / compiled.violation_units
+    withheld = public_names(compiled)
     requirements = tuple(
-        _describe(name, comparison, known, evidence, holds=bool(worst <= TOLERANCE))
+        _describe(name, comparison, known, evidence, bool(worst <= TOLERANCE), withheld.get(name))
         for (name, comparison), worst in zip(compiled.comparisons.items(), worst_in_units, strict=True)
     )
     by_decision = drawn_table.reshape(-1, len(compiled.cells.classes)).sum(0)
@@ -160,7 +194,9 @@ def judge(compiled: CompiledProblem, tables: Array, criteria: Array, goal: str, 
     return Verdict(expected.objective, expected.violations, decided, requirements, goal, rows, is_constant)
 
 
-def _describe(name: str, comparison: Comparison, known: Intervals, evidence: Evidence, holds: bool) -> Requirement:
+def _describe(
+    name: str, comparison: Comparison, known: Intervals, evidence: Evidence, holds: bool, public_name: str | None
+) -> Requirement:
     def expected_and_drawn(side: Expression) -> list[float]:
         both: list[float] = np.broadcast_to(interval(side, known)[0], 2).tolist()
         return both
@@ -170,10 +206,13 @@ def _describe(name: str, comparison: Comparison, known: Intervals, evidence: Evi
     rates = rates_of(comparison.left)
     low, high = interval(comparison.left, rate_intervals(evidence, rates, (1 - CONFIDENCE) / 2, worst_case=False))
     rows = evidence.fewest_rows(rates)
-    return Requirement(name, value, comparison.sense, bound, decided, float(low), float(high), rows, holds)
+    return Requirement(name, value, comparison.sense, bound, decided, float(low), float(high), rows, holds, public_name)
 
 
 def _format_requirement(each: Requirement) -> Sequence[str]:
+    outcome = "holds" if each.holds else "FAILS"
+    if each.public_name is not None:
+        return each.public_name, "", "", "", "", "", outcome
     numbers = f"{each.value:.4f}", f"{each.sense} {each.bound:.4f}", f"{each.decided:.4f}"
     span = f"{each.low:.3f} to {min(each.high, _LARGEST_SHOWN):.3f}"
-    return each.name, *numbers, span, f"{each.rows:,.0f}", "holds" if each.holds else "FAILS"
+    return each.name, *numbers, span, f"{each.rows:,.0f}", outcome

@@ -15,7 +15,7 @@ class Error(Rate):
         return [Ratio(1 - cells.correct)]
 
 
-class Accuracy(Rate):
+class OverallAccuracy(Rate):
     has_positive_class = False
 
     def ratios(self, cells: Confusion) -> list[Ratio]:

@@ -45,6 +45,10 @@ class SelfFittedScorer(ThresholdScorer):
             raise InputError("its thresholds are for a model with other scores. Pass the classifier's scoring_model.")
         return scorer
 
+    @property
+    def is_outside_model(self) -> bool:
+        return False
+
     def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
         rows = read_rows(self.classes, data, columns)
         require_row_shape(rows, (self.features,), data.x)

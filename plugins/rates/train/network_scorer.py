@@ -93,6 +93,10 @@ class NetworkScorer(Scorer):
     def absorbs_shifts(self) -> bool:
         return self.bias is not None
 
+    @property
+    def is_outside_model(self) -> bool:
+        return not isinstance(self.network.model, Module)
+
     def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
         get_backend(self.network.model, data.x)  # Refuses a tensor of the other framework.
         rows = read_rows(self.classes, data, columns)
