@@ -22,3 +22,8 @@ def test_training_through_the_decision_beats_predicting_first(backend):
 def test_sudoku_is_learnt(backend):
     before, after = main_of("sudoku")()
     assert before < 0.05 < 0.9 < after
+
+
+def test_spo_plus_finds_shorter_paths_than_least_squares(backend):
+    regrets = main_of("shortest_path")()
+    assert regrets["SPO+"] < 0.8 * regrets["least squares"]

@@ -61,10 +61,22 @@ def projection():
     return {"problem": problem, "parameters": [x], "variables": [u]}
 
 
-@pytest.mark.parametrize("name", ks.available("node"))
+# The value of "perturbed" is random, so no two calls agree. tests/nodes compares it with its expectation.
+@pytest.mark.filterwarnings("ignore:This LP is a linear program")
+@pytest.mark.parametrize("name", [name for name in ks.available("node") if name != "perturbed"])
 def test_a_built_in_node_keeps_its_promises(name):
-    inputs = {"qp": [np.eye(4), VECTOR], "least_squares": [MATRIX, VECTOR], "optimal_transport": [MATRIX]}
-    options = {"convex": projection(), "soft_top_k": {"k": 2}}
+    points = np.column_stack([MATRIX, np.add(VECTOR, 5)])
+    inputs = {
+        "qp": [np.eye(4), VECTOR],
+        "lp": [[-1.0, -1.3], MATRIX, [1.0, 2.0, 3.0, 4.0]],
+        "spo_plus": [VECTOR, VECTOR[::-1]],
+        "least_squares": [MATRIX, VECTOR],
+        "optimal_transport": [MATRIX],
+        "robust_vector_pool": [MATRIX],
+        "eigenvectors": [points[:3]],
+        "pnp": [points[:, :2] / points[:, 2:] + 0.01, points],
+    }
+    options = {"convex": projection(), "soft_top_k": {"k": 2}, "spo_plus": {"oracle": lambda costs: costs < 0}}
     testing.check_node(name, *inputs.get(name, [VECTOR]), **options.get(name, {}))
 
 

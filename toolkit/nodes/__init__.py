@@ -17,14 +17,20 @@ from karush.toolkit.nodes.closed_form import ClosedFormNode, ForwardResult
 from karush.toolkit.nodes.host_node import ADVICE, Attached, HostNode, Plan
 from karush.toolkit.nodes.implicit import Equation, solve_by_inverse, solve_tight_rows, sum_if_shared, vecmat
 from karush.toolkit.nodes.recording import Recording, example_inputs, record, replay
-
-Batch = NodeBatch  # ALIAS
+from karush.toolkit.nodes.roots import (
+    MAX_DENSE_UNKNOWNS,
+    Roots,
+    find_roots,
+    flatten_residual,
+    linearization,
+    root_equation,
+)
 
 __all__ = [
     "ADVICE",
     "FLOAT32_ROUNDING",
+    "MAX_DENSE_UNKNOWNS",
     "Attached",
-    "Batch",  # ALIAS
     "ClosedFormNode",
     "Equation",
     "ForwardResult",
@@ -33,13 +39,18 @@ __all__ = [
     "NodeBatch",
     "Plan",
     "Recording",
+    "Roots",
     "Shape",
     "as_array",
     "example_inputs",
     "find_nan",
+    "find_roots",
+    "flatten_residual",
+    "linearization",
     "record",
     "replace_samples",
     "replay",
+    "root_equation",
     "solve_by_inverse",
     "solve_tight_rows",
     "sum_if_shared",

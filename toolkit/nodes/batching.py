@@ -74,8 +74,6 @@ class NodeBatch:
         self.samples = math.prod(self.shape) if is_known else None
         self.inputs = list(map(self._flatten, values, signature.inputs, batch_axes))
 
-    rounded = property(lambda self: self.low_precision)  # ALIAS
-
     def with_input(self, name: str, rows: Tensor) -> "NodeBatch":
         """The flat batch of tensors, with other values for one input."""
         inputs = dict(zip(self.names, self.inputs, strict=True)) | {name: rows}
@@ -212,6 +210,3 @@ def _broadcast(shapes: Sequence[_Lengths], names: Sequence[str]) -> _Lengths:
         else:
             result.append(lengths[0] if lengths else 1)
     return tuple(result)
-
-
-Batch = NodeBatch  # ALIAS

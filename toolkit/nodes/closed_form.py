@@ -181,8 +181,10 @@ class _Call:
         batch = self._batch
         value_shape, *saved_shapes = self._shapes
         size = math.prod(value_shape)
-        if not 0 < size <= roots.MAX_UNKNOWNS:
-            raise InputError(f"With a residual, u must have from 1 to {roots.MAX_UNKNOWNS} entries, but has {size}.")
+        if not 0 < size <= roots.MAX_DENSE_UNKNOWNS:
+            raise InputError(
+                f"With a residual, u must have from 1 to {roots.MAX_DENSE_UNKNOWNS} entries, but has {size}."
+            )
         sample = example_inputs(batch)
         sample += [ops.ones(shape, sample[0]) for shape in (*saved_shapes, (size,))]
         recording, captured = record(batch, self._flat_residual, sample)

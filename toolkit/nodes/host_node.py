@@ -140,10 +140,10 @@ class HostNode(Node):
         return result
 
     def _value(self, batch: NodeBatch, **settings: Any) -> Any:
-        return self._run(batch, settings).value
+        return self._carry_out(batch, settings).value
 
     def _solution(self, batch: NodeBatch, **settings: Any) -> Solution:
-        outcome = self._run(batch, settings)
+        outcome = self._carry_out(batch, settings)
         return Solution(
             outcome.value,
             ok=batch.restore(is_ok(outcome.code), "bool"),
@@ -152,14 +152,14 @@ class HostNode(Node):
             residual=batch.restore(outcome.residual, "float64"),
         )
 
-    def _run(self, batch: NodeBatch, settings: Mapping[str, Any]) -> _Outcome:
+    def _carry_out(self, batch: NodeBatch, settings: Mapping[str, Any]) -> _Outcome:
         check_choice("on_failure", self.on_failure, _ON_FAILURE)
         if self.unbuilt:
             self.build(batch.like)
         plan = self.plan(batch, **settings)
         samples = batch.samples
         masks = self.on_failure == "mask"
-        search = partial(self._search, plan, batch.shape if samples else (), masks)
+        search = partial(self._search_and_report, plan, batch.shape if samples else (), masks)
         outputs = [((samples, *shape), dtype) for shape, dtype in (*_CODE_AND_RESIDUAL, *plan.outputs)]
         code, residual, *found = batch.backend.host_call(search, plan.inputs, outputs)
 
@@ -178,7 +178,7 @@ class HostNode(Node):
         value = tuple(map(restore, value)) if isinstance(value, tuple) else restore(value)
         return _Outcome(value, restore_multipliers, code, residual)
 
-    def _search(self, plan: Plan, batch_shape: Shape, masks: bool, *inputs: Array) -> list[Array]:
+    def _search_and_report(self, plan: Plan, batch_shape: Shape, masks: bool, *inputs: Array) -> list[Array]:
         if not all(map(len, inputs)):
             outputs = (*_CODE_AND_RESIDUAL, *plan.outputs)
             return [np.zeros((0, *(length or 0 for length in shape)), dtype) for shape, dtype in outputs]

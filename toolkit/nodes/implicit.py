@@ -62,8 +62,6 @@ class Equation:
 
         return attrs.evolve(self, sensitivities=sensitivities)
 
-    traced = with_traced_vjp  # ALIAS
-
     def _pull(self, z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
         def residual(*chosen: Tensor) -> Tensor:
             replaced = dict(zip(wanted, chosen, strict=True))
@@ -112,7 +110,3 @@ def solve_tight_rows(factors: Sequence[Tensor], right: Tensor, transpose: bool) 
     inverse, rows, places = factors
     solution = vecmat(ops.take_along_axis(right, rows), inverse)
     return ops.take_along_axis(ops.concat([ops.zeros_like(right[:, :1]), solution], -1), places)
-
-
-times = vecmat  # ALIAS
-summed_like = sum_if_shared  # ALIAS

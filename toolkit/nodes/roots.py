@@ -18,16 +18,17 @@ from karush.core.node import Status
 from karush.toolkit.nodes.implicit import Equation, Solve, vecmat
 from karush.toolkit.nodes.recording import Recording
 
-Linearization: TypeAlias = Callable[[Array], Sequence[Array]]
+ResidualAndJacobian: TypeAlias = Callable[[Array], Sequence[Array]]
 """From u (samples, unknowns) to F (samples, unknowns) and K (samples, unknowns, unknowns)."""
 
-MAX_UNKNOWNS = 4096
+MAX_DENSE_UNKNOWNS = 4096
 """One sample's K then takes 134 MB."""
 ROOT_TOLERANCE = 1e-9
 """The largest backward error of a verified root."""
 _CONVERGED_STEP = 1e-14
 """A step this small, relative to each unknown, is rounding."""
-_SHORTEST_DAMPING = 1e-10
+_SHORTEST_STEP = 1e-10
+"""A search that must damp its step to this share of u is stuck."""
 _SINGULAR = 1e-13
 """A smaller singular value of the equilibrated K counts as zero."""
 _EXACT_DRIFT = 1e-6
@@ -58,7 +59,7 @@ def flatten_residual(residual: Tensor | Sequence[Tensor], u: Tensor) -> Tensor:
     return vector
 
 
-def linearization(residual: Recording, shared: Sequence[bool], inputs: Sequence[Array]) -> Linearization:
+def linearization(residual: Recording, shared: Sequence[bool], inputs: Sequence[Array]) -> ResidualAndJacobian:
     """For a recording of `(captured, *x, u) -> [F]`, where u and F are vectors. `inputs` begins with `captured`."""
     return residual.on_host(_linearize, shared, inputs, varying=1)
 
@@ -78,7 +79,7 @@ def root_equation(residual: Recording, shared: tuple[bool, ...], solve: Solve) -
     return Equation(residual.backend, of_batch, solve).with_traced_vjp()
 
 
-def find_roots(linearize: Linearization, start: Array, max_evaluations: int) -> Roots:
+def find_roots(linearize: ResidualAndJacobian, start: Array, max_evaluations: int) -> Roots:
     """Damped Newton steps from `start`, for each sample until they are rounding, and then the verdict."""
     u = start.copy()
     values, jacobian = (np.array(each) for each in linearize(u))
@@ -94,11 +95,15 @@ def find_roots(linearize: Linearization, start: Array, max_evaluations: int) -> 
         trial = np.where(running[:, None], u + damping[:, None] * step, u)
         trial_values, trial_jacobian = linearize(trial)
         next_step = vecmat(trial_values, inverse.mT)
-        contracts = np.abs(next_step).max(axis=1) <= (1 - damping / 4) * np.abs(step).max(axis=1)
+        contracts = _longest(next_step) <= (1 - damping / 4) * _longest(step)
+        # Near the root, the rounding of a large unknown would hide the progress of a small one.
+        is_near = backward_error(u, values, jacobian) <= ROOT_TOLERANCE
+        sizes = np.abs(u) + np.abs(step) + np.finfo(float).tiny
+        contracts |= is_near & (_longest(next_step / sizes) <= _longest(step / sizes) / 2)
         accepted = running & contracts & _is_finite(trial_values, trial_jacobian)
-        # Near the root, a step that does not help has met the rounding of F.
-        at_rounding = backward_error(u, values, jacobian) <= ROOT_TOLERANCE
-        running &= accepted | (~at_rounding & (damping > _SHORTEST_DAMPING))
+        # There, a step that helps by neither measure has met the rounding of F.
+        can_shorten = ~is_near & (damping * _longest(step) > _SHORTEST_STEP * _longest(u))
+        running &= accepted | can_shorten
         damping = np.where(accepted, np.minimum(4 * damping, 1), damping / 4)
         u[accepted] = trial[accepted]
         values[accepted] = trial_values[accepted]
@@ -124,11 +129,16 @@ def backward_error(u: Array, values: Array, jacobian: Array) -> Array:
     return errors
 
 
-def _drift(linearize: Linearization, next_point: Array, jacobian: Array, inverse: Array) -> Array:
+def _drift(linearize: ResidualAndJacobian, next_point: Array, jacobian: Array, inverse: Array) -> Array:
     """The size of the eigenvalues of K⁻¹ (K' - K), which no choice of units changes."""
     change = inverse @ (linearize(next_point)[1] - jacobian)
     size: Array = np.sqrt(np.abs(np.einsum("bij,bji->b", change, change)))
     return size
+
+
+def _longest(vectors: Array) -> Array:
+    lengths: Array = np.abs(vectors).max(axis=1)
+    return lengths
 
 
 def _is_finite(values: Array, jacobian: Array) -> Array:

@@ -16,7 +16,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.node_solver import Expansion, NodeProblem, take_rows
-from karush.toolkit.nodes import Equation, Recording, recording, solve_tight_rows
+from karush.toolkit.nodes import Equation, Recording, solve_tight_rows
 
 _BISECTION_GROUPS = 4
 """A batch that the framework refuses is split into this many, to find the samples at fault."""
@@ -50,10 +50,6 @@ def kkt_equation(terms: Recording, size: int, shared: tuple[bool, ...]) -> Equat
         return terms.backend.vjp(total, [z], ops.ones((), z))[0]
 
     return Equation(terms.backend, residual, solve_tight_rows).with_traced_vjp()
-
-
-_kkt_equation = kkt_equation  # ALIAS
-_batched = recording._batched  # ALIAS
 
 
 @attrs.frozen(eq=False)

@@ -1,4 +1,4 @@
-"""Euclidean projections that are a formula: onto the L2 and L-infinity balls."""
+"""Euclidean projections that are a formula: onto the L2 and L-infinity balls, and onto their surfaces."""
 
 import numpy as np
 
@@ -43,10 +43,10 @@ class L2Ball(Projection):
     """
 
     def forward(self, x: Array) -> ForwardResult:
-        length = vector_lengths(x)
+        length = _lengths(x)
         on_kink = np.abs(length / self.radius - 1) <= KINK
         value = x * (self.radius / np.maximum(length, self.radius))
-        return exact_result(value, finite=np.isfinite(length), degenerate=on_kink)
+        return _exact_result(value, finite=np.isfinite(length), degenerate=on_kink)
 
     def vjp(self, x: Tensor, u: Tensor, cotangent: Tensor) -> Tensor:
         is_inside = ops.all(ops.equal(u, x), -1, keepdims=True)
@@ -54,7 +54,7 @@ class L2Ball(Projection):
         # Outside, x · direction is |x|. Inside, the radius keeps the unused branch finite.
         direction = u / radius
         length = ops.where(is_inside, radius, ops.sum(x * direction, -1, keepdims=True))
-        return ops.where(is_inside, cotangent, radius / length * tangential_part(cotangent, direction))
+        return ops.where(is_inside, cotangent, radius / length * _tangential_part(cotangent, direction))
 
     def multipliers(self, x: Tensor, u: Tensor) -> Tensor:
         return ops.sum((x - u) * u / float(self.radius), -1, keepdims=True)
@@ -79,7 +79,7 @@ class LInfBall(Projection):
 
     def forward(self, x: Array) -> ForwardResult:
         on_kink = np.abs(np.abs(x) / self.radius - 1) <= KINK
-        return exact_result(np.clip(x, -self.radius, self.radius), finite=np.isfinite(x), degenerate=on_kink)
+        return _exact_result(np.clip(x, -self.radius, self.radius), finite=np.isfinite(x), degenerate=on_kink)
 
     def vjp(self, x: Tensor, u: Tensor, cotangent: Tensor) -> Tensor:
         return ops.where(ops.equal(u, x), cotangent, 0.0)
@@ -88,19 +88,81 @@ class LInfBall(Projection):
         return ops.abs(x - u)
 
 
-def vector_lengths(x: Array) -> Array:
+class L2Sphere(Projection):
+    """The projection of the last axis onto |u| = radius: u = radius x / |x|.
+
+    The multiplier is |x| - radius. Every point is nearest to x = 0, which is degenerate and gives the first axis.
+
+    Args:
+        radius: That of the sphere.
+        on_failure: "raise" or "mask".
+
+    Example:
+        >>> from karush import nodes
+        >>> nodes.L2Sphere(1.0)([0.3, 0.4]).round(6)
+        array([0.6, 0.8])
+    """
+
+    def forward(self, x: Array) -> ForwardResult:
+        length = _lengths(x)
+        direction = np.where(length == 0, np.eye(1, x.shape[1]), x / length)
+        return _exact_result(self.radius * direction, finite=np.isfinite(length), degenerate=length == 0)
+
+    def vjp(self, x: Tensor, u: Tensor, cotangent: Tensor) -> Tensor:
+        direction = u / float(self.radius)
+        length = ops.sum(x * direction, -1, keepdims=True)
+        gradient = float(self.radius) / ops.where(length > 0, length, 1.0) * _tangential_part(cotangent, direction)
+        return ops.where(length > 0, gradient, 0.0)
+
+    def multipliers(self, x: Tensor, u: Tensor) -> Tensor:
+        return ops.sum((x - u) * u / float(self.radius), -1, keepdims=True)
+
+
+class LInfSphere(Projection):
+    """The projection of the last axis onto max(|u|) = radius.
+
+    From outside it is clip(x, -radius, radius). From inside, the entry of largest size moves out to the surface, and a
+    tie is degenerate. The multipliers are |x| - |u|.
+
+    Args:
+        radius: That of the sphere.
+        on_failure: "raise" or "mask".
+
+    Example:
+        >>> from karush import nodes
+        >>> nodes.LInfSphere(1.0)([0.25, -0.5])
+        array([ 0.25, -1.  ])
+    """
+
+    def forward(self, x: Array) -> ForwardResult:
+        sizes = np.abs(x) / self.radius
+        is_largest = np.arange(x.shape[1]) == sizes.argmax(axis=1, keepdims=True)
+        value = np.where(is_largest | (sizes > 1), np.where(x < 0, -self.radius, self.radius), x)
+        # Another entry reaches the surface, or from inside is as near to it. At the centre the two signs tie.
+        largest = sizes.max(axis=1, keepdims=True)
+        on_kink = ~is_largest & (np.abs(sizes - np.minimum(largest, 1)) <= KINK * np.minimum(largest, 1))
+        return _exact_result(value, finite=np.isfinite(x), degenerate=on_kink | (largest == 0))
+
+    def vjp(self, x: Tensor, u: Tensor, cotangent: Tensor) -> Tensor:
+        return ops.where(ops.abs(u) < float(self.radius), cotangent, 0.0)
+
+    def multipliers(self, x: Tensor, u: Tensor) -> Tensor:
+        return ops.sign(ops.stop_gradient(u)) * (x - u)
+
+
+def _lengths(x: Array) -> Array:
     """The length of each row, as a column. Dividing by the largest entry keeps the squares in range."""
     largest = np.maximum(np.abs(x).max(axis=1, keepdims=True), np.finfo(float).tiny)
     lengths: Array = np.linalg.norm(x / largest, axis=1, keepdims=True) * largest
     return lengths
 
 
-def tangential_part(vector: Tensor, direction: Tensor) -> Tensor:
+def _tangential_part(vector: Tensor, direction: Tensor) -> Tensor:
     """`vector` without its part along a direction of unit length."""
     return vector - direction * ops.sum(direction * vector, -1, keepdims=True)
 
 
-def exact_result(value: Array, finite: Array, degenerate: Array) -> ForwardResult:
+def _exact_result(value: Array, finite: Array, degenerate: Array) -> ForwardResult:
     """A formula's answer. A sample fails unless all of its `finite` hold, and is degenerate if any such flag does."""
     is_finite = finite.all(axis=1)
     code = np.select([~is_finite, degenerate.any(axis=1)], [Status.NOT_FINITE, Status.DEGENERATE], Status.OPTIMAL)

@@ -1,4 +1,4 @@
-"""Euclidean projections onto a simplex and an L1 ball, which both shrink every entry by one threshold t.
+"""Euclidean projections onto a simplex, an L1 ball and an L1 sphere, which all move every entry by one threshold t.
 
 Michelot's method (1986) finds t without sorting. On the face that the answer lies on, with the normal s = sign(u),
 the derivative is du = |s| (dx - s (s · dx) / (s · s)).
@@ -37,7 +37,7 @@ class Simplex(Projection):
     keeps_dtype = True
 
     def forward(self, x: Array) -> ForwardResult:
-        return _project(x, float(self.radius), ball=False, low_precision=bool(self.low_precision))
+        return ForwardResult(*_project(x, float(self.radius), ball=False, low_precision=bool(self.low_precision)))
 
     def vjp(self, x: Tensor, u: Tensor, cotangent: Tensor) -> Tensor:
         return _along_face(u, cotangent)
@@ -85,7 +85,7 @@ class L1Ball(Projection):
     keeps_dtype = True
 
     def forward(self, x: Array) -> ForwardResult:
-        return _project(x, float(self.radius), ball=True, low_precision=bool(self.low_precision))
+        return ForwardResult(*_project(x, float(self.radius), ball=True, low_precision=bool(self.low_precision)))
 
     def vjp(self, x: Tensor, u: Tensor, cotangent: Tensor) -> Tensor:
         is_inside = ops.all(ops.equal(u, x), -1, keepdims=True)
@@ -94,6 +94,34 @@ class L1Ball(Projection):
     def vjp_on_host(self, x: Array, u: Array, cotangent: Array) -> Array:
         is_inside = (u == x).all(axis=-1, keepdims=True)
         return np.where(is_inside, cotangent, _along_face_on_host(u, cotangent))
+
+    def multipliers(self, x: Tensor, u: Tensor) -> Tensor:
+        return _threshold(x, u)
+
+
+class L1Sphere(Projection):
+    """The projection of the last axis onto sum(|u|) = radius: u = sign(x) max(|x| - t, 0).
+
+    The multiplier is t, which is negative inside the sphere. There an entry of zero may move either way, so its sample
+    is degenerate.
+
+    Args:
+        radius: That of the sphere.
+        on_failure: "raise" or "mask".
+
+    Example:
+        >>> from karush import nodes
+        >>> nodes.L1Sphere(1.0)([0.5, -0.25])
+        array([ 0.625, -0.375])
+    """
+
+    def forward(self, x: Array) -> ForwardResult:
+        sizes, code, residual = _project(np.abs(x), float(self.radius), ball=False, low_precision=False)
+        is_tied = ((x == 0) & (sizes > 0)).any(axis=1) & (code == Status.OPTIMAL)
+        return ForwardResult(np.where(x < 0, -sizes, sizes), np.where(is_tied, Status.DEGENERATE, code), residual)
+
+    def vjp(self, x: Tensor, u: Tensor, cotangent: Tensor) -> Tensor:
+        return _along_face(u, cotangent)
 
     def multipliers(self, x: Tensor, u: Tensor) -> Tensor:
         return _threshold(x, u)
@@ -150,7 +178,7 @@ class _Projections(NamedTuple):
     residual: Array
 
 
-def _project(x: Array, radius: float, ball: bool, low_precision: bool) -> ForwardResult:
+def _project(x: Array, radius: float, ball: bool, low_precision: bool) -> _Projections:
     samples, size = x.shape
     # Writing the caller's precision at once saves a pass over the answer.
     value = allocate(x.shape, np.float32 if low_precision else np.float64)
@@ -159,7 +187,7 @@ def _project(x: Array, radius: float, ball: bool, low_precision: bool) -> Forwar
     run_on_all_cores(_shrink, samples, _OPERATIONS_PER_ENTRY * size, sizes, radius, ball, results, scratch=[size])
     if ball:
         np.copysign(results.value, x, out=results.value)
-    return ForwardResult(results.value, results.code, results.residual)
+    return results
 
 
 @kernel

@@ -35,7 +35,7 @@ PROGRESS = np.dtype(
         ("radius", "f8"),  # How far recent steps have moved, as in a trust region.
     ]
 )
-Progress: TypeAlias = Any
+SearchProgress: TypeAlias = Any
 """One record of the dtype `PROGRESS`. NumPy gives records no static type."""
 
 _ARMIJO = 1e-4
@@ -88,14 +88,14 @@ def violation(values: Array, weights: Array, equalities: int) -> float:
 
 
 @inner
-def improves(state: Progress, merit: float, residual: float) -> bool:
+def improves(state: SearchProgress, merit: float, residual: float) -> bool:
     converging = state["residual"] < _NEAR_THE_ANSWER and residual < 0.5 * state["residual"]
     descends = merit <= state["merit"] + _ARMIJO * state["length"] * state["slope"]
     return bool(state["phase"] <= START or descends or converging)
 
 
 @inner
-def begin(state: Progress, search: LineSearch, step: Array, local: LocalProblem, predicted: Array) -> None:
+def begin(state: SearchProgress, search: LineSearch, step: Array, local: LocalProblem, predicted: Array) -> None:
     """Begin a search along `step`. `predicted` is room for the constraints' values after it."""
     size = len(local.gradient)
     rows = len(local.values)
@@ -122,7 +122,7 @@ def begin(state: Progress, search: LineSearch, step: Array, local: LocalProblem,
 
 
 @inner
-def backtrack(state: Progress, search: LineSearch, size: int, left_domain: bool) -> None:
+def backtrack(state: SearchProgress, search: LineSearch, size: int, left_domain: bool) -> None:
     """Try a shorter step. `left_domain` says that the functions were not finite at the trial point."""
     shorter = state["length"] * (0.5 if state["length"] > 0.1 else 0.2)
     # The edge of a domain is most often at zero, as for a logarithm or a root. The next few steps stop short of it too.
@@ -142,7 +142,7 @@ def backtrack(state: Progress, search: LineSearch, size: int, left_domain: bool)
 
 
 @inner
-def accept(state: Progress, search: LineSearch, size: int, residual: float, meets_goal: bool) -> None:
+def accept(state: SearchProgress, search: LineSearch, size: int, residual: float, meets_goal: bool) -> None:
     """Make the trial point the one to search from. The phase becomes DONE if there is no point in going on."""
     moved = 0.0
     for i in range(size):

@@ -30,7 +30,7 @@ from karush.plugins.nodes.solvers.line_search import (
     WATCHDOG,
     LineSearch,
     LocalProblem,
-    Progress,
+    SearchProgress,
     accept,
     backtrack,
     begin,
@@ -102,7 +102,15 @@ def first_iterates(u: Array, multipliers: Array, phase: int) -> Iterates:
 
 def advance(iterates: Iterates, samples: Array, expansion: Expansion, equalities: int, stopping: Stopping) -> None:
     """Judge the trial point of each of `samples` by its row of the expansion, and move it on unless it is done."""
-    batch = _ExpandedBatch(samples, *expansion.arrays, equalities)  # type: ignore[call-arg,arg-type]
+    batch = _ExpandedBatch(
+        samples,
+        expansion.objective,
+        expansion.gradient,
+        expansion.constraints,
+        expansion.jacobian,
+        expansion.hessian,
+        equalities,
+    )
     size = expansion.gradient.shape[1]
     rows = expansion.constraints.shape[1]
 
@@ -202,7 +210,7 @@ def _drop_slack_multipliers(multipliers: Array, local: LocalProblem, gradient_te
 
 
 @inner
-def _convexify(state: Progress, u: Array, multipliers: Array, local: LocalProblem, scratch: _Scratch) -> None:
+def _convexify(state: SearchProgress, u: Array, multipliers: Array, local: LocalProblem, scratch: _Scratch) -> None:
     """Factor a positive definite stand-in for the Hessian, into `scratch.whitening`.
 
     A penalty on the active rows keeps the step as it is, so it comes before a shift of the diagonal.

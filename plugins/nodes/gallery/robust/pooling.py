@@ -12,8 +12,8 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
-from karush.plugins.nodes.gallery.penalties import FARTHEST, Penalty, penalty_named
 from karush.plugins.nodes.gallery.projections import KINK
+from karush.plugins.nodes.gallery.robust.penalties import FARTHEST, Penalty, penalty_named
 from karush.plugins.nodes.gallery.scalar_roots import rising_root
 from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE
 from karush.toolkit.nodes import ClosedFormNode, ForwardResult, Shape

@@ -1,0 +1,1 @@
+"""Robust estimation: means and least squares that resist outliers."""
