@@ -33,13 +33,22 @@ _RELU = 1
 _RELU_GRADIENT = 2
 
 
-def forward(given: Array, weights: Sequence[Array]) -> list[Array]:
-    """`given`, and each layer's output. `weights` has a matrix and a bias for each layer."""
+def count_units(weights: Sequence[Array]) -> int:
+    """The total width of the layers' outputs. `weights` has a matrix and a bias for each layer."""
+    return sum(map(len, weights[::2]))
+
+
+def forward(given: Array, weights: Sequence[Array], workspace: Array) -> list[Array]:
+    """`given`, and each layer's output. Those lie in `workspace`, which has `count_units` vectors for each group."""
+    groups, _, width = given.shape
     outputs = [given]
     depth = len(weights) // 2
     for layer in range(depth):
         activation = _IDENTITY if layer == depth - 1 else _RELU
-        outputs.append(multiply(weights[2 * layer][None], outputs[-1], weights[2 * layer + 1].ravel(), activation))
+        matrix = weights[2 * layer]
+        product = workspace[: groups * len(matrix)].reshape(groups, len(matrix), width)
+        workspace = workspace[groups * len(matrix) :]
+        outputs.append(multiply(matrix[None], outputs[-1], weights[2 * layer + 1].ravel(), activation, out=product))
     return outputs
 
 
@@ -63,7 +72,12 @@ def matrix_gradient(factor: Array, d_product: Array) -> Array:
 
 
 def multiply(
-    left: Array, right: Array, bias: Array | None = None, activation: int = _IDENTITY, gate: Array | None = None
+    left: Array,
+    right: Array,
+    bias: Array | None = None,
+    activation: int = _IDENTITY,
+    gate: Array | None = None,
+    out: Array | None = None,
 ) -> Array:
     """`activation(left @ right + bias)`, packed.
 
@@ -74,12 +88,13 @@ def multiply(
         bias: Shape (rows,).
         activation: One of the constants above.
         gate: For the gradient of a ReLU, that ReLU's output.
+        out: Where the result goes.
     """
     strips, rows, strip_width = left.shape
     if bias is None:
         bias = np.zeros(rows, right.dtype)
     check_shapes((strips * strip_width, rows), (right.shape[1], len(bias)))
-    product = empty_packed(len(right), rows, right.dtype)
+    product = empty_packed(len(right), rows, right.dtype) if out is None else out
     _multiply(np.ascontiguousarray(left), right, bias, activation, product if gate is None else gate, product)
     return product
 

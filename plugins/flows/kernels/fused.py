@@ -12,7 +12,6 @@ from typing import NamedTuple
 from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import backend_of
 from karush.core.kernels import Kernel
-from karush.toolkit.jit.heap import keep_the_heap
 
 _MIN_COMPILED_CELLS = 2048
 """Fewer NumPy entries than this do not repay the loading of Numba."""
@@ -59,7 +58,6 @@ def run_fused(
         formula: The same map in tensor operations, called as `formula(*inputs)`.
         pullback: The gradients of the forward formula, if they are faster than autodiff's.
     """
-    keep_the_heap()
     forward = partial(_compiled_forward, layers, inverse)
     backend = backend_of(inputs[0])
     if backend is None:

@@ -16,7 +16,7 @@ from karush.plugins.flows.bijectors import affine
 from karush.plugins.flows.kernels import conditioner, spline
 from karush.plugins.flows.kernels.fused import FusedLayer, LayerKind, split_weights
 from karush.toolkit.jit.threads import map_blocks
-from karush.toolkit.jit.vector_math import pack, unpack
+from karush.toolkit.jit.vector_math import empty_packed, pack, unpack
 
 _BLOCK_CELLS = 2**19
 """The activations of one coupling on one block: 2 MiB in float32."""
@@ -34,10 +34,17 @@ def forward(
     conditioner.check_shapes(context.shape[1:], columns.shape[1:])
     moved = np.empty(columns.shape, columns.dtype)
     log_det = np.empty(columns.shape[1], columns.dtype)
+    units = [
+        conditioner.count_units(own_weights)
+        for layer, own_weights in split_weights(layers, weights)
+        if layer.kind is not LayerKind.LINEAR
+    ]
 
     def run_block(rows: slice) -> list[Array]:
         x = pack(columns[:, rows])
         packed_context = pack(context[:, rows])
+        # One allocation, which the couplings reuse if nothing is kept. Many would each be paged in anew.
+        workspace = empty_packed(1, len(x) * (sum(units) if keep else max(units)), x.dtype)[0]
         saved = []
         slopes = []
         for layer, own_weights in split_weights(layers, weights):
@@ -47,9 +54,10 @@ def forward(
                 x = conditioner.multiply(own_weights[0][None], x)
                 continue
             given = np.concatenate([x[:, : layer.kept], packed_context], 1)
-            activations = conditioner.forward(given, own_weights)
+            activations = conditioner.forward(given, own_weights, workspace)
             if keep:
                 saved += activations
+                workspace = workspace[len(x) * conditioner.count_units(own_weights) :]
             x, slope = _FORWARD[layer.kind](x, layer.kept, activations[-1], inverse)
             slopes.append(slope)
         count = rows.stop - rows.start
