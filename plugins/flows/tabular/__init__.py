@@ -4,6 +4,7 @@ from karush.plugins.flows.tabular.calibration import Calibration, outliers
 from karush.plugins.flows.tabular.fitting import Likelihood, ParameterPlacement, hold_out, train
 from karush.plugins.flows.tabular.spline_flow import SplineFlow, check_sample_size
 from karush.plugins.flows.tabular.table_model import LatentRows, TableModel
+from karush.plugins.flows.tabular.version_1 import coarsen_calibration
 
 __all__ = [
     "Calibration",
@@ -13,6 +14,7 @@ __all__ = [
     "SplineFlow",
     "TableModel",
     "check_sample_size",
+    "coarsen_calibration",
     "hold_out",
     "outliers",
     "train",

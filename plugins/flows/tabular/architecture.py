@@ -13,8 +13,8 @@ from karush.core.module import check_layer
 from karush.plugins.flows.bijectors.chain import Chain
 from karush.plugins.flows.bijectors.conditioner import ConditionerFactory
 from karush.plugins.flows.bijectors.linear import LULinear, Permutation
-from karush.plugins.flows.tabular.columns import TableLayout
 from karush.plugins.flows.tabular.discrete import DiscreteModel
+from karush.plugins.flows.tabular.layout import TableLayout
 from karush.plugins.flows.tabular.table_model import TableModel
 
 MAX_LAYERS = 256

@@ -1,4 +1,8 @@
-"""What kind of values each column holds, and how a table splits into a numeric and a discrete part."""
+"""Finds what kind of values a column holds, and what a draw of the flow must become to be one of them.
+
+The rules look at ranks, counts and ratios of gaps, so a column's unit and offset do not change how it is trained.
+What they find is saved and shows in samples, so it never includes a value that only a few rows hold.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -6,205 +10,238 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from karush.core import ops
-from karush.core.arrays import Array, Tensor
+from karush.core.arrays import Array
 from karush.core.errors import InputError, check_choice, unknown
-from karush.toolkit.data import MAX_LEVELS, Names, column_label
+from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE, smooth_quantile
+from karush.toolkit.data import MAX_LEVELS, Names
 
 DISCRETE = ("binary", "categorical", "constant")
 INFLATED = ("zero_inflated", "inflated")
 KINDS = ("continuous", "rounded", "integer", *INFLATED, *DISCRETE)
+
+_MAX_LEVELS_OF_KIND = {"constant": 1, "binary": 2, "categorical": MAX_LEVELS, "rounded": MAX_LEVELS}
 _MAX_INFERRED_LEVELS = 32
+_MAX_INFERRED_LEVELS_IF_SOME_ARE_RARE = 8
 _MIN_REPEATS = 10
-_FEW_LEVELS = 8
+_MIN_SPIKE_SHARE = 0.01
+_MIN_SPIKE_RATIO = 5
+"""Rounding makes ties too, so a point mass must be this much commoner than the values beside it."""
+_GRID_TOLERANCE = 0.01
+"""How far a gap may be from a whole number of steps, in steps."""
+_MIN_RELATIVE_STEP = 1e-4
+"""A flow cannot see a grid that is finer than this share of the column's range."""
+_LIMIT_RATIO = 2**0.25
+"""A limit that stands in for a rare extreme is up to this many times as far from the median."""
 
 
 @attrs.frozen
 class ColumnSpec:
-    """A discrete or rounded column has `levels`. A value stands for a cell of the width `step` around it.
-
-    Samples lie from `low` to `high`, and may have to be `whole`. An inflated column often holds its `spike`.
-    """
+    """What a flow knows of one column. The fields are the keys of its saved record."""
 
     kind: str = "continuous"
     levels: tuple[float, ...] = attrs.field(default=(), converter=tuple[float, ...])
+    """The values of a discrete or rounded column."""
     whole: bool = False
+    """Whether samples must be whole numbers."""
     low: float = -np.inf
     high: float = np.inf
+    """Samples lie from `low` to `high`."""
     spike: float = 0.0
+    """The point mass of an inflated column."""
+    step: float = 0.0
+    """The width of the cell that a value stands for, over which it is dequantised."""
 
-    @property
-    def step(self) -> float:
-        return float(np.median(np.diff(self.levels))) if self.kind == "rounded" else float(self.whole)
+    @classmethod
+    def describe(cls, values: Array, kind: str | None, label: str) -> Self:
+        """The column that holds `values`, which has one entry for each independent row. `label` is for messages."""
+        levels, counts = np.unique(values, return_counts=True)
+        # Large floats are all whole, whatever they measure.
+        whole = bool((levels == np.round(levels)).all() and np.spacing(np.abs(levels).max()) < 1)
+        kind = kind or _infer_kind(levels, counts, whole)
+        if len(levels) > _MAX_LEVELS_OF_KIND.get(kind, np.inf):
+            most = _MAX_LEVELS_OF_KIND[kind]
+            raise InputError(f"A {kind} column may hold {most} distinct values, but {label} holds {len(levels)}.")
+        if kind in DISCRETE:
+            storable = _storable_levels(levels, counts)
+            if not storable:
+                raise InputError(
+                    f"No value of the {kind} {label} is in {MIN_ROWS_PER_VALUE} training rows, so none can be stored. "
+                    "Number its categories from 0, or leave it out."
+                )
+            return cls(kind, storable)
+        if kind == "rounded":
+            return cls._describe_rounded(levels, counts)
+        if kind in INFLATED:
+            return cls._describe_inflated(kind, levels, counts, whole)
+        if kind == "integer":
+            fractions = levels[levels != np.round(levels)]
+            if len(fractions):
+                raise InputError(f"An integer column holds whole numbers, but {label} holds {fractions[0]}.")
+            low, high = _limits(levels, counts, whole=True)
+            return cls(kind, whole=True, low=low, high=high, step=max(_step(levels, counts), 1.0))
+        low, high = _natural_limits(levels[0], levels[-1])
+        return cls(kind, low=low, high=high, step=_step(levels, counts))
 
-    def valid(self, draws: Array) -> Array:
-        """The values that draws of the flow stand for."""
+    @classmethod
+    def _describe_rounded(cls, levels: Array, counts: Array) -> Self:
+        if len(levels) == 1:
+            return cls("constant", levels.tolist())
+        common = levels[counts >= MIN_ROWS_PER_VALUE]
+        step = _step(levels, counts) or _median_gap(levels)
+        if len(common) > 1:
+            return cls("rounded", common.tolist(), step=step)
+        low, high = _natural_limits(levels[0], levels[-1])
+        return cls("continuous", low=low, high=high, step=step)
+
+    @classmethod
+    def _describe_inflated(cls, kind: str, levels: Array, counts: Array, whole: bool) -> Self:
+        if kind == "zero_inflated":
+            spike = 0.0
+        elif counts.max() >= MIN_ROWS_PER_VALUE:
+            found = _find_spike(levels, counts)
+            spike = float(levels[counts.argmax()]) if found is None else found
+        else:
+            return cls.describe(np.repeat(levels, counts), "integer" if whole else "continuous", "")
+        is_other = levels != spike
+        if not is_other.any():
+            return cls("constant", (spike,))
+        low, high = _limits(levels[is_other], counts[is_other], whole)
+        step = _step(levels[is_other], counts[is_other])
+        return cls(kind, whole=whole, low=low, high=high, spike=spike, step=max(step, 1.0) if whole else step)
+
+    def nearest_valid(self, draws: Array) -> Array:
+        """The values that draws of the flow stand for. None is the point mass, which is drawn separately."""
         if self.kind == "rounded":
             levels = np.array(self.levels)
-            draws = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, draws)]
-        elif self.kind == "continuous":
+            return np.asarray(levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, draws)])
+        if self.kind == "continuous":
             # Reflected, because clipping would pile rows up on a value that the column may never hold.
             draws = np.fmod(draws, 2 * (self.high - self.low))
             draws = np.maximum(draws, 2 * self.low - draws)
             draws = np.minimum(draws, 2 * self.high - draws)
-        values: Array = np.clip(draws, self.low, self.high) + 0.0
-        return values
+        elif self.whole:
+            rounded = np.round(draws)
+            hits_spike = (rounded == self.spike) & (self.kind in INFLATED)
+            draws = np.where(hits_spike, rounded + np.sign(draws - rounded), rounded)
+        # Adding zero turns -0.0 into 0.0.
+        return np.asarray(np.clip(draws, self.low, self.high) + 0.0)
 
-    @classmethod
-    def describe(cls, values: Array, kind: str | None, label: str) -> Self:
-        """The column that holds `values`. Without a `kind`, it is continuous unless they show otherwise."""
-        levels, counts = np.unique(values, return_counts=True)
-        # Large floats are all whole, whatever they measure.
-        whole = bool((levels == np.round(levels)).all() and np.spacing(np.abs(levels).max()) < 1)
-        kind = kind or _infer(levels, counts, whole)
-        if len(levels) > (
-            most := {"constant": 1, "binary": 2, "categorical": MAX_LEVELS, "rounded": MAX_LEVELS}.get(kind, np.inf)
-        ):
-            raise InputError(f"A {kind} column may hold {most} distinct values, but {label} holds {len(levels)}.")
-        if kind in DISCRETE or kind == "rounded":
-            return cls(kind if len(levels) > 1 or kind in DISCRETE else "constant", levels.tolist())
-        if kind == "integer":
-            if len(fractions := levels[levels != np.round(levels)]):
-                raise InputError(f"An integer column holds whole numbers, but {label} holds {fractions[0]}.")
-            return cls(kind, (), True, float(levels[0]), float(levels[-1]))
-        if kind in INFLATED:
-            spike = float(levels[counts.argmax()]) if kind == "inflated" else 0.0
-            others = levels[levels != spike].tolist()
-            return cls(kind, (), whole, others[0], others[-1], spike) if others else cls("constant", (spike,))
-        return cls(kind, (), False, *_natural_limits(levels))
-
-
-def _natural_limits(levels: Array) -> tuple[float, float]:
-    """A column of one sign keeps it, and one of shares stays below 1."""
-    if levels[0] >= 0:
-        return 0.0, 1.0 if levels[-1] <= 1 else np.inf
-    return -np.inf, 0.0 if levels[-1] <= 0 else np.inf
-
-
-def _infer(levels: Array, counts: Array, whole: bool) -> str:
-    if len(levels) <= 2:
-        return "constant" if len(levels) == 1 else "binary"
-    repeated = counts.mean() >= 2 * _MIN_REPEATS and (counts == 1).sum() < 0.01 * counts.sum()
-    if len(levels) <= (_MAX_INFERRED_LEVELS if counts.min() >= _MIN_REPEATS else _FEW_LEVELS * repeated):
-        return "categorical"
-    if _stands_out(0.0, levels, counts):
-        return "zero_inflated"
-    if repeated and not whole and len(levels) <= MAX_LEVELS:
-        return "rounded"
-    # A cap, or a code such as -999 for a missing value, piles rows up at one end.
-    if (commonest := levels[counts.argmax()]) in levels[[0, -1]] and _stands_out(commonest, levels, counts):
-        return "inflated"
-    return "integer" if whole else "continuous"
-
-
-def _stands_out(value: float, levels: Array, counts: Array) -> bool:
-    """Rounding makes ties too, so a spike must be far commoner than the values beside it."""
-    beside = counts[np.argsort(np.abs(levels - value))[1:3]].max()
-    return bool(counts[levels == value].sum() >= max(_MIN_REPEATS, 0.01 * counts.sum(), 5 * beside))
+    def with_coarse_limits(self, median: float, scale: float) -> Self:
+        """A copy whose limits give away no extreme value."""
+        if self.kind != "integer" and self.kind not in INFLATED:
+            return self
+        low, high = _coarse_limits(self.low, self.high, median, scale, self.whole)
+        return attrs.evolve(self, low=low, high=high)
 
 
 def declared_kinds(
     columns: Mapping[Any, str] | None, features: int, names: Names, lenient: bool = False
-) -> dict[Any, str]:
+) -> dict[int | str, str]:
     """`columns` by position. Its keys may be positions or names. `lenient` keeps names while none are known."""
     if not isinstance(columns, Mapping | None):
         raise InputError(f"columns must be a dict such as {{1: 'integer'}}, but got {columns!r}.")
-    positions: dict[Any, int] = {name: place for place, name in (*enumerate(names or ()), *enumerate(range(features)))}
+    positions: dict[int | str, int] = {name: position for position, name in enumerate(names or ())}
+    positions |= {position: position for position in range(features)}
+    kinds: dict[int | str, str] = {}
     for column, kind in (columns or {}).items():
         check_choice("column kind", kind, KINDS)
-        if column not in positions and not (lenient and names is None and isinstance(column, str)):
+        if column in positions:
+            kinds[positions[column]] = kind
+        elif lenient and names is None and isinstance(column, str):
+            kinds[column] = kind
+        else:
             raise unknown("column", column, names or positions)
-    return {positions.get(column, column): kind for column, kind in (columns or {}).items()}
+    return kinds
 
 
-class TableLayout:
-    """Splits a table, given as columns of shape (features, n).
-
-    The numeric part goes through the flow. The discrete part has a group of one-hot levels for each discrete
-    column, then a group (elsewhere, at the spike) for each inflated one.
-    """
-
-    def __init__(self, columns: list[ColumnSpec]) -> None:
-        self.columns = columns
-        self.discrete = np.flatnonzero([column.kind in DISCRETE for column in columns])
-        self.numeric = np.flatnonzero([column.kind not in DISCRETE for column in columns])
-        numeric = [columns[place] for place in self.numeric]
-        self.whole = np.array([column.whole for column in numeric], bool)[:, None]
-        self.steps = np.array([column.step for column in numeric])[:, None]
-        self.inflated = np.array([column.kind in INFLATED for column in numeric], bool)[:, None]
-        self._flagged = self.numeric[self.inflated[:, 0]]
-        self._spikes = np.array([column.spike for column in numeric])[:, None]
-        groups = [np.array(columns[place].levels) for place in self.discrete] + [np.arange(2.0)] * len(self._flagged)
-        self.sizes = tuple(map(len, groups))
-        if sum(self.sizes) > MAX_LEVELS:
-            raise InputError(f"The discrete columns have {sum(self.sizes)} levels in all. The limit is {MAX_LEVELS}.")
-        self._group = np.repeat(np.arange(len(groups)), self.sizes)
-        self._levels = np.concatenate([np.zeros(0), *groups])[:, None]
-        self._tolerance = np.concatenate([np.zeros(0), *map(_tolerance, groups)])[:, None]
-
-    @classmethod
-    def describe(cls, x: Array, kinds: Mapping[int, str], names: Names) -> Self:
-        return cls([ColumnSpec.describe(each, kinds.get(at), column_label(at, names)) for at, each in enumerate(x.T)])
-
-    @property
-    def needs_noise(self) -> bool:
-        return bool(self.steps.any() or self.inflated.any())
-
-    @property
-    def is_bound(self) -> bool:
-        return bool(self.whole.any() or self.inflated.any())
-
-    def numeric_part(self, columns: Tensor) -> Tensor:
-        return ops.take(columns, self.numeric) if len(self.discrete) else columns
-
-    def at_spike(self, columns: Tensor) -> Tensor:
-        return self._at(self.numeric_part(columns))
-
-    def _at(self, numeric: Tensor) -> Tensor:
-        """Which cells of the numeric part hold their column's spike."""
-        return ops.logical_and(_equal(numeric, self._spikes), self.inflated)
-
-    def one_hot(self, columns: Tensor, flag_spikes: bool = True) -> Tensor:
-        """The shape is (n, levels). A value that the training rows did not hold has no level set."""
-        spiked = _equal(ops.take(columns, self._flagged), self._spikes[self.inflated[:, 0]])
-        flags = ops.asarray(spiked, columns) * float(flag_spikes)
-        values = ops.take(ops.concat([ops.take(columns, self.discrete), flags]), self._group)
-        found = abs(values - ops.asarray(self._levels, values)) <= ops.asarray(self._tolerance, values)
-        return ops.matrix_transpose(ops.asarray(found, columns))
-
-    def join(self, numeric: Tensor, columns: Tensor) -> Tensor:
-        """`columns` with a new numeric part."""
-        if not len(self.discrete):
-            return numeric
-        parts = ops.concat([numeric, ops.take(columns, self.discrete)])
-        return ops.take(parts, np.argsort(np.r_[self.numeric, self.discrete]))
-
-    def valid_rows(self, numeric: Array, one_hot: Array) -> Array:
-        """The table that a draw of both parts stands for. `numeric` has a row for each draw, and may be overwritten."""
-        values = np.broadcast_to(self._levels.T, one_hot.shape)[one_hot > 0].reshape(len(one_hot), len(self.sizes))
-        if self.is_bound:
-            rounded = np.where(self.whole, np.round(numeric.T), numeric.T)
-            numeric = np.where(self._at(rounded), rounded + np.sign(numeric.T - rounded), rounded).T
-        rows = numeric
-        if len(self.discrete):
-            rows = np.empty((len(one_hot), len(self.columns)))
-            rows[:, self.numeric], rows[:, self.discrete] = numeric, values[:, : len(self.discrete)]
-        for place in (place for place in self.numeric if self.columns[place] != ColumnSpec()):
-            rows[:, place] = self.columns[place].valid(rows[:, place])
-        spikes = self._spikes[self.inflated]
-        rows[:, self._flagged] = np.where(values[:, len(self.discrete) :], spikes, rows[:, self._flagged])
-        return rows
+def _infer_kind(levels: Array, counts: Array, whole: bool) -> str:
+    if len(levels) == 1:
+        return "constant"
+    if len(levels) == 2 and _storable_levels(levels, counts):
+        return "binary"
+    if counts.min() >= _MIN_REPEATS and len(levels) <= _MAX_INFERRED_LEVELS:
+        return "categorical"
+    if _values_repeat(counts) and len(levels) <= _MAX_INFERRED_LEVELS_IF_SOME_ARE_RARE:
+        return "categorical"
+    spike = _find_spike(levels, counts)
+    if spike is not None:
+        return "zero_inflated" if spike == 0 else "inflated"
+    if whole:
+        return "integer"
+    return "rounded" if _values_repeat(counts) else "continuous"
 
 
-def _equal(values: Tensor, spikes: Array) -> Tensor:
-    """A spike is still itself after a trip through float32."""
-    found = ops.equal(values, ops.asarray(spikes, values))
-    with np.errstate(over="ignore"):
-        narrow = spikes.astype("float32").astype(float)
-    return found if (narrow == spikes).all() else ops.logical_or(found, ops.equal(values, ops.asarray(narrow, values)))
+def _values_repeat(counts: Array) -> bool:
+    """Whether a value is in 20 rows on average, and under 1% of the rows hold one of their own."""
+    has_few_singles = (counts == 1).sum() < 0.01 * counts.sum()
+    return bool(len(counts) <= MAX_LEVELS and counts.mean() >= 2 * _MIN_REPEATS and has_few_singles)
 
 
-def _tolerance(levels: Array) -> Array:
-    """A level is still itself after a trip through float32, unless that could make it its neighbour."""
-    tolerance: Array = np.minimum(1e-6 * np.abs(levels), np.diff(levels).min(initial=np.inf) / 4)
-    return tolerance
+def _find_spike(levels: Array, counts: Array) -> float | None:
+    """The commonest value that stands out from its neighbours: a zero, a cap, or a code such as -999."""
+    candidates = np.flatnonzero(counts >= max(_MIN_REPEATS, _MIN_SPIKE_SHARE * counts.sum()))
+    padded = np.pad(counts, 2)
+    for position in candidates[np.argsort(-counts[candidates], kind="stable")]:
+        neighbours = [position + 1, position + 3]
+        if position == 0:
+            neighbours.append(position + 4)
+        if position == len(counts) - 1:
+            neighbours.append(position)
+        if counts[position] >= _MIN_SPIKE_RATIO * padded[neighbours].max():
+            return float(levels[position])
+    return None
+
+
+def _storable_levels(levels: Array, counts: Array) -> list[float]:
+    """Those that enough rows hold, and codes: small whole numbers, which only count the categories."""
+    if len(levels) == 1:
+        return list(levels.tolist())
+    is_code = (levels % 1 == 0) & (levels >= 0) & (levels < max(10, 2 * len(levels)))
+    return list(levels[is_code | (counts >= MIN_ROWS_PER_VALUE)].tolist())
+
+
+def _step(levels: Array, counts: Array) -> float:
+    """The usual gap between values that repeat, or else the step of a grid that they all lie on, or else 0."""
+    if len(levels) < 3:
+        return 0.0
+    if _values_repeat(counts):
+        return _median_gap(levels)
+    gaps = np.diff(levels)
+    step = float(gaps.min())
+    if step < _MIN_RELATIVE_STEP * np.ptp(levels):
+        return 0.0
+    return step if np.abs(gaps / step - np.round(gaps / step)).max() < _GRID_TOLERANCE else 0.0
+
+
+def _median_gap(levels: Array) -> float:
+    return float(np.quantile(np.diff(levels), 0.5, method="lower"))
+
+
+def _limits(levels: Array, counts: Array, whole: bool) -> tuple[float, float]:
+    """The range of the values, with each end moved outward unless enough rows hold it."""
+    ordered = np.repeat(levels, counts)
+    lower, median, upper = (smooth_quantile(ordered, share) for share in (0.16, 0.5, 0.84))
+    low, high = _coarse_limits(levels[0], levels[-1], median, (upper - lower) / 2, whole)
+    return (
+        float(levels[0]) if counts[0] >= MIN_ROWS_PER_VALUE else low,
+        float(levels[-1]) if counts[-1] >= MIN_ROWS_PER_VALUE else high,
+    )
+
+
+def _coarse_limits(least: float, greatest: float, median: float, scale: float, whole: bool) -> tuple[float, float]:
+    """The next rungs outward on a geometric ladder of distances from the median, within the natural limits."""
+    low, high = _natural_limits(least, greatest)
+    if scale <= 0:
+        return low, high
+    distances = np.maximum([median - least, greatest - median], scale) / scale
+    below, above = scale * _LIMIT_RATIO ** (np.floor(np.log(distances) / np.log(_LIMIT_RATIO)) + 1)
+    low = max(low, median - below)
+    high = min(high, median + above)
+    return (float(np.floor(low)), float(np.ceil(high))) if whole else (float(low), float(high))
+
+
+def _natural_limits(least: float, greatest: float) -> tuple[float, float]:
+    """A column of one sign keeps it, and one of shares stays below 1."""
+    if least >= 0:
+        return 0.0, 1.0 if greatest <= 1 else np.inf
+    return -np.inf, 0.0 if greatest <= 0 else np.inf

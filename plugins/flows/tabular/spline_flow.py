@@ -20,9 +20,12 @@ from karush.plugins.flows.bijectors.chain import Chain
 from karush.plugins.flows.bijectors.conditioner import ConditionerFactory
 from karush.plugins.flows.tabular.architecture import Architecture
 from karush.plugins.flows.tabular.calibration import Calibration, outliers
-from karush.plugins.flows.tabular.columns import ColumnSpec, TableLayout, declared_kinds
+from karush.plugins.flows.tabular.columns import ColumnSpec, declared_kinds
 from karush.plugins.flows.tabular.fitting import Likelihood, ParameterPlacement, hold_out, train
+from karush.plugins.flows.tabular.layout import TableLayout
+from karush.plugins.flows.tabular.relations import LinearRelation
 from karush.plugins.flows.tabular.table_model import TableModel
+from karush.plugins.flows.tabular.version_1 import coarsen_calibration, coarsen_columns, upgrade_column
 from karush.toolkit.data import Dataset, Names, as_matrix, column_names, map_lazily, select_columns, to_float64
 from karush.toolkit.training import distributed_fit, gather_dataset
 
@@ -90,6 +93,7 @@ class SplineFlow(Flow, Saveable):
         self.context = context
         self.names = self._declared_names = None if names is None else tuple(names)
         self._has_default_bins = bins is None
+        self._is_from_version_1 = False
         self._architecture = Architecture(
             layers=Chain(layers) if isinstance(layers, Sequence) else layers,
             bins=8 if bins is None else bins,
@@ -144,12 +148,12 @@ class SplineFlow(Flow, Saveable):
         """Which rows have a density that only this share of held-out rows fell to. A NaN or infinite cell counts."""
         log_prob = partial(self.log_prob, context=None if context is None else to_float64(context))
         x = as_matrix(x, self.features, self.names, finite=False)
-        return outliers(self.calibration, log_prob, x, false_alarm_rate)
+        return outliers(self.calibration, log_prob, x, false_alarm_rate, self.model)
 
     def calibrate(self, x: Tensor, *, context: Tensor = None, weights: Tensor = None, counts: Tensor = None) -> Self:
         """Set the thresholds of `is_outlier` from rows that the flow was not trained on. `fit` does this itself."""
         dataset = self.check_dataset(Dataset(x, context=context, weights=weights, counts=counts).read(_FIELDS))
-        self.calibration = Calibration.of(self.log_prob(dataset.x, dataset.context), dataset)
+        self.calibration = Calibration.of(self.log_prob(dataset.x, dataset.context), dataset, self.ready())
         return self
 
     def prepare(self, x: Array, context: Array | None = None, *, place: ParameterPlacement | None = None) -> Self:
@@ -217,7 +221,7 @@ class SplineFlow(Flow, Saveable):
                 checkpoint=checkpoint,
             )
             if held_out is not None:
-                self.calibration = Calibration.of(self.log_prob(held_out.x, held_out.context), held_out)
+                self.calibrate(held_out.x, context=held_out.context, weights=held_out.weights, counts=held_out.counts)
             return self
 
     def prepare_checked(self, dataset: Dataset, place: ParameterPlacement) -> Self:
@@ -230,7 +234,8 @@ class SplineFlow(Flow, Saveable):
         distinct_rows = rows.replace(context=None, offset=None).distinct()
         model = self._use_layout(TableLayout.describe(distinct_rows.x, kinds, self.names))
         place.build(self)
-        model.prepare(rows.x, rows.context)
+        model.prepare(rows.x, rows.context, distinct_rows.x)
+        self._is_from_version_1 = False
         self.calibration = None
         return self
 
@@ -294,6 +299,11 @@ class SplineFlow(Flow, Saveable):
         }
 
     @classmethod
+    def upgrade_record(cls, record: Record, version: int) -> Record:
+        layout = [upgrade_column(column) for column in record["layout"]]
+        return {**record, "layout": layout, "relations": [], "is_from_version_1": True}
+
+    @classmethod
     def from_record(cls, record: Record, architecture: object = None) -> Self:
         flow = cls(**record["options"])
         flow._load_fitted_record(record)
@@ -301,15 +311,20 @@ class SplineFlow(Flow, Saveable):
         return flow.build(dtype=record["dtype"]).load_state(record["state"])
 
     def _fitted_record(self, model: TableModel) -> Record:
+        columns = coarsen_columns(model) if self._is_from_version_1 else model.layout.columns
+        calibration = coarsen_calibration(self.calibration) if self._is_from_version_1 else self.calibration
         return {
-            "layout": [attrs.asdict(column) for column in model.layout.columns],
-            "calibration": self.calibration and self.calibration.to_record(),
+            "layout": [attrs.asdict(column) for column in columns],
+            "relations": [attrs.asdict(relation) for relation in model.layout.relations],
+            "calibration": calibration and attrs.asdict(calibration),
         }
 
     def _load_fitted_record(self, record: Record) -> None:
         if len(record["layout"]) != self.features:
             raise InputError(f"The flow has {self.features} columns, but the saved one {len(record['layout'])}.")
-        self._use_layout(TableLayout([ColumnSpec(**column) for column in record["layout"]]))
+        columns = [ColumnSpec(**column) for column in record["layout"]]
+        self._use_layout(TableLayout(columns, [LinearRelation(**relation) for relation in record["relations"]]))
+        self._is_from_version_1 = record.get("is_from_version_1", False)
         self.calibration = record["calibration"] and Calibration(**record["calibration"])
 
     def _use_bins(self, bins: int) -> None:

@@ -21,8 +21,8 @@ from karush.core.dispatch import get_backend
 from karush.core.flow import Flow
 from karush.core.module import Module
 from karush.plugins.flows.bijectors.standardise import Standardise
-from karush.plugins.flows.tabular.columns import TableLayout
 from karush.plugins.flows.tabular.discrete import DiscreteModel
+from karush.plugins.flows.tabular.layout import TableLayout
 from karush.toolkit.data import CACHE_BLOCK_ROWS, is_on_host, map_in_blocks
 
 _LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
@@ -59,13 +59,17 @@ class TableModel(Module):
         self.body = body
         self.discrete = discrete
 
-    def prepare(self, x: Array, context: Array | None) -> None:
-        """Take the levels' shares and the columns' scales from the training rows."""
+    def prepare(self, x: Array, context: Array | None, distinct: Array) -> None:
+        """Take the levels' shares from the training rows, and the columns' scales from the `distinct` ones."""
         if self.discrete:
             (counts,) = map_in_blocks(lambda rows: [self.layout.one_hot(rows.T).sum(0, keepdims=True)], x)
             self.discrete.prepare(counts.sum(0))
         if self.standardise and self.body:
-            self.standardise.prepare(np.where(self.layout.at_spike(x.T), np.nan, self.layout.numeric_part(x.T)).T)
+            residuals = self.layout.to_residuals(self.layout.numeric_part(distinct.T))
+            if self.layout.relations:
+                # A residual may have no spread but that of its noise.
+                residuals += np.where(self.layout.related, self.layout.steps, 0) * (self.noise(distinct) - 0.5)
+            self.standardise.prepare(np.where(self.layout.at_spike(distinct.T), np.nan, residuals).T)
             rows = slice(None, None, len(x) // _MAX_ROWS_TO_PREPARE_LAYERS + 1)
             conditions = self._conditions(x[rows].T, None if context is None else context[rows])
             self.body.prepare(self._standardise(x[rows].T, None)[0].T, conditions)
@@ -119,6 +123,17 @@ class TableModel(Module):
         scores = [self.encode(x, context, point, dtype).log_prob for point in ops.unstack(points)]
         return ops.logsumexp(ops.stack(scores), 0) - math.log(_POINTS_PER_CELL)
 
+    def log_units(self, x: Array) -> Array:
+        """For each row, the log of the spreads of those inflated columns that are not at their point mass, (n,).
+
+        A point mass has a probability and any other value a density, so which is larger depends on the column's unit.
+        With this added to `log_prob`, it does not.
+        """
+        if not (self.standardise and self.layout.inflated.any()):
+            return np.zeros(len(x))
+        half_ranges = np.diff(self.standardise.restore(np.array([[-1.0, 1.0]])))[:, 0] / 2
+        return np.asarray(np.log(half_ranges) @ (self.layout.inflated & ~self.layout.at_spike(x.T)))
+
     def transform(self, x: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         """The bijection: it keeps the discrete columns, and takes integers and point masses as it takes any number."""
         if not (self.standardise and self.body):
@@ -126,12 +141,14 @@ class TableModel(Module):
         columns = ops.matrix_transpose(x)
         conditions = self._conditions(columns, context, flag_spikes=False)
         numeric = self.layout.numeric_part(columns)
-        layers = [self.standardise, self.body]
-        total = 0.0
-        for layer in reversed(layers) if inverse else layers:
-            numeric, log_det = layer.map_columns(numeric, conditions, inverse)
-            total = log_det + total
-        return ops.matrix_transpose(self.layout.join(numeric, columns)), total
+        if inverse:
+            standard, log_det = self.body.map_columns(numeric, conditions, inverse)
+            residuals, log_slope = self.standardise.map_columns(standard, None, inverse)
+            numeric = self.layout.from_residuals(residuals)
+        else:
+            standard, log_slope = self.standardise.map_columns(self.layout.to_residuals(numeric), None, inverse)
+            numeric, log_det = self.body.map_columns(standard, conditions, inverse)
+        return ops.matrix_transpose(self.layout.join(numeric, columns)), log_det + log_slope
 
     def sample(self, context: Array, random: np.random.Generator) -> Array:
         """A row in float64 for each row of `context`, which may have no columns. The layers run in its dtype."""
@@ -155,9 +172,9 @@ class TableModel(Module):
         z = ops.astype(z, ops.dtype(context))
         conditions = np.hstack([one_hot, context])
         standard, _ = self.body.map_columns(z, ops.asarray(conditions, z) if conditions.shape[1] else None, True)
-        numeric = self.standardise.restore(ops.astype(standard, "float64"))
+        residuals = self.standardise.restore(ops.astype(standard, "float64"))
         # Flattening lays the values out by rows, before they leave the device.
-        flat = ops.to_numpy(ops.reshape(ops.matrix_transpose(numeric), (-1,)))
+        flat = ops.to_numpy(ops.reshape(ops.matrix_transpose(residuals), (-1,)))
         return self.layout.valid_rows(np.require(flat, requirements="W").reshape(shape[::-1]), one_hot)
 
     def _device_variable(self) -> Tensor:
@@ -199,7 +216,7 @@ class TableModel(Module):
     def _standardise(self, columns: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The flow's input, (numeric columns, n), and the log-determinant of the map to it."""
         assert self.standardise
-        numeric = self.layout.numeric_part(columns)
+        numeric = self.layout.to_residuals(self.layout.numeric_part(columns))
         if noise is not None:
             numeric = numeric + ops.asarray(self.layout.steps, numeric) * (noise - 0.5)
         standard, log_slopes = self.standardise.standardise(numeric)

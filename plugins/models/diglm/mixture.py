@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Self
 
+import attrs
 import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.core.storage import Record, Saveable
-from karush.plugins.flows.tabular import Calibration, check_sample_size, outliers
+from karush.plugins.flows.tabular import Calibration, check_sample_size, coarsen_calibration, outliers
 from karush.plugins.models.diglm.model import DIGLM
 from karush.toolkit.data import Dataset, as_matrix
 
@@ -39,6 +40,7 @@ class DIGLMMixture(Saveable):
         self.weights = weights[weights > 0] / weights.sum()
         self.models = [model for weight, model in members if weight > 0]
         self.calibration: Calibration | None = None
+        self._is_from_version_1 = False
 
     def log_prob(self, x: Tensor) -> Tensor:
         """log p(x), (n,)."""
@@ -66,23 +68,29 @@ class DIGLMMixture(Saveable):
     def calibrate(self, x: Tensor, *, weights: Tensor = None, counts: Tensor = None) -> Self:
         """Set the thresholds of `is_outlier` from rows that no member was trained on."""
         dataset = self.models[0].flow.check_dataset(Dataset(x, weights=weights, counts=counts))
-        self.calibration = Calibration.of(self.log_prob(dataset.x), dataset)
+        self.calibration = Calibration.of(self.log_prob(dataset.x), dataset, self.models[0].flow.ready())
         return self
 
     def is_outlier(self, x: Tensor, false_alarm_rate: float = 0.05) -> Array:
         """Which rows to abstain on. Of rows like those given to `calibrate`, this share is flagged."""
         flow = self.models[0].flow
         x = as_matrix(x, flow.features, flow.names, finite=False)
-        return outliers(self.calibration, self.log_prob, x, false_alarm_rate)
+        return outliers(self.calibration, self.log_prob, x, false_alarm_rate, flow.model)
 
     def to_record(self) -> Record:
         members = list(zip(self.weights.tolist(), self.models, strict=True))
-        return {"members": members, "calibration": self.calibration and self.calibration.to_record()}
+        calibration = coarsen_calibration(self.calibration) if self._is_from_version_1 else self.calibration
+        return {"members": members, "calibration": calibration and attrs.asdict(calibration)}
+
+    @classmethod
+    def upgrade_record(cls, record: Record, version: int) -> Record:
+        return {**record, "is_from_version_1": True}
 
     @classmethod
     def from_record(cls, record: Record, architecture: object = None) -> Self:
         mixture = cls(record["members"])
         mixture.calibration = record["calibration"] and Calibration(**record["calibration"])
+        mixture._is_from_version_1 = record.get("is_from_version_1", False)
         return mixture
 
     def _weighted_log_probs(self, x: Tensor) -> Tensor:
