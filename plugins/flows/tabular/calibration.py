@@ -14,8 +14,8 @@ import numpy as np
 
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
-from karush.toolkit.data import Dataset, map_in_blocks, to_float64
 from karush.plugins.flows.tabular.table_model import TableModel
+from karush.toolkit.data import Dataset, map_in_blocks, to_float64
 
 _MAX_THRESHOLDS_FROM_COUNTS = 100_000
 _TIE_TOLERANCE = 1e-6
@@ -57,7 +57,13 @@ class Calibration:
         return np.asarray((1 + weight_below) / (1 + len(self.scores)))
 
 
-def outliers(calibration: Calibration | None, log_prob: Callable[[Array], Array], x: Tensor, rate: float, model: TableModel | None = None) -> Array:
+def outliers(
+    calibration: Calibration | None,
+    log_prob: Callable[[Array], Array],
+    x: Tensor,
+    rate: float,
+    model: TableModel | None = None,
+) -> Array:
     """Which rows of `x` have a p-value of at most `rate`, or a cell that is not finite."""
     if calibration is None:
         raise InputError("is_outlier needs held-out rows. Fit with some as validation=, or pass some to calibrate.")

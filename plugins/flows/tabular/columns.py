@@ -30,8 +30,6 @@ _GRID_TOLERANCE = 0.01
 """How far a gap may be from a whole number of steps, in steps."""
 _MIN_RELATIVE_STEP = 1e-4
 """A flow cannot see a grid that is finer than this share of the column's range."""
-_LIMIT_RATIO = 2**0.25
-"""A limit that stands in for a rare extreme is up to this many times as far from the median."""
 
 
 @attrs.frozen
@@ -79,7 +77,7 @@ class ColumnSpec:
                 raise InputError(f"An integer column holds whole numbers, but {label} holds {fractions[0]}.")
             low, high = _limits(levels, counts, whole=True)
             return cls(kind, whole=True, low=low, high=high, step=max(_step(levels, counts), 1.0))
-        low, high = _natural_limits(levels[0], levels[-1])
+        low, high = natural_limits(levels[0], levels[-1])
         return cls(kind, low=low, high=high, step=_step(levels, counts))
 
     @classmethod
@@ -90,7 +88,7 @@ class ColumnSpec:
         step = _step(levels, counts) or _median_gap(levels)
         if len(common) > 1:
             return cls("rounded", common.tolist(), step=step)
-        low, high = _natural_limits(levels[0], levels[-1])
+        low, high = natural_limits(levels[0], levels[-1])
         return cls("continuous", low=low, high=high, step=step)
 
     @classmethod
@@ -125,13 +123,6 @@ class ColumnSpec:
             draws = np.where(hits_spike, rounded + np.sign(draws - rounded), rounded)
         # Adding zero turns -0.0 into 0.0.
         return np.asarray(np.clip(draws, self.low, self.high) + 0.0)
-
-    def with_coarse_limits(self, median: float, scale: float) -> Self:
-        """A copy whose limits give away no extreme value."""
-        if self.kind != "integer" and self.kind not in INFLATED:
-            return self
-        low, high = _coarse_limits(self.low, self.high, median, scale, self.whole)
-        return attrs.evolve(self, low=low, high=high)
 
 
 def declared_kinds(
@@ -218,29 +209,31 @@ def _median_gap(levels: Array) -> float:
 
 
 def _limits(levels: Array, counts: Array, whole: bool) -> tuple[float, float]:
-    """The range of the values, with each end moved outward unless enough rows hold it."""
+    """The range of the values, with each end moved inward unless enough rows hold it."""
     ordered = np.repeat(levels, counts)
-    lower, median, upper = (smooth_quantile(ordered, share) for share in (0.16, 0.5, 0.84))
-    low, high = _coarse_limits(levels[0], levels[-1], median, (upper - lower) / 2, whole)
-    return (
-        float(levels[0]) if counts[0] >= MIN_ROWS_PER_VALUE else low,
-        float(levels[-1]) if counts[-1] >= MIN_ROWS_PER_VALUE else high,
-    )
+    low = -_upper_limit(-ordered[::-1])
+    high = _upper_limit(ordered)
+    if whole:
+        return float(np.round(low)), float(np.round(high))
+    return low, high
 
 
-def _coarse_limits(least: float, greatest: float, median: float, scale: float, whole: bool) -> tuple[float, float]:
-    """The next rungs outward on a geometric ladder of distances from the median, within the natural limits."""
-    low, high = _natural_limits(least, greatest)
-    if scale <= 0:
-        return low, high
-    distances = np.maximum([median - least, greatest - median], scale) / scale
-    below, above = scale * _LIMIT_RATIO ** (np.floor(np.log(distances) / np.log(_LIMIT_RATIO)) + 1)
-    low = max(low, median - below)
-    high = min(high, median + above)
-    return (float(np.floor(low)), float(np.ceil(high))) if whole else (float(low), float(high))
+def _upper_limit(ordered: Array) -> float:
+    """From a mean of rows below the last few, at least half the way to the greatest, in a power of two of the scale.
+
+    So it tells that value's distance only within a factor of two.
+    """
+    last_few = ordered[-MIN_ROWS_PER_VALUE:]
+    if last_few[0] == last_few[-1]:
+        return float(last_few[-1])
+    inner = smooth_quantile(ordered, max(1 - 1.5 * MIN_ROWS_PER_VALUE / len(ordered), 0.5))
+    if inner >= ordered[-1]:
+        return inner
+    scale = abs(smooth_quantile(ordered, 0.75) - smooth_quantile(ordered, 0.25)) or 1.0
+    return float(inner + scale * np.exp2(np.floor(np.log2((ordered[-1] - inner) / scale))))
 
 
-def _natural_limits(least: float, greatest: float) -> tuple[float, float]:
+def natural_limits(least: float, greatest: float) -> tuple[float, float]:
     """A column of one sign keeps it, and one of shares stays below 1."""
     if least >= 0:
         return 0.0, 1.0 if greatest <= 1 else np.inf
