@@ -21,7 +21,6 @@ from karush.toolkit.data.checks import column_label as column_label  # ALIAS
 from karush.toolkit.data.foreign import column_names, is_stream, select_columns
 from karush.toolkit.data.host import to_array
 from karush.toolkit.data.lazy import Values, first_true, full_column, is_lazy, map_lazily
-from karush.toolkit.jit.heap import keep_the_heap
 
 CACHE_BLOCK_ROWS = 4000
 """A small network's activations on this many rows stay in the processor's cache."""
@@ -169,7 +168,6 @@ def map_in_blocks(
     first = columns[0]
     if not is_on_host(first) or first.shape[0] <= rows:
         return list(function(*(np.asarray(column) if is_lazy(column) else column for column in columns)))
-    keep_the_heap()
     starts = range(0, first.shape[0], rows)
     blocks = zip(*(_split_rows(column, starts) for column in columns), strict=True)
     results = [function(*block) for block in blocks]
