@@ -47,6 +47,13 @@ nav:
       - scale/devices.md
   - Extending:
       - plugins/writing.md
+      - plugins/rates.md
+      - plugins/nodes.md
+      - plugins/models.md
+      - plugins/links.md
+      - plugins/backends.md
+      - plugins/toolkit.md
+      - plugins/dataset.md
       - plugins/composing.md
       - architecture.md
   - Reference:

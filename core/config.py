@@ -1,6 +1,7 @@
 """Settings from `karush.toml`, or from `[tool.karush]` in `pyproject.toml`, in the working directory."""
 
 import tomllib
+from functools import lru_cache
 from pathlib import Path
 
 import attrs
@@ -26,9 +27,15 @@ def read_config() -> tuple[Config, Path]:
     if not path.is_file():
         return Config(), path
     try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        settings = tables if has_own_file else tables.get("tool", {}).get("karush", {})
-        check_options(Config, settings)
-        return Config(**settings), path
+        return _parse(path.read_text(encoding="utf-8-sig"), has_own_file), path
     except (ValueError, TypeError) as error:
         raise InputError(f"Cannot use {path.resolve()}: {error}") from error
+
+
+@lru_cache(maxsize=1)
+def _parse(text: str, is_own_file: bool) -> Config:
+    """Cached, because a call with NumPy inputs looks for the backend each time."""
+    tables = tomllib.loads(text)
+    settings = tables if is_own_file else tables.get("tool", {}).get("karush", {})
+    check_options(Config, settings)
+    return Config(**settings)

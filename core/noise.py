@@ -23,7 +23,8 @@ def split_mix(states: Tensor) -> Tensor:
 
 def uniform(ops: Ops, shape: Sequence[int], seed: Tensor, like: Tensor) -> Tensor:
     """Draws from (0, 1), in the dtype and on the device of `like`."""
-    seed = ops.asarray(seed, like, "int64")
+    # As a vector, because NumPy warns when the product of two scalars wraps around.
+    seed = ops.reshape(ops.asarray(seed, like, "int64"), (1,))
     states = _mix(seed) + ops.arange(math.prod(shape), seed) * _INCREMENT
     fraction_bits = _FRACTION_BITS[ops.dtype(like)]
     leading_bits = _shift_right(_mix(states), 64 - fraction_bits)

@@ -8,8 +8,7 @@ from scipy import special
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
-from karush.core.link import MIN_MEAN
-from karush.core.link import Link as Link  # ALIAS
+from karush.core.link import MIN_MEAN, Link
 
 _MAX_EXPONENT = 300.0
 """The square of exp(300) is still finite in float64."""

@@ -113,6 +113,3 @@ def _exact_values(column: Any, rounded: Array) -> Array:
     cells = [python_value(cell) for cell in (column.to_pylist() if hasattr(column, "to_pylist") else column)]
     is_exact = all(cell is None or cell == float(cell) for cell in cells)
     return rounded if is_exact else np.array(cells, object)
-
-
-opened, host_array, plain = as_values, to_array, python_value  # ALIAS

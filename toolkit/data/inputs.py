@@ -15,9 +15,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import backend_of
 from karush.core.errors import InputError
 from karush.core.glm import GLM
-from karush.toolkit.data.checks import Names as Names  # ALIAS
-from karush.toolkit.data.checks import check_finite_values, check_weights
-from karush.toolkit.data.checks import column_label as column_label  # ALIAS
+from karush.toolkit.data.checks import Names, check_finite_values
 from karush.toolkit.data.foreign import column_names, is_stream, select_columns
 from karush.toolkit.data.host import to_array
 from karush.toolkit.data.lazy import Values, first_true, full_column, is_lazy, map_lazily
@@ -198,17 +196,3 @@ def _split_rows(column: Tensor, starts: range) -> Iterable[Tensor]:
     if ops.is_tensor(column):
         return list(ops.split(column, np.diff([*starts, starts.stop]).tolist()))
     return (None if column is None else column[start : start + starts.step] for start in starts)
-
-
-def row_weights(weights: Any, rows: int) -> Values:  # ALIAS
-    if weights is None:
-        return np.ones(rows)
-    values = check_weights(weights, rows)
-    if not values.any():
-        raise InputError("At least one row needs a weight above 0.")
-    return values
-
-
-on_host, numbers, table, per_row, row_offset = is_on_host, as_numbers, as_matrix, as_row_values, check_offset  # ALIAS
-labels, host, in_blocks, BLOCK_ROWS = check_labels, to_float64, map_in_blocks, CACHE_BLOCK_ROWS  # ALIAS
-names_of, with_columns = column_names, select_columns  # ALIAS

@@ -263,15 +263,3 @@ def _part_within(where: Where, start: int, stop: int) -> Where:
         return slice(max(where.start - start, 0), max(where.stop - start, 0))
     first, last = np.searchsorted(where, (start, stop))
     return where[first:last] - start
-
-
-def first_not_finite(values: Values) -> tuple[list[int], Any] | None:  # ALIAS
-    for part in row_blocks(values):
-        if not (finite := np.isfinite(block := values[part])).all():
-            row, *rest = map(int, np.unravel_index(finite.argmin(), block.shape))
-            return [part.start + row, *rest], block[row, *rest]
-    return None
-
-
-lazily, blocks, total, filled = map_lazily, row_blocks, sum_blocks, full_column  # ALIAS
-joined, sample_of = concatenate, sample_positions  # ALIAS

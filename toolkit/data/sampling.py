@@ -91,6 +91,3 @@ class _Survey:
             self._levels[column] = np.append(self._levels[column], new_levels)
             if len(self._levels[column]) > MAX_LEVELS:
                 del self._levels[column]
-
-
-representative = representative_rows  # ALIAS

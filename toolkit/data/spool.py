@@ -169,6 +169,3 @@ def _require_free_disk() -> None:
             f"{folder} has no room for a temporary copy of the rows. Set TMPDIR to a folder on a larger disk, "
             "and make sure that a stream ends after one pass."
         )
-
-
-stored, computed, positions, viewed = spool_pieces, map_once, true_positions, as_lazy  # ALIAS

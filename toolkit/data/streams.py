@@ -14,8 +14,7 @@ from karush.core import ops
 from karush.core.arrays import Array
 from karush.core.dispatch import backend_of
 from karush.core.errors import InputError, check_choice
-from karush.toolkit.data.foreign import is_frame, named_columns
-from karush.toolkit.data.foreign import is_stream as is_stream  # ALIAS
+from karush.toolkit.data.foreign import is_frame, is_stream, named_columns
 from karush.toolkit.data.host import to_array
 from karush.toolkit.data.layout import InputLayout
 from karush.toolkit.data.spool import Spool
@@ -189,6 +188,3 @@ def _dense_values(name: str, value: Any) -> Array:
     if isinstance(first_cell, bytes):
         return np.strings.decode(values.astype(bytes), "utf-8")
     return values
-
-
-spool = read_stream  # ALIAS

@@ -100,8 +100,3 @@ def _deserialise(message: bytes) -> Array:
     dtype, shape, objects = json.loads(header)
     cells = np.frombuffer(data, dtype) if objects is None else np.fromiter(objects, object)
     return cells.reshape(shape)
-
-
-def pooled(**arguments: Any) -> dict[str, Any]:  # ALIAS
-    data = gather_dataset(Dataset(**arguments), list(arguments))
-    return {name: getattr(data, name) for name in arguments}

@@ -11,7 +11,6 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.glm import GLM
 from karush.plugins.flows.tabular import diagnostics
-from karush.plugins.flows.tabular.calibration import outliers
 from karush.plugins.models.diglm import DIGLM
 from karush.report.disclosure import MIN_ROWS, is_small
 from karush.report.page import Assessment
@@ -85,7 +84,8 @@ class DensityAssessment(Assessment):
             f"feature negative log-likelihood{qualifier}": -_mean(np.asarray, weights, log_prob),
         }
         if model.flow.calibration and len(model.flow.calibration.scores) >= 1 / _FALSE_ALARM_RATE:
-            figures["share of outliers"] = _mean(partial(_is_outlier, model), weights, log_prob)
+            is_outlier = partial(model.is_outlier, false_alarm_rate=_FALSE_ALARM_RATE)
+            figures["share of outliers"] = _mean(is_outlier, weights, x)
 
         categories = {column.name for column in encoder.columns if isinstance(column, Category)}
         counted_rows = rows[weights[charted] > 0]
@@ -176,7 +176,3 @@ def _score(family: GLM, eta: Array, y: Array) -> Array:
     classes = family.most_likely(eta)
     scores: Array = abs(family.mean(eta) - y) if classes is None else classes == y
     return np.nan_to_num(scores)
-
-
-def _is_outlier(model: DIGLM, log_prob: Array) -> Array:
-    return outliers(model.flow.calibration, np.ravel, log_prob[:, None], _FALSE_ALARM_RATE)
