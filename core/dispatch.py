@@ -1,6 +1,8 @@
 """Decides which backend a value belongs to, and which one to use when no value says."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
@@ -102,6 +104,16 @@ def _first_installed() -> Backend:
         return _named(names[0])
     advice = " ".join(f"For {name}: {spec.install}" for name, spec in registry.components("backend").items())
     raise PluginError(f"Karush needs a framework, and none is installed. {advice}")
+
+
+@contextmanager
+def backend_in_block(backend: Backend) -> Iterator[None]:
+    """Choose the backend for a block. Unlike `use_backend`, this never touches the choice that other threads see."""
+    token = _block_choice.set(backend)
+    try:
+        yield
+    finally:
+        _block_choice.reset(token)
 
 
 class use_backend:

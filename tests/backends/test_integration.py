@@ -142,8 +142,11 @@ EXPORTERS = {
 @pytest.mark.filterwarnings("ignore")
 def test_torch_refuses_to_export_a_node(make, exporter):
     layer = ks.as_layer(make(), backend="torch")
+    # torch 2.6 does not say that it is exporting, so there an export ends in an error of torch's own.
+    can_tell = exporter == "trace" or hasattr(torch.compiler, "is_exporting")
+    errors = (ks.InputError, RuntimeError) if can_tell else (AssertionError, RuntimeError)
     # In a strict export, torch wraps the error in one of its own.
-    with pytest.raises((ks.InputError, RuntimeError), match="cannot be exported"):
+    with pytest.raises(errors, match="cannot be exported" if can_tell else None):
         EXPORTERS[exporter](layer, torch.tensor(X))
     np.testing.assert_allclose(layer(torch.tensor(X)).sum(1), 1)
 
