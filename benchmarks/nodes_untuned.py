@@ -65,6 +65,40 @@ def regressions(samples, size):
     return [random.normal(size=(samples, 4 * size, size)), *vectors(samples, 4 * size)]
 
 
+def matrices(samples, size):
+    return [random.normal(size=(samples, size, size))]
+
+
+def features(samples, size):
+    """Four times as many points as channels."""
+    return [random.normal(size=(samples, 4 * size, size))]
+
+
+def correspondences(samples, size):
+    points = random.uniform(-1, 1, (samples, size, 3))
+    seen = points + np.array([0, 0, 5])
+    return [seen[..., :2] / seen[..., 2:] + random.normal(size=(samples, size, 2)) / 1000, points]
+
+
+class CubeRoot(nodes.Root):
+    def residual(self, x, u):
+        return u**3 - x
+
+    def start(self, x):
+        return ops.ones_like(x)
+
+
+class Equilibrium(nodes.FixedPoint):
+    def __init__(self, size):
+        self.weight = 0.9 * random.normal(size=(size, size)) / size**0.5
+
+    def step(self, x, u):
+        return ops.tanh(ops.matmul(self.weight, u) + x)
+
+    def start(self, x):
+        return ops.zeros_like(x)
+
+
 def in_ball(size, **settings):
     x, u = cp.Parameter(size), cp.Variable(size)
     problem = cp.Problem(cp.Minimize(cp.sum_squares(u - x)), [cp.norm(u) <= 1, u >= 0])
@@ -94,12 +128,18 @@ CASES = {
     "RobustPool, huber": (lambda _: nodes.RobustPool(), vectors, (1000, 1000)),
     "RobustPool, pseudo_huber": (lambda _: nodes.RobustPool("pseudo_huber"), vectors, (1000, 1000)),
     "RobustPool, welsch": (lambda _: nodes.RobustPool("welsch"), vectors, (1000, 1000)),
+    "RobustVectorPool, huber": (lambda _: nodes.RobustVectorPool(), features, (16, 128)),
+    "RobustVectorPool, welsch": (lambda n: nodes.RobustVectorPool("welsch", n**0.5), features, (16, 128)),
+    "Eigenvectors, the top one": (lambda _: nodes.Eigenvectors(1), matrices, (32, 128)),
+    "PnP": (lambda _: nodes.PnP(), correspondences, (32, 100)),
     "LeastSquares": (lambda _: nodes.LeastSquares(), regressions, (100, 50)),
     "OptimalTransport": (lambda _: nodes.OptimalTransport(), lambda b, n: [random.random((b, n, n))], (4, 500)),
     "QP": (lambda _: nodes.QP(), qps, (4, 400)),
     "QP, linear": (lambda _: partial(nodes.QP(), None), lps, (100, 30)),
     "Convex": (in_ball, vectors, (100, 50)),
     "DeclarativeNode": (lambda _: MinKL(), positive, (100, 50)),
+    "Root": (lambda _: CubeRoot(), positive, (100, 50)),
+    "FixedPoint": (Equilibrium, vectors, (16, 1000)),
 }
 """How to make each node and its inputs, and the batch and size that count as large."""
 
