@@ -39,6 +39,7 @@ class NodeBatch:
         shape: The caller's batch axes.
         samples: Their product, or None in a trace that does not know it.
         dtype: The dtype of the results.
+        from_numpy: Whether no input was a tensor, so that the results are NumPy arrays and need no derivative.
         like: A tensor on the device of the results.
         low_precision: The names of the inputs that came in floats shorter than float64.
         integral: The names of the inputs that came as integers or booleans.
@@ -58,7 +59,7 @@ class NodeBatch:
         self.dtype = signature.dtype
         self.low_precision = signature.low_precision
         self.integral = signature.integral
-        self._from_numpy = signature.first_tensor is None
+        self.from_numpy = signature.first_tensor is None
         if signature.first_tensor is None:
             self.like = backend.tensor(0.0, self.dtype)
         else:
@@ -86,7 +87,7 @@ class NodeBatch:
         result = ops.astype(rows, dtype or self.dtype)
         if len(self.shape) != 1:
             result = ops.reshape(result, (*self.shape, *rows.shape[1:]))
-        return ops.to_numpy(result) if self._from_numpy else result
+        return ops.to_numpy(result) if self.from_numpy else result
 
     def _flatten(self, value: Tensor, kind: "_InputKind", batch_axes: _Lengths) -> Tensor:
         keeps_dtype = kind.is_tensor and kind.dtype in _FLOAT_BITS

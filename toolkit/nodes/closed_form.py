@@ -173,7 +173,9 @@ class _Call:
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             u, *saved = found
             inputs = self._for_each_sample(inputs, u)
-            return self._results(inputs, self._batch.backend.with_pullback(u, inputs, pullback, saved, on_host), saved)
+            if not self._batch.from_numpy:
+                u = self._batch.backend.with_pullback(u, inputs, pullback, saved, on_host)
+            return self._results(inputs, u, saved)
 
         return Plan(self._batch.inputs, self._forward, [(shape, self._dtype) for shape in self._shapes], attach)
 

@@ -62,7 +62,10 @@ class Plan:
 
 
 class _Outcome(NamedTuple):
-    """The results of a plan. The value and the multipliers are in the caller's shapes, and the others are flat."""
+    """The results of a plan. The value and the multipliers are in the caller's shapes.
+
+    The code and the residual are flat, and are None if nobody asked for them.
+    """
 
     value: Tensor | tuple[Tensor, ...]
     multipliers: Callable[[], Tensor]
@@ -140,10 +143,10 @@ class HostNode(Node):
         return result
 
     def _value(self, batch: NodeBatch, **settings: Any) -> Any:
-        return self._carry_out(batch, settings).value
+        return self._carry_out(batch, settings, with_status=False).value
 
     def _solution(self, batch: NodeBatch, **settings: Any) -> Solution:
-        outcome = self._carry_out(batch, settings)
+        outcome = self._carry_out(batch, settings, with_status=True)
         return Solution(
             outcome.value,
             ok=batch.restore(is_ok(outcome.code), "bool"),
@@ -152,7 +155,7 @@ class HostNode(Node):
             residual=batch.restore(outcome.residual, "float64"),
         )
 
-    def _carry_out(self, batch: NodeBatch, settings: Mapping[str, Any]) -> _Outcome:
+    def _carry_out(self, batch: NodeBatch, settings: Mapping[str, Any], with_status: bool) -> _Outcome:
         check_choice("on_failure", self.on_failure, _ON_FAILURE)
         if self.unbuilt:
             self.build(batch.like)
@@ -161,7 +164,12 @@ class HostNode(Node):
         masks = self.on_failure == "mask"
         search = partial(self._search_and_report, plan, batch.shape if samples else (), masks)
         outputs = [((samples, *shape), dtype) for shape, dtype in (*_CODE_AND_RESIDUAL, *plan.outputs)]
-        code, residual, *found = batch.backend.host_call(search, plan.inputs, outputs)
+        if with_status or masks or not plan.outputs:
+            code, residual, *found = batch.backend.host_call(search, plan.inputs, outputs)
+        else:
+            # Each array that becomes a tensor costs as much as a small solve, and a failure would have raised.
+            code = residual = None
+            found = batch.backend.host_call(lambda *arrays: search(*arrays)[2:], plan.inputs, outputs[2:])
 
         ok = is_ok(code) if masks and samples != 0 else None
         inputs = plan.inputs if ok is None else [_replace_failed(x, ok) for x in plan.inputs]

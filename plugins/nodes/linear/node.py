@@ -116,6 +116,8 @@ class LP(SolverNode):
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             z, roles = found
+            if batch.from_numpy:
+                return z[:, :size], lambda: z[:, size:]
             data = {name: ops.astype(x, "float64") for name, x in zip(batch.names, inputs, strict=True)}
             data["c"] = self.watch_linear_cost(batch.backend, data["c"])
             factors = [roles, *(ops.stop_gradient(data[name]) for name in equations.dense_names)]
