@@ -1,5 +1,6 @@
 """The order in which a backend is chosen, and what a user is told when that fails."""
 
+import functools
 import importlib.util
 import subprocess
 import sys
@@ -24,11 +25,12 @@ def hide(monkeypatch):
     def hide(*modules):
         find = importlib.util.find_spec
         monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name in modules else find(name))
-        dispatch._named.cache_clear()
-        dispatch._first_installed.cache_clear()
+        # Caches of its own, since clearing the real ones would give later tests a second instance of each backend.
+        for name in ("_named", "_first_installed"):
+            monkeypatch.setattr(dispatch, name, functools.cache(getattr(dispatch, name).__wrapped__))
+        monkeypatch.setattr(dispatch, "_owners", {})
 
-    yield hide
-    dispatch._first_installed.cache_clear()
+    return hide
 
 
 @pytest.mark.parametrize(("one", "other"), [("torch", "tensorflow"), ("tensorflow", "torch")])
