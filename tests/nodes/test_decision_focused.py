@@ -86,3 +86,16 @@ def test_a_failure_of_the_oracle_fails_its_sample_alone(backend):
 def test_a_mistake_is_named(backend, call, message):
     with pytest.raises(ks.InputError, match=message):
         call()
+
+
+def test_the_oracle_runs_on_the_backend_of_its_call(backend):
+    seen = []
+
+    def oracle(costs):
+        seen.append(ks.get_backend().name)
+        return cheapest(costs)
+
+    costs = backend.tensor(TRUE)
+    with ks.use_backend("tensorflow" if backend.name == "torch" else "torch"):
+        backend.compile(nodes.Perturbed(oracle).__call__)(costs)
+    assert set(seen) == {backend.name}

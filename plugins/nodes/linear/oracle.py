@@ -1,16 +1,18 @@
 """The base of the nodes that learn through an oracle: any function from linear costs to a minimiser."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
 from karush.core import ops
 from karush.core.arrays import Array
+from karush.core.dispatch import backend_in_block
 from karush.core.errors import InputError
 from karush.core.node import Solution, Status, is_ok
-from karush.toolkit.nodes import ClosedFormNode
+from karush.toolkit.nodes import ClosedFormNode, NodeBatch, Plan
 
 Oracle: TypeAlias = Callable[[Array], ArrayLike | Solution]
 
@@ -36,6 +38,16 @@ class OracleNode(ClosedFormNode):
         self.batched = batched
         # A set, because each call works on a shallow copy of the node.
         self._passed_checks: set[str] = set()
+
+    def plan(self, batch: NodeBatch) -> Plan:
+        """A node that the oracle calls on NumPy arrays stays on this call's backend, in whatever thread it runs."""
+        plan = super().plan(batch)
+
+        def search(*inputs: Array) -> Sequence[Array]:
+            with backend_in_block(batch.backend):
+                return plan.search(*inputs)
+
+        return attrs.evolve(plan, search=search)
 
     def decide(self, costs: Array) -> Decisions:
         """The oracle's answers to costs of the shape (rows, n). It is not asked about costs that are not finite."""
