@@ -6,8 +6,8 @@ each `NodeBatch`.
 
 from karush.toolkit.nodes.batching import (
     FLOAT32_ROUNDING,
-    Inputs,
     NodeBatch,
+    NodeInputs,
     Shape,
     as_array,
     find_nan,
@@ -26,6 +26,8 @@ from karush.toolkit.nodes.roots import (
     root_equation,
 )
 
+Inputs = NodeInputs  # ALIAS
+
 __all__ = [
     "ADVICE",
     "FLOAT32_ROUNDING",
@@ -35,8 +37,9 @@ __all__ = [
     "Equation",
     "ForwardResult",
     "HostNode",
-    "Inputs",
+    "Inputs",  # ALIAS
     "NodeBatch",
+    "NodeInputs",
     "Plan",
     "Recording",
     "Roots",

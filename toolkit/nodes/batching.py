@@ -17,7 +17,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.errors import InputError
 
-Inputs: TypeAlias = Mapping[str, tuple[Any, int]]
+NodeInputs: TypeAlias = Mapping[str, tuple[Any, int]]
 """Each input by name, with its rank for one sample."""
 Shape: TypeAlias = tuple[int, ...]
 _Lengths: TypeAlias = tuple[int | Tensor, ...]
@@ -45,7 +45,7 @@ class NodeBatch:
         integral: The names of the inputs that came as integers or booleans.
     """
 
-    def __init__(self, backend: Backend, inputs: Inputs) -> None:
+    def __init__(self, backend: Backend, inputs: NodeInputs) -> None:
         values = [as_array(name, value) for name, (value, _) in inputs.items()]
         kinds = [
             (name, rank, ops.dtype(value), tuple(value.shape), not isinstance(value, np.ndarray))

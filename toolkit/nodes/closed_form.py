@@ -19,7 +19,7 @@ from karush.core.errors import InputError, check_options
 from karush.core.node import Status, is_ok
 from karush.toolkit.jit.kernels import as_kernel_array
 from karush.toolkit.nodes import roots
-from karush.toolkit.nodes.batching import Inputs, NodeBatch, Shape, find_nan, replace_samples
+from karush.toolkit.nodes.batching import NodeBatch, NodeInputs, Shape, find_nan, replace_samples
 from karush.toolkit.nodes.host_node import Attached, HostNode, Plan
 from karush.toolkit.nodes.implicit import solve_by_inverse
 from karush.toolkit.nodes.recording import example_inputs, record
@@ -107,7 +107,7 @@ class ClosedFormNode(HostNode):
         """`output(*inputs, u, *saved)` gives the node's value for a batch, in `karush.ops`. By default it is u."""
         return arguments[len(self.input_ranks)]
 
-    def arguments(self, *inputs: Any, **keywords: Any) -> tuple[Inputs, dict[str, Any]]:
+    def arguments(self, *inputs: Any, **keywords: Any) -> tuple[NodeInputs, dict[str, Any]]:
         """The inputs that a call gives, under the names that `forward` has for them."""
         signature = _signature_of(type(self).forward)
         parameters = signature.parameters

@@ -19,7 +19,7 @@ from karush.core.dispatch import get_backend
 from karush.core.errors import InputError, SolveError, check_choice, check_options
 from karush.core.node import Node, Solution, Status, is_ok
 from karush.toolkit.jit.kernels import as_kernel_array
-from karush.toolkit.nodes.batching import Inputs, NodeBatch, Shape
+from karush.toolkit.nodes.batching import NodeBatch, NodeInputs, Shape
 from karush.toolkit.nodes.jacobian import jacobian
 
 Result = TypeVar("Result")
@@ -97,7 +97,7 @@ class HostNode(Node):
     def plan(self, batch: NodeBatch) -> Plan:
         """How to solve this batch, and how to differentiate the answer."""
 
-    def arguments(self, *inputs: Any) -> tuple[Inputs, dict[str, Any]]:
+    def arguments(self, *inputs: Any) -> tuple[NodeInputs, dict[str, Any]]:
         """A call's inputs by name, each with its rank for one sample, and the further keywords for `plan`."""
         if len(inputs) != len(self.input_ranks):
             ranks = tuple(self.input_ranks)

@@ -21,7 +21,7 @@ from karush.plugins.nodes.declarative.recorded import RecordedProblem, kkt_equat
 from karush.plugins.nodes.declarative.statement import Statement
 from karush.plugins.nodes.kkt.smooth import kkt_outputs, solve_smooth, verify_answers
 from karush.plugins.nodes.kkt.solver_node import SolverNode
-from karush.toolkit.nodes import Attached, Inputs, NodeBatch, Plan, find_nan, replace_samples, replay
+from karush.toolkit.nodes import Attached, NodeBatch, NodeInputs, Plan, find_nan, replace_samples, replay
 
 
 class DeclarativeNode(SolverNode):
@@ -78,7 +78,7 @@ class DeclarativeNode(SolverNode):
             if value != getattr(DeclarativeNode, name):
                 setattr(self, name, value)
 
-    def arguments(self, *inputs: Any, start: Unknowns | None = None) -> tuple[Inputs, dict[str, Any]]:
+    def arguments(self, *inputs: Any, start: Unknowns | None = None) -> tuple[NodeInputs, dict[str, Any]]:
         """A call may give a warm `start` with the structure of the value, such as the answer for similar inputs."""
         named, _ = super().arguments(*inputs)
         return named, {"warm_start": start}

@@ -23,8 +23,8 @@ from karush.toolkit.nodes import (
     MAX_DENSE_UNKNOWNS,
     Attached,
     HostNode,
-    Inputs,
     NodeBatch,
+    NodeInputs,
     Plan,
     Recording,
     Roots,
@@ -101,7 +101,7 @@ class Root(HostNode):
     def start(self, *inputs: Any, **_: Any) -> Unknowns:
         """`start(*inputs)` gives the first guess. u has its structure: an array, or a tuple of arrays."""
 
-    def arguments(self, *inputs: Any, start: Unknowns | None = None) -> tuple[Inputs, dict[str, Any]]:
+    def arguments(self, *inputs: Any, start: Unknowns | None = None) -> tuple[NodeInputs, dict[str, Any]]:
         """A call may give a warm `start` with the structure of the value, such as the answer for similar inputs."""
         named, _ = super().arguments(*inputs)
         return named, {"warm_start": start}

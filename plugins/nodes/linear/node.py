@@ -24,8 +24,8 @@ from karush.toolkit.nodes import (
     FLOAT32_ROUNDING,
     Attached,
     Equation,
-    Inputs,
     NodeBatch,
+    NodeInputs,
     Plan,
     Shape,
     as_array,
@@ -83,7 +83,7 @@ class LP(SolverNode):
         b: Tensor = None,
         lower: Tensor = None,
         upper: Tensor = None,
-    ) -> tuple[Inputs, dict[str, Any]]:
+    ) -> tuple[NodeInputs, dict[str, Any]]:
         inputs = {"c": (c, 1)}
         sparse_matrices = {}
         for (matrix_name, right_name), matrix, right in zip(PAIRS, (A, G), (b, h), strict=True):

@@ -15,7 +15,7 @@ from karush.core.node_solver import NodeSolver
 from karush.plugins.nodes.gallery.robust.least_squares import RobustLeastSquares
 from karush.plugins.nodes.gallery.robust.p3p import best_pose
 from karush.plugins.nodes.gallery.robust.penalties import penalty_named
-from karush.toolkit.nodes import Inputs, NodeBatch, Plan, as_array
+from karush.toolkit.nodes import NodeBatch, NodeInputs, Plan, as_array
 
 _FEWEST_POINTS = 4
 """Three leave up to four poses."""
@@ -72,7 +72,7 @@ class PnP(RobustLeastSquares):
 
     def arguments(  # type: ignore[override]
         self, pixels: Tensor, points: Tensor, weights: Tensor = None, camera: Tensor = None, *, start: Tensor = None
-    ) -> tuple[Inputs, dict[str, Any]]:
+    ) -> tuple[NodeInputs, dict[str, Any]]:
         # The defaults are integers, so that they have no say in the dtype of the answer.
         if weights is None:
             weights = np.ones(tuple(as_array("points", points).shape)[-2:-1] or 1, int)
