@@ -1,4 +1,4 @@
-"""How often certificates are false, and how many rows they need. It runs on NumPy alone.
+"""How often certificates are false, and how many rows they need. It runs on NumPy alone, in about four minutes.
 
     python benchmarks/certificates.py [enumeration] [boundary] [power] [evidence]
 

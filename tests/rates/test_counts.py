@@ -55,6 +55,17 @@ def references(label):
         lambda **o: rates.f_score(2, label=label, **o): lambda y, d, old, w: metrics.fbeta_score(
             y == label, d == label, beta=2, sample_weight=w
         ),
+        rates.balanced_accuracy: lambda y, d, old, w: metrics.balanced_accuracy_score(y, d, sample_weight=w),
+        lambda **o: rates.f1(label=label, **o): lambda y, d, old, w: metrics.f1_score(
+            y == label, d == label, sample_weight=w
+        ),
+        lambda **o: rates.npv(label=label, **o): lambda y, d, old, w: metrics.precision_score(
+            y != label, d != label, sample_weight=w
+        ),
+        lambda **o: rates.specificity(label=label, **o): lambda y, d, old, w: recall_of(
+            y == label, d == label, w, False
+        ),
+        lambda **o: rates.selection_rate(label=label, **o): lambda y, d, old, w: np.average(d == label, weights=w),
         lambda **o: rates.churn("old", **o): lambda y, d, old, w: np.average(d != old, weights=w),
         lambda **o: rates.wins("old", **o): lambda y, d, old, w: np.average((d == y) & (old != y), weights=w),
         lambda **o: rates.losses("old", **o): lambda y, d, old, w: np.average((d != y) & (old == y), weights=w),
@@ -63,12 +74,12 @@ def references(label):
 
 @pytest.mark.parametrize("classes", [2, 3])
 @settings(max_examples=10)
-@given(seed=st.integers(0, 10**6), which=st.permutations(range(12)), label=st.integers(0, 1))
+@given(seed=st.integers(0, 10**6), which=st.permutations(range(17)), label=st.integers(0, 1))
 def test_every_rate_agrees_with_a_count(backend, classes, seed, which, label):
     scores, y, decided, groups, weights = sample(seed, classes)
     keep = (groups["a"] == "p") & (groups["b"] != 1)
     pairs = list(references(label).items())
-    factors = np.random.default_rng(seed).uniform(1, 2, 12)
+    factors = np.random.default_rng(seed).uniform(1, 2, 17)
     total = sum(factors[i] * pairs[i][0](where={"a": "p", "b": [0, 2]}) for i in which)
     wanted = sum(factors[i] * pairs[i][1](y[keep], decided[keep], groups["old"][keep], weights[keep]) for i in which)
     assert counted(total, scores, y, groups=groups, weights=weights) == pytest.approx(wanted, abs=1e-12)

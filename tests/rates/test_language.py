@@ -58,6 +58,7 @@ def test_text_parses_back(left, right):
         "demographic_parity(by='sex', ratio=0.8)",
         "positive_rate(where={'sex': 'F'}) / positive_rate() >= 0.8",
         "1 - roc_auc()",
+        "cost(where=['age >= 62', {'sex': 'F'}], weight='balance', fp=2, fn='margin')",
         "maximum(fpr(), fnr())",
     ],
 )
@@ -126,6 +127,7 @@ def test_a_problem_takes_text_and_lists_its_columns():
         ({}, "exactly one"),
         ({"minimize": "error()", "maximize": "recall()"}, "exactly one"),
         ({"minimize": "recall() >= 0.5"}, "objective must be"),
+        ({"minimize": "error()", "subject_to": ["fpr() / (recall() - 0.5) <= 1"]}, "could be negative"),
         ({"minimize": rates.error}, "brackets"),
         ({"minimize": "maximum(error(), cross_entropy())"}, "only be added"),
         ({"minimize": "error()", "subject_to": [rates.recall()]}, "compares a rate"),

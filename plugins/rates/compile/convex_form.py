@@ -18,6 +18,8 @@ Affine: TypeAlias = dict[Expression | None, float]
 SumOfMaxima: TypeAlias = list[list[Affine]]
 """The sum, over the outer list, of the largest function in each inner one."""
 
+_MAX_MAGNITUDE = 1e100
+"""Coefficients are multiplied by amounts and divided by each other, which must not overflow."""
 _ABOVE_ZERO = 1e-6
 """0 / 0 counts as 0, so a quotient must clear a positive floor by this much once its divisor is multiplied out."""
 
@@ -72,4 +74,6 @@ def _add(functions: list[Affine]) -> Affine:
     for function in functions:
         for term, coefficient in function.items():
             total[term] = total.get(term, 0.0) + coefficient
+            if coefficient and not 1 / _MAX_MAGNITUDE <= abs(coefficient) <= _MAX_MAGNITUDE:
+                raise InputError(f"A factor or a bound of {coefficient:.3g} is too large or too small to work with.")
     return total

@@ -288,9 +288,10 @@ def as_number(term: Expression) -> float | None:
 
 def compare(left: Expression, sense: str, right: Operand) -> Comparison:
     """The comparison, turned round if that puts a number on the right."""
-    if as_number(left) is None:
-        return Comparison(left, sense, as_expression(right))
-    return Comparison(as_expression(right), "<=" if sense == ">=" else ">=", left)
+    other = as_expression(right)
+    if as_number(left) is None or as_number(other) is not None:
+        return Comparison(left, sense, other)
+    return Comparison(other, "<=" if sense == ">=" else ">=", left)
 
 
 def terms_of(*trees: Expression) -> list[Expression]:
