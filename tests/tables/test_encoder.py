@@ -244,3 +244,13 @@ def test_the_size_of_the_parts_does_not_change_the_encoder(monkeypatch):
     pay, town = whole.columns
     assert (pay.mean, pay.scale) == pytest.approx((frame["pay"].mean(), frame["pay"].std(ddof=0)), rel=1e-5)
     assert (pay.has_missing, town.levels) == (True, ["a", "b", "late"])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_amount"), [("{}.5 kg", True), ("EUR {}", True), ("US${}", True), ("id{}", False), ("{:05}", False)]
+)
+def test_amounts_with_a_unit_are_left_out_with_advice(pattern, is_amount):
+    table = Table.of({"a": np.array([pattern.format(row) for row in range(100)], object), "b": np.arange(100.0)})
+    with pytest.warns(UserWarning, match="'a' is left out") as notes:
+        TableEncoder.fit(table)
+    assert ("remove the units" in str(notes[0].message)) == is_amount

@@ -189,3 +189,38 @@ def test_nanoseconds_are_copied_without_pandas(tmp_path):
     )
     result = subprocess.run([sys.executable, "-c", script, tmp_path / "t.parquet"], capture_output=True, text=True)
     assert result.stdout == "at,time,lasts\n1970-01-01 00:00:00.000000001,00:00:00.000000001,1\n", result.stderr
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("header", ["town,y", '"town","y"'])
+def test_the_headers_of_joined_files_are_no_rows(read, mark, header):
+    with pytest.warns(UserWarning, match=r"Line 62 of t.csv is left out, as it repeats the header \(2 such"):
+        assert read((f"{mark}{header}\n" + "Ulm,no\n" * 60) * 3)["y"].tolist() == ["no"] * 180
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_value_may_be_the_name_of_the_only_column(read):
+    assert read("y\nn\ny\n")["y"].tolist() == ["n", "y"]
+
+
+@pytest.mark.parametrize("label", ["Total", "Grand Total", "Gesamt"])
+def test_a_total_above_the_rows_is_left_out_with_a_note(read, label):
+    rows = "".join(f"shop {row},{row}\n" for row in range(1, 11))
+    with pytest.warns(UserWarning, match="Line 2 of t.csv is left out, as it sums up"):
+        assert read(f"shop,y\n{label},55\n{rows}").rows == 10
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_firm_named_total_keeps_its_rows_with_gaps(read):
+    assert read("firm,x,y\nTotal,1,1\n" + "Total,,1\nShell,2,0\n" * 5).rows == 11
+
+
+def test_many_subtotals_get_one_note(read):
+    with pytest.warns(UserWarning, match=r"sums up rows \(20 such") as notes:
+        assert read("shop,y\n" + "a,1\nb,2\nSubtotal,3\n" * 20).rows == 40
+    assert len(notes) == 1
+
+
+def test_a_stray_byte_does_not_garble_utf_8(read):
+    with pytest.raises(ks.InputError, match="not all UTF-8"):
+        read(("y\n" + "Köln\n" * 20).encode() + "Köln\n".encode("cp1252"))

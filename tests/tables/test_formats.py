@@ -121,3 +121,17 @@ def test_the_zone_of_the_machine_plays_no_part(zone, monkeypatch):
         days = DateFormat().read(column(["2024-07-01 10:00 EST", "2024-07-01 10:00"]), "a")
     time.tzset()
     assert moments(days) == ["2024-07-01T15:00", "2024-07-01T10:00"]
+
+
+@pytest.mark.parametrize("days", [[1], [7, 14, 21, 28], range(1, 28)])
+def test_a_short_year_that_comes_first_is_not_read_as_the_day(days):
+    cells = [f"{year}-{month:02}-{day:02}" for year in (19, 20, 21) for month in range(1, 13) for day in days]
+    with pytest.raises(ks.InputError, match="may start with its year"):
+        DateFormat.fit(column(cells), "a")
+
+
+@pytest.mark.parametrize("days", [[15], [15, 25], range(1, 29)])
+def test_fixed_days_of_the_month_are_not_taken_for_years(days):
+    cells = [f"{day:02}-{month:02}-24" for month in range(1, 13) for day in days]
+    values, _ = DateFormat.fit(column(cells), "a")
+    assert moments(values)[-1] == f"2024-12-{days[-1]}T00:00"

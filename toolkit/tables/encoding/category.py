@@ -1,6 +1,7 @@
 """A column of text or codes: the levels that enough rows hold, and each row's position among them."""
 
 import hashlib
+import re
 import secrets
 import warnings
 from collections import Counter
@@ -27,6 +28,8 @@ _COMMON_SHARE = 0.05
 _MIN_SHARE_WITH_LEVEL = 0.25
 """Text that differs in most rows is kept only if its levels cover this share of them."""
 _MIN_IDENTIFIERS = 10
+_AMOUNT = re.compile(r"([A-Z]{3} |[A-Z]{1,2}\$)?-?\d[\d.,]*( ?[^\d\s.,]{1,8})?")
+"""A number with any unit, as in 12.5 kg, EUR 12 and US$5."""
 
 
 @attrs.frozen(eq=False)
@@ -144,7 +147,7 @@ class LevelTally:
         other_share = 1 - sum(counts[level] for level in levels) / self._rows
         mostly_differs = self._sampled is not None or len(counts) > max(self._rows / 2, _MIN_IDENTIFIERS)
         if not levels or (mostly_differs and other_share > 1 - _MIN_SHARE_WITH_LEVEL):
-            warn_left_out(self.name, "its values differ in most rows")
+            warn_left_out(self.name, "its values differ in most rows", self._advice())
             return None
         if other_share >= _COMMON_SHARE:
             reason = (
@@ -153,11 +156,19 @@ class LevelTally:
                 else f"occur in fewer than {self._survey.min_rows} rows"
             )
             warnings.warn(
-                f"In the column {self.name!r}, values that {reason} count as one. They fill {other_share:.0%} of it.",
+                f"In the column {self.name!r}, values that {reason} count as one. They fill {other_share:.0%} of it."
+                + self._advice(),
                 stacklevel=2,
             )
         has_other = self._sampled is not None or len(levels) < len(counts)
         return Category(self.name, sorted(levels, key=fold), has_other, bool(other_share >= _COMMON_SHARE))
+
+    def _advice(self) -> str:
+        """A further sentence if the column looks like amounts, which text has turned into categories."""
+        amounts = sum(1 for text in self._counts if _AMOUNT.fullmatch(text))
+        if amounts <= len(self._counts) / 2 or all(text.isdigit() for text in self._counts if text):
+            return ""
+        return " If it holds amounts, remove the units and words from its cells, so that they are read as numbers."
 
     @cached_property
     def _merged_counts(self) -> Counter[str]:
@@ -169,8 +180,8 @@ class LevelTally:
         return counts
 
 
-def warn_left_out(name: str, reason: str) -> None:
-    warnings.warn(f"The column {name!r} is left out, because {reason}.", stacklevel=3)
+def warn_left_out(name: str, reason: str, advice: str = "") -> None:
+    warnings.warn(f"The column {name!r} is left out, because {reason}.{advice}", stacklevel=3)
 
 
 def _digest(salt: str, key: str) -> str:

@@ -1,5 +1,6 @@
 """Reads text in which a comma, semicolon, tab or bar separates the cells."""
 
+import codecs
 import csv
 import io
 import warnings
@@ -27,6 +28,8 @@ _SEPARATORS = ",;\t|"
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 """What spreadsheets write, in order of preference. Among more code pages, a few accents would be a coin toss."""
 _BLOCK_BYTES = 2**18
+_MAX_SHARE_OF_STRAY_BYTES = 0.5
+"""Of the characters beyond ASCII. In the other encodings, few of them are valid UTF-8 by chance."""
 _MIN_SEPARATORS_IN_STRAY_QUOTES = 6
 """Lines in quotes that each look like a row, and have this many separators in all, are rows and not one cell."""
 
@@ -53,9 +56,19 @@ def _encoding_of(path: Path) -> str:
             if not pair:
                 break
             block += pair
+    if not block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and _is_mostly_utf_8(block):
+        return "utf_8"
     matches = charset_normalizer.from_bytes(block, cp_isolation=_ENCODINGS, threshold=float("inf"))
     possible = {encoding for match in matches for encoding in match.could_be_from_charset}
     return next((encoding for encoding in _ENCODINGS if encoding in possible), _ENCODINGS[0])
+
+
+def _is_mostly_utf_8(block: bytes) -> bool:
+    """Windows-1252 accepts nearly any bytes, so a few stray ones would otherwise garble every accent in the file."""
+    text = block.decode("utf_8", "replace")
+    stray = text.count("\N{REPLACEMENT CHARACTER}")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return stray < _MAX_SHARE_OF_STRAY_BYTES * beyond_ascii
 
 
 def _find_layout(lines: list[str], expected: Collection[str]) -> tuple[int, str]:

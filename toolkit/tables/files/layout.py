@@ -6,6 +6,7 @@ A row that is left out gets a warning.
 import math
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
@@ -73,12 +74,14 @@ def chunks_of_rows(rows: Iterable[NumberedRow], source: TableSource) -> Iterator
     rows = iter(rows)
     header = [cell if isinstance(cell, str) else spelling(cell) for cell in next(rows)[1]]
     check_names(header)
-    data_rows = _data_rows(rows, len(header), source)
+    data_rows = _data_rows(rows, header, source)
     size = chunk_rows(len(header))
     # Some rows are read ahead, so that the footer lies in the last chunk together with rows of data.
     ahead = 2 * _MAX_FOOTER_ROWS
     batch = list(islice(data_rows, size + ahead))
     is_only_chunk = len(batch) < size + ahead
+    if is_only_chunk:
+        batch = _without_leading_total(batch, source)
     while len(batch) == size + ahead:
         yield _chunk(header, batch[:size], source)
         batch = batch[size:] + list(islice(data_rows, size))
@@ -93,26 +96,54 @@ def _chunk(header: list[str], rows: list[NumberedRow], source: TableSource) -> C
     return Chunk(table, cells)
 
 
-def _data_rows(rows: Iterable[NumberedRow], width: int, source: TableSource) -> Iterator[NumberedRow]:
-    """The rows that are not empty, all of one width. A blank line is no row, unless the table has one column."""
-    empty_rows = 0
-    first_empty = 0
+def _data_rows(rows: Iterable[NumberedRow], header: list[str], source: TableSource) -> Iterator[NumberedRow]:
+    """The rows that hold data, all of one width. A blank line is no row, unless the table has one column."""
+    width = len(header)
+    left_out = _LeftOutRows()
+    totals_that_are_names = set()
     for place, cells in rows:
         if not any(map(_is_filled, cells)):
             if len(cells) > 1 or width == 1:
-                first_empty = first_empty or place
-                empty_rows += 1
-        elif _is_subtotal(cells):
-            _warn_of_summary(place, source)
-        elif len(cells) == width:
+                left_out.add(place, "all of its cells are empty")
+            continue
+        if cells[-1] == header[-1] and _repeats_header(cells, header):
+            left_out.add(place, "it repeats the header")
+            continue
+        if str(cells[0])[-5:].lower() == "total":
+            if cells[0] not in totals_that_are_names and _is_subtotal(cells):
+                left_out.add(place, "it sums up rows")
+                continue
+            totals_that_are_names.add(cells[0])
+        if len(cells) == width:
             yield place, cells
         elif len(cells) < width or any(map(_is_filled, cells[width:])):
             raise InputError(f"{source.row_word.lower()} {place} has {len(cells)} fields, but the header has {width}.")
         else:
             yield place, cells[:width]
-    if empty_rows:
-        where = f"{source.describe_place(first_empty)} of {source.name}"
-        warnings.warn(f"{where} is left out, as all of its cells are empty ({empty_rows:,} such).", stacklevel=2)
+    left_out.warn(source)
+
+
+class _LeftOutRows:
+    """Gathers rows by their reason, so that each reason gets one warning however long the file is."""
+
+    def __init__(self) -> None:
+        self._first_places: dict[str, int] = {}
+        self._counts: Counter[str] = Counter()
+
+    def add(self, place: int, reason: str) -> None:
+        self._first_places.setdefault(reason, place)
+        self._counts[reason] += 1
+
+    def warn(self, source: TableSource) -> None:
+        for reason, place in self._first_places.items():
+            where = f"{source.describe_place(place)} of {source.name}"
+            warnings.warn(f"{where} is left out, as {reason} ({self._counts[reason]:,} such).", stacklevel=3)
+
+
+def _repeats_header(row: list[Any], header: list[str]) -> bool:
+    """As where files were joined, each with its byte-order mark. A single name could also be a value."""
+    first = str(row[0]).removeprefix("\ufeff").strip('"')
+    return [first, *row[1:]] == header and sum(map(_is_filled, header)) > 1
 
 
 def _is_filled(cell: Any) -> bool:
@@ -131,16 +162,28 @@ def _without_footer(rows: list[NumberedRow], source: TableSource, are_all_rows: 
     return rows[:end]
 
 
+def _without_leading_total(rows: list[NumberedRow], source: TableSource) -> list[NumberedRow]:
+    """Statistical tables often put the total first. There it needs both its label and a true sum."""
+    if not rows:
+        return rows
+    first, *below = (cells for _, cells in rows)
+    if not (_is_labelled_summary(first, below) and _holds_a_sum(first, below)):
+        return rows
+    _warn_of_summary(rows[0][0], source)
+    return rows[1:]
+
+
 def _warn_of_summary(place: int, source: TableSource) -> None:
     warnings.warn(f"{source.describe_place(place)} of {source.name} is left out, as it sums up rows.", stacklevel=2)
 
 
 def _is_subtotal(row: list[Any]) -> bool:
-    """Among the data, where "Total" could be a category, such a row must also have an empty cell."""
-    return str(row[0])[-5:].lower() == "total" and "" in row and _is_labelled_summary(row, above=[])
+    """Among the data, where a plain "Total" could be a category, such a row must also have an empty cell."""
+    could_be_a_category = fold(row[0]) == "total" and "" not in row
+    return not could_be_a_category and _is_labelled_summary(row, others=[])
 
 
-def _is_labelled_summary(row: list[Any], above: list[list[Any]]) -> bool:
+def _is_labelled_summary(row: list[Any], others: list[list[Any]]) -> bool:
     """Whether it has only numbers and one word such as "Total", which is no value of its column."""
     words = [
         (position, cell)
@@ -150,13 +193,13 @@ def _is_labelled_summary(row: list[Any], above: list[list[Any]]) -> bool:
     if len(words) != 1:
         return False
     ((position, word),) = words
-    return bool(_SUMMARY_WORD.fullmatch(fold(word))) and all(other[position] != word for other in above)
+    return bool(_SUMMARY_WORD.fullmatch(fold(word))) and all(other[position] != word for other in others)
 
 
-def _holds_a_sum(row: list[Any], above: list[list[Any]]) -> bool:
+def _holds_a_sum(row: list[Any], others: list[list[Any]]) -> bool:
     """Whether some cell is the sum of its column, and so far above each other cell that this is no chance."""
     return any(
-        _is_sum(cell, (other[position] for other in above), decimal)
+        _is_sum(cell, (other[position] for other in others), decimal)
         for position, cell in enumerate(row)
         for decimal in ".,"
     )

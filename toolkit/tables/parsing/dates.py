@@ -24,6 +24,8 @@ USUAL_FIRST_YEAR = 1950
 _NEAR_YEARS = 5
 _SPARE_YEARS = 20
 """How far beyond the years of the fit a later year of two digits should still get their century."""
+_MAX_RUN_OF_YEARS = 10
+_MANY_MONTHS = 4
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
@@ -119,11 +121,20 @@ class DateFields(NamedTuple):
     utc_offset: Array
 
     def may_start_with_year(self) -> bool:
-        """Whether the last two digits look more like days than the first two, as in 24-01-31 and 23-12-15."""
+        """Whether the last two digits look like days, as in 24-01-31 and 23-12-15, or the first two like years."""
         if not ((self.can_swap == 1) & (self.year_digits == 2)).all():
             return False
-        ends_as_a_month_does = self.year.min() >= 1 and self.year.max() in (30, 31)
-        return bool(ends_as_a_month_does and len(np.unique(self.year)) >= len(np.unique(self.day)))
+        firsts = np.unique(self.day)
+        lasts = np.unique(self.year)
+        if lasts[0] < 1 or lasts[-1] > 31:
+            return False
+        if lasts[-1] >= 30 and len(lasts) >= len(firsts):
+            return True
+        # Days of many months would not keep to a short run in the middle of the month, such as 19, 20 and 21.
+        is_short_run = 1 < len(firsts) <= _MAX_RUN_OF_YEARS and bool((np.diff(firsts) == 1).all())
+        is_mid_month = firsts[0] > 12 and firsts[-1] < 31
+        has_many_months = len(np.unique(self.month)) >= _MANY_MONTHS and self.month.max() <= 12
+        return bool(is_short_run and is_mid_month and has_many_months)
 
     def days(self, order: str, first_year: int = USUAL_FIRST_YEAR, usual_offset: float = 0.0) -> Array:
         """Days since 1970 with the "day" or the "month" first, or NaN where there is no such date."""
