@@ -81,3 +81,16 @@ def test_a_faulty_rate_fails_the_check(ratios, message):
     ks.register(ks.Spec("rate", "faulty", type("Faulty", (rates.Rate,), {"ratios": staticmethod(ratios)})))
     with pytest.raises(AssertionError, match=message):
         testing.check_rate("faulty")
+
+
+def test_a_namesake_of_a_built_in_is_not_passed_unchecked():
+    class Unbounded(rates.Rate):
+        def ratios(self, cells):
+            return [rates.Ratio(5 * cells.fp)]
+
+    # A package can bring such a name, though `register` refuses it.
+    registry._in_process["rate", "npv"] = ks.Spec("rate", "npv", Unbounded)
+    with pytest.raises(AssertionError, match="within its bounds"):
+        testing.check_rate(Unbounded)
+    with pytest.warns(UserWarning, match="checks the built-in rate 'npv'.*'local:npv'"):
+        testing.check_rate("npv")

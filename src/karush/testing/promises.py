@@ -1,6 +1,7 @@
 """What the conformance checks share. Each `require` raises an AssertionError that names the broken promise."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ def fresh(kind: str, component: Any, interface: type, /, **options: Any) -> Any:
     """A new instance from a registered name, a class or an instance. A module stays on the backend of its first use."""
     options = copy.deepcopy(options)
     if isinstance(component, str):
+        warn_if_hidden(kind, component)
         made = registry.create(kind, component, **options)
     elif isinstance(component, interface):
         made = copy.deepcopy(component)
@@ -41,6 +43,16 @@ def fresh(kind: str, component: Any, interface: type, /, **options: Any) -> Any:
         made = component(**options)
     require(isinstance(made, interface), f"a {kind} is an instance of {interface.__name__}", f"it is {made!r}")
     return made
+
+
+def warn_if_hidden(kind: str, name: str) -> None:
+    """A built-in keeps its bare name, so a check by that name would pass without running a plugin's namesake."""
+    specs = registry.components(kind)
+    for full_name in specs:
+        if name in specs and full_name.endswith(f":{name}"):
+            warnings.warn(
+                f"This checks the built-in {kind} {name!r}. For the plugin's, use {full_name!r}.", stacklevel=3
+            )
 
 
 def require(kept: object, promise: str, found: str = "") -> None:

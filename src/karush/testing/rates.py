@@ -15,7 +15,7 @@ from karush.plugins.models.mlp import MLP
 from karush.plugins.rates.compile.ratios import evaluate_ratios
 from karush.plugins.rates.language.expressions import RateTerm
 from karush.plugins.rates.language.parser import FUNCTIONS
-from karush.testing.promises import on_every_backend, require, require_close
+from karush.testing.promises import on_every_backend, require, require_close, warn_if_hidden
 
 _ROWS = 60
 _ROUNDING = 1e-9
@@ -36,6 +36,8 @@ def check_rate(rate: str | type[Rate], /, *, classes: int = 2, **options: Any) -
         >>> from karush import testing
         >>> testing.check_rate("f_score", beta=2)
     """
+    if isinstance(rate, str):
+        warn_if_hidden("rate", rate)
     try:
         name = rate if isinstance(rate, str) else _shortest_name(rate)
         term = rates.rate(name, **options)
@@ -51,7 +53,7 @@ def check_rate(rate: str | type[Rate], /, *, classes: int = 2, **options: Any) -
 def _shortest_name(rate: type[Rate]) -> str:
     _, name = registry.name_of(rate)
     _, _, bare = name.rpartition(":")
-    return bare if bare in registry.components("rate") else name
+    return name if name in registry.components("rate") else bare
 
 
 def _check_definition(term: RateTerm, classes: int) -> None:
