@@ -1,7 +1,13 @@
 """The Tweedie family, a compound Poisson-gamma distribution, and the series that normalises its density.
 
 The series is from Dunn and Smyth, "Series evaluation of Tweedie exponential dispersion model densities" (2005). It has
-a term for each number of gamma amounts, and the terms form a bell around a `peak` that depends on the label.
+a term for each number j of gamma amounts. With the power p and the gamma shape a = (2 - p) / (p - 1), the density of
+a label y > 0 whose mean is y itself is
+
+    exp(-peak / (p - 1)) / y · sum over j >= 1 of (peak ** (1 + a) · a ** a) ** j / (j! · Gamma(j a)),
+
+where peak = y ** (2 - p) / (dispersion · (2 - p)). The terms form a bell around j = peak, of variance peak · (p - 1).
+"The series" below is that density times y. The deviance then accounts for any other mean.
 """
 
 import math
@@ -53,12 +59,16 @@ class Tweedie(PowerVariance):
         return np.asarray(super().valid(y) | (y == 0))
 
     def unit_deviance(self, eta: Tensor, y: Tensor) -> Tensor:
-        low = 1 - self.power
-        high = 2 - self.power
+        one_minus_p = 1 - self.power
+        two_minus_p = 2 - self.power
         log_mean = self.link.log_mean(eta)
-        return 2 * (y**high / (low * high) - y * safe_exp(low * log_mean) / low + safe_exp(high * log_mean) / high)
+        label_term = y**two_minus_p / (one_minus_p * two_minus_p)
+        cross_term = y * safe_exp(one_minus_p * log_mean) / one_minus_p
+        mean_term = safe_exp(two_minus_p * log_mean) / two_minus_p
+        return 2 * (label_term - cross_term + mean_term)
 
     def saturated(self, y: Tensor) -> Tensor:
+        """The log-likelihood where the mean equals y. A label of 0 is then certain."""
         amount = ops.where(y > 0, y, ops.ones_like(y))
         peak = amount ** (2 - self.power) / (self.scale(y) * (2 - self.power))
         is_numpy_vector = isinstance(peak, np.ndarray) and peak.ndim == 1

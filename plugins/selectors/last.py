@@ -8,7 +8,7 @@ from karush.core.selector import Candidates, CandidateSelector
 
 @attrs.frozen
 class Last(CandidateSelector):
-    """Where training ended. The game may oscillate, so this is often not feasible."""
+    """Where training ended. The model and the multipliers may oscillate, so this is often not feasible."""
 
     picks_one = True
 

@@ -49,7 +49,11 @@ class InputLayout:
             return True
         if not isinstance(x, tuple) or not x or not all(len(getattr(part, "shape", ())) for part in x):
             return False
-        return any(len(part.shape) > 1 for part in x) or len(x) < x[0].shape[0] or x[0].shape[0] == 1
+        if any(len(part.shape) > 1 for part in x):
+            return True
+        # Vectors may be inputs or rows. A table is seldom wider than long, so the longer side is taken for the rows.
+        vector_length = x[0].shape[0]
+        return bool(len(x) < vector_length or vector_length == 1)
 
     @classmethod
     def pack(cls, x: Mapping[str, Any] | tuple[Any, ...]) -> tuple[Self, Values]:
@@ -86,9 +90,8 @@ class InputLayout:
     def describe(self) -> str:
         """The inputs' names and shapes, for an error message."""
         shapes = [("n", *shape) for shape in self.shapes]
-        return str(tuple(shapes) if self.names is None else dict(zip(self.names, shapes, strict=True))).replace(
-            "'n'", "n"
-        )
+        arranged = tuple(shapes) if self.names is None else dict(zip(self.names, shapes, strict=True))
+        return str(arranged).replace("'n'", "n")
 
 
 def _stored_dtype(name: str, part: Values) -> str:

@@ -3,6 +3,8 @@
 - `features`, for linear models and networks: standardised numbers, with one-hot bins and categories.
 - `ordinal`, for trees: numbers with their gaps, and the codes of categories.
 - `matrix`, for flows: numbers in their own units and codes, from which `decode` gets the columns back.
+
+A `Quantity` is a column of numbers or dates, and an `Interval` is the days between two dates that go together.
 """
 
 import textwrap
@@ -124,7 +126,7 @@ class TableEncoder:
         return self.expand(self.compact(table))
 
     def compact(self, table: Table) -> Array:
-        """`features` in a fraction of the room: the numbers, and then the place of each 1."""
+        """`features` in a fraction of the room: the numbers, and then for each one-hot block the column of its 1."""
         by_feature = np.empty((len(self._widths), table.rows), np.float32)
         features = (feature for column, values in self._read_inputs(table) for feature in column.features(values))
         with np.errstate(over="ignore"):
@@ -287,10 +289,12 @@ class TableEncoder:
 
     @cached_property
     def _widths(self) -> Array:
+        """For each block of `features`, its number of one-hot columns, or 0 if it is one plain number."""
         return np.array([width for _, column in self._inputs for width in column.widths], np.int32)
 
     @cached_property
     def _starts(self) -> Array:
+        """The column of `features` at which each block begins."""
         return np.cumsum([0, *np.maximum(self._widths[:-1], 1)])
 
 
