@@ -155,3 +155,11 @@ def _pack(records: Mapping[str, Any]) -> Tensor:
 def _unpack(packed: Tensor) -> Any:
     arrays = safetensors.numpy.load(ops.to_numpy(packed.to(torch.uint8)).tobytes())
     return storage.decode(json.loads(arrays.pop("json").tobytes()), arrays)
+
+
+def __getattr__(name: str) -> type:
+    if name != "KarushLayer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from karush.backends.torch.old_pickles import old_layer_class
+
+    return old_layer_class()

@@ -53,6 +53,8 @@ class MLP(DifferentiableModel):
         (5, 3)
     """
 
+    whitened = 0
+
     def __init__(
         self,
         hidden: Sequence[int] = (64,),

@@ -122,7 +122,3 @@ def run_on_all_cores(
         return
     ranges = list(pairwise(samples * part // threads for part in range(threads + 1)))
     list(map_blocks(lambda bounds: run(*bounds), ranges, threads))
-
-
-for_kernels = as_kernel_array  # ALIAS
-on_all_cores = run_on_all_cores  # ALIAS

@@ -84,6 +84,3 @@ def _default_threads() -> int:
 @cache
 def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
-
-
-in_place_of_blas = single_threaded_blas  # ALIAS
