@@ -54,7 +54,8 @@ class ModelFile:
         self.description = json.loads(self.metadata["karush"])
 
     def to_bytes(self):
-        text = json.dumps(self.description)
+        # safetensors cannot write a header of any length, and a text that is cut short is a fair input too.
+        text = json.dumps(self.description)[: storage.MAX_JSON_BYTES + 1]
         return save(self.arrays, self.metadata | {"karush": text, "sha256": storage.checksum(text, self.arrays)})
 
 

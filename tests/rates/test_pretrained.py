@@ -90,3 +90,11 @@ def test_handing_over_logits_is_running_the_model(backend, weights):
         np.testing.assert_allclose(ops.to_numpy(each), ops.to_numpy(expected), atol=1e-5)
     with pytest.raises(ks.InputError, match="positions from 0 to 599"):
         unbound.evaluate_logits(backend.tensor([1.0]), [600])
+
+
+def test_a_certificate_knows_the_inputs_that_the_fit_saw():
+    classifier = rates.fit(TorchReader(), PROBLEM, INPUTS, Y, steps=50)
+    fresh = {"ids": INPUTS["ids"][::-1], "age": INPUTS["age"] + 0.123}
+    assert classifier.certify(fresh, Y).rows == 600
+    with pytest.raises(ks.InputError, match="fit"):
+        classifier.certify(INPUTS, Y)
