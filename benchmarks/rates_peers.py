@@ -1,5 +1,7 @@
 """The peers' side of the rate benchmarks, each written as its documentation advises for speed."""
 
+import importlib.util
+
 import numpy as np
 
 
@@ -90,3 +92,51 @@ def fairlearn_adult(train):
     reduction = ExponentiatedGradient(LogisticRegression(max_iter=200), TruePositiveRateParity(difference_bound=0.05))
     reduction.fit(train.x, train.y.astype(int), sensitive_features=groups)
     return lambda x: reduction._pmf_predict(x)[:, 1]
+
+
+def _lightgbm():
+    from lightgbm import LGBMClassifier
+
+    return LGBMClassifier(n_estimators=150, num_leaves=15, verbose=-1)
+
+
+def _blind_features(frame, group):
+    """A function from any frame with these columns to their numbers, without the group."""
+    import pandas as pd
+
+    columns = pd.get_dummies(frame.drop(columns=group)).columns
+    return lambda rows: pd.get_dummies(rows.drop(columns=group)).reindex(columns=columns, fill_value=0).to_numpy(float)
+
+
+def fairlearn_parity(frame, y, group, gap):
+    """The reduction on LightGBM. Its bound is on the distance to the overall rate, so it gets the same gap's share."""
+    from fairlearn.reductions import DemographicParity, ExponentiatedGradient
+
+    encode = _blind_features(frame, group)
+    bound = gap * frame[group].value_counts(normalize=True).max()
+    reduction = ExponentiatedGradient(_lightgbm(), DemographicParity(difference_bound=bound))
+    reduction.fit(encode(frame), y, sensitive_features=frame[group])
+    return lambda rows: reduction.predict(encode(rows), random_state=0)
+
+
+def oxonfair_parity(frame, y, group, gap):
+    """LightGBM for the label and for the group on 70% of the rows, and OxonFair's search on the rest."""
+    from oxonfair import DataDict, FairPredictor, group_metrics
+    from sklearn.model_selection import train_test_split
+
+    encode = _blind_features(frame, group)
+    is_member = (frame[group] == frame[group].iloc[0]).to_numpy(int)
+    x, x_held, y, y_held, is_member, is_member_held = train_test_split(
+        encode(frame), np.asarray(y), is_member, test_size=0.3, random_state=0
+    )
+    predictor = FairPredictor(
+        _lightgbm().fit(x, y), DataDict(y_held, x_held, is_member_held), inferred_groups=_lightgbm().fit(x, is_member)
+    )
+    predictor.fit(group_metrics.accuracy, group_metrics.demographic_parity, gap)
+    return lambda rows: predictor.predict({"data": encode(rows)})
+
+
+def installed_blind_peers():
+    """Each fits under a parity gap, and returns a function that decides with no group column."""
+    peers = {"Fairlearn": fairlearn_parity, "OxonFair": oxonfair_parity}
+    return {name: peer for name, peer in peers.items() if importlib.util.find_spec(name.lower())}

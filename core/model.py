@@ -8,7 +8,8 @@ is one score for each class, and the highest wins.
 """
 
 from abc import ABC, abstractmethod
-from typing import Protocol, Self, runtime_checkable
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
@@ -78,6 +79,9 @@ class SelfFittingModel(Saveable):
     a model file through `to_record` and `from_record`, as numbers, text and arrays.
     """
 
+    takes_gaps: ClassVar[bool] = False
+    """Whether x may hold NaN."""
+
     @abstractmethod
     def fit_classifier(self, x: Array, labels: Array, *, classes: int, weights: Array, seed: int) -> Self:
         """A copy whose scores estimate the log-odds of class 1, or each class's log-probability up to a constant.
@@ -86,7 +90,7 @@ class SelfFittingModel(Saveable):
             x: The features, (n, columns).
             labels: Integers from 0 to `classes` - 1, (n,). A class may have no row.
             classes: How many classes there are, at least 2.
-            weights: Frequency weights above 0, (n,).
+            weights: How much each row matters, above 0, (n,). Each row is one independent observation.
             seed: The source of all randomness.
         """
 
@@ -111,3 +115,28 @@ class SelfFittingModel(Saveable):
             InputError: If the model cannot attribute its scores, which is the default.
         """
         raise InputError(f"{type(self).__name__} cannot say what each column contributes to its scores.")
+
+    def for_codes(self, categorical: Sequence[int]) -> Self | None:
+        """A copy for tables with gaps whose columns at `categorical` hold codes, or None if it needs one-hot inputs."""
+        return None
+
+    def auxiliary_models(self) -> Sequence["SelfFittingModel"]:
+        """What estimates the groups and amounts that a constraint needs. The best on held-out rows is used."""
+        return [self]
+
+
+class ForeignModel(SelfFittingModel):
+    """An adapter for another library's classifier, which takes rows in a form of its own, such as a data frame.
+
+    Its `fit_classifier` and `scores` get x as the user gave it, and its `auxiliary_models` get `as_numbers(x)`. New
+    rows are scored by one fit on all rows, and not by the mean of the folds' fits.
+    """
+
+    @abstractmethod
+    def as_numbers(self, x: Any) -> Array:
+        """The rows as a table of numbers, (n, columns), with NaN for a gap."""
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it was trained before, on rows that Karush never saw, and a fit leaves it as it is."""
+        return False

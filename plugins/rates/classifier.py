@@ -16,6 +16,7 @@ from karush.core.solver import History, Snapshot
 from karush.core.storage import Record, Saveable
 from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.compile.rows import CodedRows, Reader, by_name, label_array
+from karush.plugins.rates.crossfit.scorers import EstimateThresholdScorer, PluginScorer
 from karush.plugins.rates.evaluate.certificate import OUTSIDE_MODEL, Certificate, certify, check_confidence
 from karush.plugins.rates.evaluate.disclosure import withhold_training_records
 from karush.plugins.rates.evaluate.evidence import Evidence
@@ -23,10 +24,9 @@ from karush.plugins.rates.evaluate.provenance import Provenance
 from karush.plugins.rates.evaluate.upgrade import upgrade_version_1
 from karush.plugins.rates.evaluate.verdict import Verdict, judge
 from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
-from karush.plugins.rates.postprocess.self_fitted_scorer import SelfFittedScorer
 from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.scorer import Scorer
-from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
+from karush.plugins.rates.select.stochastic_classifier import DecisionCounts, StochasticClassifier
 from karush.plugins.rates.train.network_scorer import NetworkScorer
 from karush.toolkit.data import Dataset, is_stream
 from karush.toolkit.training import gather_dataset
@@ -36,7 +36,8 @@ _MAX_LISTED = 10
 _SCORERS: dict[str, type[Scorer]] = {
     "network": NetworkScorer,
     "thresholds": ThresholdScorer,
-    "self_fitted": SelfFittedScorer,
+    "plug_in": PluginScorer,
+    "estimate_thresholds": EstimateThresholdScorer,
 }
 """By the "kind" that each writes into its record."""
 
@@ -74,7 +75,7 @@ class Classifier(Saveable):
     """One for each candidate."""
     _mixture: StochasticClassifier
     _provenance: Provenance
-    _reselect: Callable[[str | CandidateSelector], "Classifier"] | None = None
+    _reselect: Callable[[CandidateSelector], "Classifier"] | None = None
 
     @property
     def classes(self) -> Array:
@@ -85,6 +86,13 @@ class Classifier(Saveable):
     def columns(self) -> tuple[str, ...]:
         """The group columns that `predict` needs. Only per-group thresholds need any."""
         return self.problem.source_columns(self._mixture.scorer.columns)
+
+    @property
+    def group_values(self) -> set[Any]:
+        """The values of the groups that a saved copy names, which are those with enough rows to hide each."""
+        by_expression = self._provenance.large_groups.values()
+        groups = [*self._mixture.scorer.groups, *(group for each in by_expression for group in each)]
+        return {value for group in groups for value in group}
 
     @property
     def heaviest(self) -> Snapshot:
@@ -116,7 +124,7 @@ class Classifier(Saveable):
 
     @property
     def scoring_model(self) -> Any:
-        """The model that was passed to `fit`, or for one that fits itself, its fitted copy."""
+        """The model that was passed to `fit`, or for one that fits itself, an object with all of its fitted copies."""
         return self._mixture.scorer.scoring_model
 
     def predict(self, x: Any, *, groups: Any = None, key: Any = None) -> Tensor:
@@ -148,6 +156,34 @@ class Classifier(Saveable):
             probabilities = probabilities[:, 1]
         return ops.asarray(probabilities, ops.floating(x)) if _is_tensor(x) else probabilities
 
+    def decision_function(self, x: Any, *, groups: Any = None, key: Any = None) -> Array:
+        """The scores of the member that decides each row. The arguments are those of `predict`.
+
+        Returns:
+            (n,), and above 0 exactly where the decision is positive. With k > 2 classes (n, k), and the highest wins.
+        """
+        rows = self._features(Dataset(x, groups=groups, key=key))
+        return self._mixture.by_member(rows, self._mixture.scorer.scores)
+
+    def label_probability(self, x: Any) -> Array:
+        """For a model that fits itself, a calibrated probability of the label, which the constraints do not move.
+
+        Returns:
+            That of the positive label, (n,), or with k > 2 classes that of each, (n, k).
+        """
+        rows = self._reader(gather_dataset(Dataset(x)), ())
+        probabilities = np.asarray(self._mixture.scorer.label_probabilities(rows))
+        return probabilities[:, 1] if len(self.classes) == 2 else probabilities
+
+    def explain(self, x: Any, *, groups: Any = None, key: Any = None) -> Array:
+        """For a model that fits itself, what each column of x, and last an intercept, adds to `decision_function`.
+
+        Returns:
+            (n, columns + 1), or with k > 2 classes (n, k, columns + 1).
+        """
+        rows = self._features(Dataset(x, groups=groups, key=key))
+        return self._mixture.by_member(rows, self._mixture.scorer.contributions)
+
     def evaluate(
         self,
         x: Any,
@@ -165,18 +201,18 @@ class Classifier(Saveable):
             The verdict. A group of the fit that these rows lack is listed as `unchecked`.
         """
         program = self._program(Dataset(x, y, groups, weights, key, counts=counts), datasets)
-        return self._verdict(program, self._mixture.tables(program))
+        return self._verdict(program, self._mixture.count(program))
 
     def examine(self, data: Dataset) -> tuple[Verdict, Array, Callable[[float], Certificate]]:
         """From one pass: the verdict, the labels for rows of weight above 0, and `certify` for any confidence."""
         data = gather_dataset(data)
         program = self._program(data, None)
-        tables, decisions = self._mixture.tables_and_decisions(program)
+        counts = self._mixture.count(program)
 
         def certificate(confidence: float) -> Certificate:
-            return self._certify_new(data, None, confidence, decisions)
+            return self._certify_new(data, None, confidence, counts.decisions)
 
-        return self._verdict(program, tables), self.classes[decisions], certificate
+        return self._verdict(program, counts), self.classes[counts.decisions], certificate
 
     def certify(
         self,
@@ -211,11 +247,28 @@ class Classifier(Saveable):
             raise InputError(
                 "A saved or copied classifier keeps only the snapshots that it uses, so it cannot reselect."
             )
-        chosen = self._reselect(selector)
+        chosen = self._reselect(registry.resolve("selector", selector, CandidateSelector))
         return chosen if on_infeasible == "keep" else chosen.require_feasible()
 
     def require_feasible(self) -> Self:
-        """Raise `InfeasibleError` unless the constraints hold on the training rows and on any validation rows."""
+        """Raise `InfeasibleError` unless the constraints hold on the training rows and on any validation rows.
+
+        With an assurance it is enough that they hold on the held-out rows, or that they hold on the training rows and
+        the held-out ones do not refute them.
+        """
+        assurance = self.verdict.assurance
+        if assurance is not None and not assurance.broken:
+            return self
+        if assurance is not None and self.verdict.feasible:
+            if not assurance.refuted:
+                return self
+            raise InfeasibleError(
+                f"No classifier was found that meets the constraints on held-out rows, where the closest plainly "
+                f"breaks {'; '.join(map(repr, assurance.refuted[:_MAX_LISTED]))}. Loosen them, or add features. "
+                "on_infeasible='keep' returns that classifier.",
+                assurance.refuted,
+                self,
+            )
         for place, verdict in (("training", self.verdict), ("validation", self.validation_verdict)):
             if verdict is not None and verdict.broken:
                 raise InfeasibleError(
@@ -227,14 +280,16 @@ class Classifier(Saveable):
                 )
         return self
 
+    def with_notes(self, *notes: str) -> Self:
+        """The same classifier, with further sentences in its verdict."""
+        return attrs.evolve(self, verdict=attrs.evolve(self.verdict, notes=(*self.verdict.notes, *notes)))
+
     def to_record(self) -> Record:
         """What `save` writes. A model that is not a registered component is left out, for `architecture=` to give."""
         record = self._whole_record()
-        try:
-            registry.name_of(type(record["scorer"]["model"]))
-        except InputError:
-            return {**record, "scorer": {**record["scorer"], "model": None}}
-        return record
+        if self._mixture.scorer.can_store_model:
+            return record
+        return {**record, "scorer": {**record["scorer"], "model": None}}
 
     @classmethod
     def from_record(cls, record: Record, architecture: Any = None) -> Self:
@@ -280,12 +335,12 @@ class Classifier(Saveable):
         program.require_rows("rows given")
         return program
 
-    def _verdict(self, program: CompiledProblem, tables: Array) -> Verdict:
+    def _verdict(self, program: CompiledProblem, counts: DecisionCounts) -> Verdict:
         absent: set[str] = set()
         for expression, found in program.groups.items():
             fitted = {tuple(group) for group in self._provenance.groups.get(expression, ())}
             absent.update(", ".join(map(str, group)) for group in fitted - set(found))
-        verdict = verdict_on(self.problem, self._mixture, program, tables)
+        verdict = verdict_on(self.problem, self._mixture, program, counts)
         return attrs.evolve(verdict, unchecked=tuple(sorted(absent)))
 
     def _certify_new(
@@ -346,13 +401,14 @@ class Classifier(Saveable):
 
 
 def verdict_on(
-    problem: RateProblem, mixture: StochasticClassifier, program: CompiledProblem, tables: Array | None = None
+    problem: RateProblem, mixture: StochasticClassifier, program: CompiledProblem, counts: DecisionCounts | None = None
 ) -> Verdict:
-    """The verdict on the rows of `program`. `tables` are the mixture's, if they are counted already."""
-    if tables is None:
-        tables = mixture.tables(program)
+    """The verdict on the rows of `program`. `counts` are the mixture's, if it has been counted already."""
+    if counts is None:
+        counts = mixture.count(program)
     sign = 1.0 if problem.maximize is None else -1.0
-    return judge(program, tables, mixture.criteria(program), problem.goal, sign)
+    verdict = judge(program, counts.tables, mixture.criteria(program), problem.goal, sign)
+    return attrs.evolve(verdict, lot_share=counts.lot_share)
 
 
 def _list_broken(verdict: Verdict) -> str:

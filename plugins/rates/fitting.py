@@ -5,11 +5,9 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
-import attrs
 import numpy as np
 
 from karush.core import registry
-from karush.core.arrays import Array
 from karush.core.backend import Backend
 from karush.core.errors import InputError, check_choice
 from karush.core.model import SelfFittingModel
@@ -18,20 +16,21 @@ from karush.core.selector import CandidateSelector
 from karush.core.solver import Callback, Solver, Training
 from karush.core.surrogate import Surrogate
 from karush.plugins.rates.classifier import Classifier
-from karush.plugins.rates.compile.rows import CodedRows, find_classes
-from karush.plugins.rates.evaluate.certificate import slack_needed
-from karush.plugins.rates.postprocess.self_fitting import SelfFitting
+from karush.plugins.rates.compile.rows import find_classes
+from karush.plugins.rates.crossfit.strategy import cross_fit
 from karush.plugins.rates.postprocess.strategy import Thresholding
-from karush.plugins.rates.postprocess.thresholds import Thresholds
 from karush.plugins.rates.problem import RateProblem
+from karush.plugins.rates.select.fixed_sequence import fit_certified
+from karush.plugins.rates.select.margins import AssuredFit, check_assurance
 from karush.plugins.rates.splits import FitData
 from karush.plugins.rates.strategy import FitOptions, Strategy
 from karush.plugins.rates.train.strategy import NetworkTraining
 from karush.toolkit.data import Dataset
 from karush.toolkit.training import distributed_fit, gather_dataset
 
-_MARGIN_FACTOR = 1.75
-"""A margin covers the certificate's half-width, and most of the gap between the fit's rows and the held-out ones."""
+_AUTO = ("linear", "trees")
+"""The models that "auto" compares."""
+_NO_ASSURANCE = "The rows are too few to hold any out, so the chance that the constraints hold on new data is unknown."
 
 
 def fit(
@@ -55,6 +54,7 @@ def fit(
     batch_size: int | None = None,
     snapshots: int | None = None,
     validation: float | Dataset | tuple[Any, ...] | None = None,
+    assurance: float | None = None,
     confidence: float | None = None,
     callback: Callback | Sequence[Callback] | None = None,
     checkpoint: str | PathLike[str] | None = None,
@@ -66,9 +66,10 @@ def fit(
 
     Args:
         model: A `karush.Module`, `torch.nn.Module` or `keras.Model` that gives logits is trained in place, and left at
-            the snapshot with the most weight. A `karush.SelfFittingModel` is left as it is, and a fitted copy gets a
-            threshold. With `solver="thresholds"`, a network is not changed either, and the model may also be a fitted
-            estimator, a function of x, or None if x holds the scores.
+            the snapshot with the most weight. A `karush.SelfFittingModel`, or its name such as "trees" or "linear", is
+            left as it is, and copies are fitted on folds. Of a list of them, or of those two for "auto", the best on
+            held-out rows is used. With `solver="thresholds"`, a network is not changed either, and the model may also
+            be a fitted estimator, a function of x, or None if x holds the scores.
         problem: The objective and the constraints.
         x: The features, (n, ...): an array, which may be memory-mapped, or a stream of batches such as (x, y, groups).
         y: The labels, (n,).
@@ -78,7 +79,8 @@ def fit(
         positive: The positive label, unless the labels are 0 and 1, -1 and 1, or booleans.
         key: A value for each row that lets identical rows get different decisions.
         datasets: The data sets that rates are `on`, by name.
-        solver: By default "proxy_lagrangian", or for a model that fits itself, one threshold for all rows.
+        solver: By default "proxy_lagrangian", or for a model that fits itself, a rule that needs no group to predict.
+            "thresholds" gives each group its own.
         selector: What weighs the candidates. "shrink" gives the best mixture, and "best" a single one.
         surrogate: What the model descends in place of the 0-1 loss.
         optimizer: The model's optimiser: a name, a `karush.Optimizer`, or one of the framework's.
@@ -88,8 +90,11 @@ def fit(
         snapshots: How many snapshots are kept as candidates.
         validation: Rows for the multipliers and the selector to follow, as a share of x, a `Dataset` or
             (x, y, groups). The constraints must then hold on them as well.
-        confidence: Sets 40% of the rows aside, trains under constraints that are tightened by what those rows can
-            support, and leaves their `certificate` on the classifier.
+        assurance: The chance, such as 0.9, with which all constraints should hold on new data. They get margins from
+            rows that the model never saw: its folds, the validation rows, or else a third that a network is not
+            trained on. `verdict.assurance` has the result.
+        confidence: Sets 40% of the rows aside, and returns the boldest classifier that they certify, with that
+            `certificate`. It takes the place of `assurance`.
         callback: Called with a `karush.Progress` at each snapshot. It returns True to stop the training.
         checkpoint: A folder that gets each snapshot. The same call resumes from it.
         on_infeasible: "raise", or "keep" to return the closest classifier.
@@ -114,9 +119,11 @@ def fit(
     if not isinstance(problem, RateProblem):
         raise InputError(f"fit takes the model and then a rates.RateProblem, but got {problem!r:.200}.")
     check_choice("on_infeasible", on_infeasible, ("raise", "keep"))
+    if assurance is not None:
+        check_assurance(assurance)
     selector = registry.resolve("selector", selector, CandidateSelector)
     options = FitOptions(
-        solver=_default_solver(model) if solver is None else solver,
+        solver=solver,
         surrogate=surrogate,
         optimizer=optimizer,
         multiplier_optimizer=multiplier_optimizer,
@@ -126,8 +133,9 @@ def fit(
         backend=backend,
         training=Training(callback=callback, seed=seed, checkpoint=checkpoint),
     )
-    strategy_type = _choose_strategy(model, options)
-    with distributed_fit(model, x, backend, trains=strategy_type.needs_framework):
+    models = _self_fitting_models(model)
+    trains_network = not models and options.make_solver().trains
+    with distributed_fit(model, x, backend, trains=trains_network):
         given = gather_dataset(Dataset(x, y, groups, weights, key, counts=counts))
         data = FitData(
             problem=problem,
@@ -136,42 +144,38 @@ def fit(
             datasets=datasets,
             validation=validation,
             confidence=confidence,
+            assurance=assurance,
             seed=seed,
         )
-        strategy = strategy_type.start(model, data, options)
-        margins = _certificate_margins(strategy, confidence)
-        classifier = strategy.find_candidates(margins).classifier(selector)
+        if models:
+            strategy = cross_fit(models, data, options)
+        else:
+            strategy = (NetworkTraining if trains_network else Thresholding).start(model, data, options)
+        classifier = _find_classifier(strategy, selector, data)
         strategy.finish(classifier)
-        if confidence is not None and strategy.splits.certifying is not None:
-            classifier = _add_certificate(classifier, strategy.splits.certifying, confidence)
+    certificate = classifier.certificate
+    if certificate and not certificate.certified and classifier.verdict.feasible:
+        warnings.warn(f"The classifier meets its constraints on these rows, but:\n{certificate}", stacklevel=2)
     return classifier if on_infeasible == "keep" else classifier.require_feasible()
 
 
-def _default_solver(model: object) -> str | Solver:
-    return Thresholds(by=()) if isinstance(model, SelfFittingModel) else "proxy_lagrangian"
+def _self_fitting_models(model: object) -> list[SelfFittingModel]:
+    """The models to compare, or none if `model` is of another sort."""
+    if isinstance(model, str) and model == "auto":
+        model = _AUTO
+    listed = model if isinstance(model, list | tuple) else [model]
+    models = [registry.create("model", each) if isinstance(each, str) else each for each in listed]
+    self_fitting = [each for each in models if isinstance(each, SelfFittingModel)]
+    return self_fitting if len(self_fitting) == len(models) else []
 
 
-def _choose_strategy(model: object, options: FitOptions) -> type[Strategy]:
-    if isinstance(model, SelfFittingModel):
-        return SelfFitting
-    return NetworkTraining if options.make_solver().trains else Thresholding
-
-
-def _certificate_margins(strategy: Strategy, confidence: float | None) -> Array:
-    """How much to tighten each constraint. An interval's width depends on its rates, so a short run finds them."""
-    program = strategy.splits.fitting
-    certifying = strategy.splits.certifying
-    no_margins = np.zeros(len(program.names))
-    if confidence is None or certifying is None or not program.names:
-        return no_margins
-    pilot = strategy.pilot().find_candidates(no_margins).choose("shrink")
-    expected_table, _ = pilot.mixture.tables(program)
-    relative_size = certifying.weights.sum() / program.rows.weights.sum()
-    return _MARGIN_FACTOR * slack_needed(program, expected_table, confidence, relative_size)
-
-
-def _add_certificate(classifier: Classifier, rows: CodedRows, confidence: float) -> Classifier:
-    certificate = classifier.certify_rows(rows, confidence)
-    if not certificate.certified and classifier.verdict.feasible:
-        warnings.warn(f"The classifier meets its constraints on these rows, but:\n{certificate}", stacklevel=3)
-    return attrs.evolve(classifier, certificate=certificate)
+def _find_classifier(strategy: Strategy, selector: CandidateSelector, data: FitData) -> Classifier:
+    splits = strategy.splits
+    if data.confidence is not None:
+        return fit_certified(strategy, selector, data.confidence)
+    wants_assurance = data.assurance is not None and bool(splits.fitting.names)
+    if wants_assurance and splits.unseen is not None:
+        assert data.assurance is not None
+        return AssuredFit(strategy, data.assurance).classifier(selector)
+    classifier = strategy.find_candidates(np.zeros(len(splits.fitting.names))).classifier(selector)
+    return classifier.with_notes(_NO_ASSURANCE) if wants_assurance else classifier

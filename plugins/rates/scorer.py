@@ -11,10 +11,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from karush.core import registry
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.solver import Snapshot
 from karush.core.storage import Record
+from karush.plugins.rates.compile.cells import Group
 from karush.plugins.rates.compile.rows import CodedRows
 from karush.plugins.rates.language.expressions import Criterion
 from karush.toolkit.data import Dataset, Values
@@ -25,6 +27,8 @@ class Scorer(ABC):
     """The labels. Of two, the positive one is second."""
     columns: tuple[str, ...] = ()
     """The group columns that a decision needs."""
+    groups: tuple[Group, ...] = ()
+    """The combinations of those that it treats apart."""
 
     @abstractmethod
     def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
@@ -37,6 +41,14 @@ class Scorer(ABC):
     @abstractmethod
     def decide(self, values: Snapshot, rows: CodedRows, chosen: Array | None = None) -> Array:
         """The class that one candidate gives to each row, or to the `chosen` ones."""
+
+    def label_probabilities(self, rows: CodedRows) -> Values:
+        """The probability of each label, (n, classes), which no candidate changes."""
+        raise InputError("Only a model that fits itself, such as 'trees', keeps the labels' probabilities apart.")
+
+    def contributions(self, values: Snapshot, rows: CodedRows) -> Array:
+        """What each column, and last an intercept, adds to one candidate's `scores`, along a new last axis."""
+        raise InputError("Only a model that fits itself, such as 'trees', says what each column contributes.")
 
     @abstractmethod
     def criteria(self, values: Snapshot, rows: CodedRows, criteria: Sequence[Criterion]) -> list[float]:
@@ -68,6 +80,15 @@ class Scorer(ABC):
     @abstractmethod
     def scoring_model(self) -> Any:
         """The one model that all candidates share."""
+
+    @property
+    def can_store_model(self) -> bool:
+        """Whether a file can hold the `scoring_model`, which takes registered components."""
+        try:
+            registry.name_of(type(self.scoring_model))
+        except InputError:
+            return False
+        return True
 
     @abstractmethod
     def to_record(self, values: Snapshot) -> Record:

@@ -1,6 +1,7 @@
 """The rows of a fit: what the user gave, and its division between training, validation and a certificate."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from numbers import Real
 
 import attrs
@@ -15,11 +16,13 @@ from karush.plugins.rates.evaluate.disclosure import large_groups
 from karush.plugins.rates.evaluate.overlap import ExactRows
 from karush.plugins.rates.evaluate.provenance import Provenance, recording
 from karush.plugins.rates.problem import RateProblem
-from karush.toolkit.data import Dataset, is_stream
+from karush.toolkit.data import Dataset, is_stream, number_combinations
 from karush.toolkit.training import gather_dataset
 
 CERTIFYING_SHARE = 0.4
 """The share of the rows that `confidence=` keeps out of the fit."""
+_ASSURANCE_PARTS = 3
+"""A network's assurance comes from one of this many parts of the rows."""
 _SPLIT_STREAM = 2
 """With the seed, this keeps the split's random numbers apart from those of the batches."""
 
@@ -38,11 +41,32 @@ class Splits:
     validation: CompiledProblem | None
     certifying: CodedRows | None
     provenance: Provenance
+    out_of_fold: CompiledProblem | None = None
+    """The `training` rows, each with the scores of a model that did not see it."""
+    is_model_fixed: bool = False
+    """Whether the scoring model was fitted before, and so saw none of the rows."""
+
+    @property
+    def unseen(self) -> CompiledProblem | None:
+        """Rows whose scores come from a model that never saw them."""
+        return self.validation or self.out_of_fold or (self.fitting if self.is_model_fixed else None)
 
     @property
     def binding(self) -> list[CompiledProblem]:
         """The rows on which the constraints must hold. The selector follows the last."""
-        return [self.fitting] if self.validation is None else [self.fitting, self.validation]
+        held_out = self.validation or self.out_of_fold
+        return [self.fitting] if held_out is None else [self.fitting, held_out]
+
+    def map_rows(self, function: Callable[[CodedRows], CodedRows]) -> "Splits":
+        """With other `derived` values for the rows that are counted. The `training` rows stay as they are."""
+        given = self.given.with_rows(function(self.given.rows))
+        return attrs.evolve(
+            self,
+            given=given,
+            fitting=given if self.fitting is self.given else self.fitting.with_rows(function(self.fitting.rows)),
+            validation=self.validation and self.validation.with_rows(function(self.validation.rows)),
+            certifying=None if self.certifying is None else function(self.certifying),
+        )
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -55,14 +79,22 @@ class FitData:
     datasets: Mapping[str, Dataset] | None
     validation: object
     confidence: float | None
+    assurance: float | None
     seed: int
+
+    @property
+    def is_about_new_rows(self) -> bool:
+        return self.assurance is not None or self.confidence is not None
 
     def read_features(self, data: Dataset, columns: Collection[str]) -> CodedRows:
         """The `Reader` for a model that takes finite numbers."""
         return read_rows(self.classes, data, columns)
 
-    def split(self, reader: Reader, columns: Collection[str] = ()) -> Splits:
-        """Read the rows with `reader`, and divide them. Every data set must have the group `columns`."""
+    def split(self, reader: Reader, columns: Collection[str] = (), *, holds_out: bool = False) -> Splits:
+        """Read the rows with `reader`, and divide them. Every data set must have the group `columns`.
+
+        If it `holds_out`, an assurance gets validation rows of its own where the user gave none.
+        """
         problem = self.problem
         features = Dataset(self.given.x).check(features="as given").feature_names
         seen: list[Dataset] = []
@@ -94,6 +126,11 @@ class FitData:
             data = gather_dataset(_validation_dataset(self.validation))
             held_out = problem.read(reader, data, self.datasets, columns, use_attached=False)
             validation = compile_for(held_out, "validation rows")
+        elif holds_out and self.assurance is not None and self.confidence is None and given.names:
+            # Rows that are too few to give every rate some on both sides are all trained on.
+            with suppress(InputError):
+                rest, held_out = _hold_out(fitting.rows, random)
+                training, validation = compile_for(rest, "training rows"), compile_for(held_out, "held-out rows")
 
         seen_rows = ExactRows(tuple(seen), given.rows)
         digest = reader(self.given, ()).data.digest() if problem.attached else ""
@@ -106,6 +143,21 @@ class FitData:
             certifying=certifying,
             provenance=Provenance(given.groups, large_groups(given), seen_rows, features, digest),
         )
+
+
+def deal_rows(data: Dataset, count: int, random: np.random.Generator) -> tuple[Dataset, Array]:
+    """`Dataset.folds`, with each combination of a label and groups spread evenly."""
+    strata, _ = number_combinations([data.y, *(data.groups[name].codes for name in sorted(data.groups))])
+    return data.folds(count, random, np.asarray(strata))
+
+
+def _hold_out(rows: CodedRows, random: np.random.Generator) -> tuple[CodedRows, CodedRows]:
+    if rows.data.is_streamed or not isinstance(rows.x, np.ndarray):
+        return rows.split(1 / _ASSURANCE_PARTS, random)
+    dealt, folds = deal_rows(rows.data.independent_rows(), _ASSURANCE_PARTS, random)
+    if not 0 < np.count_nonzero(folds) < len(folds):
+        raise InputError(f"Cannot set aside any of {len(rows)} rows.")
+    return CodedRows(dealt.filter(folds != 0)), CodedRows(dealt.filter(folds == 0))
 
 
 def _validation_share(given: Real) -> float:

@@ -26,6 +26,8 @@ from karush.toolkit.training.workers import workers
 
 if TYPE_CHECKING:
     from karush.plugins.models.diglm import DIGLM, DIGLMMixture
+    from karush.plugins.models.tabular.linear import LinearModel
+    from karush.plugins.models.tabular.trees import BoostedTrees
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "GLM",
     "MLP",
     "Backend",
+    "BoostedTrees",
     "CandidateSelector",
     "Candidates",
     "DIGLMMixture",
@@ -44,6 +47,7 @@ __all__ = [
     "InputError",
     "IterativeSolver",
     "KarushError",
+    "LinearModel",
     "Measurement",
     "Module",
     "Node",
@@ -83,4 +87,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"karush.{name}")
     if name in ("DIGLM", "DIGLMMixture"):
         return getattr(importlib.import_module("karush.plugins.models.diglm"), name)
+    if name == "BoostedTrees":
+        return importlib.import_module("karush.plugins.models.tabular.trees").BoostedTrees
+    if name == "LinearModel":
+        return importlib.import_module("karush.plugins.models.tabular.linear").LinearModel
     raise AttributeError(f"module 'karush' has no attribute {name!r}")

@@ -3,6 +3,7 @@
 from karush.core.rate import Confusion, Rate, Ratio
 from karush.core.surrogate import Surrogate
 from karush.plugins.rates.classifier import Classifier
+from karush.plugins.rates.evaluate.assurance import Assurance, Prospect
 from karush.plugins.rates.evaluate.certificate import Certificate, Finding
 from karush.plugins.rates.evaluate.verdict import Outcome, Requirement, Verdict
 from karush.plugins.rates.fitting import fit
@@ -46,6 +47,7 @@ from karush.plugins.rates.train.logits_problem import LogitsProblem
 from karush.toolkit.data import Dataset
 
 __all__ = [
+    "Assurance",
     "BoundProblem",
     "Certificate",
     "Classifier",
@@ -57,6 +59,7 @@ __all__ = [
     "Frontier",
     "LogitsProblem",
     "Outcome",
+    "Prospect",
     "Rate",
     "RateProblem",
     "Ratio",

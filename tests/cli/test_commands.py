@@ -78,6 +78,7 @@ def test_an_infeasible_fit_reports_and_keeps_the_old_model(fit):
 
 
 def test_only_the_chief_of_several_workers_writes_and_prints(fit, monkeypatch):
+    monkeypatch.setattr("karush.cli.fitting.is_launched", lambda: True)
     monkeypatch.setattr("karush.cli.fitting.workers", lambda: Workers(rank=1, size=2))
     before, result = contents(), fit(DATA + MODEL.replace("300", "20").replace(FAIR, 'recall() >= 1", "fpr() <= 0'))
     assert (result.code, result.out, result.err, contents()) == (0, "", "", before)

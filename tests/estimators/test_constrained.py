@@ -93,7 +93,7 @@ def test_it_works_in_pipelines_searches_and_cross_validation():
     pipeline = make_pipeline(FunctionTransformer(lambda frame: frame.drop(columns="zip")), fair(steps=200))
     search = GridSearchCV(pipeline, {"constrainedclassifier__bins": [0, 4]}, cv=2, error_score="raise").fit(X, Y)
     assert search.best_score_ > 0.75
-    assert cross_validate(fair(steps=200), pl.from_pandas(X), Y, cv=2)["test_score"].min() > 0.75
+    assert cross_validate(fair(steps=200, assurance=None), pl.from_pandas(X), Y, cv=2)["test_score"].min() > 0.75
 
 
 @pytest.mark.parametrize(

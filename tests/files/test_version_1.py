@@ -32,10 +32,14 @@ def answers(name, model):
     return {"predict": model.predict(x, groups=TABLE), "verdict": verdict}
 
 
+NOT_IN_VERSION_1 = {"BoostedTrees", "LinearModel", "RowEstimates", "OutsideEstimator", "ScoreColumn"}
+
+
 def test_every_kind_of_model_has_a_file():
     saveable = [spec for spec in ks.read_registry("karush") if spec.kind in ("model", "result", "flow")]
     kinds = {spec.load() for spec in saveable if issubclass(spec.load(), ks.Saveable)}
-    assert {type(ks.load(path)) for path in FOLDER.glob("*.karush")} == kinds
+    in_files = {type(ks.load(path)) for path in FOLDER.glob("*.karush")}
+    assert {kind.__name__ for kind in kinds ^ in_files} == NOT_IN_VERSION_1
 
 
 @pytest.mark.parametrize("name", ANSWERS)

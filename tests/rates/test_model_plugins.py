@@ -39,17 +39,14 @@ class LeastSquares(ks.SelfFittingModel):
         return cls(**record)
 
 
-def test_a_self_fitting_model_gets_the_best_threshold_on_its_scores():
+def test_a_self_fitting_model_gets_a_threshold_on_the_mean_of_its_folds():
     model = LeastSquares()
     classifier = rates.fit(model, FLOOR, X, Y, selector="best")
     assert model.coefficients is None
-    design = np.column_stack([X, np.ones(len(X))])
-    scores = design @ np.linalg.lstsq(design, 4 * Y - 2.0, rcond=None)[0]
-    np.testing.assert_allclose(classifier.scoring_model.scores(X), scores, atol=1e-5)
-    lowest_needed = np.sort(scores[Y == 1])[::-1][int(np.ceil(0.9 * Y.sum())) - 1]
+    scores = np.mean([each.scores(X) for each in classifier.scoring_model.models], 0)
     decided = classifier.predict(X)
-    assert decided[Y == 1].mean() >= 0.9
-    assert decided[Y == 0].mean() == pytest.approx((scores[Y == 0] >= lowest_needed).mean())
+    assert scores[decided == 1].min() > scores[decided == 0].max()
+    assert 0.9 <= decided[Y == 1].mean() <= 0.92
 
 
 @pytest.mark.parametrize(("solver", "columns"), [(None, ()), ("thresholds", ("g",))])
@@ -66,7 +63,7 @@ def test_the_model_sees_no_held_out_row():
     model = LeastSquares()
     problem = rates.RateProblem("fpr()", ["recall() >= 0.6"])
     classifier = rates.fit(model, problem, X, Y, validation=0.3, confidence=0.9, on_infeasible="keep")
-    (seen,) = model.seen
+    seen = np.unique(np.concatenate(model.seen), axis=0)
     assert len(seen) == pytest.approx((len(X) - classifier.certificate.rows) * 0.7, rel=0.1)
 
 
@@ -78,7 +75,7 @@ def test_a_self_fitting_model_is_saved_if_registered_and_else_known_again(tmp_pa
         ks.load(path, architecture=classifier.scoring_model).predict(X), classifier.predict(X)
     )
     with pytest.raises(ks.InputError, match="other scores"):
-        ks.load(path, architecture=LeastSquares(np.ones(4)))
+        ks.load(path, architecture=rates.fit(LeastSquares(), FLOOR, X[:300], Y[:300]).scoring_model)
     ks.register(ks.Spec("model", "least_squares", LeastSquares))
     classifier.save(path)
     np.testing.assert_array_equal(ks.load(path).predict(X), classifier.predict(X))
@@ -90,12 +87,12 @@ def test_a_self_fitting_model_is_saved_if_registered_and_else_known_again(tmp_pa
     ("problem", "y", "options", "message"),
     [
         (FLOOR, Y, {"solver": "lagrangian"}, "fits itself"),
-        (rates.RateProblem("error()"), Y + (X[:, 1] > 1), {}, "two classes"),
+        (rates.RateProblem("error()"), Y + (X[:, 1] > 1), {"solver": "thresholds"}, "two classes"),
         (rates.RateProblem("cross_entropy()"), Y, {}, "made of rates"),
         (rates.RateProblem("positive_rate()"), None, {}, "y is None"),
     ],
 )
-def test_what_a_threshold_cannot_do_is_refused_before_the_fit(problem, y, options, message):
+def test_what_such_a_model_cannot_do_is_refused_before_the_fit(problem, y, options, message):
     model = LeastSquares()
     with pytest.raises(ks.InputError, match=message):
         rates.fit(model, problem, X, y, **options)

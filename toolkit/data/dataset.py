@@ -33,8 +33,9 @@ from karush.toolkit.data.streams import read_stream
 STREAM_FIELDS = ("x", "y", "groups", "weights", "counts", "key")
 """What a stream's batches hold, unless a fit says otherwise."""
 
-_PER_ROW_FIELDS = ("x", "y", "weights", "counts", "key", "offset", "context", "hashes")
+_PER_ROW_FIELDS = ("x", "y", "weights", "counts", "key", "offset", "context", "hashes", "derived")
 _MAX_EXPANDED_ROWS = 50_000
+_MAX_INDEPENDENT_ROWS = 200_000
 
 
 @attrs.frozen(eq=False, slots=False, repr=False)
@@ -73,6 +74,8 @@ class Dataset:
     """The group columns that `check` read as numbers. Those that it read as categories are in `groups`."""
     hashes: Values | None = attrs.field(default=None, kw_only=True)
     """A hash of each row's features and key, from `with_hashes`."""
+    derived: Values = attrs.field(default=None, kw_only=True)
+    """What an algorithm keeps with each row, (n, ...), such as a model's scores. It does not tell rows apart."""
     feature_names: tuple[str, ...] = attrs.field(default=(), kw_only=True)
     """The names of the columns of x, if `check` found a data frame with distinct ones."""
     layout: InputLayout | None = attrs.field(default=None, kw_only=True)
@@ -248,6 +251,33 @@ class Dataset:
         lines, counts = splits.spread_counts(data.counts.astype(np.int64), rows_in_memory(data.x))
         return data.take(lines).replace(counts=None if (counts == 1).all() else counts.astype(float))
 
+    def in_memory(self) -> Self:
+        """With every lazy column read."""
+        return self._map_columns(lambda column: np.asarray(column) if is_lazy(column) else column)
+
+    def independent_rows(self) -> Self:
+        """One line for each independent row, sorted by value, so that a fit depends on neither the order nor the form.
+
+        Copies of a row become one line with their total weight. In a coarse table equal rows are independent, so its
+        counts are written out instead, as far as memory allows. It reads the rows into memory.
+        """
+        data = self.in_memory()
+        copies = data.copies
+        _, first_rows, line_of_row = np.unique(copies.hashes, return_index=True, return_inverse=True)
+        line_order = splits.lexicographic_order(copies.columns, first_rows)
+        has_repeats = len(first_rows) < len(data) or data.counts is not None
+        if not has_repeats:
+            return data.take(first_rows[line_order])
+        if not copies.is_coarse:
+            weights = np.bincount(line_of_row, data.total_weights)[line_order]
+            return data.take(first_rows[line_order]).replace(weights=weights, counts=None)
+        tie_breakers = [] if data.weights is None else [data.weights]
+        data = data.take(np.lexsort([*tie_breakers, np.argsort(line_order)[line_of_row]]))
+        if data.counts is None:
+            return data
+        lines, counts = splits.spread_counts(data.counts.astype(np.int64), max(_MAX_INDEPENDENT_ROWS, len(data)))
+        return data.take(lines).replace(counts=None if (counts == 1).all() else counts.astype(float))
+
     def split(self, share: float, random: np.random.Generator) -> tuple[Self, Self]:
         """Hold out each independent row with the probability `share`, so that the two parts are independent samples.
 
@@ -305,7 +335,7 @@ class Dataset:
             its rows. Without, the lines are the same and in the same order.
         """
         check_count("The number of folds", count, least=2)
-        data = self._map_columns(lambda column: np.asarray(column) if is_lazy(column) else column)
+        data = self.in_memory()
         lines, folds, counts = splits.assign_folds(data.copies, data.counts, strata, count, random)
         if data.counts is None:
             return data, folds

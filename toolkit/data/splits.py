@@ -61,7 +61,7 @@ def assign_folds(
     """
     hashes = np.asarray(copies.hashes)
     _, first_rows, line_of_row = np.unique(hashes, return_index=True, return_inverse=True)
-    line_order = _lexicographic_order(copies.columns, first_rows)
+    line_order = lexicographic_order(copies.columns, first_rows)
     if counts is None and (len(first_rows) == len(hashes) or copies.exist):
         dealt = random.permutation(line_order)
         if strata is not None:
@@ -100,7 +100,7 @@ def spread_counts(counts: Array, max_lines: int) -> tuple[Array, Array]:
     return lines, np.where(rank_in_line < remainder[lines], base[lines] + 1, base[lines])
 
 
-def _lexicographic_order(columns: Sequence[Values], rows: Array) -> Array:
+def lexicographic_order(columns: Sequence[Values], rows: Array) -> Array:
     """Sorts distinct `rows` by their values. It stops at the first columns that tell all of them apart."""
     ranks = np.zeros(len(rows), np.int64)
     tables = (np.asarray(column).reshape(len(column), -1) for column in columns)

@@ -6,6 +6,7 @@ collective calls in the same order. In a single process they do nothing.
 """
 
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -43,6 +44,11 @@ def workers() -> Workers:
     """
     with distributed_fit():
         return _launched.get()
+
+
+def is_launched() -> bool:
+    """Whether the environment names other workers, as torchrun and TF_CONFIG do. It imports no framework."""
+    return os.environ.get("WORLD_SIZE", "1") != "1" or "TF_CONFIG" in os.environ
 
 
 @contextmanager

@@ -11,6 +11,7 @@ selects works on those, so a fit is the same whether costs are stated in cents o
 the units that the problem was stated in.
 """
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
@@ -89,6 +90,14 @@ class CompiledProblem:
         with_every_decision = self.denominators @ np.repeat(self.cells.totals, len(classes))
         self.sizes = with_every_decision / np.where(self.denominator_varies, 1, len(classes))
         self._lay_out()
+
+    def with_rows(self, rows: CodedRows) -> "CompiledProblem":
+        """For the same rows in the same order, with other `derived` values."""
+        compiled = copy.copy(self)
+        compiled.cells = copy.copy(self.cells)
+        compiled.rows = rows
+        compiled.cells.rows = rows
+        return compiled
 
     def require_values(self) -> None:
         """Refuse a value in `where` that no row has. New rows may lack one, so this is for the rows of a fit."""

@@ -106,9 +106,16 @@ Reader: TypeAlias = Callable[[Dataset, Collection[str]], CodedRows]
 """Checks a data set, and reads the named group columns."""
 
 
-def read_rows(classes: Array, data: Dataset, columns: Collection[str], hashed: Values = None) -> CodedRows:
-    """Check `data`, with the group `columns` and whatever is in its `amounts`. Hash x, or else `hashed`."""
-    checked = _with_comparisons(data, columns).check(categories=columns, amounts=list(data.amounts))
+def read_rows(
+    classes: Array, data: Dataset, columns: Collection[str], hashed: Values = None, *, gaps: bool = False
+) -> CodedRows:
+    """Check `data`, with the group `columns` and whatever is in its `amounts`. Hash x, or else `hashed`.
+
+    With `gaps`, x may hold NaN.
+    """
+    checked = _with_comparisons(data, columns).check(
+        features="gaps" if gaps else "finite", categories=columns, amounts=list(data.amounts)
+    )
     labels = full_column(checked.x, ABSENT) if checked.y is None else _label_positions(checked.y, classes)
     return CodedRows(checked.replace(y=labels).with_hashes(hashed))
 

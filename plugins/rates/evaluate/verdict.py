@@ -12,6 +12,7 @@ from karush.core.selector import TOLERANCE
 from karush.core.storage import Record
 from karush.plugins.rates.compile.arithmetic import Intervals, interval
 from karush.plugins.rates.compile.compiled_problem import CompiledProblem
+from karush.plugins.rates.evaluate.assurance import Assurance
 from karush.plugins.rates.evaluate.disclosure import WITHHELD_NOTE, public_names, withhold_line
 from karush.plugins.rates.evaluate.evidence import Evidence
 from karush.plugins.rates.evaluate.intervals import rate_intervals
@@ -95,6 +96,10 @@ class Verdict(Outcome):
         rows: The number of rows.
         constant: Whether every row got the same decision.
         unchecked: The groups of the fit that have no row here, and about which the verdict says nothing.
+        lot_share: The share of the rows that are decided by lot, because the members of a mixture disagree on them.
+            It is None in the verdict of a file that did not record it.
+        assurance: For a fit with `assurance=`, the chance that the constraints hold on new data.
+        notes: What else the fit has to say, as sentences.
 
     Example:
         >>> from karush import rates
@@ -110,6 +115,9 @@ class Verdict(Outcome):
     rows: float
     constant: bool
     unchecked: tuple[str, ...] = ()
+    lot_share: float | None = None
+    assurance: Assurance | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def broken(self) -> tuple[str, ...]:
@@ -134,8 +142,12 @@ class Verdict(Outcome):
                     shown[name] = violation
             return shown
 
+        assurance = self.assurance
+        if assurance is not None:
+            assurance = attrs.evolve(assurance, prospects=tuple(map(withhold_line, assurance.prospects)))
         public = attrs.evolve(
             self,
+            assurance=assurance,
             violations=withhold(self.violations),
             decisions=Outcome(self.decisions.objective, withhold(self.decisions.violations)),
             requirements=tuple(map(withhold_line, self.requirements)),
@@ -149,6 +161,8 @@ class Verdict(Outcome):
             "decisions": Outcome(**record["decisions"]),
             "requirements": tuple(Requirement(**each) for each in record["requirements"]),
             "unchecked": tuple(record["unchecked"]),
+            "assurance": record.get("assurance") and Assurance.from_record(record["assurance"]),
+            "notes": tuple(record.get("notes", ())),
         }
         return cls(**{**record, **rebuilt})
 
@@ -167,7 +181,11 @@ class Verdict(Outcome):
             lines.append(f"Not checked, for lack of rows: the groups {groups}.")
         if self.constant:
             lines.append("The classifier is constant: it gives every row the same decision.")
-        return "\n".join(lines)
+        if self.lot_share is not None:
+            lines.append(f"{100 * self.lot_share:.3g}% of the rows are decided by lot.")
+        if self.assurance is not None:
+            lines.append(str(self.assurance))
+        return "\n".join([*lines, *self.notes])
 
 
 def judge(compiled: CompiledProblem, tables: Array, criteria: Array, goal: str, sign: float) -> Verdict:

@@ -15,6 +15,7 @@ from karush.core.solver import Snapshot
 from karush.core.storage import Record
 from karush.plugins.rates.compile.cells import MAX_GROUPS, Group
 from karush.plugins.rates.compile.rows import CodedRows, read_rows
+from karush.plugins.rates.evaluate.disclosure import is_small
 from karush.plugins.rates.language.expressions import Criterion
 from karush.plugins.rates.scorer import Scorer
 from karush.plugins.rates.train.scoring import as_scores, score
@@ -36,6 +37,8 @@ from karush.toolkit.training import as_network
 
 _SCORE_METHODS = ("decision_function", "predict_proba", "__call__")
 """How another library's model gives its scores, in order of preference."""
+_OTHERS: Group = ()
+"""Stands for every group with no threshold of its own. With no columns, that is all rows."""
 _MISSING_VALUE = -1e30
 """Stands for NaN in a row's hash, since NaN has many bit patterns."""
 
@@ -57,11 +60,13 @@ class ThresholdScorer(Scorer):
         return cls(model, classes, record["columns"], record["groups"])
 
     def for_groups_in(self, rows: CodedRows) -> Self:
-        """The same scorer, with the groups that `rows` have."""
-        _, groups = self._find_groups(rows)
+        """The same scorer, with the groups that `rows` have. Those that are too small to hide a row are pooled."""
+        numbers, groups = self._find_groups(rows)
         if len(groups) > MAX_GROUPS:
             raise InputError(f"{self.columns} make {len(groups):,} groups, which is above the limit of {MAX_GROUPS:,}.")
-        return attrs.evolve(self, groups=tuple(groups))
+        sizes = np.bincount(np.asarray(numbers), None if rows.data.counts is None else np.asarray(rows.data.counts))
+        pooled = (_OTHERS if is_small(size) else group for group, size in zip(groups, sizes, strict=True))
+        return attrs.evolve(self, groups=tuple(dict.fromkeys(pooled)))
 
     def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
         """The rows hold their scores in place of their features, which may be anything that the source takes."""
@@ -123,10 +128,10 @@ class ThresholdScorer(Scorer):
         numbers, found = self._find_groups(rows)
         known = {group: number for number, group in enumerate(self.groups)}
         for group in found:
-            if group not in known:
+            if group not in known and _OTHERS not in known:
                 error = unknown(f"group of {', '.join(self.columns)}:", _group_name(group), map(_group_name, known))
                 raise InputError(f"Only the groups in the fit have a threshold. {error}")
-        renumbering = np.array([known[group] for group in found], int)
+        renumbering = np.array([known[group if group in known else _OTHERS] for group in found], int)
         return np.asarray(renumbering[np.asarray(numbers)])
 
     def _score_features(self, x: Any, layout: InputLayout | None) -> Values:

@@ -16,7 +16,7 @@ from karush.plugins.rates.strategy import FitOptions, Strategy
 
 @attrs.frozen(eq=False)
 class Thresholding(Strategy):
-    """The thresholds are fitted on the validation rows if there are any, as multipliers would be."""
+    """The thresholds are fitted on held-out scores or validation rows if there are any, as multipliers would be."""
 
     splits: Splits
     scorer: ThresholdScorer
@@ -27,12 +27,12 @@ class Thresholding(Strategy):
     def start(cls, model: Any, data: FitData, options: FitOptions) -> Self:
         solver = options.make_solver()
         scorer = ThresholdScorer(model, data.classes, threshold_columns(solver, data))
-        splits = data.split(scorer.read, scorer.columns)
+        splits = attrs.evolve(data.split(scorer.read, scorer.columns), is_model_fixed=True)
         require_binary_rates(splits, data.classes)
         return cls(splits, scorer.for_groups_in(splits.given.rows), solver, options.training)
 
     def find_candidates(self, margins: Array) -> Selection:
-        program = self.splits.validation or self.splits.training
+        program = self.splits.binding[-1]
         run = self.solver.solve(ThresholdProblem(program, self.scorer, margins), self.training)
         return Selection(self.scorer, self.splits, run, margins, self.training.seed)
 

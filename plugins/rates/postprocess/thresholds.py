@@ -28,8 +28,8 @@ _MAX_THRESHOLDS = 8000
 _MIN_THRESHOLDS_PER_GROUP = 16
 _MAX_BREAKPOINTS = 65
 """Past this many, each group's probabilities are rounded to even steps."""
-_EXTRA_MARGINS = (0.0, 0.002, 0.02)
-"""Tighter solutions give the selector room, in case the drawn decisions miss the exact one."""
+_EXTRA_MARGINS = (0.0, 0.002, 0.006, 0.02)
+"""Tighter solutions give the selector room, in case the drawn decisions or single thresholds miss the exact one."""
 
 
 class ThresholdProblem(Problem):
@@ -105,6 +105,8 @@ class _GroupSweep(NamedTuple):
     thresholds: Array
     counts: Array
     places: Array
+    positives: Array
+    """The weight of the rows above each threshold."""
 
 
 class _ThresholdProgram:
@@ -115,6 +117,7 @@ class _ThresholdProgram:
         sweeps = _sweep_groups(problem)
         self._program = program
         self._thresholds = [sweep.thresholds for sweep in sweeps]
+        self._positives = [sweep.positives for sweep in sweeps]
         self._group_of_pair = np.repeat(np.arange(len(sweeps)), [len(each) for each in self._thresholds])
 
         counts = np.concatenate([sweep.counts.ravel() for sweep in sweeps])
@@ -144,7 +147,19 @@ class _ThresholdProgram:
         sizes = np.bincount(self._group_of_pair)
         uniform = 1 / sizes[self._group_of_pair]
         probabilities = best_mixture(linearize, mix, uniform, self._group_of_pair)
-        return self._couple_groups(np.split(probabilities, np.cumsum(sizes)[:-1]))
+        distributions = np.split(probabilities, np.cumsum(sizes)[:-1])
+        return np.vstack([self._couple_groups(distributions), self._round(distributions)])
+
+    def _round(self, distributions: Sequence[Array]) -> Array:
+        """One threshold for each group, with about as many positive decisions as its distribution has."""
+        return np.array(
+            [
+                thresholds[np.abs(positives - distribution @ positives).argmin()]
+                for thresholds, positives, distribution in zip(
+                    self._thresholds, self._positives, distributions, strict=True
+                )
+            ]
+        )
 
     def _couple_groups(self, distributions: Sequence[Array]) -> Array:
         """One uniform draw picks every group's threshold, so the vector changes only where some group's does."""
@@ -170,7 +185,7 @@ def _sweep_groups(problem: ThresholdProblem) -> list[_GroupSweep]:
     limit = max(_MIN_THRESHOLDS_PER_GROUP, _MAX_THRESHOLDS // len(sizes))
     # A group that is only among rows that are set aside gets a threshold that is typical of the rest.
     typical = np.array([float(np.median(problem.scores))])
-    absent_group = _GroupSweep(typical, np.zeros((1, 0)), np.zeros((1, 0), int))
+    absent_group = _GroupSweep(typical, np.zeros((1, 0)), np.zeros((1, 0), int), np.zeros(1))
     return [
         _sweep_group(problem.scores[rows], labels[rows], weights[rows], cells[rows], program.cells.cell_count, limit)
         if len(rows)
@@ -188,4 +203,5 @@ def _sweep_group(
     counts = tables_at(thresholds, scores, renumbered, weights, len(own_cells)).reshape(len(thresholds), -1)
     in_each_measure = np.arange(weights.shape[1])[:, None] * cell_count + own_cells
     places = (in_each_measure[..., None] * 2 + np.arange(2)).ravel()
-    return _GroupSweep(thresholds, counts, np.broadcast_to(places, counts.shape))
+    positives = counts[:, 1 : 2 * len(own_cells) : 2].sum(1)
+    return _GroupSweep(thresholds, counts, np.broadcast_to(places, counts.shape), positives)

@@ -120,7 +120,7 @@ def _count_block(classifier: StochasticClassifier, cells: Cells, buckets: int) -
     drawn = np.array(
         [draw_members(rows.hashes, each, classifier.weights).astype(np.uint16) for each in range(ROTATIONS)]
     )
-    expected, decisions = classifier.outcomes(cells, drawn)
+    expected, decisions, _ = classifier.outcomes(cells, drawn)
     can_change = (decisions != decisions[0]).any(0)
     layer_size = cells.cell_count * classes
     fixed = sum_by_place(cells.places(decisions[0]), np.where(can_change[:, None], 0, cells.weights), layer_size)

@@ -18,6 +18,7 @@ from karush.core.selector import TOLERANCE, CandidateSelector
 from karush.core.solver import Run, Snapshot
 from karush.plugins.rates.classifier import Classifier, verdict_on
 from karush.plugins.rates.compile.arithmetic import safe_divide
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.scorer import Scorer
 from karush.plugins.rates.select.candidates import RateCandidates, ShiftedSnapshots
 from karush.plugins.rates.select.class_shifts import find_class_shifts
@@ -75,10 +76,18 @@ class Selection:
     run: Run
     margins: Array
     seed: int
+    binding: Sequence[CompiledProblem] = attrs.field(
+        default=attrs.Factory(lambda self: self.splits.binding, takes_self=True), kw_only=True
+    )
+    """The rows on which the constraints must hold. The candidates were counted on the last."""
+    mixable: Run | None = attrs.field(default=None, kw_only=True)
+    """What a selector of mixtures gets in place of `run`."""
 
-    def classifier(self, selector: str | CandidateSelector) -> Classifier:
+    def classifier(self, selector: CandidateSelector) -> Classifier:
         """The selector's choice, with its verdicts."""
-        choice = self.choose(selector)
+        return self.classifier_of(self.choose(selector))
+
+    def classifier_of(self, choice: MixtureChoice) -> Classifier:
         problem = self.splits.problem
         validation = self.splits.validation
         return Classifier(
@@ -93,23 +102,24 @@ class Selection:
             reselect=self.classifier,
         )
 
-    def choose(self, selector: str | CandidateSelector) -> MixtureChoice:
+    def choose(self, selector: CandidateSelector) -> MixtureChoice:
         """The first choice that meets the constraints, or else the closest."""
-        resolved = registry.resolve("selector", selector, CandidateSelector)
         failed = []
-        for pool in self._pools(resolved):
-            for choice in self._choices(resolved, pool):
+        for pool in self._pools(selector):
+            for choice in self._choices(selector, pool):
                 if choice.worst <= TOLERANCE:
-                    return self._best_of_singles(resolved, pool, self._prefer_single(resolved, pool, choice))
+                    return self._best_of_singles(selector, pool, self._prefer_single(selector, pool, choice))
                 failed.append(choice)
         return min(failed, key=lambda choice: choice.worst)
 
     def _pools(self, selector: CandidateSelector) -> Iterator[_Pool]:
         """The snapshots alone, or with shifted copies, or first one and then the other."""
-        candidates = self.run.candidates
+        mixes = selector.takes_variants and not selector.picks_one
+        run = self.mixable if mixes and self.mixable else self.run
+        candidates = run.candidates
         if not isinstance(candidates, RateCandidates):
             raise InputError("The solver must build its candidates with the problem's own `candidates` method.")
-        snapshots = list(self.run.snapshots)
+        snapshots = list(run.snapshots)
         # A single candidate is used as a model by itself, so its shift has to fit into the model.
         takes_shifts = selector.takes_variants and (self.scorer.absorbs_shifts or not selector.picks_one)
         if candidates.shifted is None or not takes_shifts:
@@ -131,7 +141,7 @@ class Selection:
         """Snapshots with a shift for each class, best first. The closest to feasible are searched first."""
         order = np.argsort(np.maximum(self.run.candidates.violations, 0).sum(1), kind="stable")
         snapshots = {index: self.run.snapshots[index] for index in order.tolist()}
-        programs = self.splits.binding
+        programs = self.binding
         found = find_class_shifts(self.scorer, snapshots, programs, self.margins, np.random.default_rng(self.seed))
         copies = [self.scorer.add_shift(snapshots[each.origin], each.by_class) for each in found]
         singles = [StochasticClassifier(self.scorer, [copy], np.ones(1)) for copy in copies]
@@ -219,7 +229,7 @@ class Selection:
         return weights, tightened.margins
 
     def _assess(self, pool: _Pool, weights: Array) -> MixtureChoice:
-        programs = self.splits.binding
+        programs = self.binding
         members = [pool.snapshots[index] for index in np.flatnonzero(weights).tolist()]
         mixture = StochasticClassifier(self.scorer, members, weights[weights > 0])
         mixture = derandomise(mixture, programs, np.random.default_rng(self.seed))

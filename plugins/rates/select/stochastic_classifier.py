@@ -4,7 +4,8 @@ Hashing makes its decisions repeatable, with nearly the rates of true draws (Cot
 stochastic classifiers deterministic", 2019).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -16,6 +17,15 @@ from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.compile.rows import CodedRows
 from karush.plugins.rates.scorer import Scorer
 from karush.plugins.rates.select.row_draws import bucket_of, draw_members
+from karush.toolkit.data import Values
+
+
+class DecisionCounts(NamedTuple):
+    tables: Array
+    """The expected table of counts, and the table of the `decisions`."""
+    decisions: Array
+    lot_share: float
+    """The share of the rows on which the members disagree."""
 
 
 @attrs.frozen(eq=False)
@@ -42,28 +52,51 @@ class StochasticClassifier:
         probabilities /= probabilities.sum(1, keepdims=True)
         return probabilities
 
+    def by_member(self, rows: CodedRows, function: Callable[[Snapshot, CodedRows], Values]) -> Array:
+        """For each row, what `function` gives for the member that decides it."""
+        results = []
+        for _, block in rows.blocks():
+            result = np.array(function(self.members[0], block))
+            drawn = self._draw(block)
+            for member in np.unique(drawn[drawn > 0]).tolist():
+                result[drawn == member] = np.asarray(function(self.members[member], block))[drawn == member]
+            results.append(result)
+        return np.concatenate(results)
+
     def tables(self, program: CompiledProblem) -> Array:
         """The expected table of counts, and the table of the decisions that are drawn."""
-        return np.asarray(sum(tables for tables, _ in self._count_blocks(program)))
+        return self.count(program).tables
 
-    def tables_and_decisions(self, program: CompiledProblem) -> tuple[Array, Array]:
-        """`tables` and `decide` from one pass."""
+    def count(self, program: CompiledProblem) -> DecisionCounts:
+        """All that a verdict needs, from one pass."""
         tables = np.zeros((2, program.cells.table_size))
         decisions = []
-        for block_tables, block_decisions in self._count_blocks(program):
-            tables += block_tables
-            decisions.append(block_decisions)
-        return tables, np.concatenate(decisions)
+        weight_by_lot = 0.0
+        for cells in program.cells.blocks():
+            expected, drawn, is_by_lot = self.outcomes(cells, self._draw(cells.rows))
+            tables += expected, cells.table(drawn)
+            decisions.append(drawn)
+            weight_by_lot += float(cells.weights[is_by_lot, 0].sum())
+        total_weight = float(program.cells.totals[: program.cells.cell_count].sum())
+        return DecisionCounts(tables, np.concatenate(decisions), weight_by_lot / total_weight)
 
-    def outcomes(self, cells: Cells, drawn: Array) -> tuple[Array, Array]:
-        """The expected table of some rows, and the decisions of the members `drawn` for them along the last axis."""
+    def outcomes(self, cells: Cells, drawn: Array) -> tuple[Array, Array, Array]:
+        """For some rows: the expected table, the decisions of the members `drawn`, and where the members disagree.
+
+        The rows are along the last axis of `drawn`.
+        """
         expected = np.zeros(cells.table_size)
         decisions = np.zeros(drawn.shape, np.uint8)
+        is_by_lot = np.zeros(len(cells.rows), bool)
+        previous = None
         for member, (values, weight) in enumerate(zip(self.members, self.weights, strict=True)):
             member_decisions = self.scorer.decide(values, cells.rows)
             expected += weight * cells.table(member_decisions)
             np.copyto(decisions, member_decisions, where=drawn == member)
-        return expected, decisions
+            if previous is not None:
+                is_by_lot |= member_decisions != previous
+            previous = member_decisions
+        return expected, decisions, is_by_lot
 
     def criteria(self, program: CompiledProblem) -> Array:
         """The mean over the members of each AUC or loss."""
@@ -71,11 +104,6 @@ class StochasticClassifier:
             return np.zeros(0)
         values = [self.scorer.criteria(member, program.rows, program.criteria) for member in self.members]
         return np.asarray(self.weights @ np.array(values))
-
-    def _count_blocks(self, program: CompiledProblem) -> Iterator[tuple[Array, Array]]:
-        for cells in program.cells.blocks():
-            expected, decisions = self.outcomes(cells, self._draw(cells.rows))
-            yield np.array([expected, cells.table(decisions)]), decisions
 
     def _decide_block(self, rows: CodedRows) -> Array:
         drawn = self._draw(rows)
@@ -87,5 +115,7 @@ class StochasticClassifier:
         return decisions
 
     def _draw(self, rows: CodedRows) -> Array:
+        if len(self.members) == 1:
+            return np.zeros(len(rows), np.int64)
         buckets = bucket_of(rows.hashes, len(self.rotations))
         return draw_members(rows.hashes, self.rotations[buckets], self.weights)

@@ -33,11 +33,10 @@ class NetworkTraining(Strategy):
     options: FitOptions
     scorer: NetworkScorer
     surrogate: Surrogate
-    needs_framework = True
 
     @classmethod
     def start(cls, model: object, data: FitData, options: FitOptions) -> Self:
-        splits = data.split(data.read_features)
+        splits = data.split(data.read_features, holds_out=True)
         scorer = NetworkScorer.of(model, splits.training.rows, data.classes, data.given.x, options.backend, data.seed)
         surrogate = registry.resolve("surrogate", options.surrogate, Surrogate)
         return cls(splits, options, scorer, surrogate)
@@ -60,6 +59,9 @@ class NetworkTraining(Strategy):
         run = attrs.evolve(run, snapshots=[snapshot[: self.scorer.size] for snapshot in run.snapshots])
         scorer = attrs.evolve(self.scorer, bias=problem.bias)
         return Selection(scorer, self.splits, run, margins, self.options.training.seed)
+
+    def retighten(self, selection: Selection, margins: Array) -> Selection:
+        return attrs.evolve(selection, margins=margins)
 
     def pilot(self) -> Self:
         training = self.options.training

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Self
 
@@ -18,13 +19,15 @@ from karush.estimators.base import TableEstimator
 from karush.estimators.rows import LabelledRows
 from karush.report import Assessment, ClassifierAssessment, Report
 from karush.toolkit.tables import TableFile, is_table
+from karush.toolkit.tables.table import concatenate_tables
 from karush.toolkit.terminal import Exit, show, show_json, tell
-from karush.toolkit.training.workers import workers
+from karush.toolkit.training.workers import is_launched, workers
 
 
 @attrs.frozen
 class _JobFiles:
     train: Path
+    validation: Path | None
     test: Path | None
     model: Path
     report: Path
@@ -34,27 +37,33 @@ class _JobFiles:
         """A job's paths are relative to its own file."""
         folder = job_path.parent
         train = folder / job.data.train
+        validation = folder / job.data.validation if job.data.validation else None
         test = folder / job.data.test if job.data.test else None
         model = folder / job.output if job.output else job_path.with_suffix(".karush")
         report = folder / job.report if job.report else model.with_suffix(".html")
-        check_outputs([model, report], [job_path, train, test])
+        check_outputs([model, report], [job_path, train, validation, test])
         check_page(report)
         if model.suffix and (is_table(model) or model.suffix.lower() == ".xlsx"):
             raise InputError(f"output names the model's file, such as model.karush, but got the table {model}.")
-        return cls(train, test, model, report)
+        return cls(train, validation, test, model, report)
 
 
 def run_job(path: Path, backend: str | None, as_json: bool) -> int:
     """Fit, save and report. The result is the exit code."""
     job = read_job(path)
     files = _JobFiles.of(job, path)
-    with use_backend(get_backend(backend=backend or job.backend)):
-        is_chief = workers().is_chief
+    backend = backend or job.backend
+    # Trees need no framework, so none is imported unless it is named or there are other workers to find.
+    with use_backend(get_backend(backend=backend)) if backend or is_launched() else nullcontext():
+        is_chief = not is_launched() or workers().is_chief
         if not is_chief:
             warnings.simplefilter("ignore")
         train = TableFile(files.train, [*job.data.roles.values(), *job.data.drop], job.data.notation())
-        test = TableFile(files.test, list(train.first.columns), job.data.notation()) if files.test else None
-        estimator = _fit(job, train, test)
+        validation, test = (
+            TableFile(path, list(train.first.columns), job.data.notation()) if path else None
+            for path in (files.validation, files.test)
+        )
+        estimator = _fit(job, train, validation, test)
     if not is_chief:
         # Even after an infeasible fit, or torchrun would stop the chief before its report.
         return 0
@@ -80,7 +89,7 @@ def run_job(path: Path, backend: str | None, as_json: bool) -> int:
     return Exit.BAD_INPUT if test_error else 0
 
 
-def _fit(job: Job, train: TableFile, test: TableFile | None) -> TableEstimator:
+def _fit(job: Job, train: TableFile, validation: TableFile | None, test: TableFile | None) -> TableEstimator:
     estimator = estimator_for(job, train)
     roles = RoleColumns.fit(estimator, job.data.roles, train.first)
     dropped = dropped_columns(job, estimator, train.first)
@@ -94,6 +103,8 @@ def _fit(job: Job, train: TableFile, test: TableFile | None) -> TableEstimator:
             rows = roles.split(estimator, table)
             yield attrs.evolve(rows, table=rows.table.without(dropped & rows.table.columns.keys()))
 
+    if validation:
+        estimator.set_params(validation=roles.split(estimator, concatenate_tables(list(validation))))
     estimator.fit_parts(parts)
     estimator.roles_ = job.data.roles
     estimator.formats_ |= roles.formats
@@ -119,7 +130,9 @@ def _assess(
     if isinstance(on_train, ClassifierAssessment):
         # Training rows certify nothing, but a fit with `confidence` set some aside that do.
         remark = "To learn about new data, give the job a test file or a confidence."
-        on_train = attrs.evolve(on_train, certificate=estimator.model_.certificate, remark=remark)
+        fitted = estimator.model_.verdict
+        verdict = attrs.evolve(on_train.verdict, assurance=fitted.assurance, notes=fitted.notes)
+        on_train = attrs.evolve(on_train, verdict=verdict, certificate=estimator.model_.certificate, remark=remark)
     if test is None:
         return {"train": on_train}, None
     try:

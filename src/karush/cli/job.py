@@ -34,6 +34,7 @@ def _holds_only_text(value: object) -> bool:
 class DataSection:
     train: str = _key(str, "a path", attrs.NOTHING)
     target: str = _key(str, "a column's name", attrs.NOTHING)
+    validation: str | None = _key(str, "a path")
     test: str | None = _key(str, "a path")
     drop: list[str] = _key(list, "a list of column names", attrs.Factory(list))
     weights: str | None = _key(str, "a column's name")

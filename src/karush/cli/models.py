@@ -21,10 +21,10 @@ _KEYS_SET_ELSEWHERE = {
     "counts": "It goes in [data].",
     "weights": "It goes in [data].",
     "seed": "Its name there is random_state.",
-    "estimator": "Only Python can give one.",
     "on_infeasible": "An infeasible fit never saves a model.",
 }
 _COMPONENT_KINDS = {
+    "model": "model",
     "solver": "solver",
     "selector": "selector",
     "surrogate": "surrogate",
@@ -40,7 +40,13 @@ def estimator_for(job: Job, train: TableFile) -> TableEstimator:
     if job.model["kind"] == "constrained":
         if job.data.offset:
             raise InputError("offset is for a model of the kind 'diglm'.")
+        if not isinstance(options.get("estimator", ""), str):
+            raise InputError("estimator names the column that holds another model's scores. Only Python takes more.")
+        if job.data.validation and "validation" in options:
+            raise InputError("validation is a file in [data] or a share in [model], but not both.")
         estimator = ConstrainedClassifier(columns=job.data.columns, compare=True, on_infeasible="keep")
+    elif job.data.validation:
+        raise InputError("A validation file is for a model of the kind 'constrained'.")
     elif _has_classes(options.get("family"), train, job.data.target):
         estimator = DIGLMClassifier(columns=job.data.columns, offset=job.data.offset)
     else:
@@ -49,18 +55,30 @@ def estimator_for(job: Job, train: TableFile) -> TableEstimator:
     for key in options:
         check_choice("key in [model]", key, keys)
     estimator.set_params(**options)
+    if isinstance(estimator, ConstrainedClassifier):
+        _withhold_dropped_columns(estimator, job, train.first)
     return estimator
 
 
 def dropped_columns(job: Job, estimator: TableEstimator, table: Table) -> set[str]:
-    """The columns to leave out. One that a constraint names stays, as it is no feature anyway."""
+    """The columns to leave out. One that the problem names stays, and is withheld from the model."""
     dropped = set(map(table.name, job.data.drop))
     if not isinstance(estimator, ConstrainedClassifier):
         return dropped
     groups = set(map(table.name, estimator.problem.columns))
     if table.name(job.data.target) in groups:
         raise InputError(f"A constraint cannot name the target {job.data.target!r}. Use a rate such as recall().")
-    return dropped if estimator.use_groups else dropped - groups
+    return dropped - groups
+
+
+def _withhold_dropped_columns(estimator: ConstrainedClassifier, job: Job, table: Table) -> None:
+    problem = estimator.problem
+    named = set(map(table.name, problem.columns))
+    dropped = [name for name in map(table.name, job.data.drop) if name in named]
+    if dropped:
+        by_default = () if estimator.use_groups else problem.group_columns
+        withheld = by_default if estimator.withhold is None else estimator.withhold
+        estimator.set_params(withhold=[*withheld, *dropped])
 
 
 def _argument(key: str, value: Any) -> Any:

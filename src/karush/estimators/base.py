@@ -216,8 +216,11 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
         return self._column_names or [f"x{index}" for index in range(self.n_features_in_)]
 
     def _table(self, X: Any) -> Table:
-        """X under the fit's names, with its text parsed. Columns match by position unless both tables have names."""
         check_is_fitted(self)
+        return self._named_table(X)
+
+    def _named_table(self, X: Any) -> Table:
+        """X under the fit's names, with its text parsed. Columns match by position unless both tables have names."""
         table = as_table(X)
         if not table.named or self._column_names is None:
             if len(table.columns) != self.n_features_in_:

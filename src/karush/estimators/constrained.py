@@ -1,67 +1,99 @@
 """A classifier for raw tables that meets stated requirements."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
 
 from karush import rates
 from karush.core.arrays import Array
 from karush.core.errors import InputError
+from karush.core.model import SelfFittingModel
 from karush.core.storage import Record
 from karush.estimators import wrapping
 from karush.estimators.base import TableClassifier, TableEstimator
+from karush.estimators.explaining import column_shares, like_given, probe_contributions
+from karush.estimators.label_model import fit_label_model
+from karush.estimators.model_choice import InputForm, calls_for_network, choose_model, named_models
+from karush.estimators.named_columns import NamedColumns, number_formats, stated_values
 from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
-from karush.plugins.models.mlp import MLP
+from karush.plugins.rates.compile.rows import find_classes
+from karush.plugins.rates.crossfit.estimates import RowEstimates
 from karush.report import ClassifierAssessment, group_rates
 from karush.toolkit.data import map_widening
-from karush.toolkit.tables import (
-    Survey,
-    Table,
-    TableEncoder,
-    distinct_values,
-    fold,
-    plain_values,
-    spelling,
-    without_columns,
+from karush.toolkit.tables import Table, fold, plain_values, spelling, without_columns
+from karush.toolkit.training.workers import is_launched
+
+_PASSED_TO_FIT = (
+    "assurance",
+    "solver",
+    "selector",
+    "surrogate",
+    "steps",
+    "batch_size",
+    "optimizer",
+    "on_infeasible",
+    "backend",
 )
 
 
 class ConstrainedClassifier(TableClassifier):
-    """Fits a classifier whose decisions meet `subject_to` on the training rows, or raises `InfeasibleError`.
+    """Fits a classifier whose decisions meet `subject_to` on new data, or raises `InfeasibleError`.
 
-    It has `decision_probability` and no `predict_proba`, because it estimates no class probability.
+    It has no `predict_proba`, because its decisions do not follow the likeliest label. See `label_probability`.
 
     Args:
         minimize: The objective, as text or as an expression of `karush.rates`. The default is "error()".
         subject_to: Constraints that name columns of X, as a list or as a dict with a name for each.
         maximize: An objective in place of `minimize`.
         positive: The positive label, unless the labels are 0 and 1, -1 and 1, or booleans.
-        estimator: A scikit-learn classifier to put thresholds on, in place of Karush's own network.
-        hidden: The widths of the network's hidden layers. The default is linear in the encoded columns.
-        bins: How many quantile bins each numeric column adds to the network's inputs.
+        model: "trees", "linear", "network", or a `karush.SelfFittingModel`. "auto" takes the better of the first two on
+            held-out rows, or a network if an argument of one is given, or the table or the workers call for it.
+        estimator: In place of `model`, a scikit-learn classifier, or the name of a column with another model's scores.
+        assurance: The chance with which all constraints should hold on new data. With None they hold on these rows.
+        withhold: The columns that the model must not see. By default, those that the problem reads as groups or as a
+            baseline. Costs, weights and the columns of comparisons such as "age >= 62" stay features.
+        use_groups: Whether no column is withheld by default.
+        hidden: The widths of a network's hidden layers. With none, it is linear in the encoded columns.
+        bins: How many quantile bins each numeric column adds to the inputs of a network or of the linear model.
         columns: Kinds by name, where the values mislead: "number", "date" or "categorical".
-        use_groups: Whether the columns that the constraints name are features too.
         compare: Whether to fit `unconstrained_` too, from which a report gives the cost of the constraints.
+        solver: "thresholds" gives each group a threshold of its own, so that `predict` needs the group columns.
+        selector: "best" draws no lots, and "shrink" gives the best mixture.
+        validation: A share of the rows, or later rows as (X, y) or (X, y, sample_weight). The model is not fitted on
+            them, and the margins and the chance come from them.
 
     The other arguments are those of `rates.fit`.
 
+    Attributes:
+        withheld_columns_: The columns that the model did not see.
+        estimator_: With a scikit-learn `estimator`, its fitted clone.
+
     Example:
         >>> import numpy as np
-        >>> from sklearn.linear_model import LogisticRegression
-        >>> x = np.random.default_rng(0).normal(size=(200, 2))
-        >>> model = ConstrainedClassifier("fpr()", ["recall() >= 0.9"], estimator=LogisticRegression())
-        >>> model.fit(x, x.sum(1) > 0).verdict_.feasible
-        True
+        >>> random = np.random.default_rng(0)
+        >>> x = random.normal(size=(1000, 2))
+        >>> model = ConstrainedClassifier("fpr()", ["recall() >= 0.8"], model="linear")
+        >>> verdict = model.fit(x, random.normal(x.sum(1)) > 0).verdict_
+        >>> verdict.feasible, round(verdict.assurance.chance, 1)
+        (True, 0.9)
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = TableEstimator._parameter_constraints | {
         "use_groups": ["boolean"],
         "compare": ["boolean"],
+        "withhold": [list, tuple, None],
+        "model": [str, SelfFittingModel],
     }
-    _saved = (*TableEstimator._saved, "unconstrained_", "groups_")
+    _saved = (*TableEstimator._saved, "unconstrained_", "groups_", "withheld_columns_", "_inputs", "_label_model")
+    _inputs: InputForm
+    _label_model: RowEstimates | None
+    """A network's own scores are moved by the constraints, so this gives `label_probability`."""
 
     def __init__(
         self,
@@ -70,19 +102,22 @@ class ConstrainedClassifier(TableClassifier):
         *,
         maximize: Any = None,
         positive: Any = None,
+        model: Any = "auto",
         estimator: Any = None,
+        assurance: float | None = 0.9,
+        withhold: Sequence[str] | None = None,
         hidden: Sequence[int] = (),
         bins: int = 16,
         columns: Mapping[str, str] | None = None,
         use_groups: bool = False,
         compare: bool = False,
         solver: Any = None,
-        selector: Any = "shrink",
+        selector: Any = "best",
         surrogate: Any = "logistic",
         steps: int | None = None,
         batch_size: int | None = None,
         optimizer: Any = None,
-        validation: float | None = None,
+        validation: float | tuple[Any, ...] | None = None,
         confidence: float | None = None,
         on_infeasible: str = "raise",
         backend: str | None = None,
@@ -92,7 +127,10 @@ class ConstrainedClassifier(TableClassifier):
         self.subject_to = subject_to
         self.maximize = maximize
         self.positive = positive
+        self.model = model
         self.estimator = estimator
+        self.assurance = assurance
+        self.withhold = withhold
         self.hidden = hidden
         self.bins = bins
         self.columns = columns
@@ -112,9 +150,15 @@ class ConstrainedClassifier(TableClassifier):
 
     @property
     def verdict_(self) -> rates.Verdict:
-        """The objective and the constraints on the training rows."""
+        """The objective and the constraints on the training rows, with their `assurance` on new data."""
         verdict: rates.Verdict = self.model_.verdict
         return verdict
+
+    @property
+    def certificate_(self) -> rates.Certificate | None:
+        """From a fit with `confidence`."""
+        certificate: rates.Certificate | None = self.model_.certificate
+        return certificate
 
     @property
     def problem(self) -> rates.RateProblem:
@@ -138,23 +182,84 @@ class ConstrainedClassifier(TableClassifier):
         """The probability of a positive decision, or with more than two classes, a column for each of `classes_`."""
         return self._apply("decision_probability", X)
 
+    def decision_function(self, X: Any) -> Array:
+        """A score that is above 0 exactly where the decision is the positive label.
+
+        With more than two classes it has a column for each of `classes_`, and the highest wins.
+        """
+        return self._apply("decision_function", X)
+
+    def label_probability(self, X: Any) -> Array:
+        """The calibrated probability of the positive label, or of each of more classes. No constraint moves it."""
+        check_is_fitted(self)
+        if self._inputs != "network":
+            return self._map_features(lambda _, features: self.model_.label_probability(features), X)
+        estimates = self._label_model
+        if estimates is None:
+            raise InputError("This model is from a file that has no probabilities of labels. Fit it again.")
+
+        def estimate(table: Table) -> Array:
+            assert self.encoder_ is not None
+            return estimates.label.factors(estimates.label.scores(self.encoder_.ordinal(table)))
+
+        probabilities = self._by_blocks(estimate, X)
+        return probabilities[:, 1] if len(self.classes_) == 2 else probabilities
+
+    def explain(self, X: Any) -> Any:
+        """What each column of the fit, and last "(intercept)", adds to `decision_function`. A row sums to its score.
+
+        With more than two classes, that is the score of the class that the row gets.
+
+        Returns:
+            A data frame if X is one, and else an array of the shape (rows, columns + 1).
+        """
+        check_is_fitted(self)
+        if self.encoder_ is None:
+            raise InputError("Karush cannot look into an estimator that encodes the columns by itself.")
+        sources = self.encoder_.feature_sources
+        if self._inputs == "ordinal":
+            sources = [column.sources for column in self.encoder_.ordinal_columns]
+        shares = column_shares(sources, self._names_in())
+
+        def explain_rows(table: Table, features: Array) -> Array:
+            if self._inputs != "network":
+                by_input = self.model_.explain(features, groups=self._named.read(table, self.model_.columns))
+            elif np.count_nonzero(self.model_.weights) == 1:
+                by_input = probe_contributions(self.model_.decision_function, features, sources)
+            else:
+                raise InputError("A mixture of networks has no one explanation. Fit with selector='best'.")
+            if by_input.ndim == 3:
+                by_input = by_input[np.arange(len(by_input)), by_input.sum(2).argmax(1)]
+            return np.asarray(by_input @ shares)
+
+        return like_given(self._map_features(explain_rows, X), self._names_in(), X)
+
     def details(self, X: Any) -> dict[str, Array]:
-        probabilities = self.decision_probability(X)
-        if probabilities.ndim == 1:
-            return {"decision_probability": probabilities}
+        columns = {"decision_probability": self.decision_probability(X)}
+        # A file of format version 1 has no probabilities of labels, and gives the columns that it always gave.
+        with suppress(InputError):
+            columns["label_probability"] = self.label_probability(X)
+            columns["decision_function"] = self.decision_function(X)
+        if len(self.classes_) == 2:
+            return columns
         return {
-            f"decision_probability {label}": column
-            for label, column in zip(self.classes_, probabilities.T, strict=True)
+            f"{name} {label}": column
+            for name, by_class in columns.items()
+            for label, column in zip(self.classes_, by_class.T, strict=True)
         }
 
-    def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> rates.Verdict:
+    def evaluate(self, X: Any, y: Any, sample_weight: Any = None, *, counts: Any = None) -> rates.Verdict:
         """Count the objective and the constraints on these rows."""
-        verdict: rates.Verdict = self.model_.evaluate(**self._given(X, y, sample_weight))
+        rows = self._arguments(self._labelled_parts(X, y, sample_weight, counts))
+        verdict: rates.Verdict = self.model_.evaluate(**rows)
         return verdict
 
-    def certify(self, X: Any, y: Any, sample_weight: Any = None, *, confidence: float = 0.95) -> rates.Certificate:
-        """Bound the constraints on the population, from rows that played no part in the fit."""
-        found: rates.Certificate = self.model_.certify(**self._given(X, y, sample_weight), confidence=confidence)
+    def certify(
+        self, X: Any, y: Any, sample_weight: Any = None, *, counts: Any = None, confidence: float = 0.95
+    ) -> rates.Certificate:
+        """Test the constraints on the population, from rows that played no part in the fit."""
+        rows = self._arguments(self._labelled_parts(X, y, sample_weight, counts))
+        found: rates.Certificate = self.model_.certify(**rows, confidence=confidence)
         return found
 
     def assess_parts(self, parts: Iterable[LabelledRows], title: str) -> ClassifierAssessment:
@@ -162,9 +267,10 @@ class ConstrainedClassifier(TableClassifier):
         verdict, decisions, certify = self.model_.examine(rates.Dataset(**rows))
         if len(decisions) < len(rows["y"]):
             # A row of weight 0 counts for nothing, so any label may stand in its place.
-            decisions = decisions[np.cumsum(np.asarray(rows["weights"]) > 0) - 1]
-        groups = {name: rows["groups"][name] for name in self.model_.problem.sliced_by}
-        by_group = group_rates(rows["y"], decisions, self.model_.classes, groups, rows["weights"])
+            masses = [np.asarray(rows[name]) for name in ("weights", "counts") if rows[name] is not None]
+            decisions = decisions[np.cumsum(np.prod(masses, 0) > 0) - 1]
+        groups = {name: rows["groups"][name] for name in self.model_.problem.sliced_by if name in self.groups_}
+        by_group = group_rates(rows["y"], decisions, self.model_.classes, groups, rows["weights"], rows["counts"])
         unconstrained = self.unconstrained_.evaluate(**rows).decisions.objective if self.unconstrained_ else None
         certificate = None
         remark = ""
@@ -177,102 +283,121 @@ class ConstrainedClassifier(TableClassifier):
             title, verdict, certificate, remark, by_group, unconstrained, unchecked, self.verdict_
         )
 
+    def describe(self) -> str:
+        if self._inputs == "network" or self.estimator is not None:
+            return super().describe()
+        return f"{super().describe()}, on {type(self.model_.scoring_model.label.models[0]).__name__}"
+
     def to_record(self) -> Record:
         record = super().to_record()
-        probe = None if self.estimator is None else wrapping.fingerprint(self.estimator_, self.encoder_)
-        return {**record, "options": {**record["options"], **self.model_.problem.to_record()}, "probe": probe}
+        has_estimator = self.estimator is not None and not isinstance(self.estimator, str)
+        stated = stated_values(self.model_.problem, self.classes_)
+        common = self.model_.group_values
+        groups = {
+            name: [value for value in values if value in common or value in stated[name]]
+            for name, values in self.groups_.items()
+        }
+        options = {**record["options"], **self.model_.problem.to_record()}
+        if not isinstance(self.validation, Real):
+            options["validation"] = None
+        return {
+            **record,
+            "options": options,
+            "fitted": {**record["fitted"], "groups_": groups},
+            "probe": wrapping.fingerprint(self.estimator_, self.encoder_) if has_estimator else None,
+        }
+
+    @classmethod
+    def upgrade_record(cls, record: Record, version: int) -> Record:
+        """Version 1 had a network or thresholds on an estimator, and no margins."""
+        record = super().upgrade_record(record, version)
+        is_network = record["probe"] is None
+        inputs = "as given" if record["encoder"] is None else "one-hot"
+        added = {
+            "withheld_columns_": [] if record["options"]["use_groups"] else list(record["fitted"]["groups_"]),
+            "_inputs": "network" if is_network else inputs,
+            "_label_model": None,
+        }
+        solver = record["options"].get("solver") or (None if is_network else "thresholds")
+        options = {"model": "network" if is_network else "auto", "assurance": None, "solver": solver}
+        return {**record, "options": {**record["options"], **options}, "fitted": {**record["fitted"], **added}}
 
     @classmethod
     def from_record(cls, record: Record, architecture: Any = None) -> Self:
         loaded = super().from_record(record, architecture)
         if record["probe"] is not None:
             wrapping.check_same(architecture, loaded.encoder_, record["probe"])
-            loaded.estimator = loaded.estimator_ = architecture
+            loaded.estimator = architecture
+            loaded.estimator_ = architecture
         return loaded
 
     @property
     def _trains_network(self) -> bool:
-        return self.estimator is None
+        return calls_for_network(self) or (self.model == "auto" and self.estimator is None and is_launched())
+
+    @property
+    def _named(self) -> NamedColumns:
+        return NamedColumns(self.groups_, self.formats_)
 
     def _fit(self, rows: TrainingRows) -> None:
         problem = self.problem
-        seed = self._seed()
+        sample = rows.survey.sample
         self.classes_ = rows.classes()
-        self.groups_ = self._named_groups(problem)
-        self._note_groups(rows.survey.sample)
-        self.encoder_ = self._fit_encoder(rows.survey)
+        self.groups_ = stated_values(problem, self.classes_)
+        self.formats_ = number_formats(problem, sample)
+        self._named.note_groups(sample)
+        self.withheld_columns_ = self._withheld_columns(problem, sample)
+        labels = find_classes(self.classes_, self._positive(problem))
+        model, self._inputs, self.encoder_ = choose_model(self, rows.survey, labels)
 
         def parts_noting_groups() -> Iterator[LabelledRows]:
             for part in rows.parts():
-                self._note_groups(part.table)
+                self._named.note_groups(part.table)
                 yield part
 
-        data = rates.Dataset(**self._arguments(parts_noting_groups()))
-        validation = self.validation
-        if self.estimator is not None:
-            self.estimator_, data, validation = wrapping.fit(self.estimator, data, validation, self.confidence, seed)
+        data = self._arguments(parts_noting_groups())
+        seed = self._seed()
         self.unconstrained_ = None
         if self.compare and problem.subject_to:
             free = rates.RateProblem(problem.minimize, maximize=problem.maximize)
-            self.unconstrained_ = self._train(free, data, seed)
-        self.model_ = self._train(problem, data, seed, validation=validation, confidence=self.confidence)
+            self.unconstrained_ = self._train(copy.deepcopy(model), free, data, seed)
+        validation = self._validation_rows()
+        classifier = self._train(model, problem, data, seed, validation=validation, confidence=self.confidence)
+        self._label_model = None
+        if self._inputs == "network" and self.encoder_ is not None:
+            models = named_models("auto" if self.hidden else "linear", self.bins)
+            self._label_model = fit_label_model(models, rows, self.encoder_, labels, seed)
+        if isinstance(model, wrapping.OutsideEstimator):
+            self.estimator_ = classifier.scoring_model.label.models[0].estimator
+        if self.withheld_columns_:
+            classifier = classifier.with_notes(f"Kept from the model: {', '.join(self.withheld_columns_)}.")
+        self.model_ = classifier
 
-    def _named_groups(self, problem: rates.RateProblem) -> dict[str, list[Any]]:
-        """For each group column, the values that the problem or the labels spell."""
-        named: dict[str, list[Any]] = {name: [] for name in problem.columns}
-        for rate in problem.rates:
-            for name, values in rate.where:
-                named[name] += values
-            if rate.baseline:
-                named[rate.baseline] += self.classes_.tolist()
-        if problem.attached or any(rate.on for rate in problem.rates):
-            raise InputError(
-                "An estimator's constraints name columns of X. For arrays or other data sets, use rates.fit."
-            )
-        return named
+    def _withheld_columns(self, problem: rates.RateProblem, sample: Table) -> list[str]:
+        """A frozen estimator gets the columns that it was trained on, whatever the problem names."""
+        by_default = () if self.use_groups else problem.group_columns
+        withheld = list(dict.fromkeys(map(sample.name, by_default if self.withhold is None else self.withhold)))
+        if not isinstance(self.estimator, FrozenEstimator):
+            return withheld
+        wanted = set(map(sample.name, getattr(self.estimator, "feature_names_in_", sample.columns)))
+        if self.withhold is not None and wanted.intersection(withheld):
+            raise InputError(f"The frozen estimator needs the column {min(wanted.intersection(withheld))!r}.")
+        return [name for name in sample.columns if name not in wanted]
 
-    def _note_groups(self, table: Table) -> None:
-        """The first spelling of each group stands for all later ones."""
-        for name, known in self.groups_.items():
-            self.groups_[name] = list(dict.fromkeys([*known, *distinct_values(table, name, known)[0].tolist()]))
+    def _validation_rows(self) -> float | rates.Dataset | None:
+        if self.validation is None or isinstance(self.validation, Real):
+            return self.validation
+        if isinstance(self.validation, LabelledRows):
+            return rates.Dataset(**self._arguments(self._parts(self.validation)))
+        if not isinstance(self.validation, tuple | list) or len(self.validation) not in (2, 3):
+            raise InputError(f"validation must be a share, (X, y) or (X, y, sample_weight): {self.validation!r:.100}.")
+        X, y, sample_weight = (*self.validation, None)[:3]
+        rows = self._label(self._named_table(X), X, y, sample_weight, None)
+        return rates.Dataset(**self._arguments(self._parts(rows)))
 
-    def _groups(self, table: Table, names: Sequence[str]) -> dict[str, Array]:
-        return {name: plain_values(table, name, self.groups_[name]) for name in names}
-
-    def _fit_encoder(self, survey: Survey) -> TableEncoder | None:
-        if isinstance(self.estimator, Pipeline | FrozenEstimator):
-            return None
-        kinds = {survey.sample.name(name): kind for name, kind in (self.columns or {}).items()}
-        survey = survey.without(() if self.use_groups else self.groups_)
-        kinds = {name: kind for name, kind in kinds.items() if name in survey.sample.columns}
-        return TableEncoder.fit(survey, kinds, bins=self.bins if self.estimator is None else 0)
-
-    def _features(self, table: Table, X: Any) -> Any:
-        """A pipeline or a frozen estimator has its own encoding, so it gets the columns as they came."""
-        if self.encoder_:
-            return self.encoder_.features(table)
-        return without_columns(
-            X, wrapping.unwanted_columns(self.estimator, table, () if self.use_groups else self.groups_)
-        )
-
-    def _train(self, problem: rates.RateProblem, data: rates.Dataset, seed: int, **options: Any) -> rates.Classifier:
-        for name in ("selector", "surrogate", "steps", "batch_size", "optimizer", "on_infeasible", "backend"):
-            options[name] = getattr(self, name)
-        outputs = len(self.classes_) if len(self.classes_) > 2 else 1
-        model = MLP(self.hidden, outputs=outputs) if self.estimator is None else self.estimator_
-        default_solver = "proxy_lagrangian" if self.estimator is None else "thresholds"
-        return rates.fit(
-            model,
-            problem,
-            data.x,
-            data.y,
-            groups=data.groups,
-            weights=data.weights,
-            positive=self._positive(problem),
-            solver=self.solver or default_solver,
-            seed=seed,
-            **options,
-        )
+    def _train(self, model: Any, problem: rates.RateProblem, data: Record, seed: int, **more: Any) -> rates.Classifier:
+        options = {name: getattr(self, name) for name in _PASSED_TO_FIT}
+        return rates.fit(model, problem, **data, **options, **more, positive=self._positive(self.problem), seed=seed)
 
     def _positive(self, problem: rates.RateProblem) -> Any:
         """The positive label as y spells it. Where no rate depends on which it is, the user need not say."""
@@ -285,32 +410,45 @@ class ConstrainedClassifier(TableClassifier):
         by_spelling = {fold(spelling(label)): label for label in labels}
         return by_spelling.get(fold(spelling(self.positive)), self.positive)
 
-    def _apply(self, method: str, X: Any) -> Array:
-        def apply(table: Table) -> Array:
-            groups = self._groups(table, self.model_.columns)
-            return np.asarray(getattr(self.model_, method)(self._features(table, X), groups=groups))
+    def _features(self, table: Table, X: Any) -> Any:
+        """A pipeline or a frozen estimator has its own encoding, so it gets the fit's columns as they came."""
+        if self.encoder_ is not None:
+            return self.encoder_.ordinal(table) if self._inputs == "ordinal" else self.encoder_.features(table)
+        wanted = [name for name in self._names_in() if name not in self.withheld_columns_]
+        if isinstance(self.estimator, FrozenEstimator):
+            wanted = getattr(self.estimator, "feature_names_in_", self._names_in())
+        kept = set(map(table.name, wanted))
+        return without_columns(X, [position for position, name in enumerate(table.columns) if name not in kept])
 
+    def _map_features(self, function: Callable[[Table, Any], Array], X: Any) -> Array:
+        check_is_fitted(self)
+        if self.encoder_ is not None:
+            return self._by_blocks(lambda table: function(table, self._features(table, None)), X)
         table = self._table(X)
-        return self._by_blocks(apply, table) if self.encoder_ else apply(table)
+        return function(table, self._features(table, X))
+
+    def _apply(self, method: str, X: Any) -> Array:
+        def apply(table: Table, features: Any) -> Array:
+            groups = self._named.read(table, self.model_.columns)
+            return np.asarray(getattr(self.model_, method)(features, groups=groups))
+
+        return self._map_features(apply, X)
 
     def _parts(self, rows: LabelledRows) -> Iterable[LabelledRows]:
         """An outside estimator takes all of its rows at once."""
         return rows.parts() if self.estimator is None else [rows]
 
-    def _given(self, X: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
-        return self._arguments(self._labelled_parts(X, y, sample_weight, None))
-
     def _arguments(self, parts: Iterable[LabelledRows]) -> dict[str, Any]:
-        """The rows as `rates.fit` takes them. Many rows are kept compact, and become one-hot as they are read."""
-        encoder = self.encoder_ if self.estimator is None else None
+        """The rows as `rates.fit` takes them. A network's are kept compact, and become one-hot as they are read."""
+        encoder = self.encoder_ if self._inputs == "network" else None
+        columns = (self.problem if self.model_ is None else self.model_.problem).columns
         rows = gather_parts(
             {
                 "x": encoder.compact(part.table) if encoder else self._features(part.table, part.given),
                 "y": plain_values(part.labels, "y", self.classes_.tolist()),
-                "groups": self._groups(part.table, list(self.groups_)),
-                "weights": None
-                if part.table.weights is None and part.table.counts is None
-                else part.table.row_masses(),
+                "groups": self._named.read(part.table, columns),
+                "weights": part.table.weights,
+                "counts": part.table.counts,
             }
             for part in parts
         )

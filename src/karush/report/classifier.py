@@ -139,6 +139,7 @@ def _redact_verdict(verdict: Verdict, names: Mapping[str, str], hides_figures: b
         violations=violations(verdict.violations),
         decisions=decisions,
         requirements=tuple(_redact_line(each, names, hides_figures) for each in verdict.requirements),
+        assurance=None if names or hides_figures or verdict.public_names else verdict.assurance,
         # These are the names of groups whose sizes the verdict does not know.
         unchecked=() if names else verdict.unchecked,
     )

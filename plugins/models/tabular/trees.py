@@ -1,0 +1,106 @@
+"""Gradient-boosted decision trees (Friedman, 2001), grown by LightGBM and kept as plain arrays."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.core.errors import InputError, check_count, check_positive
+from karush.core.model import SelfFittingModel
+from karush.core.storage import Record
+from karush.plugins.models.tabular.columns import as_table, column_positions
+
+if TYPE_CHECKING:
+    from karush.plugins.models.tabular.forest import Forest
+
+_MAX_LEAVES = 63
+_MANY_ROWS = 50_000
+"""From this many rows on, a tree has twice the leaves."""
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class BoostedTrees(SelfFittingModel):
+    """Boosted trees that stop early on 15% of their rows. They take gaps as NaN, and need no framework.
+
+    Args:
+        categorical: The positions of the columns that hold the codes of categories, as whole numbers from 0.
+        leaves: The most leaves in a tree, up to 63. By default 15, or 31 from 50,000 rows on.
+        learning_rate: What each tree's values are multiplied by.
+        rounds: The most trees for each score.
+
+    Example:
+        >>> import numpy as np
+        >>> import karush as ks
+        >>> from karush import rates
+        >>> x = np.random.default_rng(0).normal(size=(600, 2))
+        >>> problem = rates.RateProblem("error()", ["recall() >= 0.9"])
+        >>> rates.fit(ks.BoostedTrees(), problem, x, x[:, 0] * x[:, 1] > 0).verdict.feasible
+        True
+    """
+
+    categorical: tuple[int, ...] = attrs.field(default=(), converter=column_positions)
+    leaves: int | None = None
+    learning_rate: float = 0.1
+    rounds: int = 1000
+    _forest: "Forest | None" = attrs.field(default=None, repr=False)
+    takes_gaps = True
+
+    def __attrs_post_init__(self) -> None:
+        check_positive("learning_rate", self.learning_rate)
+        check_count("rounds", self.rounds)
+        if self.leaves is not None:
+            check_count("leaves", self.leaves, least=2)
+            if self.leaves > _MAX_LEAVES:
+                raise InputError(f"A tree may have at most {_MAX_LEAVES} leaves, but got {self.leaves}.")
+
+    def for_codes(self, categorical: Sequence[int]) -> Self:
+        return attrs.evolve(self, categorical=tuple(categorical))
+
+    def fit_classifier(self, x: Array, labels: Array, *, classes: int, weights: Array, seed: int) -> Self:
+        objective = {"objective": "binary"} if classes == 2 else {"objective": "multiclass", "num_class": classes}
+        return attrs.evolve(self, forest=self._grow(x, labels, weights, seed, objective))
+
+    def fit_regressor(self, x: Array, targets: Array, *, weights: Array, seed: int) -> Self:
+        # Early stopping has an absolute tolerance, and LightGBM's targets are float32.
+        mean = np.average(targets, weights=weights)
+        scale = np.sqrt(np.average((targets - mean) ** 2, weights=weights)) or 1.0
+        forest = self._grow(x, (targets - mean) / scale, weights, seed, {"objective": "regression"})
+        leaf_values = scale * forest.leaf_values
+        leaf_values[0] += mean
+        return attrs.evolve(self, forest=attrs.evolve(forest, leaf_values=leaf_values))
+
+    def scores(self, x: Array) -> Array:
+        forest = self._fitted_forest()
+        scores = forest.scores(as_table(x, forest.inputs))
+        return scores[:, 0] if forest.outputs == 1 else scores
+
+    def contributions(self, x: Array) -> Array:
+        forest = self._fitted_forest()
+        contributions = forest.contributions(as_table(x, forest.inputs))
+        return contributions[:, 0] if forest.outputs == 1 else contributions
+
+    def to_record(self) -> Record:
+        forest = None if self._forest is None else attrs.asdict(self._forest, recurse=False)
+        settings = attrs.asdict(self, filter=lambda field, _: field.name != "_forest")
+        return {"settings": settings, "forest": forest}
+
+    @classmethod
+    def from_record(cls, record: Record, architecture: Any = None) -> Self:
+        from karush.plugins.models.tabular.forest import Forest
+
+        return cls(**record["settings"], forest=None if record["forest"] is None else Forest(**record["forest"]))
+
+    def _grow(self, x: Array, targets: Array, weights: Array, seed: int, objective: dict[str, Any]) -> "Forest":
+        # Numba is slow to import, and most programs that import Karush grow no tree.
+        from karush.plugins.models.tabular.boosting import grow_forest
+
+        leaves = self.leaves or (15 if len(x) < _MANY_ROWS else 31)
+        parameters = {**objective, "num_leaves": leaves, "learning_rate": self.learning_rate, "seed": seed % 2**31}
+        return grow_forest(as_table(x), targets, weights, self.categorical, parameters, self.rounds)
+
+    def _fitted_forest(self) -> "Forest":
+        if self._forest is None:
+            raise InputError("These trees are not fitted. Use the model that a fit returns.")
+        return self._forest

@@ -1,0 +1,113 @@
+"""The strategy for a model that fits itself: cross-fit its estimates, and search for a rule on the held-out scores."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.core.errors import InputError
+from karush.core.model import ForeignModel, SelfFittingModel
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
+from karush.plugins.rates.compile.rows import CodedRows
+from karush.plugins.rates.crossfit.directions import Directions
+from karush.plugins.rates.crossfit.estimates import RowEstimates
+from karush.plugins.rates.crossfit.folds import CrossFitter
+from karush.plugins.rates.crossfit.rule_search import RuleSearch
+from karush.plugins.rates.crossfit.scorers import EstimateThresholdScorer, PluginScorer, read_for
+from karush.plugins.rates.postprocess.strategy import Thresholding, require_binary_rates, threshold_columns
+from karush.plugins.rates.splits import FitData, Splits, deal_rows
+from karush.plugins.rates.strategy import FitOptions, Strategy
+from karush.toolkit.data import Dataset, take_rows
+
+_FOLDS = 4
+_FOLD_STREAM = 3
+"""With the seed, this keeps the folds' random numbers apart from those of the splits."""
+_ROWS_FOR_TWO_FOLDS = 10_000
+"""Where nothing is promised of new data, this many rows get two folds, which together cost one plain fit."""
+
+
+def cross_fit(models: Sequence[SelfFittingModel], data: FitData, options: FitOptions) -> Strategy:
+    """Fit the estimates. The models see neither validation rows nor those of a certificate, and are not changed."""
+    solver = None if options.solver is None else options.make_solver()
+    if solver is not None and solver.trains:
+        raise InputError(
+            f"{type(models[0]).__name__} fits itself, so the solver {options.solver!r} cannot train it. "
+            "Leave solver= out, or pass 'thresholds' for a threshold in each group."
+        )
+    columns = () if solver is None else threshold_columns(solver, data)
+    reader = _FitReader(models, data.classes)
+    splits = data.split(reader.read, columns)
+    _require_labels_and_rates(models[0], splits)
+    if solver is not None:
+        require_binary_rates(splits, data.classes)
+
+    fitter = _deal_folds(models, data, splits, reader)
+    directions = Directions.of(fitter.program, _own_cells(fitter.program), estimate_groups=solver is None)
+    estimates, held_out_scores = fitter.fit(models, directions)
+    splits = splits.map_rows(lambda rows: reader.with_scores(rows, estimates))
+    if splits.validation is None:
+        out_of_fold = CodedRows(fitter.program.rows.data.replace(derived=held_out_scores))
+        splits = attrs.evolve(splits, out_of_fold=fitter.program.with_rows(out_of_fold))
+
+    fields = {"source": estimates, "classes": data.classes, "features": splits.given.rows.x.shape[1]}
+    if solver is None:
+        return RuleSearch(splits, PluginScorer(**fields), directions, data.is_about_new_rows, data.seed)
+    scorer = EstimateThresholdScorer(**fields, columns=columns).for_groups_in(splits.given.rows)
+    return Thresholding(splits, scorer, solver, options.training)
+
+
+@attrs.frozen(eq=False)
+class _FitReader:
+    """Reads the rows of a fit. Their `derived` says where each came from, so that a `ForeignModel` gets it as given."""
+
+    models: Sequence[SelfFittingModel]
+    classes: Array
+    tables: list[Any] = attrs.Factory(list)
+
+    def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
+        rows = read_for(self.models, self.classes, data, columns).data.in_memory()
+        origins = np.column_stack([np.full(len(rows), len(self.tables)), np.arange(len(rows))])
+        self.tables.append(data.x)
+        return CodedRows(rows.replace(derived=origins))
+
+    def label_inputs(self, rows: CodedRows, positions: Array | slice) -> Any:
+        if not isinstance(self.models[0], ForeignModel):
+            return rows.x[positions]
+        tables, places = rows.data.derived[positions].T
+        return take_rows(self.tables[tables[0]], places)
+
+    def with_scores(self, rows: CodedRows, estimates: RowEstimates) -> CodedRows:
+        scores = estimates.scores(self.label_inputs(rows, slice(None)), rows.x)
+        return CodedRows(rows.data.replace(derived=scores))
+
+
+def _require_labels_and_rates(model: SelfFittingModel, splits: Splits) -> None:
+    name = type(model).__name__
+    rows = splits.training.rows
+    if (rows.labels[rows.own] < 0).any():
+        raise InputError(f"{name} fits itself to the labels, but y is None.")
+    if splits.training.criteria:
+        raise InputError(f"{name} needs an objective made of rates. Only a network can {splits.problem.goal}.")
+    if isinstance(model, ForeignModel) and not rows.own.all():
+        raise InputError(f"{name} takes one data set, but a rate is on another.")
+
+
+def _deal_folds(models: Sequence[SelfFittingModel], data: FitData, splits: Splits, reader: _FitReader) -> CrossFitter:
+    independent = splits.training.rows.data.independent_rows()
+    # Another library's estimator is refitted on all rows, which scores from half of them would describe badly.
+    needs_all_folds = data.is_about_new_rows or isinstance(models[0], ForeignModel)
+    count = _FOLDS if needs_all_folds or len(independent) < _ROWS_FOR_TWO_FOLDS else 2
+    dealt, folds = deal_rows(independent, count, np.random.default_rng((data.seed, _FOLD_STREAM)))
+    rows = CodedRows(dealt)
+    return CrossFitter(
+        program=splits.problem.compile(rows, data.classes, splits.given.groups, admit=False),
+        folds=folds,
+        label_inputs=lambda positions: reader.label_inputs(rows, positions),
+        seed=data.seed,
+    )
+
+
+def _own_cells(program: CompiledProblem) -> Array:
+    return np.bincount(program.cells.of_row, program.rows.own, program.cells.cell_count) > 0

@@ -1,0 +1,227 @@
+"""Tightens the constraints until all hold on new data with a given chance, as far as the classifier stays useful.
+
+Each constraint's margin is the same quantile of its estimate's error, chosen so that the joint chance is the target.
+The errors depend on the rates, so the margins and the classifier are found in turns.
+"""
+
+import math
+from functools import cached_property
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.core.errors import InputError
+from karush.core.selector import TOLERANCE, CandidateSelector
+from karush.plugins.rates.classifier import Classifier
+from karush.plugins.rates.compile.compiled_problem import CompiledProblem
+from karush.plugins.rates.evaluate.assurance import Assurance, Outlook, Prospect
+from karush.plugins.rates.evaluate.disclosure import public_names
+from karush.plugins.rates.evaluate.evidence import Evidence
+from karush.plugins.rates.select.selection import MixtureChoice, Selection
+from karush.plugins.rates.strategy import Strategy
+
+_ROUNDS = 5
+_HALVINGS = 4
+_CLOSE_ENOUGH = 0.15
+"""A risk that is below the allowed one by at most this share ends the search. It aims at half of that."""
+_MIN_GAIN_KEPT = 0.4
+"""A useful classifier keeps this share of what the one with no margins gains over the best feasible constant."""
+_MAX_SHARE_OF_GAP = 0.8
+"""A gap is safest near 0, and only a constant is sure to reach that. Its margin is at most this share of its bound."""
+_OWN_ROWS_DIFFER = (
+    "What fails here holds on the held-out rows. A model scores its own rows differently, and new data comes first."
+)
+_ACTIVE_WITHIN = 0.5
+"""In standard errors. A constraint this near to its margin had a say in the choice."""
+
+
+def check_assurance(assurance: object) -> None:
+    if not isinstance(assurance, float | np.floating) or not 0.5 <= assurance < 1:
+        raise InputError(f"assurance must be None, or at least 0.5 and below 1, such as 0.9, but got {assurance!r}.")
+
+
+@attrs.frozen(eq=False, slots=False)
+class Trial:
+    """The selector's choice under some margins, and how it does on rows that its scoring model never saw."""
+
+    selection: Selection
+    selector: CandidateSelector
+
+    @cached_property
+    def choice(self) -> MixtureChoice:
+        return self.selection.choose(self.selector)
+
+    @property
+    def program(self) -> CompiledProblem:
+        splits = self.selection.splits
+        return splits.unseen or splits.fitting
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        mixture = self.choice.mixture
+        if len(mixture.members) == 1:
+            return Evidence.from_decisions(self.program, mixture.decide(self.program.rows))
+        expected, _ = mixture.tables(self.program)
+        return Evidence.from_table(self.program, expected)
+
+    @cached_property
+    def objective(self) -> float:
+        values = self.program.values(self.evidence.table, self.choice.mixture.criteria(self.program))
+        return float(self.program.excess(values)[0])
+
+    @cached_property
+    def is_active(self) -> Array:
+        slack = -Outlook(self.evidence).excess - self.selection.margins
+        return np.asarray(slack <= _ACTIVE_WITHIN * self.evidence.standard_errors())
+
+    @property
+    def is_constant(self) -> bool:
+        by_decision = self.evidence.table.reshape(-1, len(self.program.cells.classes)).sum(0)
+        return bool(np.count_nonzero(by_decision) == 1)
+
+    @property
+    def is_feasible(self) -> bool:
+        return self.choice.worst <= TOLERANCE
+
+
+def largest_margins(program: CompiledProblem) -> Array:
+    """For a gap, which has several sides and which a constant closes, a share of its bound. For others, infinity."""
+    _, constant_excess = _constant_outcomes(program)
+    sides = np.bincount(program.constraint_of_output[program.output_of_max[program.max_of_affine]])[1:]
+    room = -constant_excess.min(0)
+    return np.where((sides > 1) & (room > TOLERANCE), _MAX_SHARE_OF_GAP * room, np.inf)
+
+
+def _constant_outcomes(program: CompiledProblem) -> tuple[Array, Array]:
+    """The objective and the excess of giving every row each class."""
+    one_hots = np.eye(len(program.cells.classes))
+    return program.excess(program.values(np.array([np.outer(program.cells.totals, each).ravel() for each in one_hots])))
+
+
+@attrs.frozen(eq=False)
+class AssuredFit:
+    """Fits with `strategy` so that the constraints hold on new data with the chance `target`."""
+
+    strategy: Strategy
+    target: float
+
+    def classifier(self, selector: CandidateSelector, earlier: Selection | None = None) -> Classifier:
+        """`earlier` has the candidates of an earlier call, to choose among again."""
+        selection = earlier or self._first_selection(selector)
+        free = Trial(self.strategy.retighten(selection, np.zeros_like(selection.margins)), selector)
+        chosen = self._tighten(free)
+        classifier = chosen.selection.classifier_of(chosen.choice)
+        assurance = self._describe(chosen, free)
+        verdict = attrs.evolve(classifier.verdict, assurance=assurance)
+        classifier = attrs.evolve(classifier, verdict=verdict, reselect=lambda other: self.classifier(other, selection))
+        if verdict.feasible or assurance.broken:
+            return classifier
+        # The given rows give way to new ones only for the sake of the target, or of most of the chance.
+        stricter = None if assurance.is_met else self.strategy.bound_to_given_rows()
+        if stricter is not None:
+            other = AssuredFit(stricter, self.target).classifier(selector)
+            assert other.verdict.assurance is not None
+            if other.verdict.feasible and other.verdict.assurance.chance >= assurance.chance / 2:
+                return other
+        return classifier.with_notes(_OWN_ROWS_DIFFER)
+
+    def _first_selection(self, selector: CandidateSelector) -> Selection:
+        """Training is too slow to repeat, so a short run finds the margins to train under."""
+        margins = np.zeros(len(self.strategy.splits.fitting.names))
+        pilot = self.strategy.pilot()
+        if pilot is not self.strategy:
+            trial = Trial(pilot.find_candidates(margins), selector)
+            margins = self._next_margins(trial, self._outlook(trial))
+        return self.strategy.find_candidates(margins)
+
+    def _tighten(self, free: Trial) -> Trial:
+        outlooks = {free: self._outlook(free)}
+        if outlooks[free].chance >= self.target or not free.is_feasible:
+            return free
+
+        def attempt(margins: Array) -> Trial | None:
+            trial = Trial(self.strategy.retighten(free.selection, margins), free.selector)
+            if not self._is_useful(trial, free):
+                return None
+            outlooks[trial] = self._outlook(trial)
+            meets_margins = (outlooks[trial].excess + margins <= TOLERANCE).all()
+            return trial if meets_margins else None
+
+        last = free
+        for _ in range(_ROUNDS):
+            margins = self._next_margins(last, outlooks[last])
+            if np.allclose(margins, last.selection.margins, rtol=0.01, atol=0):
+                break
+            trial = attempt(margins)
+            if trial is None:
+                # Look between the last margins that could be borne and these.
+                borne = last.selection.margins
+                for _ in range(_HALVINGS):
+                    middle = (borne + margins) / 2
+                    if attempt(middle) is None:
+                        margins = middle
+                    else:
+                        borne = middle
+                break
+            last = trial
+            if 0 <= outlooks[trial].chance - self.target <= _CLOSE_ENOUGH * (1 - self.target):
+                break
+        return min(outlooks, key=lambda each: (-min(outlooks[each].chance, self.target), each.objective))
+
+    def _outlook(self, trial: Trial) -> Outlook:
+        return Outlook(trial.evidence, self.strategy.optimism * trial.is_active)
+
+    def _next_margins(self, trial: Trial, outlook: Outlook) -> Array:
+        """The margins that would give the target, if the errors stayed as they are and slack constraints did too."""
+        errors = outlook.draws - outlook.excess
+        ordered = np.sort(errors, 0)
+        largest = largest_margins(trial.program)
+        unmoved = np.where(trial.is_active, 0, outlook.excess)
+
+        def margins_at(rank: int) -> Array:
+            return np.asarray(np.maximum(ordered[rank], 0))
+
+        low = 0
+        high = len(errors) - 1
+        while low < high:
+            rank = (low + high) // 2
+            chance = (errors + np.minimum(unmoved, -margins_at(rank)) <= TOLERANCE).all(1).mean()
+            if chance < self.target + _CLOSE_ENOUGH / 2 * (1 - self.target):
+                low = rank + 1
+            else:
+                high = rank
+        return np.asarray(np.minimum(margins_at(low), largest))
+
+    def _is_useful(self, trial: Trial, free: Trial) -> bool:
+        if not trial.is_feasible or (trial.is_constant and not free.is_constant):
+            return False
+        objectives, excess = _constant_outcomes(trial.program)
+        feasible_objectives = objectives[(excess <= TOLERANCE).all(1)]
+        if trial.program.criteria or not len(feasible_objectives):
+            return True
+        trivial = feasible_objectives.min()
+        return bool(trivial - trial.objective >= _MIN_GAIN_KEPT * (trivial - free.objective) - TOLERANCE)
+
+    def _describe(self, chosen: Trial, free: Trial) -> Assurance:
+        program = chosen.program
+        outlook = self._outlook(chosen)
+        _, violations = program.violations(program.values(chosen.evidence.table))
+        withheld = public_names(chosen.selection.splits.given)
+        prospects = zip(program.names, violations.tolist(), outlook.chances.tolist(), strict=True)
+        sign = 1.0 if chosen.selection.splits.problem.maximize is None else -1.0
+        assurance = Assurance(
+            target=float(self.target),
+            chance=outlook.chance,
+            prospects=tuple(Prospect(*prospect, withheld.get(prospect[0])) for prospect in prospects),
+            objective=float(sign * chosen.objective * program.units[0]),
+            cost=float(max(chosen.objective - free.objective, 0) * program.units[0]),
+            rows=chosen.evidence.units,
+            rows_needed=None,
+        )
+        growth = None if assurance.is_met else outlook.growth_needed(self.target)
+        if growth is None:
+            return assurance
+        rows = growth * chosen.selection.splits.given.rows.data.row_count
+        unit = 10 ** max(int(math.log10(rows)) - 1, 0)
+        return attrs.evolve(assurance, rows_needed=math.ceil(rows / unit) * unit)
