@@ -1,7 +1,9 @@
 """No row of a file is dropped or invented without a message, and cells are copied as they are."""
 
+import bz2
 import csv
 import datetime
+import gzip
 import subprocess
 import sys
 
@@ -13,7 +15,7 @@ import pytest
 from pyarrow import parquet
 
 import karush as ks
-from karush.toolkit.tables import DateFormat, NumberFormat, TableFile, kind_of, read_chunks, write_chunks
+from karush.toolkit.tables import DateFormat, NumberFormat, TableEncoder, TableFile, kind_of, read_chunks, write_chunks
 from karush.toolkit.tables.files import chunk, delimited
 
 
@@ -224,3 +226,26 @@ def test_many_subtotals_get_one_note(read):
 def test_a_stray_byte_does_not_garble_utf_8(read):
     with pytest.raises(ks.InputError, match="not all UTF-8"):
         read(("y\n" + "Köln\n" * 20).encode() + "Köln\n".encode("cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        *(("x,y\n1,2\n".encode(encoding), "UTF-32") for encoding in ("utf-32", "utf-32-le", "utf-32-be")),
+        (gzip.compress(b"x,y\n1,2\n", mtime=0), "gzip"),
+        (bz2.compress(b"x,y\n1,2\n"), "bzip2"),
+        (b'{"x": 1, "y": 2}\n{"x": 3, "y": 4}\n', "JSON"),
+        (b'[\n  {\n    "x": 1,\n    "y": 2\n  }\n]', "JSON"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_of_another_format_is_refused_for_that(read, content, cause):
+    with pytest.raises(ks.InputError, match=f"Cannot read .*{cause}"):
+        read(content)
+
+
+@pytest.mark.parametrize("cells", [[[1, 2], [3]], [{"a": 1}, {"a": 2}]])
+def test_a_nested_parquet_column_is_refused_for_that(tmp_path, cells):
+    parquet.write_table(pa.table({"x": [1.5, 2.5], "tags": cells}), tmp_path / "t.parquet")
+    with pytest.raises(ks.InputError, match="'tags' holds lists or records"):
+        TableEncoder.fit(TableFile(tmp_path / "t.parquet").first)

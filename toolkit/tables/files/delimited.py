@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 import warnings
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
@@ -33,8 +34,22 @@ _MAX_SHARE_OF_STRAY_BYTES = 0.5
 _MIN_SEPARATORS_IN_STRAY_QUOTES = 6
 """Lines in quotes that each look like a row, and have this many separators in all, are rows and not one cell."""
 
+_SIGNATURE_BYTES = 1024
+_OTHER_FORMATS = {
+    rb"\xff\xfe\0\0|\0\0\xfe\xff|([^\0]\0\0\0){2}|(\0\0\0[^\0]){2}": "its text is UTF-32. Save it as CSV UTF-8.",
+    rb"\x1f\x8b\x08": "it is compressed with gzip. Unpack it, or end its name in .gz.",
+    rb"BZh[1-9]1AY&SY": "it is compressed with bzip2. Unpack it, or end its name in .bz2.",
+    rb"\x28\xb5\x2f\xfd": "it is compressed with Zstandard. Unpack it, or end its name in .zst.",
+    rb"\xfd7zXZ\0": "it is compressed with xz. Unpack it.",
+    rb"PK\x03\x04": "it is a zip archive. Unpack it, or if it is a workbook, end its name in .xlsx.",
+    rb"PAR1\x15": "it is a Parquet file. End its name in .parquet.",
+    rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"]*"\s*:': "it holds JSON or JSON lines. Save it as CSV or Parquet.",
+}
+"""A pattern for the first bytes of each kind of file that gets mistaken for CSV, and what to tell the user."""
+
 
 def read_delimited(path: Path, expected: Collection[str], notation: Notation) -> Iterator[Chunk]:
+    _refuse_other_formats(path)
     # Arrow decompresses by the file's extension.
     with io.TextIOWrapper(pa.input_stream(path.resolve()), _encoding_of(path), newline="") as file:
         top = [line.removeprefix("\ufeff") for line in islice(file, MAX_TITLE_LINES)]
@@ -42,6 +57,15 @@ def read_delimited(path: Path, expected: Collection[str], notation: Notation) ->
         has_spaced_quotes = any(f'{separator} "' in line for line in top)
         rows = _RowSplitter(chain(top[titles:], file), separator, has_spaced_quotes, path.name).rows(titles + 1)
         yield from chunks_of_rows(rows, TableSource(path.name, notation, separator, row_word="Line"))
+
+
+def _refuse_other_formats(path: Path) -> None:
+    """Read as text, these would be refused for a missing column or a bad encoding, which is not the cause."""
+    with pa.input_stream(path.resolve()) as stream:
+        start = stream.read(_SIGNATURE_BYTES)
+    for signature, problem in _OTHER_FORMATS.items():
+        if re.match(signature, start):
+            raise InputError(problem)
 
 
 def _encoding_of(path: Path) -> str:
