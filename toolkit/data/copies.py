@@ -18,7 +18,7 @@ from karush.toolkit.data.lazy import Values, map_lazily, row_blocks, row_positio
 from karush.toolkit.data.spool import map_once
 
 _COMMON_SHARE = 0.05
-_MIN_COMMON_ROWS = 20
+MIN_COMMON_ROWS = 20
 """A row that is repeated more often than both of these is needed on both sides of a split."""
 _MIN_CHANCE_MATCHES = 0.05
 """A table is coarse if a fresh row would equal one of its rows by chance about this often..."""
@@ -88,6 +88,11 @@ class Copies:
         chance_matches = distinct_rows * np.prod([_match_probability(column) for column in table.T])
         return bool(chance_matches >= max(_MIN_CHANCE_MATCHES, _MIN_EXPLAINED_SHARE * len(sizes) / distinct_rows))
 
+    @property
+    def max_rare_size(self) -> float:
+        """A row that occurs more often than this is a common case of the population."""
+        return max(_COMMON_SHARE * len(self.hashes), MIN_COMMON_ROWS)
+
     def first_copy(self) -> Values:
         """For each row, the position of the row that it must share a side of a split with. Usually that is itself."""
         positions = row_positions(self.hashes)
@@ -98,7 +103,7 @@ class Copies:
         for block in row_blocks(self.hashes):
             groups = _look_up(hashes, self.hashes[block])
             np.minimum.at(first_rows, groups[groups >= 0], positions[block][groups >= 0])
-        is_rare = sizes <= max(_COMMON_SHARE * len(self.hashes), _MIN_COMMON_ROWS)
+        is_rare = sizes <= self.max_rare_size
 
         def first_of_block(block_hashes: Array, block_positions: Array) -> Array:
             groups = _look_up(hashes, block_hashes)

@@ -88,6 +88,8 @@ class Table:
     """How many observations each row stands for."""
     parsed: dict[str, Array] = attrs.Factory(dict)
     """Columns of text that an encoder has read as numbers already, under its names for them."""
+    labels: Array | None = None
+    """Each row's label, at a fit. It only shows that two rows with equal cells are no copies."""
 
     @classmethod
     def of(cls, columns: dict[str, Array]) -> Self:
@@ -127,6 +129,7 @@ class Table:
             weights=None if self.weights is None else self.weights[rows],
             counts=None if self.counts is None else self.counts[rows],
             parsed={name: values[rows] for name, values in self.parsed.items()},
+            labels=None if self.labels is None else self.labels[rows],
         )
 
     def part_slices(self) -> list[slice]:
@@ -150,7 +153,11 @@ class Table:
         try:
             return coded.distinct(self.column(name))
         except TypeError as error:
-            raise _CellTypeError(f"In column {name!r}, each argument must be a string or a number: {error}.") from error
+            # scikit-learn's checks look for the words from "argument" on.
+            raise _CellTypeError(
+                f"The column {name!r} holds lists or records ({error}). Split it into columns, or leave it out: "
+                "each cell of the argument must be a string or a number."
+            ) from error
 
     def spellings(self, name: str) -> tuple[list[str], Array]:
         """`distinct`, with the cells as text."""
@@ -185,6 +192,7 @@ def concatenate_tables(tables: Sequence[Table]) -> Table:
     first = tables[0]
     if len(tables) == 1:
         return first
+    labels = [np.asarray(table.labels) for table in tables]
     return attrs.evolve(
         first,
         columns={name: coded.concatenate([table.columns[name] for table in tables]) for name in first.columns},
@@ -192,4 +200,5 @@ def concatenate_tables(tables: Sequence[Table]) -> Table:
         weights=None if first.weights is None else np.concatenate([np.asarray(table.weights) for table in tables]),
         counts=None if first.counts is None else np.concatenate([table.row_counts() for table in tables]),
         parsed={},
+        labels=None if first.labels is None else np.asarray(coded.concatenate(labels)),
     )

@@ -52,6 +52,10 @@ class LabelledRows:
         """The labels as the one column "y" of a table, which knows the place of each."""
         return attrs.evolve(self.table, columns={"y": self.y}, categorical=frozenset(), parsed={})
 
+    @property
+    def table_with_labels(self) -> Table:
+        return attrs.evolve(self.table, labels=self.y)
+
     def parts(self) -> Iterator["LabelledRows"]:
         for rows in self.table.part_slices():
             yield LabelledRows(self.table.take(rows), self.y[rows])
@@ -80,9 +84,9 @@ class TrainingRows:
                 if has_several_workers:
                     for column in (*part.table.columns.values(), part.y):
                         digest.update(repr(np.asarray(column).tolist()).encode())
-                yield part.table
+                yield part.table_with_labels
 
-        survey = attrs.evolve(Survey.of(first_pass), read_parts=lambda: (part.table for part in parts()))
+        survey = attrs.evolve(Survey.of(first_pass), read_parts=lambda: (part.table_with_labels for part in parts()))
         if has_several_workers:
             # Encoders that learnt from different shards would give one feature different meanings.
             require_same(digest.digest(), "their tables, of which an estimator needs all rows on each")

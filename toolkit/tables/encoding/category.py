@@ -14,6 +14,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.toolkit.tables.cells import alias_of, fold, spelling
+from karush.toolkit.tables.encoding.evidence import hash_rows
 from karush.toolkit.tables.encoding.survey import MAX_SAMPLE_ROWS, Survey
 from karush.toolkit.tables.labels import values_of_one_type, warn_of_merged_spellings
 from karush.toolkit.tables.table import Table
@@ -122,6 +123,8 @@ class LevelTally:
         self._rows = 0.0
         self._counts: Counter[str] = Counter()
         self._sampled: set[str] | None = None
+        self._distinct_rows: dict[str, dict[int, float]] = {}
+        """For a value that is rare in the sample, the counts of its first few distinct rows, by their hashes."""
 
     def add(self, part: Table) -> None:
         spellings, positions = part.spellings(self.name)
@@ -130,14 +133,24 @@ class LevelTally:
         for text, count in zip(spellings, counts.tolist(), strict=True):
             if self._sampled is None or text in self._sampled:
                 self._counts[text] += count
+        if self._seeks_copies_in_parts:
+            self._note_distinct_rows(part, spellings, positions)
         if len(self._counts) > _MAX_SPELLINGS_COUNTED:
             self._sampled = set(self._survey.sample.spellings(self.name)[0])
             self._counts = Counter({text: self._counts[text] for text in self._sampled})
+            self._distinct_rows = {text: rows for text, rows in self._distinct_rows.items() if text in self._sampled}
 
     @cached_property
     def frequent(self) -> list[str]:
         """The values that may be stored, from the commonest down."""
-        return [text for text, count in self._merged_counts.most_common() if count >= self._survey.min_rows]
+        min_rows = self._survey.min_rows
+        candidates = [text for text, count in self._merged_counts.most_common() if count >= min_rows]
+        if not candidates:
+            return []
+        independent_rows: Counter[str] = Counter()
+        for text in self._counts:
+            independent_rows[fold(text)] += self._independent_rows(text)
+        return [text for text in candidates if independent_rows[fold(text)] >= min_rows]
 
     def result(self, max_levels: int) -> Category | None:
         """The column, or None after a warning if it has nothing to learn from."""
@@ -146,6 +159,10 @@ class LevelTally:
         levels = self.frequent[:max_levels]
         other_share = 1 - sum(counts[level] for level in levels) / self._rows
         mostly_differs = self._sampled is not None or len(counts) > max(self._rows / 2, _MIN_IDENTIFIERS)
+        if not levels and max(counts.values()) >= self._survey.min_rows:
+            advice = " If equal rows are separate observations, give each once, with its count."
+            warn_left_out(self.name, "its values repeat only in copies of a row", advice)
+            return None
         if not levels or (mostly_differs and other_share > 1 - _MIN_SHARE_WITH_LEVEL):
             warn_left_out(self.name, "its values differ in most rows", self._advice())
             return None
@@ -162,6 +179,41 @@ class LevelTally:
             )
         has_other = self._sampled is not None or len(levels) < len(counts)
         return Category(self.name, sorted(levels, key=fold), has_other, bool(other_share >= _COMMON_SHARE))
+
+    @property
+    def _seeks_copies_in_parts(self) -> bool:
+        return not self._survey.is_whole and not self._survey.evidence.is_coarse
+
+    @cached_property
+    def _independent_in_sample(self) -> Counter[str]:
+        spellings, positions = self._survey.sample.spellings(self.name)
+        totals = np.bincount(positions, self._survey.evidence.counts)
+        rows: Counter[str] = Counter()
+        for text, total in zip(spellings, totals.tolist(), strict=True):
+            rows[text] += round(total)
+        return rows
+
+    def _independent_rows(self, text: str) -> int:
+        """How many rows hold this spelling, copies aside. Past the survey's `min_rows`, it may fall short."""
+        if self._survey.is_whole:
+            return self._independent_in_sample[text]
+        if self._survey.evidence.is_coarse:
+            return round(self._counts[text])
+        in_parts = sum(self._distinct_rows.get(text, {}).values())
+        return max(self._independent_in_sample[text], round(in_parts))
+
+    def _note_distinct_rows(self, part: Table, spellings: list[str], positions: Array) -> None:
+        """Only the rows of values that are still below the bar are hashed, which soon leaves few."""
+        min_rows = self._survey.min_rows
+        is_rare = [text in self._counts and self._independent_rows(text) < min_rows for text in spellings]
+        rows = np.flatnonzero(np.array(is_rare, bool)[positions])
+        if not len(rows):
+            return
+        rare = part.take(rows)
+        for position, row_hash, count in zip(positions[rows], hash_rows(rare).tolist(), rare.row_counts(), strict=True):
+            distinct_rows = self._distinct_rows.setdefault(spellings[position], {})
+            if len(distinct_rows) < min_rows:
+                distinct_rows[row_hash] = count
 
     def _advice(self) -> str:
         """A further sentence if the column looks like amounts, which text has turned into categories."""

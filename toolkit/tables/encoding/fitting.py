@@ -39,10 +39,10 @@ def fit_columns(
             level_tallies.append(LevelTally(name, survey))
             continue
         values, cell_format = DateFormat.fit(sample, name) if kind == "date" else NumberFormat.fit(sample, name)
-        if sample.row_counts()[~np.isnan(values)].sum() < survey.min_rows:
+        if survey.evidence.total(~np.isnan(values)) < survey.min_rows:
             warn_left_out(name, "hardly any row has a value in it")
             continue
-        quantity = Quantity.fit(name, kind, values, sample, bins=bins, min_rows=survey.min_rows)
+        quantity = Quantity.fit(name, kind, values, survey, bins)
         quantities[name] = attrs.evolve(quantity, format=cell_format)
         if kind == "date":
             date_values[name] = values
@@ -60,7 +60,7 @@ def fit_columns(
     if not found:
         raise InputError("No column is left to learn from, apart from groups and columns that identify rows.")
     dates = [quantities[name] for name in date_values]
-    intervals = find_intervals(dates, date_values, sample, bins=bins, min_rows=survey.min_rows)
+    intervals = find_intervals(dates, date_values, survey, bins)
     return [found[name] for name in sample.columns if name in found], intervals
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.toolkit.tables.cells import fold
 from karush.toolkit.tables.encoding.quantity import Quantity
-from karush.toolkit.tables.table import Table
+from karush.toolkit.tables.encoding.survey import Survey
 
 _MAX_RELATIVE_SCALE = 0.5
 """A difference is supplied if it varies less than this share of either date. A wider one is easy to learn."""
@@ -36,9 +36,7 @@ class Interval:
         return cls(record["start"], record["end"], Quantity.from_record(record["days"]))
 
 
-def find_intervals(
-    dates: Sequence[Quantity], values: Mapping[str, Array], sample: Table, *, bins: int, min_rows: int
-) -> list[Interval]:
+def find_intervals(dates: Sequence[Quantity], values: Mapping[str, Array], survey: Survey, bins: int) -> list[Interval]:
     """For each column of dates, the interval from the earlier column that it follows most closely, if any does.
 
     The `start` of an interval is never the `end` of a later one in the list.
@@ -49,9 +47,9 @@ def find_intervals(
         candidates = []
         for start in in_order[:position][-_EARLIER_COLUMNS_TRIED:]:
             days = values[end.name] - values[start.name]
-            if sample.row_counts()[~np.isnan(days)].sum() < min_rows:
+            if survey.evidence.total(~np.isnan(days)) < survey.min_rows:
                 continue
-            quantity = Quantity.fit(f"{end.name} - {start.name}", "number", days, sample, bins=bins, min_rows=min_rows)
+            quantity = Quantity.fit(f"{end.name} - {start.name}", "number", days, survey, bins)
             if quantity.scale < _MAX_RELATIVE_SCALE * min(start.scale, end.scale):
                 candidates.append(Interval(start.name, end.name, quantity))
         if candidates:

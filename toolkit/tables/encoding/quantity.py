@@ -11,7 +11,9 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
+from karush.toolkit.data.copies import MIN_COMMON_ROWS
 from karush.toolkit.tables import coded
+from karush.toolkit.tables.encoding.survey import Survey
 from karush.toolkit.tables.frames import EXACT_FLOAT_LIMIT
 from karush.toolkit.tables.parsing.dates import SECONDS_PER_DAY, DateFormat
 from karush.toolkit.tables.parsing.numbers import NumberFormat
@@ -35,7 +37,7 @@ class Quantity:
 
     Example:
         >>> table = Table.of({"age": np.array([20.0, 40.0, np.nan])})
-        >>> age = Quantity.fit("age", "number", table["age"], table, bins=0, min_rows=1)
+        >>> age = Quantity.fit("age", "number", table["age"], Survey.of(table.parts), bins=0)
         >>> age.mean, age.scale, age.has_missing
         (30.0, 10.0, True)
     """
@@ -55,10 +57,10 @@ class Quantity:
     """Whether values are rounded to float32, so that a frame in either precision gives the very same features."""
 
     @classmethod
-    def fit(cls, name: str, kind: str, values: Array, sample: Table, *, bins: int, min_rows: int) -> Self:
-        """From the `values` of the rows of `sample`, of which some must be known."""
+    def fit(cls, name: str, kind: str, values: Array, survey: Survey, bins: int) -> Self:
+        """From the `values` of the rows of the survey's sample, of which some must be known."""
         is_known = ~np.isnan(values)
-        histogram = _Histogram.of(values, is_known, sample)
+        histogram = _Histogram.of(values, is_known, survey)
         mean, scale = histogram.mean_and_scale()
         is_near_zero = abs(mean) < _MAX_OFFSET_IN_FLOAT32 * scale
         single_precision = kind != "date" and is_near_zero and _FLOAT32_SCALES[0] < scale < _FLOAT32_SCALES[1]
@@ -68,10 +70,10 @@ class Quantity:
         return cls(
             name,
             kind,
-            median=histogram.median(min_rows),
+            median=histogram.median(survey.min_rows),
             mean=mean,
             scale=scale,
-            edges=histogram.bin_edges(bins, min_rows),
+            edges=histogram.bin_edges(bins, survey.min_rows),
             has_missing=not is_known.all(),
             has_zero=0 in histogram.values,
             single_precision=single_precision,
@@ -211,20 +213,30 @@ class _Histogram:
     values: Array
     rows: Array
     masses: Array
+    independent_rows: Array
+    """`rows`, where a row and its copies count once."""
 
     @classmethod
-    def of(cls, values: Array, is_known: Array, sample: Table) -> Self:
-        if sample.weights is None and sample.counts is None:
+    def of(cls, values: Array, is_known: Array, survey: Survey) -> Self:
+        sample = survey.sample
+        if sample.weights is None and sample.counts is None and survey.evidence.total() == sample.rows:
             distinct, rows = np.unique(values[is_known], return_counts=True)
-            return cls(distinct, rows.astype(float), rows.astype(float))
+            rows = rows.astype(float)
+            return cls(distinct, rows, masses=rows, independent_rows=rows)
         distinct, positions = coded.distinct(values[is_known])
         rows = np.bincount(positions, sample.row_counts()[is_known])
-        return cls(distinct, rows, np.bincount(positions, sample.row_masses()[is_known]))
+        masses = np.bincount(positions, sample.row_masses()[is_known])
+        # A small count is taken as the copies that it could be written out as, so that both give one median.
+        counts = sample.row_counts()
+        evidence = survey.evidence.counts / np.where(counts <= MIN_COMMON_ROWS, counts, 1)
+        independent_rows = np.bincount(positions, evidence[is_known]).round()
+        return cls(distinct, rows, masses, independent_rows)
 
     def in_float32(self) -> "_Histogram":
         rounded = _round_to_float32(self.values)
         starts = np.flatnonzero(np.diff(rounded, prepend=-np.inf))
-        return _Histogram(rounded[starts], np.add.reduceat(self.rows, starts), np.add.reduceat(self.masses, starts))
+        totals = (np.add.reduceat(each, starts) for each in (self.rows, self.masses, self.independent_rows))
+        return _Histogram(rounded[starts], *totals)
 
     def mean_and_scale(self) -> tuple[float, float]:
         """A column that is constant up to rounding gets the scale 1."""
@@ -237,10 +249,14 @@ class _Histogram:
         return float(mean * size), 1.0 if is_constant else float(scale * size)
 
     def median(self, min_rows: int) -> float:
+        """The weighted median if `min_rows` rows hold it, and else the mean of a window of rows around it."""
         mass_up_to = np.cumsum(self.masses)
         middle = int(np.searchsorted(mass_up_to, mass_up_to[-1] / 2))
-        if self.rows[middle] >= min_rows:
+        if self.independent_rows[middle] >= min_rows:
             return float(self.values[middle])
+        if self.rows[middle] >= min_rows:
+            # Copies of the middle row would fill the window below, whose mean would then be that row's value.
+            return attrs.evolve(self, rows=self.independent_rows).median(min_rows)
         # The mean of an odd number of evenly spaced values would be the middle one again.
         count = min(2 * math.ceil(min_rows / 2), self.rows.sum())
         first_rank = np.clip(self.rows[:middle].sum() - count // 2, 0, self.rows.sum() - count)

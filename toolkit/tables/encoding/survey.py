@@ -1,16 +1,19 @@
 """An evenly spread sample of a table's rows, from which an encoder learns kinds, formats and bins.
 
-Which rows it takes depends only on their positions. So a frame and any kind of file, read in parts of any size, give
-the same sample and the same model.
+Row i is in it if the fractional part of i times the golden ratio is below a share, which is halved whenever the sample
+grows too large. That depends on positions alone, so a frame and any kind of file, read in parts of any size, give the
+same sample and the same model.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Self
 
 import attrs
 import numpy as np
 
+from karush.toolkit.tables.encoding.evidence import Evidence
 from karush.toolkit.tables.table import Table, concatenate_tables
 
 MAX_SAMPLE_ROWS = 2**16
@@ -67,10 +70,15 @@ class Survey:
     def is_whole(self) -> bool:
         return self.sample.rows == self.rows
 
+    @cached_property
+    def evidence(self) -> Evidence:
+        """The independent observations in the sample."""
+        return Evidence.of(self.sample)
+
     @property
     def min_rows(self) -> int:
-        """How many rows must hold a value for it to be stored."""
-        return min(MIN_ROWS_TO_STORE, math.ceil(_MIN_SHARE_TO_STORE * self.sample.row_counts().sum()))
+        """How many independent rows must hold a value for it to be stored."""
+        return min(MIN_ROWS_TO_STORE, math.ceil(_MIN_SHARE_TO_STORE * self.evidence.total()))
 
     def parts(self) -> Iterator[Table]:
         return iter([self.sample]) if self.is_whole else map(_rows_with_weight, self.read_parts())
