@@ -7,7 +7,7 @@ an answer. The node polishes it and tests the optimality conditions, so a solver
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import attrs
 import numpy as np
@@ -209,6 +209,75 @@ class ConeProblem:
         return np.where(objective_size > 0, objective_size, 1), np.where(row_sizes > 0, row_sizes, 1)
 
 
+def _as_indices(indices: Array) -> Array:
+    return np.array(indices, np.int64)
+
+
+_BY_CONTENT = attrs.cmp_using(eq=np.array_equal)
+
+
+@attrs.frozen(hash=False)
+class Pattern:
+    """Where the stored entries of a sparse matrix stand. Equal patterns hash alike, so an analysis can be cached.
+
+    Attributes:
+        rows: The row of each entry.
+        columns: The column of each entry.
+        shape: The numbers of rows and columns of the matrix.
+    """
+
+    rows: Array = attrs.field(converter=_as_indices, eq=_BY_CONTENT)
+    columns: Array = attrs.field(converter=_as_indices, eq=_BY_CONTENT)
+    shape: tuple[int, int]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.rows.tobytes(), self.columns.tobytes(), self.shape))
+
+
+@attrs.frozen(eq=False)
+class SparseProblem:
+    """For each sample, minimise uᵀQ u / 2 + qᵀu with J u = limits in the first `equalities` rows, and <= in the others.
+
+    All samples have the same patterns. A solver is given both triangles of Q, no entry twice, and no NaN.
+
+    Attributes:
+        hessian_pattern: That of Q.
+        hessian: The entries of Q, with a row for each sample or one row that they share.
+        linear: q, of the shape (samples, variables).
+        jacobian_pattern: That of J.
+        jacobian: The entries of J, with a row for each sample or one row that they share.
+        limits: The shape is (samples, constraints). Infinity turns an inequality off.
+        equalities: How many of the constraints are equalities.
+        deadline: The value of `time.monotonic()` at which a solver should give up.
+    """
+
+    hessian_pattern: Pattern
+    hessian: Array
+    linear: Array
+    jacobian_pattern: Pattern
+    jacobian: Array
+    limits: Array
+    equalities: int
+    deadline: float = np.inf
+
+    def take(self, samples: Array) -> Self:
+        """The problems of the samples with these indices."""
+        return attrs.evolve(
+            self,
+            hessian=take_rows(self.hessian, samples),
+            linear=self.linear[samples],
+            jacobian=take_rows(self.jacobian, samples),
+            limits=self.limits[samples],
+        )
+
+
 @attrs.frozen(eq=False)
 class Attempt:
     """Where a solver stopped. It claims nothing: the node polishes it and judges it.
@@ -244,6 +313,9 @@ class NodeSolver(ABC):
         >>> nodes.QP(solver=Unconstrained())(2 * np.eye(2), [-2.0, 4.0]).round(6)
         array([ 1., -2.])
     """
+
+    takes_sparse: ClassVar[bool] = False
+    """Whether it is to be given every QP as a `SparseProblem`. Its `Attempt` must then have the multipliers."""
 
     def supports(self, problem: object) -> bool:
         """Whether `solve` takes this problem. By default it takes any `NodeProblem`, and no `ConeProblem`."""

@@ -4,6 +4,7 @@ The loop knows nothing of matrices. A kind of problem supplies a `Verifier`, whi
 `Retry` steps, which name their solvers in the registry.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Generic, Self, TypeVar
@@ -93,10 +94,17 @@ class TrySolver(Retry[Posed]):
         return solver
 
 
-def fall_back(verifier: Verifier[Posed], found: AnyVerified, retries: Iterable[Retry[Posed]]) -> AnyVerified:
-    """Improve the first answers in `found` by each retry in turn, and name the cause of each failure that remains."""
+def fall_back(
+    verifier: Verifier[Posed], found: AnyVerified, retries: Iterable[Retry[Posed]], deadline: float = np.inf
+) -> AnyVerified:
+    """Improve the first answers in `found` by each retry in turn, and name the cause of each failure that remains.
+
+    Once `time.monotonic()` has passed the `deadline`, nothing more is begun.
+    """
     _, variables, _ = verifier.shape
     for retry in retries:
+        if time.monotonic() >= deadline:
+            return found
         (samples,) = retry.select(verifier, found).nonzero()
         if len(samples):
             selected = verifier if len(samples) == len(found.code) else verifier.take(samples)

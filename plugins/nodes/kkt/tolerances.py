@@ -136,6 +136,23 @@ RAY_LP_TOLERANCE = 1e-10
 LOST_GRADIENT = 1e-3
 """A problem that is no QP is searched for a ray only if the error at u is this share of the gradient at the start."""
 
+# Sparse QPs
+
+REGULARIZATION = 1e-7
+"""Lets LDLᵀ do without pivoting. It must exceed the error that it causes, which is rounding divided by itself."""
+PIVOTED_REGULARIZATION = 1e-12
+"""The same for LU with pivoting, whose error is rounding alone. A smaller eigenvalue counts as zero."""
+REFINEMENT_GOAL = 2e-15
+"""Iterative refinement stops at this backward error, which is the rounding of the residual itself."""
+RIGHT_SIDE_FLOOR = 1e-10
+"""The size assumed for unknowns that all vanish, as a share of the right side. Regularisation leaves 1e-23 in them."""
+SETTLED_STEP = 1e-8
+"""If refinement still moves a solution by more of its size, the system has no solution, or is ill-conditioned."""
+NO_NULL_COMPONENT = 1e-5
+"""A random vector has less than this in a null space only once in as many trials as the reciprocal."""
+GAP_TOLERANCE = 1e-8
+"""The duality gap beside the objective's terms. Large multipliers can turn a small residual into a large error."""
+
 # Cones
 
 CONE_KINK = 1e-11

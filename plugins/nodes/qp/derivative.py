@@ -13,6 +13,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.plugins.nodes.kkt.dense import multiply
+from karush.plugins.nodes.qp.layout import BOUND_SIGNS, MATRICES, QPLayout
 from karush.toolkit.jit.kernels import as_kernel_array, kernel
 from karush.toolkit.jit.vector_rows import WIDTH, load, multiply_add, store, zeros
 from karush.toolkit.nodes import sum_if_shared, vecmat
@@ -23,72 +24,85 @@ CONSTRAINT_PAIRS = (("A", "b"), ("G", "h"))
 
 @attrs.frozen
 class QuadraticKKT:
-    """Stationarity, A u - b and G u - h, as functions of z and of the inputs in `names`."""
+    """Stationarity and then each constraint, as functions of z and of the inputs."""
 
-    names: Sequence[str]
-    variables: int
-    equalities: int
-    inequalities: int
+    layout: QPLayout
 
     def residual(self, z: Tensor, *inputs: Tensor) -> Tensor:
-        data = dict(zip(self.names, inputs, strict=True))
-        u, *multipliers = self._split(z)
+        data = dict(zip(self.layout.names, inputs, strict=True))
+        u = z[:, : self.layout.variables]
         stationarity = data["q"] + ops.zeros_like(u)
         if "Q" in data:
-            stationarity = stationarity + (vecmat(u, data["Q"]) + vecmat(u, ops.matrix_transpose(data["Q"]))) / 2
+            products = self.multiply("Q", data["Q"], u) + self.multiply("Q", data["Q"], u, transpose=True)
+            stationarity = stationarity + products / 2
         constraints = []
-        for (matrix, limits), weights in zip(CONSTRAINT_PAIRS, multipliers, strict=True):
+        for matrix, limits in CONSTRAINT_PAIRS:
             if matrix in data:
-                stationarity = stationarity + vecmat(weights, data[matrix])
-                constraints.append(vecmat(u, ops.matrix_transpose(data[matrix])) - data[limits])
+                multipliers = self._part(z, limits, data[limits].shape[1])
+                stationarity = stationarity + self.multiply(matrix, data[matrix], multipliers, transpose=True)
+                constraints.append(self.multiply(matrix, data[matrix], u) - data[limits])
+        for name, sign in BOUND_SIGNS.items():
+            if name in data:
+                stationarity = stationarity + sign * self._part(z, name, self.layout.variables)
+                constraints.append(sign * (u - data[name]))
         return ops.concat([stationarity, *constraints], -1)
 
+    def multiply(self, name: str, matrices: Tensor, vectors: Tensor, transpose: bool = False) -> Tensor:
+        """Each sample's matrix of this name, or its transpose, times its vector."""
+        if name not in self.layout.patterns:
+            return vecmat(vectors, matrices if transpose else ops.matrix_transpose(matrices))
+        pattern = self.layout.patterns[name]
+        sources, targets = (pattern.rows, pattern.columns) if transpose else (pattern.columns, pattern.rows)
+        products = ops.matrix_transpose(matrices * ops.take(vectors, sources, 1))
+        return ops.matrix_transpose(ops.segment_sum(products, targets, pattern.shape[1 if transpose else 0]))
+
     def sensitivities(self, z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
-        """The gradients of the `wanted` inputs. Each matrix's is one product, so it is written to memory once."""
-        u, multipliers_a, multipliers_g = self._split(z)
-        w_u, w_a, w_g = self._split(w)
-        of_vectors = {"q": w_u, "b": -w_a, "h": -w_g}
-        left_factors = {"Q": (u / 2, w_u / 2), "A": (multipliers_a, w_a), "G": (multipliers_g, w_g)}
-        right_factor = ops.stack([w_u, u], 1)
+        """The gradients of the `wanted` inputs."""
+        return [self._sensitivity(self.layout.names[index], inputs[index], z, w) for index in wanted]
 
-        def sensitivity(name: str, x: Tensor) -> Tensor:
-            if name in of_vectors:
-                return sum_if_shared(of_vectors[name], x)
-            left = ops.stack(left_factors[name], 1)
-            if x.shape[0] == 1:
-                return ops.matmul(ops.matrix_transpose(_merge_samples(left)), _merge_samples(right_factor))
-            return ops.matmul(ops.matrix_transpose(left), right_factor)
-
-        return [sensitivity(self.names[index], inputs[index]) for index in wanted]
-
-    def backward_on_host(
-        self, z: Array, cotangent: Array, saved: Sequence[Array], wanted: Sequence[int]
-    ) -> list[Array]:
-        """The whole backward pass by kernels. `saved` has the inputs, and then the arrays of `ActiveSetInverse`."""
-        *inputs, inverses, rows, _ = saved
-        z = as_kernel_array(z)
-        w = np.zeros(z.shape)
-        scratch = np.empty((2, z.shape[1]))
-        _solve_adjoint(as_kernel_array(inverses), np.array(rows), as_kernel_array(cotangent), w, scratch)
-        first_a = self.variables
-        first_g = self.variables + self.equalities
-        first_rows = {"Q": 0, "q": 0, "A": first_a, "b": first_a, "G": first_g, "h": first_g}
+    def sensitivities_on_host(self, z: Array, w: Array, inputs: Sequence[Array], wanted: Sequence[int]) -> list[Array]:
+        """The same in NumPy, with a kernel for each dense matrix."""
 
         def sensitivity(name: str, x: Array) -> Array:
-            first = first_rows[name]
-            if x.ndim == 3:
-                gradient = np.zeros(x.shape) if len(x) == 1 else np.empty(x.shape)
-                _outer_products(z, w, first, 0.5 if name == "Q" else 1.0, gradient)
-                return gradient
-            part = w[:, first : first + x.shape[1]]
-            summed: Array = sum_if_shared(part if name == "q" else -part, x)
-            return summed
+            if x.ndim < 3:
+                of_entries: Array = self._sensitivity(name, x, z, w)
+                return of_entries
+            gradient = np.zeros(x.shape) if len(x) == 1 else np.empty(x.shape)
+            first = self.layout.first_unknown(name)
+            _outer_products(as_kernel_array(z), w, first, 0.5 if name == "Q" else 1.0, gradient)
+            return gradient
 
-        return [sensitivity(self.names[index], inputs[index]) for index in wanted]
+        return [sensitivity(self.layout.names[index], inputs[index]) for index in wanted]
 
-    def _split(self, z: Tensor) -> Sequence[Tensor]:
-        parts: Sequence[Tensor] = ops.split(z, (self.variables, self.equalities, self.inequalities), -1)
-        return parts
+    def _sensitivity(self, name: str, x: Tensor, z: Tensor, w: Tensor) -> Tensor:
+        if name not in MATRICES:
+            part = self._part(w, name, x.shape[1])
+            return sum_if_shared(part if name in ("q", "lower") else -part, x)
+        weight = 0.5 if name == "Q" else 1.0
+        if name in self.layout.patterns:
+            rows = self.layout.first_unknown(name) + self.layout.patterns[name].rows
+            columns = self.layout.patterns[name].columns
+            products = ops.take(z, rows, 1) * ops.take(w, columns, 1) + ops.take(w, rows, 1) * ops.take(z, columns, 1)
+            return weight * sum_if_shared(products, x)
+        # One product, so that the gradient is written to memory once.
+        height, size = x.shape[1:]
+        left = weight * ops.stack([self._part(z, name, height), self._part(w, name, height)], 1)
+        right = ops.stack([w[:, :size], z[:, :size]], 1)
+        if x.shape[0] == 1:
+            return ops.matmul(ops.matrix_transpose(_merge_samples(left)), _merge_samples(right))
+        return ops.matmul(ops.matrix_transpose(left), right)
+
+    def _part(self, z: Tensor, name: str, length: int) -> Tensor:
+        first = self.layout.first_unknown(name)
+        return z[:, first : first + length]
+
+
+def solve_by_inverses(inverses: Array, rows: Array, cotangents: Array) -> Array:
+    """-K⁻¹ cotangent, from the first two arrays of an `ActiveSetInverse`."""
+    w = np.zeros(cotangents.shape)
+    scratch = np.empty((2, w.shape[1]))
+    _solve_adjoint(as_kernel_array(inverses), np.array(rows), as_kernel_array(cotangents), w, scratch)
+    return w
 
 
 def _merge_samples(pairs: Tensor) -> Tensor:

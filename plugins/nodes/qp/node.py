@@ -8,11 +8,11 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
-from karush.plugins.nodes.kkt.smooth import kkt_outputs
 from karush.plugins.nodes.kkt.solver_node import MAX_UNKNOWNS, SolverNode
-from karush.plugins.nodes.qp.derivative import CONSTRAINT_PAIRS, QuadraticKKT
-from karush.plugins.nodes.qp.solve import solve_quadratic
-from karush.toolkit.nodes import Attached, Equation, Inputs, NodeBatch, Plan, solve_tight_rows
+from karush.plugins.nodes.qp.derivative import CONSTRAINT_PAIRS
+from karush.plugins.nodes.qp.layout import QPLayout
+from karush.plugins.nodes.qp.program import QuadraticProgram
+from karush.toolkit.nodes import Attached, Inputs, NodeBatch, Plan
 
 
 class QP(SolverNode):
@@ -54,8 +54,8 @@ class QP(SolverNode):
     def plan(self, batch: NodeBatch) -> Plan:
         """Solve on the host, and attach the answer as a root of the KKT equations."""
         names = batch.names
-        kkt = QuadraticKKT(names, *_check_shapes(dict(zip(names, batch.sample_shapes, strict=True))))
-        equation = Equation(batch.backend, kkt.residual, solve_tight_rows, kkt.sensitivities, kkt.backward_on_host)
+        layout = QPLayout(names, *_check_shapes(dict(zip(names, batch.sample_shapes, strict=True))))
+        program = QuadraticProgram(layout, self.solver, batch.low_precision)
         # Inside a trace, `find` runs later than `attach`, so a Q of zeros goes unnoticed there.
         is_linear = "Q" not in names
 
@@ -63,18 +63,17 @@ class QP(SolverNode):
             nonlocal is_linear
             data = dict(zip(names, arrays, strict=True))
             is_linear = "Q" not in data or (data["Q"].item(0) == 0 and not data["Q"].any())
-            return solve_quadratic(data, self.solver, batch.low_precision).to_arrays()
+            return program.search(arrays)
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
-            z, *factors = found
-            inputs = [ops.astype(x, "float64") for x in inputs]
+            inputs = list(inputs)
             if is_linear:
                 cost = names.index("q")
                 inputs[cost] = self.watch_linear_cost(batch.backend, inputs[cost])
-            z = equation.root(z, factors, inputs)
-            return z[:, : kkt.variables], lambda: z[:, kkt.variables :]
+            z = program.root(batch.backend, inputs, found)
+            return z[:, : layout.variables], lambda: z[:, layout.variables :]
 
-        return Plan(batch.inputs, find, kkt_outputs(kkt.variables, kkt.equalities + kkt.inequalities), attach)
+        return Plan(batch.inputs, find, program.outputs, attach)
 
 
 def _is_empty_vector(x: object) -> bool:

@@ -1,4 +1,4 @@
-"""Solves a batch of QPs on the host: the compiled pass first, and the general way for the samples that it leaves."""
+"""Solves a batch of dense QPs: by the compiled pass first, and in the general way for the samples that it leaves."""
 
 from collections.abc import Iterator, Mapping
 
@@ -26,25 +26,25 @@ from karush.plugins.nodes.qp.rounding import (
 from karush.plugins.nodes.qp.strictly_convex import solve_strictly_convex
 
 
-def solve_quadratic(
-    data: Mapping[str, Array], solver: str | NodeSolver | None, low_precision: frozenset[str]
+def solve_dense(
+    data: Mapping[str, Array], solver: str | NodeSolver | None, low_precision: frozenset[str], deadline: float
 ) -> Verified[ActiveSetInverse]:
     """`data` is as for `QuadraticProblem.of`, and `low_precision` names those of its arrays that came as float32."""
     if "A" in low_precision:
         data = {**data, "A": restore_dependent_rows(data["A"])}
-    found = _solve_as_given(data, solver, low_precision)
+    found = _solve_as_given(data, solver, low_precision, deadline)
     if "Q" in low_precision:
         (samples,) = (~found.ok | depends_on_rounded_curvature(data["Q"], found.factorization.inverse)).nonzero()
         if len(samples):
             singular, changed = restore_singular_hessian({name: take_rows(x, samples) for name, x in data.items()})
             if changed.any():
-                other = _solve_as_given(singular, solver, low_precision - {"A"})
+                other = _solve_as_given(singular, solver, low_precision - {"A"}, deadline)
                 found.replace(samples, other, changed & (other.ok | (other.code == Status.UNBOUNDED)))
     return found
 
 
 def _solve_as_given(
-    data: Mapping[str, Array], solver: str | NodeSolver | None, low_precision: frozenset[str]
+    data: Mapping[str, Array], solver: str | NodeSolver | None, low_precision: frozenset[str], deadline: float
 ) -> Verified[ActiveSetInverse]:
     problem = QuadraticProblem.of(data)
     rounded_constraints = bool(low_precision - {"Q", "q"})
@@ -60,7 +60,7 @@ def _solve_as_given(
             refine_inverses(found, problem.at_zero.hessian, problem.at_zero.jacobian)
         (maybe_nonconvex,) = found.code.nonzero()
         if len(maybe_nonconvex):
-            fall_back(SmoothVerifier(problem), found, retries())
+            fall_back(SmoothVerifier(problem), found, retries(), deadline)
     else:
         found = solve_smooth(problem, solver, low_precision=rounded_constraints)
         maybe_nonconvex = np.arange(len(found.code))

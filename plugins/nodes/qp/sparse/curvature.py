@@ -1,0 +1,43 @@
+"""Second-order tests for a sparse QP, from the signs of the pivots of LDLᵀ factorisations.
+
+The KKT matrix has as many positive eigenvalues as there are variables exactly if Q has no negative curvature along the
+directions that keep its constraints active: Gould (1985).
+"""
+
+import numpy as np
+import qdldl
+from scipy import sparse
+
+from karush.core.arrays import Array
+from karush.plugins.nodes.qp.sparse.system import ActiveSetSystem
+
+
+def is_convex(system: ActiveSetSystem, equalities: int, noise: float) -> bool:
+    """Whether Q curves down by no more than `noise` in any direction that the equalities allow."""
+    pattern = system.pattern
+    size = pattern.variables
+    is_variable = np.arange(pattern.unknowns) < size
+    row_sums = (system.magnitudes @ is_variable.astype(float))[:size]
+    diagonal = system.matrix.data[pattern.diagonal[:size]]
+    if (2 * diagonal >= row_sums * (1 - noise)).all():  # Gershgorin's theorem settles most sparse matrices.
+        return True
+    entries = system.matrix.data[pattern.hessian_entries]
+    is_diagonal = pattern.hessian.rows == pattern.hessian.columns
+    entries[is_diagonal] += noise * row_sums.max()
+    if _is_positive_definite(sparse.csc_matrix((entries, (pattern.hessian.rows, pattern.hessian.columns)))):
+        return True
+    return equalities > 0 and has_minimum_on(system, np.arange(pattern.unknowns) < size + equalities)
+
+
+def has_minimum_on(system: ActiveSetSystem, kept: Array) -> bool:
+    """Whether Q has no negative curvature along the directions that keep the constraints in `kept` active."""
+    system.factor(kept)
+    return system.count_positive_pivots() == system.pattern.variables
+
+
+def _is_positive_definite(matrix: sparse.csc_matrix) -> bool:
+    try:
+        _, pivots, _ = qdldl.Solver(matrix).factors()
+    except RuntimeError:  # A pivot is zero.
+        return False
+    return bool((pivots > 0).all())
