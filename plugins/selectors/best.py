@@ -1,4 +1,4 @@
-"""The best single candidate."""
+"""Chooses the best of the candidates, which are the models that a fit passed through."""
 
 import attrs
 import numpy as np
@@ -20,6 +20,7 @@ class Best(CandidateSelector):
 
     def select(self, candidates: Candidates) -> Array:
         worst = candidates.violations.max(axis=1, initial=-np.inf)
+        # All feasible candidates tie here, so their objectives decide.
         infeasibility = np.maximum(worst, TOLERANCE)
         # The last key counts most.
         order = np.lexsort((worst, candidates.objectives, infeasibility))

@@ -1,4 +1,4 @@
-"""The last candidate."""
+"""Chooses the last of the candidates, which are the models that a fit passed through."""
 
 import attrs
 

@@ -1,4 +1,4 @@
-"""The best-iterate rule of Cotter, Jiang and Sridharan (2019)."""
+"""Chooses one of the models that a fit passed through, by the rule of Cotter, Jiang and Sridharan (2019)."""
 
 import attrs
 import numpy as np

@@ -1,4 +1,7 @@
-"""The best mixture, by linear programming."""
+"""The best random mixture of the candidates, which are the models that a fit passed through.
+
+It is the linear program: minimise w · objectives, subject to w · violations <= 0, over weights w on the simplex.
+"""
 
 import attrs
 import numpy as np

@@ -1,4 +1,4 @@
-"""An even mixture of all candidates."""
+"""An even random mixture of the candidates, which are the models that a fit passed through."""
 
 import attrs
 import numpy as np

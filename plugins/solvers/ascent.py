@@ -1,7 +1,7 @@
-"""The multipliers' optimiser, as a pure function of explicit state.
+"""The optimiser by which Lagrange multipliers ascend their constraints' violations, as a pure function of its state.
 
-The frameworks' own optimisers keep their state in variables. These run on a few numbers in NumPy or inside a trace,
-and their state goes into a checkpoint with the rest of the solver's.
+It takes the usual step of SGD, AdaGrad, RMSProp or Adam. The frameworks' own optimisers keep their state in variables.
+These run on a few numbers in NumPy or inside a trace, and their state goes into a checkpoint with the solver's.
 """
 
 from typing import Self

@@ -1,4 +1,11 @@
-"""The Lagrangian with a quadratic penalty, also called the method of multipliers."""
+"""The Lagrangian with a quadratic penalty, also called the method of multipliers.
+
+For the objective f and the constraints g <= 0, the variables descend and the multipliers λ ascend
+
+    f + sum(max(λ + penalty · g, 0)² - λ²) / (2 · penalty).
+
+An equality has no max. `state["lowest"]` is that floor: 0 for an inequality, and minus infinity for an equality.
+"""
 
 import attrs
 

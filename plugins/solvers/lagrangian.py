@@ -46,7 +46,10 @@ class Lagrangian(AscentSolver):
         return state["multipliers"], violations
 
     def multipliers(self, state: SolverState, units: Array) -> Array:
-        """λ as prices: how much of the objective one more unit of each constraint would save."""
+        """λ as prices: how much of the objective one more unit of each constraint would save.
+
+        `units` holds what the objective, and then each constraint, was divided by in training.
+        """
         scaled = ops.to_numpy(state["multipliers"])
         prices: Array = scaled * (units[0] / units[1:]).astype(scaled.dtype)
         return prices

@@ -1,4 +1,8 @@
-"""Columns of labels and group values as integer codes."""
+"""Columns of labels and group values as integer codes.
+
+A column of any type becomes its sorted distinct values and, for each row, a position among them. Counting by group is
+then a `bincount`. A column is `Values`: a NumPy array, or a lazy one that is read in blocks.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -88,6 +92,7 @@ def number_combinations(codes: Sequence[Values]) -> tuple[Values, Array]:
     """
     if not is_lazy(*codes):
         return _number_in_memory(codes)
+    # The first pass gathers the distinct combinations as the columns of `known`. The second numbers each block.
     example_rows = np.zeros(0, np.int64)
     known = np.zeros((len(codes), 0), np.int64)
     for block in row_blocks(*codes):
@@ -106,6 +111,7 @@ def number_combinations(codes: Sequence[Values]) -> tuple[Values, Array]:
 
 
 def _number_in_memory(codes: Sequence[Array]) -> tuple[Array, Array]:
+    """Reads each row's codes as the digits of one mixed-radix number, and then closes the gaps between those."""
     numbers = np.zeros(len(codes[0]), np.int64)
     for column in codes:
         radix = int(column.max(initial=0)) + 1 - ABSENT

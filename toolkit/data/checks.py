@@ -1,4 +1,8 @@
-"""The checks that `Dataset.check` makes of each column. Every error names the argument and the place."""
+"""The checks that `Dataset.check` makes of each column. Every error names the argument and the place.
+
+Each returns its column as `Values`: a NumPy array or, for a large table, a `Lazy`, which is read in blocks. A row's
+weight says how much it matters, and its count how many observations it stands for.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -134,7 +138,8 @@ def _as_real_numbers(name: str, data: Any, advice: str = "") -> Values:
     except InputError:
         raise
     except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must hold numbers{f', {advice}' if advice else ''} ({error}).") from error
+        problem = f"{name} must hold numbers, {advice}" if advice else f"{name} must hold numbers"
+        raise InputError(f"{problem} ({error}).") from error
     return np.asarray(values) if is_lazy(values) and not is_large(values) else values
 
 

@@ -2,7 +2,11 @@
 
 Equal rows are not always copies. In a coarse table, such as one of a few categories, independent draws are often
 equal, and holding out all of them would hide a part of the population. So equal rows count as copies unless chance
-explains them.
+explains them. Two independent rows are equal with about the probability p, the product over the columns of the chance
+that two cells tie. Of d distinct rows, a share of about d · p is then repeated by chance. The table is coarse if that
+is a good part of the share that is repeated, or if equal features often come with different labels.
+
+Rows are compared by 64-bit hashes, in blocks, so that the table need not fit in memory.
 """
 
 from collections.abc import Sequence
@@ -27,6 +31,7 @@ _MIN_EXPLAINED_SHARE = 0.5
 _MIN_MIXED_SHARE = 0.25
 """It is also coarse if this share of its distinct features occur with several classes, as copies never do."""
 _MAX_CLASSES = 32
+"""Labels with more values than this are taken for measurements."""
 _MAX_ROWS_EXAMINED = 4096
 _MIN_ROWS_FOR_DIVISOR = 16
 """That this many distinct rows all occur an even number of times by chance has a probability of 2^-16."""
@@ -159,6 +164,7 @@ def _hash_rows(*columns: Array) -> Array:
 
 
 def _repeated_in_partition(hashes: Values, index: int, partitions: int) -> tuple[Array, Array]:
+    """`Copies.repeated`, among the hashes that leave the remainder `index`."""
     blocks = (hashes[block] for block in row_blocks(hashes))
     own = np.concatenate([block[block % partitions == index] for block in blocks])
     distinct, sizes = np.unique(own, return_counts=True)

@@ -1,4 +1,10 @@
-"""64-bit hashes that depend on a row's values alone: a multilinear hash of its words, finished by SplitMix64."""
+"""64-bit hashes that depend on a row's values alone: a multilinear hash of its words, finished by SplitMix64.
+
+    hash = SplitMix64(key + sum of factor[i] · word[i], modulo 2^64)
+
+The words are the row's floats, cut into 32 bits each, and the factors are fixed odd numbers. So a row has the same hash
+in any batch, order or process, and can be recognised again without being stored. The hash is not cryptographic.
+"""
 
 import hashlib
 from typing import Any

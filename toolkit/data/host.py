@@ -1,4 +1,8 @@
-"""Converts data from any library to NumPy arrays, lazy columns and Python values."""
+"""Converts data from any library to values on the host: NumPy arrays, lazy columns and Python scalars.
+
+NumPy's own conversion silently loses things: a mask, the NaN in a list of text, and the last digits of long integers in
+a column with a gap. These functions keep them. A large table becomes a `Lazy`, which is read in blocks.
+"""
 
 import math
 from typing import Any, TypeAlias

@@ -72,9 +72,8 @@ class InputLayout:
 
         def side_by_side(*blocks: Any) -> Any:
             widths = map(math.prod, layout.shapes)
-            return np.hstack(
-                [block.reshape(-1, width) for block, width in zip(blocks, widths, strict=True)], dtype=dtype
-            )
+            matrices = [block.reshape(-1, width) for block, width in zip(blocks, widths, strict=True)]
+            return np.hstack(matrices, dtype=dtype)
 
         return layout, map_lazily(side_by_side, *parts.values())
 

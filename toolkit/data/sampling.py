@@ -32,14 +32,14 @@ def representative_positions(*columns: Values) -> Where:
 
 
 def _missed_rows(table: Values, sample: Array) -> Array:
-    survey = _Survey(sample.reshape(len(sample), -1).T)
+    missed = _MissedRows(sample.reshape(len(sample), -1).T)
     for block in row_blocks(table):
         rows = table[block]
-        survey.add(np.ascontiguousarray(rows.reshape(len(rows), -1).T), block.start)
-    return survey.rows()
+        missed.add(np.ascontiguousarray(rows.reshape(len(rows), -1).T), block.start)
+    return missed.rows()
 
 
-class _Survey:
+class _MissedRows:
     """Notes the rows with each column's extremes, its rare levels, and a fraction among whole numbers.
 
     Every block has the shape (columns, rows).
@@ -53,6 +53,7 @@ class _Survey:
         self._low = np.fmin.reduce(sample, 1)
         self._high = np.fmax.reduce(sample, 1)
         self._extreme_rows = np.full((2, len(sample)), _NO_ROW)
+        """For each column, the rows of its least and of its greatest value, where the sample lacks those."""
         self._other_rows: list[Array] = []
 
     def add(self, block: Array, start: int) -> None:

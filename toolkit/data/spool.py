@@ -1,4 +1,8 @@
-"""Where the rows of a `Lazy` lie: in the user's own array, or in a temporary file."""
+"""Where the rows of a `Lazy`, an array that is read in blocks, lie: in the user's own array, or in a temporary file.
+
+`as_lazy` wraps what the user has, with no copy. A `Spool` takes rows that come only once, as from a stream, and keeps
+them as raw bytes, row after row, so that any range is one read. Either way, memory does not grow with the rows.
+"""
 
 import mmap
 import shutil

@@ -37,9 +37,12 @@ def fingerprint(*values: object) -> str:
 
 
 class _Walk:
+    """A depth-first walk through objects. `write` hashes plain facts, and `add` a value with all that it refers to."""
+
     def __init__(self) -> None:
         self.digest = hashlib.sha256()
         self._visited: dict[int, int] = {}
+        """By its id, the order in which each callable was met. That number stands for it later, which ends cycles."""
         self._overloads = list(_overloads())
 
     def write(self, *facts: object) -> None:

@@ -24,6 +24,7 @@ __all__ = ["allocate", "allocate_aligned", "as_kernel_array", "inlined", "inner"
 _OPERATIONS_WORTH_A_THREAD = 2_000_000
 _BYTES_WORTH_ALIGNING = 100_000
 _OPTIONS = {"no_cfunc_wrapper": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}, "_nrt": False}
+"""`_nrt` is Numba's runtime, which allocates and counts references. The two flags allow reordering and fused adds."""
 
 
 def kernel(function: Function) -> Function:

@@ -1,4 +1,9 @@
-"""The best mixture of candidates, by linear programming.
+"""The best random mixture of some classifiers, the candidates, by linear programming.
+
+    minimise objective(w) subject to violations(w) <= 0, w >= 0, and sum(w) = 1 within each family
+
+A family is a set of alternatives, such as the thresholds for one group. If no weights are feasible, the largest
+violation is minimised first, and the objective second.
 
 Rates with a fixed denominator mix linearly, so one linear program finds the best mixture (Cotter, Jiang and Sridharan,
 2019, section 5). A ratio such as precision does not. Then the program is solved again around its last answer, as in
@@ -66,15 +71,24 @@ def best_mixture(
     first_objective = abs(mix(start)[0])
     unit = first_objective if 0 < first_objective < np.inf else 1.0
 
-    def merit(weights: Array) -> tuple[float, float]:
+    def violation_then_objective(weights: Array) -> tuple[float, float]:
         objective, violations = mix(weights)
         return violations.max(initial=TOLERANCE), round(objective / unit, _OBJECTIVE_DIGITS)
 
-    return min(found, key=merit)
+    return min(found, key=violation_then_objective)
 
 
 class _LinearProgram:
-    """Its variables are the weights, the mixed statistics, a bound on each block, and the largest violation."""
+    """The epigraph form of a `Linearization`, in which an output is a sum of blocks, each a maximum of affine pieces.
+
+    Its variables are the weights w, the mixed statistics s, a bound t on each block, and the largest violation v:
+
+        s = statistics' w
+        slopes[i] · s + offsets[i] <= t[block of piece i]
+        the sum of t over a constraint's blocks <= v
+
+    The objective is the sum of t over the blocks of output 0.
+    """
 
     def __init__(self, model: Linearization, statistics: sparse.csr_array, families: Array) -> None:
         self.candidates, width = statistics.shape

@@ -1,4 +1,8 @@
-"""When two cells are the same value: the spelling of a cell, and the differences that a reader ignores."""
+"""When two cells are the same value: the spelling of a cell, and the differences that a reader ignores.
+
+A CSV file gives "12", a workbook 12.0 and a frame 12, and all must be one category. So a cell becomes its `spelling`,
+which is text, and spellings are matched by their `fold`, which drops letter case and spacing. A gap is a missing cell.
+"""
 
 import re
 import unicodedata

@@ -1,4 +1,8 @@
-"""`Table`: named columns as their source holds them, which can say where each cell came from."""
+"""`Table`: named columns as their source holds them, which can say where each cell came from.
+
+Cells stay unparsed, because what "1.250" means depends on the format that a fit saved. Each row keeps its place, which
+is its line or row number, so that an error can point at it. A large source is read as several tables, called parts.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property

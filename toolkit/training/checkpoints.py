@@ -4,7 +4,7 @@ It holds safetensors files: "fingerprint", which says whose folder it is; "snaps
 "latest", which has the optimiser's state and says how many snapshots count. That one is written last, so an
 interruption at any moment leaves a folder that can be resumed.
 
-Of several workers, only the chief touches the folder, so they need not share a disk.
+Of several workers, only the chief, of rank 0, touches the folder, so they need not share a disk.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,6 +35,7 @@ class Checkpoint:
     snapshot: Snapshot
     solver_state: Mapping[str, Array]
     units: Array
+    """What the objective and each constraint are divided by for the solver."""
 
 
 class CheckpointFolder:

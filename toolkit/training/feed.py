@@ -2,6 +2,9 @@
 
 All of it is drawn on the host as a function of the seed and the step. So both backends see the same batches,
 any Python function can be a schedule, and a fit can resume at any step.
+
+The inputs of many steps are one dict of arrays with a row for each step. Its keys are "seed", "rate" for the learning
+rate, "schedule/<name>", and "training/<key>" and "validation/<key>" for what each source of batches drew.
 """
 
 from collections.abc import Mapping

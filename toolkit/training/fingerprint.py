@@ -8,6 +8,7 @@ The model's initial values are no part of it: an unseeded model starts elsewhere
 """
 
 import hashlib
+import math
 import platform
 from collections.abc import Mapping
 from typing import TypeAlias
@@ -117,7 +118,7 @@ class Fingerprinter:
     def _probe_schedules(self) -> Array:
         """Every schedule's values over the fit, each on a scale of 1 and then the scale's logarithm."""
         steps = self._training.steps
-        sampled = range(0, steps, -(-steps // _MAX_SCHEDULE_POINTS))
+        sampled = range(0, steps, math.ceil(steps / _MAX_SCHEDULE_POINTS))
         rows = [np.zeros(0)]
         for _, values in sorted(self._feed.scheduled_values(sampled).items()):
             scale = float(np.abs(values).max()) or 1.0

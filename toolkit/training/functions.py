@@ -23,6 +23,13 @@ class Proxied:
     Attributes:
         value: The true function, which the multipliers follow and by which snapshots are judged.
         proxy: A smooth stand-in, which the variables descend.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import ops
+        >>> share = Proxied(lambda batch: ops.mean(batch["s"] > 0), lambda batch: ops.mean(ops.sigmoid(batch["s"])))
+        >>> float(share.value({"s": np.array([-1.0, 2.0])}))
+        0.5
     """
 
     value: Function

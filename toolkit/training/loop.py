@@ -2,6 +2,12 @@
 
 A fit is a sequence of intervals. In each, the backend runs the steps in one call, which it may compile. After each,
 the loop takes a snapshot, measures it on all rows, writes any checkpoint, and asks the callbacks whether to go on.
+
+A snapshot is a copy of the model's values, and a candidate for the final model. In a step, the solver weighs the
+objective and the constraints into one loss, and the optimiser descends it. The solver sees each term divided by its
+unit, which is its typical size, so that its own step sizes suit any problem.
+
+With several workers, all run this loop in step. The chief is the worker of rank 0, whose values the others take.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Gives every worker all the rows of a fit, whether each was given all of them or a shard."""
+"""Gives every worker all the rows of a fit, whether each was given all of them or a shard.
+
+Workers compare digests of their rows. If all agree, nothing is sent. Otherwise each distinct shard is broadcast in
+blocks, and every worker appends it to temporary files. So the fit that follows is the same as one on the whole table.
+"""
 
 import json
 import zlib
@@ -37,6 +41,7 @@ def gather_dataset(data: Dataset, fields: Sequence[str] | None = None) -> Datase
     feature_names = column_names(data.x) or ()
     layout = (list(columns), feature_names, [column.shape[1:] for column in columns.values()])
     require_same(repr(layout).encode(), "their columns")
+    # Each worker fills its own row, so the sum is everyone's digests: (workers, 2).
     digests = all_reduce(np.outer(np.arange(team.size) == team.rank, own_digests))
     if (digests == digests[0]).all():
         return data

@@ -14,6 +14,9 @@ _WARMUP_START = 0.04
 class Constant:
     """The same `value` at every step.
 
+    Args:
+        value: What it gives.
+
     Example:
         >>> Constant(0.5)(0.9)
         0.5
@@ -28,6 +31,11 @@ class Constant:
 @attrs.frozen
 class Linear:
     """From `start` to `end` over the first share `until` of the steps, then constant.
+
+    Args:
+        start: The value at the first step.
+        end: The value from `until` on.
+        until: A share of the steps, above 0.
 
     Example:
         >>> schedule = Linear(start=0.0, end=10.0, until=0.5)
@@ -51,6 +59,10 @@ class Cosine:
     """Up to 1 over the first share `warmup` of the steps, then half a cosine down to `end`.
 
     See Loshchilov and Hutter, "SGDR: stochastic gradient descent with warm restarts" (2017).
+
+    Args:
+        warmup: The share of the steps over which it rises, below 1.
+        end: The value at the last step.
 
     Example:
         >>> schedule = Cosine(warmup=0.2)

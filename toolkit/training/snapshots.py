@@ -1,4 +1,8 @@
-"""Copies of a problem's variables, kept on disk once they outgrow a memory budget."""
+"""Snapshots: copies of a model's values, which a fit takes as it goes and later chooses among.
+
+A snapshot is a list of NumPy arrays: the trained variables, and then the buffers, such as running means. A fit keeps
+dozens, so they go to disk once they outgrow a memory budget.
+"""
 
 import tempfile
 from collections.abc import Sequence

@@ -2,7 +2,7 @@
 
 So every count is summed over the workers before anything is divided by it, and whatever follows is as in one process.
 A backend provides one collective, a sum, and the others here are built on it. Every worker must make the same
-collective calls in the same order. In a single process they do nothing.
+collective calls in the same order. In a single process they do nothing. The chief is the worker of rank 0.
 """
 
 import math
@@ -53,7 +53,14 @@ def is_launched() -> bool:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Within the block, each process fits by itself."""
+    """Within the block, each process fits by itself, as for a search with one setting on each worker.
+
+    Example:
+        >>> import karush as ks
+        >>> with ks.alone():
+        ...     current_workers().size
+        1
+    """
     with _use_workers(_ALONE):
         yield
 

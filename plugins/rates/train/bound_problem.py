@@ -3,6 +3,19 @@
 It gives a solver the two things that the proxy-Lagrangian game needs (Cotter, Jiang and Sridharan, "Two-player games
 for efficient non-convex constrained optimization", 2019): the true 0-1 violations for the multipliers, and a
 differentiable surrogate loss for the model.
+
+A step on a minibatch goes:
+
+1. The model's scores give each row's decision.
+2. The decisions are summed in each cell, which is the set of rows with one label and one value of every group column.
+3. Those counts give the objective and the violations.
+4. The derivative of their sum, weighted by the multipliers, is a cost for each cell and decision.
+5. Each row takes its cell's cost, and the model descends the cost-sensitive surrogate loss.
+
+`program` is the problem compiled for these rows: its cells, and the linear maps from their counts to the rates. A
+measure is one weighting of the rows: the first counts them, and others sum a column such as a balance. A criterion is a
+term of the objective that reads scores and not decisions, such as an AUC. `scratch` gives a tensor's cheapest view
+for bookkeeping that needs no derivative, which may be a NumPy array.
 """
 
 import itertools

@@ -1,7 +1,12 @@
 """The cost-sensitive loss that a model descends: a surrogate bound on the total cost of its decisions.
 
 For two classes, `scores` and `costs` are (n,), and a cost is that of a positive decision less that of a negative one.
-For k classes, both are (n, k).
+For k classes, both are (n, k). With two classes and the surrogate S, the loss is
+
+    sum over the rows of |cost| · S(sign(cost) · score).
+
+The argument of S is the lead: how far the score lies on the side of the costlier decision. With k classes, a class's
+score is taken relative to the log-sum-exp of the others.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""Objectives that read the scores themselves, and not the decisions: AUCs and differentiable losses."""
+"""Objectives that read the scores themselves, and not the decisions: AUCs and differentiable losses.
+
+An AUC has no derivative, so the model descends a pairwise ranking loss, in which a pair of a positive and a negative
+row weighs what the AUC would gain if they changed places, as in LambdaRank (Burges, Ragno and Le, 2006). Scores, labels
+and weights are each (n,), except that the scores of k > 2 classes are (n, k).
+"""
 
 from collections.abc import Sequence
 

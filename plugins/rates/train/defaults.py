@@ -1,4 +1,13 @@
-"""Training settings that suit the size of the model, the data and the smallest group."""
+"""Training settings that suit the size of the model, the data and the smallest group.
+
+- The batch holds several rows of the smallest group that a constraint names, as far as the model's size allows.
+- The steps cover a few epochs, within limits. A fit that has not settled goes on in further, longer rounds.
+- Adam's learning rate falls with the square root of the number of parameters.
+- The pace is a factor on the learning rate of the Lagrange multipliers, which must rise faster in a short fit.
+
+A warm-up is a first stretch of plain cross-entropy, before the game between the model and the multipliers.
+`problem.program` is the rate problem compiled for the training rows.
+"""
 
 import math
 from collections.abc import Sequence

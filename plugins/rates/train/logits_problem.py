@@ -1,4 +1,9 @@
-"""A rate problem for a training loop that runs the model itself, as a Lightning or a Trainer step does."""
+"""A rate problem for a training loop that runs the model itself, as a Lightning or a Trainer step does.
+
+Each row's weight and cell, which stands for its label and groups, are kept here, so that the loop passes only its
+logits and the positions of their rows. The "model" is the identity. `program` was compiled with each row's position as
+its one feature, which shows the rows that were dropped for a weight of 0.
+"""
 
 from typing import Any
 

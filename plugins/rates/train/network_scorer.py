@@ -1,4 +1,9 @@
-"""Decisions by a differentiable model, whose candidates are snapshots of its parameters."""
+"""Decisions by a differentiable model, whose candidates are snapshots of its parameters.
+
+A fitted classifier is a random mixture of candidates that share one network. To score with a candidate, its values are
+put into the network for the time of the call. A candidate may also have a shift, which is added to its scores to move
+the threshold. That goes into the output bias if the network has one, and is else kept as a last, further array.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any, Self

@@ -1,4 +1,8 @@
-"""Finds out what a network's last layer does by running it with other parameters, which works for any architecture."""
+"""Finds out what a network's last layer does by running it with other parameters, which works for any architecture.
+
+Two things matter. A variable that is simply added to the outputs lets a tuned threshold be written into the model
+itself. And outputs that are probabilities must be refused, since a decision is positive when the score is above 0.
+"""
 
 from collections.abc import Sequence
 

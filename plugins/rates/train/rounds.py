@@ -4,6 +4,10 @@ A round first descends cross-entropy, and then plays the game against the multip
 cross-entropy with a tuned threshold, is among the candidates, and no multiplier can drive an untrained model to a
 constant. Until the candidates have settled, a round of twice the length follows. It takes up the cross-entropy where
 the last one left it, and plays a new game from there.
+
+The game is the Lagrangian one: the model descends, and the multipliers ascend the violations. The candidates are the
+snapshots of the model, with copies whose threshold is shifted. They have settled when their best mixture is feasible,
+is about as good as the last snapshot, and gained little from the round's late snapshots.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,7 @@
 """Runs a network on many rows, in chunks and with no derivatives, for its scores, decisions and losses."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -44,11 +45,11 @@ def score(network: Network, x: Tensor, classes: int, chosen: Array | None = None
         inputs = rows if ops.is_tensor(rows) else network.inputs(rows)
         return as_scores(ops.to_numpy(network(inputs)), classes)
 
-    chunks = (
-        _chunks(network, x, x.shape[0])
-        if chosen is None
-        else [chosen[chunk] for chunk in _chunks(network, x, len(chosen))]
-    )
+    chunks: Sequence[slice | Array]
+    if chosen is None:
+        chunks = _chunks(network, x, x.shape[0])
+    else:
+        chunks = [chosen[chunk] for chunk in _chunks(network, x, len(chosen))]
     by_chunk = (across_workers(score_chunk, x[chunk]) for chunk in chunks)
     with get_backend(network.model).no_gradients():
         scores = collect_pieces(by_chunk, x)
@@ -80,6 +81,7 @@ def label_tensor(labels: Array, classes: int, like: Tensor) -> Tensor:
 
 def criterion_value(criterion: Criterion, network: Network, rows: CodedRows, scores: Values) -> float:
     """An AUC's or a loss's exact value on the main data set, for the model as it is now."""
+    # `own` masks out the rows of further data sets, which only constraints read.
     weights = rows.weights * rows.own
     if criterion.kind in AUCS:
         return exact_auc(criterion.kind, np.asarray(scores), np.asarray(rows.labels), np.asarray(weights))
@@ -99,9 +101,8 @@ def criterion_value(criterion: Criterion, network: Network, rows: CodedRows, sco
             relative_weights = ops.asarray(weights[chunk] / mean_weight, like)
             if criterion.kind == "model_loss":
                 model = require_own_loss(network.model)
-                mean = own_loss(
-                    model, network.inputs(rows.x[chunk]), labels, None if is_unweighted else relative_weights
-                )
+                inputs = network.inputs(rows.x[chunk])
+                mean = own_loss(model, inputs, labels, None if is_unweighted else relative_weights)
             else:
                 mean = mean_loss(criterion, ops.asarray(scores[chunk], like), labels, relative_weights)
             total += float(mean) * weights[chunk].sum()
@@ -116,8 +117,6 @@ def _has_non_finite(scores: Array) -> Array:
 def _chunks(network: Network, x: Tensor, rows: int) -> list[slice]:
     entries_per_row = max(math.prod(x.shape[1:]), 1)
     parameters = sum(math.prod(each.shape) for each in (*network.variables, *network.buffers))
-    size = max(
-        _MIN_CHUNK_ROWS,
-        min(_MAX_CHUNK_ENTRIES // entries_per_row, _MAX_CHUNK_WORK // max(parameters, 1), _MAX_CHUNK_ROWS),
-    )
+    affordable = min(_MAX_CHUNK_ENTRIES // entries_per_row, _MAX_CHUNK_WORK // max(parameters, 1), _MAX_CHUNK_ROWS)
+    size = max(_MIN_CHUNK_ROWS, affordable)
     return [slice(start, start + size) for start in range(0, rows, size)]

@@ -1,6 +1,11 @@
-"""Measures a snapshot, along with a few copies of it whose threshold is shifted.
+"""Counts the rates of a snapshot, which is the model at one point of training, and of copies with a shifted threshold.
 
-Training circles the boundary of the feasible set. Shifted copies cost one sort, and land on that boundary.
+Training circles the boundary of the feasible set. Shifted copies cost one sort, and land on that boundary. A shift is
+added to every score, so it is minus the threshold. Only a binary classifier has them.
+
+`program` is the rate problem compiled for the rows. It turns a table into the rates' numerators and denominators. A
+table holds the weight of each decision in each cell, which is the set of rows with one label and one value of every
+group column. A constraint's excess is at most 0 where it holds.
 """
 
 from collections.abc import Sequence
@@ -38,7 +43,7 @@ _TINY = 1e-300
 
 @attrs.frozen(eq=False, kw_only=True)
 class RateMeasurement(Measurement):
-    """Row 0 of the counts is the snapshot's own, and the rest belong to `shifts`."""
+    """The counts are (1 + shifts, terms). Row 0 is the snapshot's own, and the rest belong to `shifts`."""
 
     numerators: Array
     denominators: Array
@@ -107,7 +112,9 @@ def _promising_shifts(program: CompiledProblem, scores: Values) -> tuple[Array, 
         compromise = np.lexsort((distances, objectives + worst * _VIOLATION_PRICE))[0]
         labels = program.cells.labels
         roc_curve = np.array([labels == 1, labels != 1]) @ counts[:, : len(labels), 0].T
-        picks = np.concatenate([best + np.arange(-1, 2), _hull_corners(compromise, roc_curve), [0, len(thresholds)]])
+        around_best = best + np.arange(-1, 2)
+        constants = [0, len(thresholds) - 1]
+        picks = np.concatenate([around_best, _hull_corners(compromise, roc_curve), constants])
     picks = np.unique(np.clip(picks, 0, len(thresholds) - 1).astype(int))
     return -thresholds[picks], tables[picks]
 

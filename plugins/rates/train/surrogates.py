@@ -1,4 +1,7 @@
-"""The built-in surrogates: differentiable upper bounds on the 0-1 loss."""
+"""The built-in surrogates: differentiable upper bounds on the 0-1 loss.
+
+Each is a function of the lead, which is how far a row's score lies on the side of the wrong decision.
+"""
 
 import attrs
 

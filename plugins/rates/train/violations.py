@@ -4,6 +4,10 @@ The way forward has four stages: counts to numerators and denominators, those to
 pieces to outputs. Decisions have no derivative, so each stage also gives its vector-Jacobian product (VJP). Chained
 backwards, those turn the solver's multipliers into a cost for each cell of rows and each decision, as in Narasimhan,
 Cotter and Gupta, "Optimizing generalized rate metrics with three players" (2019).
+
+`program` is the rate problem compiled for the rows. A cell is the set of rows with one label and one value of every
+group column. A piece is an affine function of the rates, a block is the maximum of some pieces, and an output is a sum
+of blocks. Output 0 is the objective, and each other one must be at most 0.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""XOR: a DIGLM whose flow must untangle the classes, so that a linear boundary separates them."""
+"""XOR: a DIGLM whose flow must untangle the classes, so that a linear boundary separates them.
+
+A DIGLM (Nalisnick and others, "Hybrid models with deep and invertible features", 2019) is a normalizing flow with a GLM
+on its latent values. Its loss is -log p(x) - log p(y | x), which on a uniform square of area 4 is ln 4 at best.
+"""
 
 from pathlib import Path
 

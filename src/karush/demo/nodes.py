@@ -1,4 +1,8 @@
-"""Three small nodes against their closed forms, and a bilevel problem solved through one."""
+"""Three small nodes against their closed forms, and a bilevel problem solved through one.
+
+A declarative node (Gould, Hartley and Campbell, "Deep declarative networks", 2021) maps x to the u that minimises an
+objective under constraints, and gets du/dx by implicit differentiation.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -70,7 +74,11 @@ def _exact_kl(x: Array) -> tuple[Array, Array]:
 
 
 def _exact_circle(x: Array) -> tuple[Array, Array]:
-    """The lowest eigenvector with u1 <= u2, and its first-order perturbation."""
+    """The value with u1 <= u2, and its derivative in x1.
+
+    With u3 = -u1 - u2, the objective is a quadratic form in the unit vector (u1, u2). So that is the form's lowest
+    eigenvector, whose derivative comes from first-order perturbation theory. `lift` puts u3 back.
+    """
     values, vectors = np.linalg.eigh(np.diag(x[:2]) + x[2])
     low, high = vectors.T * np.sign(vectors[1, 0] - vectors[0, 0])
     lift = np.array([[1, 0], [0, 1], [-1, -1]])

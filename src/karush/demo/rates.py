@@ -1,4 +1,8 @@
-"""The sandwich: a few positives between two groups of negatives, with max(FPR, FNR) to minimise."""
+"""The sandwich: a few positives between two groups of negatives, with max(FPR, FNR) to minimise.
+
+It is the minimax example of TensorFlow Constrained Optimization. The demo compares the last model of the training, the
+best single one, and the best random mixture of the snapshots taken along the way.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,8 @@
-"""The promises of a `Backend`."""
+"""A conformance check for a `Backend`, the adapter to a tensor framework, for its author to call from pytest.
+
+Each operation is compared with NumPy's, each derivative with a closed form or a finite difference, and each optimiser
+with a step worked out by hand. A failure names the promise that was broken.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

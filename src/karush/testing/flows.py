@@ -1,4 +1,8 @@
-"""The promises of a `Flow`."""
+"""A conformance check for a normalizing `Flow`, for its author to call from pytest.
+
+A flow is a bijection z = f(x) that also gives log |det df/dx|. Its density is right only if that term is, so it is
+compared with the determinant of a finite-difference Jacobian.
+"""
 
 from typing import Any
 
@@ -9,11 +13,19 @@ from karush.core.backend import Backend
 from karush.core.flow import Flow
 from karush.testing.promises import fresh, on_every_backend, require, require_close, require_storable, require_tensors
 
+_CHECKED_ROWS = 7
+_DIFFERENCE_STEP = 1e-6
+
 
 def check_flow(flow: Any, /, **options: Any) -> None:
     """Check the inverse, the log-determinant and the derivatives, away from the initial parameters.
 
-    `options` go to the constructor. They default to `features=3`.
+    Args:
+        flow: A registered name, a class or an unused instance.
+        **options: Arguments for its constructor. They default to `features=3`.
+
+    Example:
+        >>> check_flow("affine")
     """
     on_every_backend(lambda backend: _check(fresh("flow", flow, Flow, **(options or {"features": 3})), backend))
 
@@ -26,16 +38,18 @@ def _check(flow: Flow, backend: Backend) -> None:
     flow.build(dtype="float64", seed=0).prepare(x * 1.5 + 0.5, context)
     for parameter in flow.parameters():
         backend.assign(parameter, ops.to_numpy(parameter) + random.normal(0, 0.1, tuple(parameter.shape)))
-    x, context = x[:7], None if context is None else context[:7]
+    x = x[:_CHECKED_ROWS]
+    context = None if context is None else context[:_CHECKED_ROWS]
 
     z, log_det = flow.to_latent(x, context)
     shapes = np.shape(z), np.shape(log_det)
     require(shapes == (x.shape, (len(x),)), "to_latent gives the shapes (n, features) and (n,)", f"it gave {shapes}")
     restored, inverse_log_det = flow.from_latent(z, context)
     require_close(restored, x, 1e-7, "from_latent undoes to_latent")
-    steps = 1e-6 * np.eye(flow.features)
-    slopes = [(flow.to_latent(x + step, context)[0] - flow.to_latent(x - step, context)[0]) / 2e-6 for step in steps]
-    exact = np.linalg.slogdet(np.stack(slopes, axis=-1))[1]
+    steps = _DIFFERENCE_STEP * np.eye(flow.features)
+    differences = [flow.to_latent(x + step, context)[0] - flow.to_latent(x - step, context)[0] for step in steps]
+    jacobians = np.stack(differences, axis=-1) / (2 * _DIFFERENCE_STEP)
+    exact = np.linalg.slogdet(jacobians)[1]
     require_close(log_det, exact, 1e-5, "the log-determinant is that of the Jacobian")
     require_close(inverse_log_det, -exact, 1e-5, "the log-determinant of from_latent is that of its own Jacobian")
     first = flow.to_latent(x[:1], None if context is None else context[:1])[0]

@@ -1,4 +1,8 @@
-"""The promises of a `DifferentiableModel` and of a `SelfFittingModel`."""
+"""A conformance check for a model, for its author to call from pytest.
+
+Karush trains a `DifferentiableModel` by gradients, so its derivatives are compared with finite differences. A
+`SelfFittingModel`, such as boosted trees, trains itself, so it must learn an easy table and follow the rows' weights.
+"""
 
 import copy
 import json
@@ -34,6 +38,9 @@ def check_model(model: Any, /, **options: Any) -> None:
     Args:
         model: A registered name, a class or an unused instance.
         **options: Arguments for its constructor.
+
+    Example:
+        >>> check_model("mlp", hidden=(4,))
     """
 
     def make() -> Any:

@@ -1,4 +1,9 @@
-"""The promises of a `Node` and of a node solver."""
+"""Conformance checks for a `Node` and for a node solver, for their authors to call from pytest.
+
+A node is a layer whose output is the minimiser of a problem, differentiated implicitly. Its derivatives are compared
+with finite differences, and a failed sample must not spoil the others. A node solver finds such minimisers. It is given
+the projection onto the simplex, in each form of problem that it supports.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -16,6 +21,7 @@ from karush.testing.promises import fresh, on_every_backend, require, require_cl
 
 _POINTS = np.array([[0.9, 0.5, 0.1], [0.3, 0.4, 0.5]])
 _PROJECTIONS = np.array([[0.7, 0.3, 0.0], [0.7, 1.0, 1.3]]) / [[1], [3]]
+"""The nearest points of the simplex. They minimise the sum of cosh(u - x) there too."""
 _STEP = 1e-6
 
 
@@ -29,6 +35,9 @@ def check_node(node: Any, /, *inputs: Any, **options: Any) -> None:
 
     Raises:
         AssertionError: It says which promise was broken.
+
+    Example:
+        >>> check_node("simplex", [0.9, 0.5, 0.1])
     """
     arrays = [np.asarray(x, float) for x in inputs]
     on_every_backend(lambda backend: _check_node(fresh("node", node, nodes.Node, **options), arrays, backend))
@@ -99,6 +108,9 @@ def check_node_solver(solver: Any, /, **options: Any) -> None:
 
     Raises:
         AssertionError: It says which promise was broken.
+
+    Example:
+        >>> check_node_solver("newton")
     """
     on_every_backend(lambda _: _check_node_solver(fresh("node_solver", solver, nodes.NodeSolver, **options)))
 

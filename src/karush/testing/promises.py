@@ -1,4 +1,8 @@
-"""What the conformance checks share. Each `require` raises an AssertionError that names the broken promise."""
+"""What the conformance checks share.
+
+A promise is one sentence of a plugin interface's contract, such as "the weights sum to 1". Each `require` raises an
+AssertionError that quotes the broken one, so that a plugin's author can mend it without reading the check.
+"""
 
 import copy
 import warnings

@@ -1,4 +1,9 @@
-"""The conformance check for rates."""
+"""A conformance check for a plugin's rate, for its author to call from pytest.
+
+A rate, such as recall, is a sum of ratios of weighted cells of a confusion matrix, indexed by (baseline decision,
+label, decision). The check adds those up row by row for several classifiers, and compares that with what training
+counts.
+"""
 
 import itertools
 from typing import Any

@@ -1,4 +1,9 @@
-"""The promises of a `Solver` and of a `CandidateSelector`."""
+"""Conformance checks for a `Solver` and for a `CandidateSelector`, for their authors to call from pytest.
+
+A solver trains under constraints, and reports the models that it passed through as candidates. It is given a small
+quadratic with a known answer or, if it only moves thresholds, a floor on recall. A selector turns the candidates'
+objectives and violations into the weights of a mixture.
+"""
 
 import copy
 from typing import Any

@@ -1,4 +1,7 @@
-"""The promises of a `Surrogate`."""
+"""A conformance check for a `Surrogate`, a differentiable bound on the 0-1 loss, for its author to call from pytest.
+
+Its argument is the lead: how far a row's score lies on the side of the wrong decision.
+"""
 
 from typing import Any
 
@@ -20,6 +23,9 @@ def check_surrogate(surrogate: Any, /, **options: Any) -> None:
     Args:
         surrogate: A registered name, a class or an instance.
         **options: Arguments for its constructor.
+
+    Example:
+        >>> check_surrogate("hinge")
     """
 
     def check(backend: Backend) -> None:

@@ -1,4 +1,9 @@
-"""A column of text or codes: the levels that enough rows hold, and each row's position among them."""
+"""A column of text or codes: its levels, which are the values that enough rows hold, and each row's code.
+
+A code is a position among the levels, and all rarer or new values share the code after the last. So a saved model holds
+no value that could point to one person. `LevelTally` chooses the levels at the fit, and `Category` applies them.
+Values are matched by their `fold`: their text without letter case or spacing.
+"""
 
 import hashlib
 import re
@@ -48,6 +53,7 @@ class Category:
     has_other: bool = False
     """Whether some training values were too rare to be levels."""
     other_is_common: bool = attrs.field(default=attrs.Factory(lambda self: self.has_other, takes_self=True))
+    """Whether such values filled enough rows for later ones to be no surprise."""
     digests: dict[str, int] = attrs.Factory(dict)
     """The codes of the levels that `conceal` replaced, by a hash of their text."""
     salt: str = ""
@@ -58,7 +64,11 @@ class Category:
         return np.array([self._code_of(fold(text)) for text in spellings], int)[positions]
 
     def unseen(self, codes: Array) -> Array:
+        """Which rows hold a value of a kind that the fit hardly saw."""
         return np.zeros(len(codes), bool) if self.other_is_common else np.equal(codes, len(self.levels))
+
+    # The encoder asks each column for three forms of input: `features` with their one-hot `widths` for networks,
+    # `ordinal` for trees, and `encode` with its `layout` for flows. A category is its code in all three.
 
     @property
     def widths(self) -> list[int]:
@@ -84,6 +94,7 @@ class Category:
         return codes
 
     def to_cells(self, codes: Array) -> Array:
+        """The values that the codes stand for."""
         needs_other = self.has_other or (codes == len(self.levels)).any()
         spellings = [*self.levels, OTHER] if needs_other else self.levels
         return values_of_one_type(spellings).take(codes.astype(int))
@@ -123,6 +134,7 @@ class LevelTally:
         self._rows = 0.0
         self._counts: Counter[str] = Counter()
         self._sampled: set[str] | None = None
+        """The spellings that are still counted, once there are too many. None stands for all."""
         self._distinct_rows: dict[str, dict[int, float]] = {}
         """For a value that is rare in the sample, the counts of its first few distinct rows, by their hashes."""
 

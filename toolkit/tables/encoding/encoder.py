@@ -4,6 +4,9 @@
 - `ordinal`, for trees: numbers with their gaps, and the codes of categories.
 - `matrix`, for flows: numbers in their own units and codes, from which `decode` gets the columns back.
 
+`features` is a row of blocks, each of which is one number or a one-hot group. `compact` holds one entry for each block,
+so that a large table can be kept small and be expanded a batch at a time.
+
 A `Quantity` is a column of numbers or dates, and an `Interval` is the days between two dates that go together.
 """
 

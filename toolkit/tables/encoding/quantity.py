@@ -1,6 +1,12 @@
 """A column of numbers or dates: its scale, its quantile bins, and how it becomes a model's inputs.
 
-No statistic here is one row's value. The median and the bin edges are means of neighbouring rows.
+- `features`, for networks: (value - mean) / scale with a gap filled by the median, a flag for the gap, the value's
+  quantile bin, and a date's month, weekday and hour.
+- `ordinal`, for trees: the value with NaN for a gap, and the same parts of a date.
+- `encode`, for flows: the value in its own unit, and a flag for the gap.
+
+No statistic here is one row's value. The median and the bin edges are means of neighbouring rows. A row's mass is its
+weight times its count.
 """
 
 import math
@@ -28,6 +34,8 @@ _EDGE_POSITION = math.sqrt(2) - 1
 _MAX_OFFSET_IN_FLOAT32 = 1e4
 """Up to a mean of this many standard deviations, float32 resolves a thousandth of one."""
 _FLOAT32_SCALES = (1e-25, 1e25)
+"""The standard deviations for which float32 neither underflows nor overflows."""
+_ROUNDING_ERROR = 16 * np.finfo(float).eps
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -86,6 +94,7 @@ class Quantity:
         return self.format.read(table, self.name)
 
     def unseen(self, values: Array) -> Array:
+        """Which rows have a gap, if the fit saw none."""
         return np.zeros(len(values), bool) if self.has_missing else np.isnan(values)
 
     def to_precision(self, values: Array) -> Array:
@@ -245,7 +254,7 @@ class _Histogram:
         relative = self.values / size
         mean = np.average(relative, weights=self.masses)
         scale = np.sqrt(np.average((relative - mean) ** 2, weights=self.masses))
-        is_constant = scale <= 16 * np.finfo(float).eps * abs(mean) or scale * size == 0
+        is_constant = scale <= _ROUNDING_ERROR * abs(mean) or scale * size == 0
         return float(mean * size), 1.0 if is_constant else float(scale * size)
 
     def median(self, min_rows: int) -> float:

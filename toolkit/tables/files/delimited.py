@@ -1,4 +1,8 @@
-"""Reads text in which a comma, semicolon, tab or bar separates the cells."""
+"""Reads text in which a comma, semicolon, tab or bar separates the cells.
+
+Nothing about the file is declared. Its encoding is found from its bytes. The separator and the header are the pair
+under which one of the first lines names most of the expected columns, so that any title above the table is skipped.
+"""
 
 import codecs
 import csv
@@ -17,7 +21,7 @@ from karush.core.errors import InputError
 from karush.toolkit.tables.files.chunk import Chunk
 from karush.toolkit.tables.files.layout import (
     MAX_TITLE_LINES,
-    HeaderMerit,
+    HeaderScore,
     NumberedRow,
     chunks_of_rows,
     find_header,
@@ -98,12 +102,12 @@ def _is_mostly_utf_8(block: bytes) -> bool:
 def _find_layout(lines: list[str], expected: Collection[str]) -> tuple[int, str]:
     """The number of lines above the header, and the separator."""
     names = fold_names(expected)
-    merits = {
-        separator: [HeaderMerit.of(_split_loosely(line, separator), names) for line in lines]
+    scores = {
+        separator: [HeaderScore.of(_split_loosely(line, separator), names) for line in lines]
         for separator in _SEPARATORS
     }
-    separator = max(merits, key=lambda separator: max(merits[separator], default=()))
-    return find_header(merits[separator]), separator
+    separator = max(scores, key=lambda separator: max(scores[separator], default=()))
+    return find_header(scores[separator]), separator
 
 
 def _split_loosely(line: str, separator: str) -> list[str]:

@@ -1,6 +1,8 @@
 """Finds the table in a sheet or a text file: the header below any title, and the rows above any totals.
 
-A row that is left out gets a warning.
+Files that people export hold more than data, and a row of totals would be learnt as one huge example. So empty rows,
+repeated headers, and rows that are labelled as totals or hold their column's sum are left out, each with a warning.
+A row's place is its line or row number in the file.
 """
 
 import math
@@ -36,32 +38,34 @@ _SUM_TOLERANCE = 1e-4
 """A sheet shows rounded cells, but adds up the exact ones."""
 
 
-class HeaderMerit(NamedTuple):
+class HeaderScore(NamedTuple):
     """How much a row looks like the header. Of two, the greater is the likelier."""
 
     expected_names: int
+    """How many of the expected columns it names."""
     width: int
+    """Its cells up to the last filled one."""
 
     @classmethod
-    def of(cls, row: Sequence[Any], folded_expected: set[str]) -> "HeaderMerit":
+    def of(cls, row: Sequence[Any], folded_expected: set[str]) -> "HeaderScore":
         names = [fold(spelling(cell)) for cell in row]
         width = max((position + 1 for position, name in enumerate(names) if name), default=0)
         return cls(len(folded_expected.intersection(names)), width)
 
 
-def find_header(merits: Sequence[HeaderMerit]) -> int:
+def find_header(scores: Sequence[HeaderScore]) -> int:
     """The position of the first wide row that names most of the expected columns.
 
     A title that names one is narrow. A row of data that holds such a name comes later.
     """
-    best = max(merits, default=HeaderMerit(0, 0))
+    best = max(scores, default=HeaderScore(0, 0))
     if not best.width:
         raise InputError("it is empty.")
     least_width = best.width / 2 if best.expected_names else best.width - 1
     return next(
         position
-        for position, merit in enumerate(merits)
-        if merit.expected_names == best.expected_names and merit.width > least_width
+        for position, score in enumerate(scores)
+        if score.expected_names == best.expected_names and score.width > least_width
     )
 
 
@@ -109,7 +113,7 @@ def _data_rows(rows: Iterable[NumberedRow], header: list[str], source: TableSour
         if cells[-1] == header[-1] and _repeats_header(cells, header):
             left_out.add(place, "it repeats the header")
             continue
-        if str(cells[0])[-5:].lower() == "total":
+        if str(cells[0])[-len("total") :].lower() == "total":
             if cells[0] not in totals_that_are_names and _is_subtotal(cells):
                 left_out.add(place, "it sums up rows")
                 continue

@@ -1,4 +1,8 @@
-"""Reads a Parquet file, or a folder of them as one table."""
+"""Reads a Parquet file, or a folder of them as one table.
+
+A folder may be partitioned as Hive and Spark do it, with subfolders such as year=2024, which become columns. Its files
+must have the same column names, and each column takes the widest of their types.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress

@@ -16,7 +16,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.toolkit.tables.files.chunk import Chunk
-from karush.toolkit.tables.files.layout import MAX_TITLE_LINES, HeaderMerit, chunks_of_rows, find_header, fold_names
+from karush.toolkit.tables.files.layout import MAX_TITLE_LINES, HeaderScore, chunks_of_rows, find_header, fold_names
 from karush.toolkit.tables.frames import EXACT_FLOAT_LIMIT, narrow_type
 from karush.toolkit.tables.table import Notation, TableSource
 
@@ -24,9 +24,11 @@ MAX_UNPACKED_BYTES = 2**30
 MAX_SHEET_CELLS = 2**24
 
 _FILLED_REFERENCE = re.compile(rb'\sr="([A-Za-z]*)([0-9]+)"[^<>]*(?<!/)>')
+"""In a sheet's XML, the column letters and row number of an element that is not empty, as in <c r="B7">."""
 _BLOCK_BYTES = 2**24
 _DAMAGE = (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 _DAY_OF_A_BARE_TIME = "1899-12-31 "
+"""Excel counts days from here, so a time with no date comes as text that starts so."""
 
 
 def read_workbook(path: Path, expected: Collection[str], notation: Notation) -> Iterator[Chunk]:
@@ -77,18 +79,18 @@ def _column_number(letters: bytes) -> int:
 def _find_table(workbook: fastexcel.ExcelReader, expected: Collection[str], file_name: str) -> tuple[str, int]:
     """The first sheet that names most of the expected columns, and the number of its rows above the header."""
     names = fold_names(expected)
-    merits = {}
+    scores = {}
     for sheet in workbook.sheet_names:
         rows = list(zip(*_load_columns(workbook, sheet, "string", MAX_TITLE_LINES), strict=True))
         if rows:
-            merits[sheet] = [HeaderMerit.of(row, names) for row in rows]
-    if not merits:
+            scores[sheet] = [HeaderScore.of(row, names) for row in rows]
+    if not scores:
         raise InputError("it is empty.")
-    most = max(max(sheet_merits).expected_names for sheet_merits in merits.values())
-    sheet, *others = (name for name, sheet_merits in merits.items() if max(sheet_merits).expected_names == most)
+    most = max(max(sheet_scores).expected_names for sheet_scores in scores.values())
+    sheet, *others = (name for name, sheet_scores in scores.items() if max(sheet_scores).expected_names == most)
     if others:
         warnings.warn(f"Only the sheet {sheet!r} of {file_name} is read, and not {others[0]!r}.", stacklevel=2)
-    return sheet, find_header(merits[sheet])
+    return sheet, find_header(scores[sheet])
 
 
 def _sheet_rows(workbook: fastexcel.ExcelReader, sheet: str) -> list[list[Any]]:

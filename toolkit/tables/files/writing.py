@@ -1,4 +1,7 @@
-"""Writes chunks of rows, with new columns beside them, as CSV or Parquet. Cells that were read are copied unchanged."""
+"""Writes chunks of rows, with new columns beside them, as CSV or Parquet. Cells that were read are copied unchanged.
+
+New text that a spreadsheet would run as a formula is escaped, and new numbers take the decimal mark of the source.
+"""
 
 import csv
 import io

@@ -1,4 +1,9 @@
-"""Columns of dates and times as days since 1970 in UTC. Today's date and the machine's zone play no part."""
+"""Columns of dates and times as days since 1970 in UTC. Today's date and the machine's zone play no part.
+
+A cell such as 01/02/24 leaves two things open. Each distinct cell is read with the day first and with the month first,
+and `Readings` chooses one for the whole column. A year of two digits is put in a window of a hundred years, which the
+fit lays around its own dates. ISO 8601 text takes a fast path through Arrow.
+"""
 
 import math
 import re
@@ -22,10 +27,12 @@ _MICROSECONDS_PER_DAY = SECONDS_PER_DAY * 1e6
 USUAL_FIRST_YEAR = 1950
 """A year of two digits lies from 1950 to 2049, as in RFC 5280, unless the column's own years say otherwise."""
 _NEAR_YEARS = 5
+"""Years this close on both sides of that limit, such as 47 and 52, are taken to be in one century."""
 _SPARE_YEARS = 20
 """How far beyond the years of the fit a later year of two digits should still get their century."""
 _MAX_RUN_OF_YEARS = 10
 _MANY_MONTHS = 4
+"""First fields that keep to so short a run, over this many months, look like years and not like days."""
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"

@@ -1,4 +1,9 @@
-"""Whether a column holds numbers, dates or categories, by what most of its own cells look like."""
+"""Whether a column holds numbers, dates or categories, by what most of its own cells look like.
+
+A few unreadable cells among numbers are slips, such as typing errors. The column stays numeric, so that each slip gets
+an error that names it, where a silent change to categories would spoil the model. Digits that only name something, such
+as postcodes with leading zeros and long identifiers, are codes, and so categorical.
+"""
 
 from collections import Counter
 from collections.abc import Callable

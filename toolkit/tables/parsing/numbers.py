@@ -1,4 +1,9 @@
-"""Columns of numbers as people and spreadsheets spell them: 1,234.5, 1.234,5, $12, (3), 12% and 6:30."""
+"""Columns of numbers as people and spreadsheets spell them: 1,234.5, 1.234,5, $12, (3), 12% and 6:30.
+
+A cell such as 1,234 has two meanings. So each distinct cell is read with a decimal point and with a decimal comma, and
+`Readings` chooses one for the whole column. The column's unit (a currency, % or a clock) is saved too, so that a later
+file in another unit is refused, and not misread by a factor of 100 or 60. Plain numbers take a fast path.
+"""
 
 import math
 import re
@@ -33,11 +38,13 @@ _NUMBER = re.compile(
 _ACCOUNTING_MINUS = re.compile(r"\((.+)\)|(.+)-")
 _WITH_POINT = re.compile(r"(\d*|[1-9]\d{0,2}([,' ]\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d*)?")
 _WITH_COMMA = re.compile(r"(\d*|[1-9]\d{0,2}([.' ]\d{3})+)(,\d+)?")
+"""The digits of a number under each decimal mark, with groups of three or, as in India, of two."""
 _POINT_DIGITS = str.maketrans("", "", ",' ")
 _COMMA_DIGITS = str.maketrans(",", ".", ".' ")
 _PLAIN_CHARACTERS = re.compile(r"[-+0-9.eE \n]*")
 _PLAIN_GAPS = frozenset([None, "", "?", "NA", "N/A", "NaN", "NULL", "null"])
 _ONLY_DECIMAL_POINT = re.compile(r"\.(?!\d{3}(?!\d))\d|(?<!\d)0\.\d|\d{4}\.\d")
+"""A point that cannot group thousands: it is not followed by exactly three digits, or it follows 0 or four digits."""
 _ADVICE = "Say which is the decimal mark: decimal '.' or ','. In a data frame, convert the column to numbers."
 
 _MAX_UNIT_DRIFT = 10
@@ -255,13 +262,14 @@ def read_plain_numbers(cells: list[Any]) -> Array | None:
 
 
 def magnitude_of(values: Array) -> float:
+    """The mean size of the values other than 0, rounded to a power of 2. It is 0 if there are none."""
     sizes = np.abs(values)
     sizes = sizes[sizes > 0]
     if not len(sizes):
         return 0.0
     largest = sizes.max()
     exponent = round(math.log2(largest) + math.log2((sizes / largest).mean()))
-    return 2.0 ** min(exponent, 1023)
+    return 2.0 ** min(exponent, np.finfo(float).maxexp - 1)
 
 
 def _has_fractions(values: Array) -> bool:
