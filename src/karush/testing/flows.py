@@ -25,7 +25,7 @@ def check_flow(flow: Any, /, **options: Any) -> None:
         **options: Arguments for its constructor. They default to `features=3`.
 
     Example:
-        >>> check_flow("affine")
+        >>> check_flow("lu_linear")
     """
     on_every_backend(lambda backend: _check(fresh("flow", flow, Flow, **(options or {"features": 3})), backend))
 
