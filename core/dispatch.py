@@ -10,6 +10,7 @@ from karush.core import registry
 from karush.core.backend import Backend
 from karush.core.config import read_config
 from karush.core.errors import InputError, KarushError, PluginError
+from karush.core.numpy_backend import NUMPY
 
 _process_choice: Backend | None = None
 _block_choice: ContextVar[Backend | None] = ContextVar("karush_backend", default=None)
@@ -82,6 +83,19 @@ def get_backend(*values: object, backend: str | Backend | None = None) -> Backen
     return asked
 
 
+def holder_of(value: object) -> Backend:
+    """What holds a variable, or those of a built model: its framework, or else NumPy."""
+    return backend_of(value) or NUMPY
+
+
+def backend_for_loading(model: object = None) -> Backend:
+    """Where a saved model's variables go: to the framework that it has or that `use_backend` chose, or else to NumPy.
+
+    KARUSH_BACKEND and the config file only say which framework to use once one is needed.
+    """
+    return backend_of(model) or _block_choice.get() or _process_choice or NUMPY
+
+
 def _configured() -> Backend:
     name: str | None = os.environ.get("KARUSH_BACKEND", "").strip()
     source = "KARUSH_BACKEND"
@@ -103,7 +117,7 @@ def _first_installed() -> Backend:
     if names:
         return _named(names[0])
     advice = " ".join(f"For {name}: {spec.install}" for name, spec in registry.components("backend").items())
-    raise PluginError(f"Karush needs a framework, and none is installed. {advice}")
+    raise PluginError(f"Training and derivatives need a framework, and none is installed. {advice}")
 
 
 @contextmanager

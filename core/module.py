@@ -2,10 +2,14 @@
 
 A model declares its parameters with NumPy initial values. They become variables of torch or TensorFlow at its first
 call, or in `build`. So one definition serves both frameworks, and a seed gives the same start on each.
+
+A model from a file keeps its variables in NumPy, where it predicts with no framework. They move to one when the model
+is given a tensor, is built, or is asked for them.
 """
 
 import copy
 import math
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,8 +21,9 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
-from karush.core.dispatch import get_backend
+from karush.core.dispatch import get_backend, holder_of
 from karush.core.errors import InputError, check_choice
+from karush.core.numpy_backend import NUMPY, NumPyBackend
 
 Initial: TypeAlias = Array | float | Callable[[np.random.Generator], Array]
 """A parameter's first value, or a function that draws it from a seeded generator."""
@@ -30,6 +35,8 @@ parameter_budget: ContextVar[float] = ContextVar("karush_parameter_budget", defa
 """How many more parameter values may be made. Loading sets it, so that a small file cannot ask for a huge model."""
 
 _BOOKKEEPING = frozenset({"_pending", "_variables", "_buffers", "_weight_matrices", "_is_network", "_placement"})
+_moving = threading.Lock()
+"""Two threads may be the first to give a loaded model a tensor."""
 
 
 def check_layer(inputs: int, outputs: int) -> None:
@@ -60,6 +67,10 @@ class _Placement:
     dtype: str
     random: np.random.Generator
     device: str | None
+
+    @property
+    def is_in_numpy(self) -> bool:
+        return isinstance(self.backend, NumPyBackend)
 
 
 class Module:
@@ -101,16 +112,21 @@ class Module:
 
     @property
     def backend(self) -> Backend | None:
-        """The backend that holds the parameters, once there is one."""
+        """The framework that holds the parameters, once there is one. A loaded model has none until it needs one."""
         for _, module in self.named_modules():
-            if module._placement:
+            if module._placement and not module._placement.is_in_numpy:
                 return module._placement.backend
         return None
 
     @property
     def unbuilt(self) -> bool:
-        """Whether a declared parameter has not been made yet."""
-        return any(module._pending for _, module in self.named_modules())
+        """Whether a declared parameter has not been made in a framework yet."""
+        return any(module._pending or module._is_in_numpy for _, module in self.named_modules())
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether it or a part has been built or loaded, and so holds variables in a framework or in NumPy."""
+        return any(module._placement for _, module in self.named_modules())
 
     def add_parameter(self, name: str, initial: Initial) -> None:
         """Declare a trainable value. A function as `initial` gets a seeded NumPy generator."""
@@ -141,7 +157,7 @@ class Module:
         dtype: str | None = None,
         seed: int | None = None,
     ) -> Self:
-        """Make the parameters that do not exist yet.
+        """Make the parameters that do not exist yet, and move any that are in NumPy to the framework.
 
         Args:
             like: A tensor whose framework, device and precision the parameters follow. Without one they are float32.
@@ -153,7 +169,7 @@ class Module:
             The module itself.
         """
         chosen = get_backend(self, like, backend=backend)
-        has_example = ops.is_tensor(like)
+        has_example = ops.is_tensor(like) or (chosen is NUMPY and like is not None)
         device = str(like.device) if has_example else None
         if not dtype:
             dtype = "float64" if has_example and ops.dtype(like) == "float64" else "float32"
@@ -163,6 +179,8 @@ class Module:
         for module, random in zip(modules, generators, strict=True):
             if module._placement is None:
                 module._placement = _Placement(chosen, dtype, random, device)
+            elif module._is_in_numpy and chosen is not NUMPY:
+                module._move_out_of_numpy(chosen, device)
             module._make_pending()
         return self
 
@@ -170,6 +188,8 @@ class Module:
         """A parameter or buffer in the framework and float dtype of `like`, differentiable if that is a tensor."""
         if name not in self._variables:
             check_choice("parameter", name, [*self._variables, *self._pending])
+            self.build(like)
+        elif self._is_in_numpy and ops.is_tensor(like):
             self.build(like)
         return ops.asarray(self._variables[name], ops.floating(like))
 
@@ -183,34 +203,50 @@ class Module:
 
     def variables(self) -> dict[str, Tensor]:
         """The framework's variable for every parameter and buffer, by dotted name."""
-        return {path: module._variables[name] for path, module, name in self._slots()}
+        self._require_framework()
+        return self.stored_variables()
 
     def parameters(self) -> list[Tensor]:
         """The trainable variables, for an optimiser of the framework."""
-        return [module._variables[name] for _, module, name in self._slots() if name not in module._buffers]
+        self._require_framework()
+        return self.stored_parameters()
 
     def weight_matrices(self) -> list[Tensor]:
         """The parameters that a penalty keeps small. See `add_weight_matrix` and `mark_as_network`."""
+        self._require_framework()
         return [module._variables[name] for _, module, name in self._slots() if module._is_weight_matrix(name)]
 
     def buffers(self) -> list[Tensor]:
         """The variables that are saved but not trained."""
+        self._require_framework()
+        return self.stored_buffers()
+
+    def stored_variables(self) -> dict[str, Tensor]:
+        """`variables`, without moving those of a loaded model out of NumPy."""
+        return {path: module._variables[name] for path, module, name in self._slots()}
+
+    def stored_parameters(self) -> list[Tensor]:
+        """`parameters`, without moving those of a loaded model out of NumPy."""
+        return [module._variables[name] for _, module, name in self._slots() if name not in module._buffers]
+
+    def stored_buffers(self) -> list[Tensor]:
+        """`buffers`, without moving those of a loaded model out of NumPy."""
         return [module._variables[name] for _, module, name in self._slots() if name in module._buffers]
 
     def state(self) -> dict[str, Array]:
         """A NumPy copy of `variables`, which `load_state` takes on either backend."""
-        return {path: ops.to_numpy(variable).copy() for path, variable in self.variables().items()}
+        return {path: ops.to_numpy(variable).copy() for path, variable in self.stored_variables().items()}
 
     def load_state(self, state: Mapping[str, Array]) -> Self:
         """Assign the named values. If one does not fit, none is assigned."""
-        variables = self.variables()
+        variables = self.stored_variables()
         for path, value in state.items():
             check_choice("parameter", path, variables)
             expected = tuple(variables[path].shape)
             if np.shape(value) != expected:
                 raise InputError(f"{path!r} has the shape {expected}, but got {np.shape(value)}.")
         for path, value in state.items():
-            get_backend(self).assign(variables[path], value)
+            holder_of(variables[path]).assign(variables[path], value)
         return self
 
     def extra_state(self) -> Mapping[str, Any]:
@@ -259,6 +295,25 @@ class Module:
             for _, module, name, original in slots:
                 module._variables[name] = original
 
+    @property
+    def _is_in_numpy(self) -> bool:
+        return self._placement is not None and self._placement.is_in_numpy
+
+    def _require_framework(self) -> None:
+        if self.unbuilt:
+            self.build()
+
+    def _move_out_of_numpy(self, backend: Backend, device: str | None) -> None:
+        """Make this module's own variables again in a framework, with their values and dtypes."""
+        with _moving:
+            if self._placement is None or not self._placement.is_in_numpy:
+                return
+            self._variables = {
+                name: backend.variable(value, name not in self._buffers, device)
+                for name, value in self._variables.items()
+            }
+            self._placement = attrs.evolve(self._placement, backend=backend, device=device)
+
     def _is_weight_matrix(self, name: str) -> bool:
         if self._weight_matrices:
             return name in self._weight_matrices
@@ -287,7 +342,7 @@ class Module:
 
     def _slots(self) -> list[tuple[str, "Module", str]]:
         """For each variable: its dotted name, the module that holds it, and its name there."""
-        if self.unbuilt:
+        if any(module._pending for _, module in self.named_modules()):
             self.build()
         return [(prefix + name, module, name) for prefix, module in self.named_modules() for name in module._variables]
 

@@ -113,7 +113,8 @@ def load(path: FilePath, *, backend: str | Backend | None = None, architecture: 
 
     Args:
         path: The file that `save` wrote.
-        backend: The framework to hold the parameters. It need not be the one that trained them.
+        backend: The framework to hold the parameters. It need not be the one that trained them. Without this or
+            `use_backend`, the model predicts in NumPy, and moves to a framework when it first needs one.
         architecture: For a model that holds a network or an estimator of your own, that network or estimator.
 
     Returns:
@@ -259,7 +260,6 @@ def _read(path: FilePath) -> tuple[Any, dict[str, Array]]:
 
 
 def _rebuild(model: Any, arrays: Mapping[str, Array], backend: str | Backend | None, architecture: Any) -> Saveable:
-    # A GLM result or a set of thresholds needs no framework, so none is loaded unless one is named.
     if backend or backend_of(architecture):
         with use_backend(get_backend(architecture, backend=backend)):
             rebuilt = decode(model, arrays, architecture)

@@ -1,13 +1,14 @@
 """Tensors and variables on torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from karush.backends.torch import ops, optimizers
+from karush.backends.torch import modes, ops, optimizers
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.optimizer import Combine, Updater
@@ -20,9 +21,10 @@ class TorchParameters(Backend):
         return torch.from_numpy(ops.shareable(np.asarray(value, dtype)))
 
     def variable(self, value: Array, trainable: bool = True, device: str | None = None) -> Tensor:
-        # A first use may come in inference mode, whose tensors could never be trained.
-        with torch.inference_mode(False):
-            return torch.nn.Parameter(torch.tensor(ops.shareable(np.asarray(value)), device=device), trainable)
+        if modes.are_plain([]):
+            return _parameter(value, trainable, device)
+        make: Callable[..., Tensor] = torch.compiler.disable(_parameter_outside_transforms)  # type: ignore[no-untyped-call]
+        return make(value, trainable, device)
 
     def assign(self, variable: Tensor, value: Tensor) -> None:
         if isinstance(variable, np.ndarray):  # A view from `scratch`.
@@ -50,3 +52,15 @@ class TorchParameters(Backend):
 
     def updater(self, optimizer: object, variables: Sequence[Tensor], combine: Combine = None) -> Updater:
         return optimizers.bind(optimizer, list(variables), combine)
+
+
+def _parameter(value: Array, trainable: bool, device: str | torch.device | None) -> Tensor:
+    # A first use may come in inference mode, whose tensors could never be trained.
+    with torch.inference_mode(False):
+        return torch.nn.Parameter(torch.tensor(ops.shareable(np.asarray(value)), device=device), trainable)
+
+
+def _parameter_outside_transforms(value: Array, trainable: bool, device: str | None) -> Tensor:
+    """A first use may come in a transform or a trace, which the variable must outlive. Those belong to one thread."""
+    with ThreadPoolExecutor(1) as other_thread:
+        return other_thread.submit(_parameter, value, trainable, device or torch.get_default_device()).result()

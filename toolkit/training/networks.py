@@ -11,7 +11,7 @@ import attrs
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
-from karush.core.dispatch import get_backend
+from karush.core.dispatch import holder_of
 from karush.core.errors import InputError
 from karush.core.model import DifferentiableModel
 from karush.core.module import Module
@@ -31,8 +31,8 @@ class ModuleNetwork(Network):
         self._like = _first_float_variable(model)
         # A module may declare its parameters at its first call.
         self(map_inputs(self.inputs, example))
-        self.variables = model.parameters()
-        self.buffers = model.buffers()
+        self.variables = model.stored_parameters()
+        self.buffers = model.stored_buffers()
         if self.variables:
             self._like = self.variables[0]
 
@@ -44,7 +44,7 @@ class ModuleNetwork(Network):
 
     def inputs(self, x: Array) -> Tensor:
         if self._like is None:
-            return get_backend(self.model).tensor(x, "float32")
+            return holder_of(self.model).tensor(x, "float32")
         dtype = self.model.input_dtype if isinstance(self.model, DifferentiableModel) else None
         return ops.asarray(x, self._like, dtype)
 
@@ -88,7 +88,7 @@ class PackedNetwork(Network):
 
 def _first_float_variable(model: Module) -> Tensor | None:
     """The variable whose dtype and device the model's inputs should have."""
-    for variable in (*model.parameters(), *model.buffers()):
+    for variable in (*model.stored_parameters(), *model.stored_buffers()):
         if ops.dtype(variable).startswith(("float", "bfloat")):
             return variable
     return None
@@ -107,7 +107,7 @@ def as_network(
     Args:
         model: Maps features to scores.
         example: A few rows of features, from which parameters that do not exist yet are made.
-        backend: The framework of the model, or the one that a `Module` is to use.
+        backend: The framework of the model, or the one that a `Module` is to use. To predict, NumPy will do.
         seed: Fixes those parameters.
         like: A tensor whose dtype and device the new parameters of a `Module` follow.
         layout: If the model takes several inputs, how the rows pack them.
@@ -129,7 +129,7 @@ def current_values(network: Network) -> list[Array]:
 
 def assign_values(network: Network, values: Snapshot) -> None:
     """The inverse of `current_values`."""
-    backend = get_backend(network.model)
+    backend = holder_of(network.model)
     for variable, value in zip((*network.variables, *network.buffers), values, strict=True):
         backend.assign(variable, value)
 
@@ -138,5 +138,5 @@ def assign_values(network: Network, values: Snapshot) -> None:
 def holding(network: Network, values: Snapshot) -> Iterator[None]:
     """Give the model these values within the block, and its own again afterwards."""
     variables = [*network.variables, *network.buffers]
-    with _swapping, get_backend(network.model).substituted(variables, values):
+    with _swapping, holder_of(network.model).substituted(variables, values):
         yield

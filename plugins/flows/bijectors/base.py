@@ -63,7 +63,7 @@ class Bijector(Flow):
 
 def set_buffer(module: Module, name: str, value: Array) -> None:
     """Assign in place once the variable exists, so that layers and traces that hold it see the change."""
-    if module.backend:
+    if module.is_placed:
         module.load_state({name: value})
     else:
         module.add_buffer(name, value)

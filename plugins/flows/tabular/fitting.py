@@ -58,7 +58,7 @@ class ParameterPlacement:
     ) -> Self:
         check_count("seed", seed, least=0)
         chosen = get_backend(model, x, backend=backend)
-        existing = model.build(x, backend=chosen, dtype=dtype, seed=seed).parameters() if model.backend else []
+        existing = model.build(x, backend=chosen, dtype=dtype, seed=seed).parameters() if model.is_placed else []
         return cls(existing[0] if existing else x, chosen, dtype, seed)
 
     def build(self, model: Module) -> None:

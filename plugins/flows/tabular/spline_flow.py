@@ -11,6 +11,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
+from karush.core.dispatch import backend_for_loading
 from karush.core.errors import InputError, check_count, unknown
 from karush.core.flow import Flow
 from karush.core.solver import Callback, History
@@ -140,7 +141,7 @@ class SplineFlow(Flow, Saveable):
         """New rows, (rows, features) in float64. `context` has one row for each, or one for all."""
         check_sample_size(rows, self.features)
         model = self.ready()
-        no_context = np.zeros((rows, 0), ops.dtype(self.parameters()[0]))
+        no_context = np.zeros((rows, 0), ops.dtype(self.stored_parameters()[0]))
         context = self._check_context(None if context is None else to_float64(context), no_context)
         return model.sample(no_context if context is None else context, np.random.default_rng(seed))
 
@@ -228,7 +229,7 @@ class SplineFlow(Flow, Saveable):
         """`prepare`, for a data set from `check_dataset`."""
         kinds = declared_kinds(self.columns, self.features, self.names)
         has_many_rows = dataset.row_count >= _ROWS_PER_COLUMN_FOR_MORE_BINS * self.features
-        if self._has_default_bins and has_many_rows and not self.backend:
+        if self._has_default_bins and has_many_rows and not self.is_placed:
             self._use_bins(16)
         rows = dataset.replace(y=None).representative()
         distinct_rows = rows.replace(context=None, offset=None).distinct()
@@ -266,7 +267,7 @@ class SplineFlow(Flow, Saveable):
         """The model behind the public methods, with its parameters made."""
         if self.model is None:
             raise InputError("The flow must see its discrete columns first. Call fit(x) or prepare(x).")
-        if self.backend is None:
+        if not self.is_placed:
             self.build(like, seed=0)
         return self.model
 
@@ -281,7 +282,7 @@ class SplineFlow(Flow, Saveable):
         return {"names": self.names, "bins": self._architecture.bins, **self._fitted_record(self.model)}
 
     def load_extra_state(self, record: Record) -> None:
-        place = ParameterPlacement.of(self, None) if self.backend else None
+        place = ParameterPlacement.of(self, None) if self.is_placed else None
         self.names = record["names"]
         self._use_bins(record["bins"])
         self._load_fitted_record(record)
@@ -293,7 +294,7 @@ class SplineFlow(Flow, Saveable):
         return {
             "options": options | attrs.asdict(self._architecture, recurse=False),
             **self._fitted_record(self.ready()),
-            "dtype": ops.dtype(self.parameters()[0]),
+            "dtype": ops.dtype(self.stored_parameters()[0]),
             "state": self.state(),
             "history": self.history,
         }
@@ -308,7 +309,7 @@ class SplineFlow(Flow, Saveable):
         flow = cls(**record["options"])
         flow._load_fitted_record(record)
         flow.history = record["history"]
-        return flow.build(dtype=record["dtype"]).load_state(record["state"])
+        return flow.build(backend=backend_for_loading(flow), dtype=record["dtype"]).load_state(record["state"])
 
     def _fitted_record(self, model: TableModel) -> Record:
         columns = coarsen_columns(model) if self._is_from_version_1 else model.layout.columns

@@ -179,7 +179,7 @@ class TableModel(Module):
 
     def _device_variable(self) -> Tensor:
         """One of the variables if they are on a device, and else None."""
-        variable = next(iter((self.standardise or self).variables().values()), None)
+        variable = next(iter((self.standardise or self).stored_variables().values()), None)
         return None if is_on_host(variable) else variable
 
     @property
@@ -188,9 +188,9 @@ class TableModel(Module):
 
     def _copy_for(self, x: Tensor) -> Self:
         """For many NumPy rows, a copy that holds arrays, so that each variable leaves its framework only once."""
-        if ops.is_tensor(x) or len(x) <= 2 * CACHE_BLOCK_ROWS:
+        if ops.is_tensor(x) or len(x) <= 2 * CACHE_BLOCK_ROWS or not self.backend:
             return self
-        arrays = {id(variable): ops.to_numpy(variable) for variable in self.variables().values()}
+        arrays = {id(variable): ops.to_numpy(variable) for variable in self.stored_variables().values()}
         return copy.deepcopy(self, {**arrays, id(self.backend): self.backend, id(self.layout): self.layout})
 
     def _head_inputs(self, conditions: Tensor, standard: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
+from karush.core.dispatch import holder_of
 from karush.core.errors import InputError, check_choice, check_positive
 from karush.core.flow import Flow
 from karush.core.glm import GLM
@@ -229,7 +230,7 @@ class DIGLM(DifferentiableModel, Saveable):
         self._match_head()
         if self.head is None:
             raise InputError("The model must see its columns and classes first. Call fit(x, y) or prepare(x, y).")
-        if not self.head.backend:
+        if not self.head.is_placed:
             ParameterPlacement.of(self, like).build(self)
         return self.flow.ready(), self.head
 
@@ -242,7 +243,7 @@ class DIGLM(DifferentiableModel, Saveable):
         }
 
     def load_extra_state(self, record: Record) -> None:
-        place = ParameterPlacement.of(self, None) if self.backend else None
+        place = ParameterPlacement.of(self, None) if self.is_placed else None
         if record["flow"]:
             self.flow.load_extra_state(record["flow"])
         if record["family"]:
@@ -277,7 +278,8 @@ class DIGLM(DifferentiableModel, Saveable):
         model.density_weight = record["density_weight"]
         model.has_offset = record["has_offset"]
         model.history = record["history"]
-        return model.build(model.flow.parameters()[0]).load_state(record["state"])
+        like = model.flow.stored_parameters()[0]
+        return model.build(like, backend=holder_of(like)).load_state(record["state"])
 
     def _match_head(self) -> None:
         """Make a head for the flow's columns and the family's outputs, if they are known and it has none."""

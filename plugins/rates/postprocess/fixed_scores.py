@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.core.dispatch import backend_of, get_backend
+from karush.core.dispatch import backend_of, get_backend, holder_of
 from karush.core.errors import InputError, unknown
 from karush.core.module import Module
 from karush.core.solver import Snapshot
@@ -137,7 +137,9 @@ class ThresholdScorer(Scorer):
     def _score_features(self, x: Any, layout: InputLayout | None) -> Values:
         if isinstance(self.source, Module) or backend_of(self.source):
             features = Dataset(x).check().x
-            network = as_network(self.source, features[:1], get_backend(self.source, x), layout=layout)
+            is_placed = isinstance(self.source, Module) and self.source.is_placed
+            backend = holder_of(self.source) if is_placed and not backend_of(x) else get_backend(self.source, x)
+            network = as_network(self.source, features[:1], backend, layout=layout)
             return score(network, features, classes=2)
         if self.source is not None:
             unpack = layout.unpack if layout else lambda block: block

@@ -6,6 +6,7 @@ the threshold. That goes into the output bias if the network has one, and is els
 """
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import attrs
@@ -13,7 +14,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.backend import Backend
-from karush.core.dispatch import backend_of, get_backend
+from karush.core.dispatch import backend_for_loading, backend_of, get_backend
 from karush.core.errors import InputError
 from karush.core.model import DifferentiableModel
 from karush.core.module import Module
@@ -72,7 +73,8 @@ class NetworkScorer(Scorer):
 
     @classmethod
     def from_record(cls, record: Record, model: Any, classes: Array, values: Snapshot) -> Self:
-        backend = get_backend(model)
+        # An `architecture` is the user's own code, which may call a framework.
+        backend = get_backend(model) if record["model"] is None else backend_for_loading(model)
         layout = InputLayout(**record["layout"]) if record.get("layout") else None
         network = as_network(model, record["example"], backend, like=backend.tensor(values[0]), layout=layout)
         saved_shapes = [np.shape(each) for each in values]
@@ -103,7 +105,8 @@ class NetworkScorer(Scorer):
         return not isinstance(self.network.model, Module)
 
     def read(self, data: Dataset, columns: Collection[str]) -> CodedRows:
-        get_backend(self.network.model, data.x)  # Refuses a tensor of the other framework.
+        if backend_of(data.x):
+            get_backend(self.network.model, data.x)  # Refuses a tensor of the other framework.
         rows = read_rows(self.classes, data, columns)
         _require_layout(rows.data.layout, self.layout)
         require_row_shape(rows, self.example.shape[1:], data.x)
@@ -160,14 +163,15 @@ class NetworkScorer(Scorer):
         assign_values(self.network, values[: self.size])
         return self.network.model
 
-    @property
+    @cached_property
     def scoring_model(self) -> Any:
-        return self.network.model
+        # Its user may move a model out of NumPy, which would leave the network with stale variables.
+        return self.network.model if backend_of(self.network.model) else self.network.copy()
 
     def to_record(self, values: Snapshot) -> Record:
         return {
             "kind": "network",
-            "model": self.network.model,
+            "model": self.scoring_model,
             "needs_model": True,
             "example": self.example,
             "layout": self.layout and attrs.asdict(self.layout),

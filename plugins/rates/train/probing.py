@@ -10,7 +10,7 @@ import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array
-from karush.core.dispatch import get_backend
+from karush.core.dispatch import holder_of
 from karush.core.errors import InputError
 from karush.core.network import Network
 from karush.toolkit.training import current_values, holding
@@ -67,7 +67,7 @@ def require_logits(network: Network, example: Array) -> None:
 
 def output_with(network: Network, values: Sequence[Array], example: Array) -> Array:
     """The network's output for `example` if its variables and buffers had these `values`."""
-    with holding(network, values), get_backend(network.model).no_gradients():
+    with holding(network, values), holder_of(network.model).no_gradients():
         return ops.to_numpy(network(network.inputs(example))).astype(float)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.core.dispatch import get_backend
+from karush.core.dispatch import holder_of
 from karush.core.errors import InputError
 from karush.core.network import Network
 from karush.plugins.rates.compile.rows import CodedRows
@@ -51,7 +51,7 @@ def score(network: Network, x: Tensor, classes: int, chosen: Array | None = None
     else:
         chunks = [chosen[chunk] for chunk in _chunks(network, x, len(chosen))]
     by_chunk = (across_workers(score_chunk, x[chunk]) for chunk in chunks)
-    with get_backend(network.model).no_gradients():
+    with holder_of(network.model).no_gradients():
         scores = collect_pieces(by_chunk, x)
     require_finite(scores, chosen)
     return scores
@@ -93,7 +93,7 @@ def criterion_value(criterion: Criterion, network: Network, rows: CodedRows, sco
     mean_weight = weights.mean()
     is_unweighted = (weights == weights[0]).all()
     total = 0.0
-    with get_backend(like).no_gradients():
+    with holder_of(like).no_gradients():
         for chunk in _chunks(network, rows.x, len(rows)):
             if not weights[chunk].any():
                 continue
