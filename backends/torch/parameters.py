@@ -1,6 +1,6 @@
 """Tensors and variables on torch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -23,8 +23,7 @@ class TorchParameters(Backend):
     def variable(self, value: Array, trainable: bool = True, device: str | None = None) -> Tensor:
         if modes.are_plain([]):
             return _parameter(value, trainable, device)
-        make: Callable[..., Tensor] = torch.compiler.disable(_parameter_outside_transforms)  # type: ignore[no-untyped-call]
-        return make(value, trainable, device)
+        return torch.compiler.disable(_parameter_outside_transforms)(value, trainable, device)
 
     def assign(self, variable: Tensor, value: Tensor) -> None:
         if isinstance(variable, np.ndarray):  # A view from `scratch`.
