@@ -48,6 +48,10 @@ class Binomial(Family):
         successes, failures = self._outcomes(y)
         return is_count(successes) & is_count(failures)
 
+    def valid_mean(self, y: Array) -> Array:
+        successes, failures = self._outcomes(y)
+        return np.asarray(np.isfinite(successes + failures) & (successes >= 0) & (failures >= 0))
+
     def unit_mean(self, eta: Tensor) -> Tensor:
         return self.trials * ops.clip(self.link.to_mean(eta), 0.0, 1.0)
 
@@ -121,6 +125,9 @@ class Bernoulli(Binomial):
 
     def valid(self, y: Array) -> Array:
         return np.asarray((y == 0) | (y == 1))
+
+    def for_means(self) -> Family:
+        return Binomial(self.link)
 
     def unit_deviance(self, eta: Tensor, y: Tensor) -> Tensor:
         if not self.link.symmetric:

@@ -9,7 +9,7 @@ import scipy
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.core.link import Link
+from karush.core.link import MIN_MEAN, Link
 from karush.plugins.glm.family import Dispersed, Family, is_count
 from karush.plugins.glm.links import Log, safe_exp
 
@@ -23,6 +23,9 @@ class _Counts(Family):
 
     def valid(self, y: Array) -> Array:
         return is_count(y)
+
+    def valid_mean(self, y: Array) -> Array:
+        return np.asarray(np.isfinite(y) & (y >= 0))
 
     def unit_mean(self, eta: Tensor) -> Tensor:
         return safe_exp(self.link.log_mean(eta))
@@ -117,5 +120,5 @@ def _through_lookup_table(function: Callable[[Tensor], Tensor], y: Tensor) -> Te
 
 
 def log_count(count: Tensor) -> Tensor:
-    """log, with 0 at a count of 0, for terms that are multiplied by the count."""
-    return ops.log(ops.clip(count, 1.0))
+    """log, but finite at a count of 0, for terms that are multiplied by the count."""
+    return ops.log(ops.clip(count, MIN_MEAN))

@@ -54,6 +54,14 @@ class Family(GLM):
         """The matching frozen distribution of `scipy.stats`, if there is one. It gives samples and quantiles."""
         return None
 
+    def valid_mean(self, y: Array) -> Array:
+        """Which values can be the average of several labels, as a rate or a share is: (n,)."""
+        return self.valid(y)
+
+    def for_means(self) -> "Family":
+        """The same model, with a deviance that holds for such averages too."""
+        return self
+
     def scale(self, like: Tensor) -> Tensor:
         """What divides the deviance and multiplies the variance, in the framework of `like`."""
         return 1.0
@@ -143,6 +151,12 @@ class Dispersed(Family):
     def with_dispersion(self, dispersion: float) -> "Dispersed":
         """A copy on the host whose fitted dispersion has this value."""
         return self.on_host({"log_dispersion": np.log(max(dispersion, UNDERFLOW)) / _DISPERSION_RATE})
+
+    def with_variance_weights(self, weights: Array) -> "Dispersed":
+        """A copy on the host for as many rows as there are `weights`, each of which divides its row's dispersion."""
+        weighted = self.on_host()
+        weighted.dispersion = self.current_dispersion(weights) / weights
+        return weighted
 
 
 def resolve_family(family: str | GLM, link: str | Link | None = None) -> GLM:

@@ -1,42 +1,26 @@
-"""`glm.fit`: maximum likelihood for a plain generalized linear model, in NumPy alone."""
+"""`glm.fit`: maximum likelihood for a generalized linear model, with no framework."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from karush.core import ops
 from karush.core.arrays import Array
-from karush.core.errors import InputError, SolveError, check_positive
+from karush.core.errors import InputError, SolveError, check_choice, check_positive
 from karush.core.glm import GLM
 from karush.core.link import Link
-from karush.plugins.glm.design import Design
 from karush.plugins.glm.dispersion import dispersion_only_scales, estimate_dispersion
+from karush.plugins.glm.estimation import Objective, estimate
 from karush.plugins.glm.family import Family, resolve_family
-from karush.plugins.glm.irls import IRLS, TOLERANCE, IRLSResult
-from karush.plugins.glm.orthogonal import MAX_CONDITION, OrthonormalBasis, is_ill_conditioned
-from karush.plugins.glm.result import GLMResult, as_design_matrix
-from karush.toolkit.data import (
-    Dataset,
-    Names,
-    as_lazy,
-    as_row_values,
-    check_aligned,
-    check_finite,
-    check_labels,
-    check_offset,
-    column_names,
-    is_sparse,
-    to_float64,
-)
-from karush.toolkit.families import fit_family_parameters, initial_predictor
+from karush.plugins.glm.newton.design import Design
+from karush.plugins.glm.newton.irls import IRLSResult
+from karush.plugins.glm.requirements.binding import as_texts, bind_requirements
+from karush.plugins.glm.result import GLMResult
+from karush.plugins.glm.rows import TrainingRows, read_rows
+from karush.toolkit.data import Dataset, check_aligned, column_names, is_frame, named_columns
 
 _STREAM_FIELDS = ("x", "y", "offset", "weights", "counts")
-_MAX_ROUNDS = 200
-_MAX_SEPARATED_ROUNDS = 3
-_CENTRE_SAMPLE_ROWS = 256
-_MIN_DEVIATIONS_TO_CENTRE = 4
 _MIN_NULL_LOADING = 1e-4
 _MIN_SEPARATION_LOADING = 0.05
 """A column with a smaller part in a collinear or a separating direction is not named."""
@@ -54,7 +38,14 @@ def fit(
     offset: Any = None,
     weights: Any = None,
     counts: Any = None,
+    variance_weights: Any = None,
     ridge: float = 0.0,
+    penalty: float = 0.0,
+    l1_ratio: float = 1.0,
+    covariance: str | None = None,
+    clusters: Any = None,
+    subject_to: str | Iterable[str] | None = None,
+    groups: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
 ) -> GLMResult:
@@ -64,17 +55,31 @@ def fit(
     in the result.
 
     Args:
-        x: (n, features): an array, a memory map, a sparse matrix, a data frame of numbers, or a stream of batches
-            (x, y) such as a torch `DataLoader`.
+        x: (n, features): an array, a memory map, a sparse matrix, a data frame, or a stream of batches (x, y) such as
+            a torch `DataLoader`. A frame's column of categories gets a coefficient for each level but the first.
         y: The labels, (n,), or (n, 2) for successes and failures.
         family: A registered family's name, or a `GLM`.
         link: A link in place of the default one of a family that is given by name.
         offset: A known term of the linear predictor, such as the log of an exposure: (n,) or one number.
-        weights: Frequency weights, (n,), which need not be whole. The standard errors count them as rows.
+        weights: Frequency weights, (n,), which need not be whole. The standard errors count them as rows. If any is
+            negative, all are the signed weights of independent rows, and the errors are robust ones.
         counts: How many identical rows each line stands for, (n,).
+        variance_weights: Each label is an average over this much exposure, which divides its variance: (n,). Labels
+            may then be rates or shares.
         ridge: Adds ridge · |coefficients|² to the deviance. The intercept has no penalty.
+        penalty: The elastic net. It adds penalty · (l1_ratio · |b|₁ + (1 - l1_ratio) · |b|² / 2) to half the weighted
+            mean deviance, for the coefficients b in their columns' own units.
+        l1_ratio: From 0 to 1, which is the lasso.
+        covariance: "model", or "robust" for the sandwich, which is the default with clusters or signed weights.
+        clusters: A value for each row, (n,). Rows that share one need not be independent.
+        subject_to: Requirements as text, such as "coefficient('age') >= 0", "increasing('band')" or
+            "mean_prediction(where={'sex': 'f'}) <= 1.05 * mean_prediction(where={'sex': 'm'})".
+        groups: Columns that requirements may name and that are not in x, as a dict or a data frame.
         intercept: Whether to fit one.
         names: The columns' names, by default those of a data frame.
+
+    Raises:
+        InfeasibleError: No coefficients meet the requirements. It names those that conflict.
 
     Example:
         >>> result = fit([[0], [0], [1], [1]], [1, 3, 5, 7], "poisson")
@@ -82,108 +87,89 @@ def fit(
         [2.0, 6.0]
     """
     check_positive("ridge", ridge, or_zero=True)
+    check_positive("penalty", penalty, or_zero=True)
+    check_positive("l1_ratio", l1_ratio, or_zero=True)
+    if l1_ratio > 1:
+        raise InputError(f"l1_ratio may be at most 1, but got {l1_ratio!r}.")
+    requirements = as_texts(subject_to)
     family = resolve_family(family, link).on_host()
+    if variance_weights is not None:
+        family = _family_for_means(family)
     data = Dataset(x, y, weights=weights, counts=counts, offset=offset).read(_STREAM_FIELDS)
-    names = (column_names(data.x) or None) if names is None else tuple(names)
-    design = _read_design(data, family, intercept, names)
+    side_columns = {"variance_weights": variance_weights, "clusters": clusters, "groups": groups}
+    if data.is_streamed and any(column is not None for column in side_columns.values()):
+        raise InputError("variance_weights, clusters and groups need x as an array or a frame, and not as a stream.")
+    check_aligned(x=data.x, y=data.y, offset=data.offset, weights=data.weights, counts=data.counts, **side_columns)
+    rows = read_rows(data, family, intercept, names, variance_weights, clusters)
+    design = rows.design
+    covariance_kind = _choose_covariance(covariance, rows)
+    group_columns = _group_columns(x, groups) if requirements else {}
+    constraints = bind_requirements(requirements, rows, family, group_columns)
+
+    total_penalty = penalty * float(design.weights.sum())
+    objective = Objective(ridge + total_penalty * (1 - l1_ratio), total_penalty * l1_ratio, constraints)
     with design.threads():
-        family, solved = _solve(design, family, ridge, names)
-    _refuse_boundary(design, family, solved.eta)
-    dispersion = estimate_dispersion(design, family, solved)
-    coefficients, covariance = _undo_centring(design, solved)
+        solved = estimate(rows, family, objective, is_robust=covariance_kind != "model")
+    _refuse_boundary(design, solved.family, solved.result.eta)
+    dispersion = estimate_dispersion(rows, solved.family, solved.result)
+    coefficients, unit_covariance = _undo_centring(design, solved.result)
     result = GLMResult(
         family=dispersion.family,
-        names=names,
+        names=rows.names,
+        terms=rows.terms,
         estimates=coefficients if family.outputs else coefficients[:, 0],
-        covariance=covariance * dispersion.covariance_scale,
+        covariance=unit_covariance * dispersion.covariance_scale if covariance_kind == "model" else unit_covariance,
+        covariance_kind=covariance_kind,
         has_intercept=intercept,
         has_offset=data.offset is not None,
+        has_signed_weights=design.has_negative_weights,
         ridge=ridge,
-        rows=float(design.weights.sum()),
-        rank=solved.rank,
+        penalty=penalty,
+        l1_ratio=l1_ratio,
+        requirements=requirements,
+        active=solved.result.active,
+        rows=float(rows.weights.sum()),
+        rank=solved.result.rank,
+        degrees_of_freedom=solved.degrees_of_freedom,
         log_likelihood=dispersion.log_likelihood,
-        deviance=float(solved.deviance),
-        steps=solved.steps,
-        collinear=_columns_involved(solved.null_loadings > _MIN_NULL_LOADING, design),
-        separating=_columns_involved(solved.separation_loadings > _MIN_SEPARATION_LOADING, design),
+        deviance=float(solved.result.deviance),
+        steps=solved.result.steps,
+        collinear=_columns_involved(solved.result.null_loadings > _MIN_NULL_LOADING, design),
+        separating=_columns_involved(solved.result.separation_loadings > _MIN_SEPARATION_LOADING, design),
     )
     for note in result.notes:
         warnings.warn(note, stacklevel=2)
     return result
 
 
-def _read_design(data: Dataset, family: GLM, intercept: bool, names: Names) -> Design:
-    """Check the rows, and prepare the family for their labels. The cells of x are checked only if the fit fails."""
-    check_aligned(x=data.x, y=data.y, offset=data.offset, weights=data.weights, counts=data.counts)
-    x = as_design_matrix(data.x, None, finite=False)
-    count, width = x.shape
-    if names is not None and len(names) != width:
-        raise InputError(f"names must have {width} entries, but has {len(names)}.")
-    if not count or not (width or intercept):
-        raise InputError(f"There is nothing to fit: x has the shape {x.shape}.")
-    if data.y is None:
-        raise InputError("The fit needs labels: y, or batches of (x, y).")
-    y = to_float64(as_row_values("y", data.y, count, family.label_columns))
-    data = data.replace(x=ops.to_numpy(x) if ops.is_tensor(x) else x, y=y).check(features="as given")
-    used = data.drop_weightless()
-    if not len(used):
-        raise InputError("At least one row needs a weight above 0.")
-    labels = np.asarray(used.y)
-    family.prepare(labels)
-    has_weightless_rows = len(used) < count
-    check_labels(y, count, family, counted=np.asarray(data.total_weights) > 0 if has_weightless_rows else None)
-    if has_weightless_rows:
-        check_finite("x", as_lazy(data.x), names)
-    if used.offset is None:
-        offset = np.broadcast_to(0.0, (len(used), 1) if family.outputs else len(used))
-    else:
-        offset = np.asarray(check_offset(used.offset, labels, family))
-    centre = _centre(used.x) if intercept and not is_sparse(x) else np.zeros(width)
-    return Design(used.x, labels, np.asarray(used.total_weights), offset, centre, intercept, family.outputs)
+def _family_for_means(family: GLM) -> Family:
+    """The family to fit where the labels have variance weights."""
+    name = type(family).__name__
+    if not isinstance(family, Family):
+        raise InputError(f"variance_weights need a family that derives from glm.Family, which {name} does not.")
+    if family.parameters() and not dispersion_only_scales(family):
+        raise InputError(
+            f"The {name} family cannot fit its dispersion to averages. Give it one, or pass the totals as labels with "
+            "offset=np.log(exposure)."
+        )
+    return family.for_means()
 
 
-def _centre(x: Any) -> Array:
-    """A typical value of each column that lies far from 0 for its spread. A constant one becomes exactly zero."""
-    sample = np.sort(x[:: len(x) // _CENTRE_SAMPLE_ROWS + 1].astype(float), 0)
-    median = sample[len(sample) // 2]
-    with np.errstate(all="ignore"):
-        return np.where(np.abs(median) > _MIN_DEVIATIONS_TO_CENTRE * sample.std(0), median, 0.0)
+def _choose_covariance(covariance: str | None, rows: TrainingRows) -> str:
+    """`GLMResult.covariance_kind`."""
+    needs_sandwich = rows.clusters is not None or rows.design.has_negative_weights
+    if covariance is None:
+        covariance = "robust" if needs_sandwich else "model"
+    check_choice("covariance", covariance, ("model", "robust"))
+    if needs_sandwich and covariance == "model":
+        raise InputError('Clusters and negative weights need covariance="robust".')
+    return covariance if rows.clusters is None else "clustered"
 
 
-def _solve(design: Design, family: GLM, ridge: float, names: Names) -> tuple[GLM, IRLSResult]:
-    """Maximise the likelihood on the design as it is or, if that is ill conditioned, on orthonormal columns."""
-    try:
-        fitted, solved = _maximise_likelihood(design, family, ridge)
-        if solved.condition <= MAX_CONDITION or not is_ill_conditioned(design):
-            return fitted, solved
-    except SolveError:
-        # A cell that is not finite spoils every sum, so only a failure needs this pass over x.
-        check_finite("x", as_lazy(design.x), names)
-        if not is_ill_conditioned(design):
-            raise
-    basis = OrthonormalBasis.of(design, ridge)
-    fitted, solved = _maximise_likelihood(basis.design(design), family, basis.penalties(ridge))
-    return fitted, basis.restore(solved, design)
-
-
-def _maximise_likelihood(design: Design, family: GLM, ridge: float | Array) -> tuple[GLM, IRLSResult]:
-    """Fit the coefficients and the family's own parameters in turn, unless those only scale the deviance."""
-    if dispersion_only_scales(family) or not family.parameters():
-        return family, IRLS(design, family, ridge).solve()
-    rough_eta = initial_predictor(family, design.y)
-    eta_spread = rough_eta.std() or 1.0
-    eta = np.zeros_like(rough_eta) + (rough_eta - design.offset).mean(0) + design.offset
-    warm_start = None
-    for round_number in range(_MAX_ROUNDS):
-        family = family.on_host(fit_family_parameters(family, eta, design.y, design.weights, near=round_number > 0))
-        solved = IRLS(design, family, ridge).solve(warm_start)
-        is_separated = solved.separation_loadings.any()
-        has_settled = np.abs(solved.eta - eta).max() / eta_spread < TOLERANCE
-        if has_settled or (is_separated and round_number >= _MAX_SEPARATED_ROUNDS):
-            return family, solved
-        eta = solved.eta
-        warm_start = None if is_separated else solved.coefficients
-    raise SolveError(f"The parameters of the {type(family).__name__} family did not settle.")
+def _group_columns(x: Any, groups: Any) -> dict[str, Any]:
+    """The columns by which a requirement may name a group."""
+    own_names = (column_names(x) or ()) if is_frame(x) else ()
+    return {name: x[name] for name in own_names} | dict(named_columns(groups))
 
 
 def _refuse_boundary(design: Design, family: GLM, eta: Array) -> None:

@@ -2,6 +2,13 @@
 
 from karush.toolkit.families.parameters import fit_family_parameters
 from karush.toolkit.families.quantiles import prediction_interval, randomised_ranks
-from karush.toolkit.families.terms import initial_predictor, likelihood_terms
+from karush.toolkit.families.terms import initial_predictor, likelihood_terms, observed_terms
 
-__all__ = ["fit_family_parameters", "initial_predictor", "likelihood_terms", "prediction_interval", "randomised_ranks"]
+__all__ = [
+    "fit_family_parameters",
+    "initial_predictor",
+    "likelihood_terms",
+    "observed_terms",
+    "prediction_interval",
+    "randomised_ranks",
+]

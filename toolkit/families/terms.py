@@ -11,6 +11,8 @@ from karush.core.glm import GLM, LikelihoodTerms
 
 _RELATIVE_STEP = 1e-4
 """About the fourth root of the rounding error, which suits a second difference."""
+_RELATIVE_SCORE_STEP = 1e-5
+"""About its cube root, which suits a first difference."""
 _MAX_ASINH = 32.0
 """Bisection looks for a linear predictor up to sinh(32), or 4e13."""
 _BISECTIONS = 56
@@ -30,6 +32,21 @@ def likelihood_terms(family: GLM, eta_scale: float = 1.0) -> LikelihoodTerms:
         [2.0]
     """
     return family.closed_forms() or _NumericalTerms(family, _RELATIVE_STEP * eta_scale)
+
+
+def observed_terms(family: GLM, eta_scale: float = 1.0) -> LikelihoodTerms:
+    """As `likelihood_terms`, with the observed information in place of the expected one, as a sandwich needs.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import glm
+        >>> observed_terms(glm.Gamma()).working(np.zeros(1), np.array([3.0]))[1].round(6).tolist()
+        [3.0]
+    """
+    exact = family.closed_forms()
+    if exact is None:
+        return likelihood_terms(family, eta_scale)
+    return _ObservedTerms(family, _RELATIVE_SCORE_STEP * eta_scale, exact)
 
 
 def initial_predictor(family: GLM, y: Array) -> Array:
@@ -74,6 +91,19 @@ class _NumericalTerms:
             shifts = self.step * np.eye(eta.shape[1])
             differences = np.stack([function(eta + shift) - function(eta - shift) for shift in shifts], -1)
         return np.asarray(differences / (2 * self.step))
+
+
+@attrs.frozen
+class _ObservedTerms(_NumericalTerms):
+    """The information by central differences of an exact score."""
+
+    exact: LikelihoodTerms
+
+    def unit_deviance(self, eta: Array, y: Array) -> Array:
+        return self.exact.unit_deviance(eta, y)
+
+    def score(self, eta: Array, y: Array) -> Array:
+        return self.exact.score(eta, y)
 
 
 def _invert_monotone(function: Callable[[Array], Array], target: Array) -> Array:

@@ -36,6 +36,11 @@ class NewtonSums:
     shift_information: float
     """The information about a shift of every row's linear predictor."""
 
+    @classmethod
+    def of_ridge(cls, penalties: Array, coefficients: Array) -> Self:
+        """What sum(penalties · coefficients²) adds to the deviance, and to the other sums."""
+        return cls(penalties @ coefficients**2, -penalties * coefficients, np.diag(penalties), 0.0)
+
     def __add__(self, other: Self) -> "NewtonSums":
         return NewtonSums(
             self.deviance + other.deviance,
@@ -51,7 +56,7 @@ class NewtonSums:
 
 @attrs.frozen(eq=False)
 class Design:
-    """The rows of a fit that have a weight above 0."""
+    """The rows of a fit whose weight is not 0."""
 
     x: Any
     """(n, features): an array, a lazy one or a CSR matrix. It is only ever read in blocks."""
@@ -78,6 +83,16 @@ class Design:
     def cells(self) -> int:
         """How many numbers a pass over x reads."""
         return int(self.x.nnz) if is_sparse(self.x) else len(self.y) * self.width
+
+    @property
+    def has_negative_weights(self) -> bool:
+        return bool(self.weights.min() < 0)
+
+    def penalties(self, penalty: float | Array) -> Array:
+        """A penalty for all columns of x, or one for each, as one for each coefficient. An intercept has none."""
+        one_output = np.zeros(self.width)
+        one_output[self.first_feature :] = penalty
+        return np.tile(one_output, self.outputs or 1)
 
     def subsample(self, stride: int) -> Self:
         """Every `stride`-th row, weighted to stand for all of them."""
@@ -153,10 +168,17 @@ class Design:
         return sums
 
     def gram(self) -> Array:
-        """X' diag(weights) X for the centred design X, with the intercept's column: (width, width)."""
-        return np.asarray(
-            self.sum_blocks(lambda rows: self._information(self.read(rows), self.weights[None, None, rows]))
-        )
+        """X' diag(|weights|) X for the centred design X, with the intercept's column: (width, width)."""
+        return self.outer_product_sum(lambda rows: np.abs(self.weights[None, None, rows]))
+
+    def outer_product_sum(self, factors: Callable[[slice], Array]) -> Array:
+        """The sum of kron(F, x x') over the rows, where `factors` gives a block's F as (outputs, outputs, rows)."""
+        return np.asarray(self.sum_blocks(lambda rows: self._information(self.read(rows), factors(rows))))
+
+    def weighted_sums(self, factors: Array) -> Array:
+        """factors @ X, for `factors` of the shape (k, rows): (k, width)."""
+        sums = self.sum_blocks(lambda rows: self._score(self.read(rows), factors[:, rows]))
+        return np.reshape(sums, (len(factors), -1))
 
     def _working_terms(self, terms: LikelihoodTerms, eta: Array, rows: slice) -> tuple[Array, Array]:
         """The slopes in eta, (outputs, rows), and the weighted curvatures, (outputs, outputs, rows)."""

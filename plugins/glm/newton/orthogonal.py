@@ -11,9 +11,9 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.glm.design import Design
-from karush.plugins.glm.irls import IRLSResult
-from karush.plugins.glm.whitening import RANK_TOLERANCE
+from karush.plugins.glm.newton.design import Design
+from karush.plugins.glm.newton.irls import IRLSResult
+from karush.plugins.glm.newton.whitening import RANK_TOLERANCE
 from karush.toolkit.data import as_lazy, is_sparse, map_lazily, map_widening, to_array
 
 MAX_CONDITION = 1e8
@@ -41,7 +41,7 @@ def is_ill_conditioned(design: Design) -> bool:
         residuals = design.read(rows).dot(null_vectors[design.first_feature :])
         if design.intercept:
             residuals += null_vectors[0]
-        return np.asarray(design.weights[rows] @ np.square(residuals))
+        return np.asarray(np.abs(design.weights[rows]) @ np.square(residuals))
 
     return bool((design.sum_blocks(squared_residuals) > _MAX_NULL_RESIDUAL**2).any())
 
@@ -63,7 +63,8 @@ class OrthonormalBasis:
         means = triangle[0, 1:] / triangle[0, 0] if design.intercept else np.zeros(design.width)
         centred = triangle[design.first_feature :, design.first_feature :]
         # A cell's rounding error follows its size before centring, and so does that of a dependence.
-        sizes = _nonzero(np.sqrt(np.square(centred).sum(0) + design.weights.sum() * (design.centre + means) ** 2))
+        total_weight = np.abs(design.weights).sum()
+        sizes = _nonzero(np.sqrt(np.square(centred).sum(0) + total_weight * (design.centre + means) ** 2))
         _, singular_values, directions = np.linalg.svd(centred / sizes)
         precision = np.finfo(np.float32 if design.x.dtype == np.float32 else np.float64).eps
         rank = int((singular_values > _ROUNDING_MARGIN * precision * np.sqrt(len(sizes))).sum())
@@ -102,6 +103,7 @@ class OrthonormalBasis:
             result,
             coefficients=to_original @ result.coefficients,
             covariance=to_original @ result.covariance @ to_original.T,
+            free_directions=to_original @ result.free_directions,
             null_loadings=np.tile(null_loadings, outputs),
             separation_loadings=separation / separation.max() if separation.any() else separation,
         )
@@ -117,7 +119,7 @@ def _triangular_factor(design: Design) -> Array:
         block = to_array(design.read(rows))
         if design.intercept:
             block = np.column_stack([np.ones(len(block)), block])
-        stacked = np.vstack([triangle, block * np.sqrt(design.weights[rows, None])])
+        stacked = np.vstack([triangle, block * np.sqrt(np.abs(design.weights[rows, None]))])
         triangle = np.asarray(np.linalg.qr(stacked, mode="r"))
     return triangle
 

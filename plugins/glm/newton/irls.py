@@ -15,9 +15,9 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import SolveError
 from karush.core.glm import GLM
-from karush.plugins.glm.design import Design, NewtonSums
 from karush.plugins.glm.family import is_least_squares
-from karush.plugins.glm.whitening import positive_inverse_root, whiten
+from karush.plugins.glm.newton.design import Design, NewtonSums
+from karush.plugins.glm.newton.whitening import positive_inverse_root, whiten
 from karush.toolkit.families import initial_predictor, likelihood_terms
 
 TOLERANCE = 1e-7
@@ -68,11 +68,12 @@ class IRLSResult:
 
     coefficients: Array
     covariance: Array
+    free_directions: Array
+    """(coefficients, rank): a basis of the changes that the rows determine, and that no constraint forbids."""
     eta: Array
     deviance: float
-    rank: int
     condition: float
-    """Of the first information matrix."""
+    """Of the first information matrix, or NaN if the method does not work it out."""
     null_loadings: Array
     """Each coefficient's part in the directions along which the likelihood is constant: collinearity."""
     separation_loadings: Array
@@ -80,6 +81,23 @@ class IRLSResult:
     steps: int
     scale: float
     """What divides the Newton decrement."""
+    active: tuple[str, ...] = ()
+    """The requirements that hold the coefficients back."""
+
+    @property
+    def rank(self) -> int:
+        return int(self.free_directions.shape[1])
+
+
+def predictor_spread(design: Design, family: GLM) -> float:
+    """A typical change in the linear predictor, from a sample of the labels."""
+    some_labels = design.y[:: len(design.y) // _SCALE_SAMPLE_ROWS + 1]
+    return float(initial_predictor(family, some_labels).std()) or 1.0
+
+
+def shows_separation(decrement: float, length: float) -> bool:
+    """Whether a step has next to no information now, though its `length` in the first information is not small."""
+    return decrement < _VANISHED_INFORMATION * min(length, _LONG_STEP) and length > _VANISHED_INFORMATION
 
 
 class IRLS:
@@ -98,11 +116,8 @@ class IRLS:
         self._ridge = ridge
         self._tolerance = tolerance
         self._outputs = family.outputs or 1
-        penalty = np.zeros(design.width)
-        penalty[design.first_feature :] = ridge
-        self._penalty = np.tile(penalty, self._outputs)
-        some_labels = design.y[:: len(design.y) // _SCALE_SAMPLE_ROWS + 1]
-        self._eta_spread = float(initial_predictor(family, some_labels).std()) or 1.0
+        self._penalty = design.penalties(ridge)
+        self._eta_spread = predictor_spread(design, family)
         self._terms = likelihood_terms(family, self._eta_spread)
         self._constant_information: Array | None = None
         """That of least squares, which is computed once."""
@@ -136,8 +151,7 @@ class IRLS:
             length = whitened_step @ whitened_step / scale
 
             has_converged = max(decrement, _LENGTH_WEIGHT * length) <= self._tolerance**2
-            has_no_information = decrement < _VANISHED_INFORMATION * min(length, _LONG_STEP)
-            is_separated = has_no_information and length > _VANISHED_INFORMATION
+            is_separated = shows_separation(decrement, length)
             if not (has_converged or is_separated):
                 next_point = self._advance(point, step, covariance, scale)
                 if next_point is not None:
@@ -149,9 +163,9 @@ class IRLS:
             return IRLSResult(
                 coefficients=point.coefficients + step if has_converged else point.coefficients,
                 covariance=covariance,
+                free_directions=covariance_root,
                 eta=point.eta,
                 deviance=point.sums.deviance - self._penalty @ point.coefficients**2,
-                rank=basis.shape[1],
                 condition=whitening.condition,
                 null_loadings=whitening.null_loadings,
                 separation_loadings=scaled_step / scaled_step.max() if is_separated else np.zeros_like(step),
@@ -218,10 +232,12 @@ class IRLS:
     def _cold_start(self) -> tuple[_Iterate, NewtonSums]:
         """Regress on the labels' own linear predictors. If that leaves the link's domain, start from a constant."""
         rough_eta = initial_predictor(self._family, self._design.y)
-        first = self._design.regression_sums(self._terms, rough_eta) + self._penalty_sums(np.zeros_like(self._penalty))
+        first = self._design.regression_sums(self._terms, rough_eta)
+        first += NewtonSums.of_ridge(self._penalty, np.zeros_like(self._penalty))
         if not np.isfinite(first.information).all():
             raise SolveError("The GLM's sums overflow. Rescale the columns or the labels.")
-        if is_least_squares(self._family):
+        # That regression takes the weights' absolute values.
+        if is_least_squares(self._family) and not self._design.has_negative_weights:
             self._constant_information = first.information
         basis = whiten(first.information).basis
         point = self._evaluate(basis @ (basis.T @ first.score))
@@ -241,16 +257,13 @@ class IRLS:
         eta = np.empty((rows, self._outputs) if self._family.outputs else rows)
         sums = self._design.sums(self._terms, coefficients, eta, information=self._constant_information is None)
         if self._penalty.any():
-            sums += self._penalty_sums(coefficients)
+            sums += NewtonSums.of_ridge(self._penalty, coefficients)
         if self._constant_information is not None:
             sums = attrs.evolve(sums, information=self._constant_information)
         return _Iterate(coefficients, eta, sums)
 
     def _score(self, coefficients: Array) -> Array:
         return np.asarray(self._design.score(self._terms, coefficients) - self._penalty * coefficients)
-
-    def _penalty_sums(self, coefficients: Array) -> NewtonSums:
-        return NewtonSums(self._penalty @ coefficients**2, -self._penalty * coefficients, np.diag(self._penalty), 0.0)
 
 
 def _bfgs_update(covariance: Array, step: Array, score_change: Array) -> Array:

@@ -1,0 +1,238 @@
+"""IRLS with a lasso penalty or constraints: each step minimises the quadratic model together with those.
+
+With a lasso, that is the proximal Newton method (Lee, Sun and Saunders, 2014). With constraints it is sequential
+quadratic programming, whose line search is on the objective plus the weighted violations (Nocedal and Wright,
+"Numerical Optimization", chapter 18).
+"""
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.core.errors import InfeasibleError, SolveError
+from karush.core.glm import GLM
+from karush.plugins.glm.newton.constrained_step import LinearConstraints, constrained_step, find_conflict
+from karush.plugins.glm.newton.constraints import CoefficientConstraints
+from karush.plugins.glm.newton.design import Design, NewtonSums
+from karush.plugins.glm.newton.irls import IRLS, TOLERANCE, IRLSResult, predictor_spread, shows_separation
+from karush.plugins.glm.newton.lasso import minimise_lasso
+from karush.plugins.glm.newton.whitening import whiten
+from karush.toolkit.families import initial_predictor, likelihood_terms
+
+_MAX_STEPS = 200
+_MAX_HALVINGS = 40
+_MERIT_ROUNDING = 1e-12
+_DAMPING = 1e-11
+"""This share of its diagonal makes the information positive definite. It changes the steps, and not the answer."""
+_MULTIPLIER_MARGIN = 1.5
+"""The line search weighs a violation by more than its multiplier, which makes every step lead down."""
+_VIOLATION_SHARES = 0.25 ** np.arange(6)
+"""Where the linearised means cannot meet their constraints, a step removes only a share of the violations."""
+_FEASIBILITY_TOLERANCE = 1e-9
+"""A constraint holds if a change of this relative size in the linear predictor would mend it."""
+_MIN_FREE_LOADING = 1e-9
+
+
+@attrs.frozen(eq=False)
+class _ConstrainedIterate:
+    coefficients: Array
+    eta: Array
+    sums: NewtonSums
+    """With the ridge penalty, and without the lasso."""
+    constraints: LinearConstraints
+
+
+class ProximalIRLS:
+    """Minimises (deviance + ridge · |coefficients|²) / 2 + lasso · sum(|coefficients|) under constraints.
+
+    The intercept has no penalty.
+    """
+
+    def __init__(
+        self, design: Design, family: GLM, ridge: float, lasso: float, constraints: CoefficientConstraints
+    ) -> None:
+        self._design = design
+        self._family = family
+        self._ridge = ridge
+        self._ridges = design.penalties(ridge)
+        self._lassos = design.penalties(lasso)
+        self._constraints = constraints
+        self._eta_spread = predictor_spread(design, family)
+        self._terms = likelihood_terms(family, self._eta_spread)
+
+    def solve(self, warm_start: Array | None = None) -> IRLSResult:
+        """Find the coefficients, from `warm_start` if those are given."""
+        with np.errstate(all="ignore"):
+            point = self._cold_start() if warm_start is None else self._evaluate(warm_start)
+            return self._iterate(self._meet_linear_constraints(point))
+
+    def _iterate(self, point: _ConstrainedIterate) -> IRLSResult:
+        first = point.sums
+        scale = first.shift_information * self._eta_spread**2
+        multipliers = np.zeros(len(self._constraints.owners))
+        prices = np.zeros_like(multipliers)
+        for steps in range(1, _MAX_STEPS + 1):
+            step, multipliers = self._step(point, multipliers)
+            decrement = abs(step @ point.sums.information @ step) / scale
+            length = abs(step @ first.information @ step) / scale
+            is_separated = shows_separation(decrement, length)
+            has_converged = max(decrement, length) <= TOLERANCE**2
+            if has_converged:
+                point = self._evaluate(point.coefficients + step)
+            if (has_converged or is_separated) and not self._unmet(point, first):
+                scaled_step = np.abs(step) * np.sqrt(np.abs(np.diag(first.information)))
+                separation = scaled_step / scaled_step.max() if is_separated else np.zeros_like(step)
+                return self._result(point, multipliers, separation, steps, scale)
+            least_prices = _MULTIPLIER_MARGIN * np.abs(multipliers)
+            prices = np.maximum(least_prices, (prices + least_prices) / 2)
+            next_point = self._line_search(point, step, prices, scale)
+            if next_point is None:
+                break
+            point = next_point
+        raise _failure(self._unmet(point, first))
+
+    def _cold_start(self) -> _ConstrainedIterate:
+        """A constant prediction or, if that leaves the link's domain, the fit with no lasso and no constraints."""
+        design = self._design
+        constant = np.zeros((design.outputs or 1, design.width))
+        if design.intercept:
+            constant[:, 0] = (initial_predictor(self._family, design.y) - design.offset).mean(0)
+        point = self._evaluate(constant.ravel())
+        if point.sums.is_finite:
+            return point
+        return self._evaluate(IRLS(design, self._family, self._ridge).solve().coefficients)
+
+    def _meet_linear_constraints(self, point: _ConstrainedIterate) -> _ConstrainedIterate:
+        """The nearest point that meets the constraints on coefficients alone. All later steps keep to those."""
+        is_linear = ~self._constraints.has_means
+        linear = point.constraints.take(is_linear)
+        if not linear.violations.any():
+            return point
+        hessian = _positive_definite(point.sums.information)
+        zeros = np.zeros(len(hessian))
+        found = constrained_step(hessian, zeros, point.coefficients, zeros, linear)
+        if found is None:
+            owners = [self._constraints.owners[row] for row in np.flatnonzero(is_linear)]
+            raise _failure(find_conflict(hessian, linear, owners))
+        nearest = self._evaluate(point.coefficients + found[0])
+        if not nearest.sums.is_finite:
+            raise SolveError("The GLM found no start that meets the requirements. Try the family's default link.")
+        return nearest
+
+    def _step(self, point: _ConstrainedIterate, multipliers: Array) -> tuple[Array, Array]:
+        """The minimum of the quadratic model, and its multipliers. The last `multipliers` set its curvature."""
+        constraints = self._constraints
+        score = point.sums.score
+        hessian = _positive_definite(point.sums.information)
+        if not constraints.owners:
+            return minimise_lasso(hessian, score, point.coefficients, self._lassos) - point.coefficients, multipliers
+        if multipliers[constraints.has_means].any():
+            curvature = constraints.curvature(self._design, self._family, point.eta, self._eta_spread, multipliers)
+            hessian = _positive_definite(hessian + curvature)
+        is_relaxed = constraints.has_means & (point.constraints.violations > 0)
+        for share in _VIOLATION_SHARES:
+            values = np.where(is_relaxed, share, 1.0) * point.constraints.values
+            relaxed = attrs.evolve(point.constraints, values=values)
+            found = constrained_step(hessian, score, point.coefficients, self._lassos, relaxed)
+            if found is not None:
+                return found
+        raise _failure(find_conflict(hessian, relaxed, constraints.owners) or self._unmet(point, point.sums))
+
+    def _line_search(
+        self, point: _ConstrainedIterate, step: Array, prices: Array, scale: float
+    ) -> _ConstrainedIterate | None:
+        """Halve the step until the objective falls, with each violation added at its price."""
+
+        def merit(at: _ConstrainedIterate) -> float:
+            penalties = self._lassos @ np.abs(at.coefficients) + prices @ at.constraints.violations
+            return float(at.sums.deviance / 2 + penalties)
+
+        limit = merit(point) + _MERIT_ROUNDING * (abs(point.sums.deviance) + scale)
+        for halvings in range(_MAX_HALVINGS):
+            trial = self._evaluate(point.coefficients + step / 2**halvings)
+            if trial.sums.is_finite and merit(trial) < limit:
+                return trial
+        return None
+
+    def _evaluate(self, coefficients: Array) -> _ConstrainedIterate:
+        design = self._design
+        eta = np.empty((len(design.y), design.outputs) if design.outputs else len(design.y))
+        sums = design.sums(self._terms, coefficients, eta, information=True)
+        sums += NewtonSums.of_ridge(self._ridges, coefficients)
+        constraints = self._constraints.linearise(design, self._family, coefficients, eta, self._eta_spread)
+        return _ConstrainedIterate(coefficients, eta, sums, constraints)
+
+    def _unmet(self, point: _ConstrainedIterate, sums: NewtonSums) -> list[str]:
+        """The requirements that do not hold. The `sums` say how far each coefficient moves the linear predictor."""
+        typical_changes = self._eta_spread * np.sqrt(sums.shift_information) / _column_norms(sums.information)
+        tolerances = _FEASIBILITY_TOLERANCE * np.abs(point.constraints.jacobian) @ typical_changes
+        unmet = np.flatnonzero(~(point.constraints.violations <= tolerances))
+        return list(dict.fromkeys(self._constraints.owners[row] for row in unmet))
+
+    def _result(
+        self, point: _ConstrainedIterate, multipliers: Array, separation: Array, steps: int, scale: float
+    ) -> IRLSResult:
+        """The covariance is that of a fit with the lasso's zeros and the active constraints held fixed."""
+        information = point.sums.information
+        is_active = self._constraints.is_equality | (multipliers > 0)
+        support = np.flatnonzero((point.coefficients != 0) | (self._lassos == 0))
+        norms = _column_norms(information)
+        free = np.zeros((len(norms), 0))
+        null_loadings = np.zeros(len(norms))
+        directions = _null_space((point.constraints.jacobian[is_active] / norms)[:, support])
+        if directions.size:
+            unit_directions = np.zeros((len(norms), directions.shape[1]))
+            unit_directions[support] = directions
+            scaled_directions = unit_directions / norms[:, None]
+            whitening = whiten(scaled_directions.T @ information @ scaled_directions)
+            free = scaled_directions @ whitening.basis
+            null_loadings = np.abs(unit_directions) @ whitening.null_loadings
+        return IRLSResult(
+            coefficients=point.coefficients,
+            covariance=free @ free.T,
+            free_directions=free,
+            eta=point.eta,
+            deviance=point.sums.deviance - self._ridges @ point.coefficients**2,
+            condition=np.nan,
+            null_loadings=null_loadings,
+            separation_loadings=separation,
+            steps=steps,
+            scale=scale,
+            active=tuple(dict.fromkeys(self._constraints.owners[row] for row in np.flatnonzero(is_active))),
+        )
+
+
+def _failure(unmet: Sequence[str]) -> SolveError:
+    if not unmet:
+        return SolveError("The GLM did not converge. Try the family's default link, or a ridge penalty.")
+    return InfeasibleError(f"No coefficients were found that meet: {'; '.join(unmet)}.", unmet)
+
+
+def _column_norms(information: Array) -> Array:
+    norms = np.sqrt(np.abs(np.diag(information)))
+    return np.where(norms > 0, norms, 1.0)
+
+
+def _positive_definite(matrix: Array) -> Array:
+    """With a little damping. Negative weights or the constraints' curvature may also need eigenvalues flipped."""
+    norms = _column_norms(matrix)
+    scales = np.outer(norms, norms)
+    damped = matrix / scales + _DAMPING * np.eye(len(matrix))
+    try:
+        np.linalg.cholesky(damped)
+    except np.linalg.LinAlgError:
+        values, vectors = np.linalg.eigh(damped)
+        damped = vectors * (np.abs(values) + _DAMPING) @ vectors.T
+    return np.asarray(damped * scales)
+
+
+def _null_space(rows: Array) -> Array:
+    """An orthonormal basis of the vectors that `rows` maps to 0. An entry that they pin down is exactly 0 in it."""
+    rows = rows[rows.any(1)]
+    if not len(rows):
+        return np.eye(rows.shape[1])
+    _, singular_values, directions = np.linalg.svd(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+    basis = directions[np.count_nonzero(singular_values > _MIN_FREE_LOADING) :].T
+    return np.where(np.abs(basis) > _MIN_FREE_LOADING, basis, 0.0)
