@@ -1,19 +1,23 @@
 """`glm.fit` beside scikit-learn. G1 is a Poisson GLM on 500,000 x 20, against its Newton solver.
 
-`untuned` has every family, and tiny, wide, float32 and sparse inputs. `scaling` has ten times the rows.
+G2 prices motor claims from a frame, beside glum. It needs MOTOR_CLAIMS, the path of a CSV file of the beMTPL97
+policies. `untuned` has every family, and tiny, wide, float32 and sparse inputs. `scaling` has ten times the rows.
 """
 
 from harness import header, options, race
 
-OPTIONS = options(__doc__, ["G1", "untuned", "scaling"])
+OPTIONS = options(__doc__, ["G1", "G2", "untuned", "scaling"])
 
+import os  # noqa: E402
 import tempfile  # noqa: E402
 import timeit  # noqa: E402
 import tracemalloc  # noqa: E402
 import warnings  # noqa: E402
 from functools import partial  # noqa: E402
 
+import glum  # noqa: E402
 import numpy as np  # noqa: E402
+import pandas as pd  # noqa: E402
 from scipy import sparse  # noqa: E402
 from sklearn import linear_model  # noqa: E402
 from statsmodels import api as statsmodels  # noqa: E402
@@ -40,6 +44,7 @@ SOURCES = {
     "tweedie": glm.Tweedie(dispersion=1.0),
     "negative_binomial": glm.NegativeBinomial(dispersion=0.5),
 }
+MOTOR_CATEGORIES = ["coverage", "sex", "fuel", "use", "ageph_band", "power_band", "agec_band", "bm_band", "region"]
 UNTUNED = [
     *((family, 100_000, 20) for family in SOURCES),
     ("poisson", 500, 5),
@@ -85,6 +90,45 @@ def compare(job, family, rows, features, form="float64"):
     )
 
 
+def price(policies, features, family, penalty):
+    """Both get the same frame, with glum's own type for categories."""
+    frame = policies[features].astype({name: "category" for name in features if name in MOTOR_CATEGORIES})
+    rates = policies["nclaims" if family == "poisson" else "amount"] / policies["expo"]
+    peer_family = "poisson" if family == "poisson" else glum.TweedieDistribution(1.5)
+
+    def ours():
+        return glm.fit(frame, rates, family, variance_weights=policies["expo"], penalty=penalty).predict
+
+    def peer(**settings):
+        model = glum.GeneralizedLinearRegressor(
+            family=peer_family, alpha=penalty, l1_ratio=1, drop_first=True, **settings
+        )
+        return model.fit(frame, rates, sample_weight=policies["expo"]).predict
+
+    with warnings.catch_warnings(action="ignore"):
+        exact = peer(gradient_tol=1e-10)(frame)
+    race(
+        f"G2 {family}, {len(features)} columns, penalty {penalty:g}",
+        ours,
+        "glum",
+        peer,
+        rounds=3,
+        accuracy=lambda predict: f"error {np.abs(predict(frame) / exact - 1).max():.0e}",
+    )
+
+
+def motor_claims():
+    """With the columns as they are, and as a tariff has them: in bands, with 25 regions."""
+    policies = pd.read_csv(os.environ["MOTOR_CLAIMS"])
+    for name, bands in (("ageph", 12), ("power", 10), ("agec", 8), ("bm", 8), ("long", 5), ("lat", 5)):
+        policies[f"{name}_band"] = pd.qcut(policies[name], bands, labels=False, duplicates="drop")
+    policies["region"] = 5 * policies["long_band"] + policies["lat_band"]
+    plain = ["coverage", "ageph", "sex", "bm", "power", "agec", "fuel", "use", "fleet", "long", "lat"]
+    for features in (plain, ["fleet", *MOTOR_CATEGORIES]):
+        for family, penalty in (("poisson", 0), ("tweedie", 0), ("poisson", 3e-4), ("tweedie", 0.03)):
+            price(policies, features, family, penalty)
+
+
 def one_row():
     x, y = data("poisson", 1000, 20)
     ours, peer = glm.fit(x, y, "poisson"), PEERS["poisson"]().fit(x, y)
@@ -114,6 +158,10 @@ if __name__ == "__main__":
     header()
     if "G1" in OPTIONS.jobs:
         compare("G1", "poisson", 500_000, 20)
+    if "G2" in OPTIONS.jobs and "MOTOR_CLAIMS" in os.environ:
+        motor_claims()
+    elif "G2" in OPTIONS.jobs:
+        print("G2 is left out, as MOTOR_CLAIMS is not set.")
     if "untuned" in OPTIONS.jobs:
         for case in UNTUNED:
             compare("Fit", *case)
