@@ -48,7 +48,7 @@ def estimate(rows: TrainingRows, family: GLM, objective: Objective, is_robust: b
         return _estimate_smooth(rows, family, objective.ridge, is_robust)
     except SolveError as error:
         # A cell that is not finite spoils every sum, so only a failure needs this pass over x.
-        check_finite("x", as_lazy(rows.design.x), rows.names)
+        check_finite("x", as_lazy(rows.design.with_plain_matrix().x), rows.names)
         if rows.design.has_negative_weights and not isinstance(error, InfeasibleError):
             raise SolveError(
                 "The GLM did not converge. The negative weights may outweigh the others in some part of the data, "
@@ -82,6 +82,7 @@ def _estimate_smooth(rows: TrainingRows, family: GLM, ridge: float, is_robust: b
     except SolveError:
         if not is_ill_conditioned(design):
             raise
+    design = design.with_plain_matrix()
     basis = OrthonormalBasis.of(design, ridge)
     found = estimate_on(basis.design(design), basis.penalties(ridge))
     return attrs.evolve(found, result=basis.restore(found.result, design))

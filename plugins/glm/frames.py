@@ -12,21 +12,36 @@ from typing import Any, Self
 import attrs
 import narwhals.stable.v2 as nw
 import numpy as np
-from scipy import sparse
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError
+from karush.plugins.glm.newton.factor_matrix import REFERENCE, FactorMatrix, OneHot
 from karush.toolkit.data import column_names, is_frame
-from karush.toolkit.tables import MIN_ROWS_TO_STORE, Category, Quantity, Table, TableEncoder, as_table, fold, spelling
-
-REFERENCE = -1
-"""In place of a term's position, for a level whose coefficient is fixed at 0."""
+from karush.toolkit.tables import (
+    MIN_ROWS_TO_STORE,
+    Category,
+    Quantity,
+    Survey,
+    Table,
+    TableEncoder,
+    as_table,
+    fold,
+    spelling,
+)
+from karush.toolkit.tables.coded import CodedText
 
 _UNKNOWN = -2
 """In place of a term's position, for values unlike any in the training rows."""
-_MAX_DENSE_TERMS_PER_COLUMN = 8
-"""With more terms than this for each column of the frame, the information is faster to sum from a sparse matrix."""
+_SURVEY_ROWS = 4096
+"""Enough to tell each column's kind and format. Levels are counted in all rows."""
 _NUMBER_IN_TEXT = re.compile(r"((?:(?<![\w.%])-)?(?:\d+(?:\.\d+)?|\binf\b))")
+
+
+@attrs.frozen(eq=False)
+class FrameColumns:
+    table: Table
+    declared_orders: dict[str, list[str]]
+    """The levels of the columns whose type gives them an order."""
 
 
 @attrs.frozen(eq=False)
@@ -53,12 +68,11 @@ class FrameTerms:
     """Of the design matrix's columns, such as "age" and "fuel[diesel]"."""
 
     @classmethod
-    def fit(cls, frame: Any, table: Table, intercept: bool) -> Self:
-        """From a frame, and its `table` with the rows' weights. With no intercept, one factor has no reference."""
+    def fit(cls, table: Table, declared_orders: Mapping[str, Sequence[str]], intercept: bool) -> Self:
+        """From the rows that have a weight, with their labels. With no intercept, one factor has no reference."""
         plain = _plain_columns(table)
-        encoder = TableEncoder.fit(table.without(plain))
+        encoder = _fit_encoder(table, plain)
         encoded = {column.name: column for column in encoder.columns}
-        declared_orders = _declared_orders(frame, table)
         names: list[str] = []
         numbers = {}
         factors: dict[str, Factor] = {}
@@ -90,20 +104,11 @@ class FrameTerms:
             for code in np.flatnonzero(factor.positions[:-1] == REFERENCE)
         }
 
-    def matrix(self, table: Table) -> Any:
-        """The design matrix, (rows, len(names)): an array, or a CSR matrix if most of it is zeros."""
+    def matrix(self, table: Table) -> FactorMatrix:
+        """The design matrix, (rows, len(names))."""
         numbers = {position: self._read_numbers(table, name) for name, position in self.numbers.items()}
-        ones = [self._read_positions(table, name) for name in self.factors]
-        if len(self.names) > _MAX_DENSE_TERMS_PER_COLUMN * (len(numbers) + len(ones)):
-            return _sparse_matrix(numbers, ones, (table.rows, len(self.names)))
-        # A spare last column takes the ones of the reference levels.
-        by_column = np.zeros((len(self.names) + 1, table.rows))
-        for position, values in numbers.items():
-            by_column[position] = values
-        rows = np.arange(table.rows)
-        for positions in ones:
-            by_column[positions, rows] = 1
-        return by_column[:-1].T
+        factors = [self._read_factor(table, name) for name in self.factors]
+        return FactorMatrix.of(numbers, factors, (table.rows, len(self.names)))
 
     def to_record(self) -> dict[str, Any]:
         factors = {name: attrs.asdict(factor, recurse=False) for name, factor in self.factors.items()}
@@ -124,21 +129,59 @@ class FrameTerms:
             raise table.error(name, ~is_finite, "is no finite number. Fill the gaps, or cut the column into bands.")
         return values
 
-    def _read_positions(self, table: Table, name: str) -> Array:
-        positions: Array = self.factors[name].positions[self.categories[name].read(table)]
-        is_unknown = positions == _UNKNOWN
-        if is_unknown.any():
-            raise table.error(name, is_unknown, "is no level that the fit saw, so it has no coefficient.")
-        return positions
+    def _read_factor(self, table: Table, name: str) -> OneHot:
+        codes = self.categories[name].read(table)
+        positions = self.factors[name].positions
+        if positions[-1] == _UNKNOWN:
+            positions = positions[:-1]
+            is_unknown = codes == len(positions)
+            if is_unknown.any():
+                raise table.error(name, is_unknown, "is no level that the fit saw, so it has no coefficient.")
+        return OneHot(codes, positions[:, None])
 
 
-def table_to_encode(x: Any) -> Table | None:
+def frame_to_encode(x: Any) -> FrameColumns | None:
     """The columns of x, if it is a data frame with some that are not plain numbers."""
     names = column_names(x) or ()
     if not is_frame(x) or len(set(names)) < len(names):
         return None
+    frame = read_frame(x)
+    return frame if len(_plain_columns(frame.table)) < len(frame.table.columns) else None
+
+
+def read_frame(x: Any) -> FrameColumns:
+    """As `as_table`, with the order of each column's levels where the frame has one."""
+    frame = nw.from_native(x, eager_only=True, pass_through=True)
+    if not isinstance(frame, nw.DataFrame):
+        return FrameColumns(as_table(x), {})
+    if frame.implementation.is_pandas() and column_names(x):
+        return _read_pandas(x)
     table = as_table(x)
-    return table if len(_plain_columns(table)) < len(table.columns) else None
+    orders = {}
+    for index, (label, dtype) in enumerate(frame.schema.items()):
+        if isinstance(dtype, nw.Enum):
+            orders[str(label) if table.named else f"x{index}"] = list(map(spelling, dtype.categories))
+    return FrameColumns(table, orders)
+
+
+def _read_pandas(frame: Any) -> FrameColumns:
+    """Categories keep their own codes, so that bands such as those of `cut` make no object for each row."""
+    coded = {}
+    orders = {}
+    for name, dtype in frame.dtypes.items():
+        if dtype.name != "category":
+            continue
+        # A gap has the code -1.
+        values = np.fromiter([None, *dtype.categories], object)
+        coded[name] = CodedText(values, np.add(frame[name].array.codes, 1, dtype=np.intp))
+        levels = list(map(spelling, values[1:]))
+        # Pandas sorts the levels by itself, which declares nothing.
+        if dtype.ordered or levels != sorted(levels):
+            orders[name] = levels
+    table = as_table(frame.drop(columns=list(coded)))
+    found = {**table.columns, **coded}
+    columns = {name: found[name] for name in frame.columns if name in found}
+    return FrameColumns(Table(columns, np.arange(len(frame)), categorical=frozenset(coded)), orders)
 
 
 def _plain_columns(table: Table) -> list[str]:
@@ -146,19 +189,19 @@ def _plain_columns(table: Table) -> list[str]:
     return [name for name in numeric if name not in table.categorical]
 
 
-def _declared_orders(frame: Any, table: Table) -> dict[str, list[str]]:
-    """The levels of the columns whose type gives them an order. Pandas sorts them by itself, which declares nothing."""
-    wrapped = nw.from_native(frame, eager_only=True)
-    orders = {}
-    for label, dtype in wrapped.schema.items():
-        name = str(label) if table.named else f"x{wrapped.columns.index(label)}"
-        if isinstance(dtype, nw.Enum):
-            orders[name] = list(map(spelling, dtype.categories))
-        elif isinstance(dtype, nw.Categorical) and wrapped.implementation.is_pandas():
-            levels = list(map(spelling, wrapped.get_column(label).cat.get_categories().to_list()))
-            if levels != sorted(levels):
-                orders[name] = levels
-    return orders
+def _fit_encoder(table: Table, plain: Sequence[str]) -> TableEncoder:
+    """The encoder of the columns that are not `plain`, which spares those its statistics."""
+    # The encoder counts copies of a row as one, so it must see what tells rows apart. An irregular sum does that.
+    factors = np.sqrt(np.arange(len(plain)) + np.pi)
+    fingerprints = np.array(table.labels, float)
+    with np.errstate(all="ignore"):
+        for name, factor in zip(plain, factors, strict=True):
+            fingerprints += factor * table[name]
+    # It refuses to leave out all of its columns, as it would a lone column of names, so one plain column goes along.
+    shown = attrs.evolve(table.without(plain[1:]), labels=fingerprints)
+    sample = shown.take(slice(None, None, shown.rows // _SURVEY_ROWS + 1))
+    encoder = TableEncoder.fit(Survey(sample, shown.rows, shown.parts))
+    return TableEncoder([column for column in encoder.columns if column.name not in plain])
 
 
 def _order_levels(category: Category, declared: Sequence[str] | None) -> tuple[list[int], bool]:
@@ -186,19 +229,10 @@ def _term_labels(category: Category, order: list[int], table: Table, has_referen
         del labels[next(iter(labels))]
     if category.has_other:
         other = len(category.levels)
-        is_other = (category.read(table) == other) & (table.row_masses() > 0)
+        is_other = category.read(table) == other
         if not has_reference or table.row_counts()[is_other].sum() >= MIN_ROWS_TO_STORE:
             labels[other] = "(other)"
         else:
             message = f"In the column {category.name!r}, rare and new values count as the reference level."
             warnings.warn(f"{message} Merge them into a level of your choice.", stacklevel=2)
     return labels
-
-
-def _sparse_matrix(numbers: Mapping[int, Array], ones: Sequence[Array], shape: tuple[int, int]) -> Any:
-    rows = shape[0]
-    columns = np.column_stack([*(np.full(rows, position) for position in numbers), *ones])
-    values = np.column_stack([*numbers.values(), np.ones((rows, len(ones)))])
-    is_stored = columns != REFERENCE
-    row_starts = np.append(0, is_stored.sum(1).cumsum())
-    return sparse.csr_array((values[is_stored], columns[is_stored], row_starts), shape)

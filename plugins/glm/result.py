@@ -13,7 +13,7 @@ from karush.core.glm import GLM
 from karush.core.storage import Record, Saveable
 from karush.plugins.glm.checks import as_design_matrix, check_mean_labels, check_variance_weights
 from karush.plugins.glm.family import Dispersed, Family
-from karush.plugins.glm.frames import FrameTerms
+from karush.plugins.glm.frames import FrameTerms, read_frame
 from karush.plugins.glm.residuals import RESIDUAL_KINDS, compute_residuals
 from karush.toolkit.data import (
     as_numbers,
@@ -28,7 +28,6 @@ from karush.toolkit.data import (
     to_float64,
 )
 from karush.toolkit.families import prediction_interval
-from karush.toolkit.tables import as_table
 
 _SUMMARY_HEADINGS = ("estimate", "std. error", "z", "P>|z|", "2.5%", "97.5%")
 _UPPER_QUANTILE = 0.975
@@ -137,23 +136,19 @@ class GLMResult(Saveable):
 
     def linear_predictor(self, x: Tensor, *, offset: Tensor = None) -> Tensor:
         """intercept + x @ coefficients + offset: (n,), or (n, classes - 1)."""
-        if self.terms is None:
-            x = as_design_matrix(x, len(self.coefficients), self.names)
-        elif is_frame(x):
-            x = self.terms.matrix(as_table(x))
-        else:
-            raise InputError("The model was fitted on a data frame with categories, so x must be one too.")
+        if self.terms is not None:
+            if not is_frame(x):
+                raise InputError("The model was fitted on a data frame with categories, so x must be one too.")
+            product = self.terms.matrix(read_frame(x).table).dot(self.coefficients)
+            return self._add_constants(product, offset)
+        x = as_design_matrix(x, len(self.coefficients), self.names)
         if is_sparse(x):
             product = x.dot(self.coefficients)
             like = as_numbers("x", x.data[:0])
         else:
             product = map_in_blocks(self._product, x)[0]
             like = x[:0]
-        eta = ops.add(product, self.intercept)
-        offset = check_offset(offset, eta, self.family, self.has_offset)
-        if offset is not None:
-            eta = eta + ops.asarray(offset, eta)
-        return ops.asarray(eta, like)
+        return ops.asarray(self._add_constants(product, offset), like)
 
     def predict(self, x: Tensor, *, offset: Tensor = None) -> Tensor:
         """The mean of y: (n,), or for classes their probabilities, (n, classes)."""
@@ -246,6 +241,12 @@ class GLMResult(Saveable):
     def _errors(self) -> Array:
         flat: Array = np.sqrt(np.abs(np.diag(self.covariance)))
         return flat.reshape(self.estimates.shape, order="F")
+
+    def _add_constants(self, product: Tensor, offset: Tensor) -> Tensor:
+        """With the intercept and the offset."""
+        eta = ops.add(product, self.intercept)
+        offset = check_offset(offset, eta, self.family, self.has_offset)
+        return eta if offset is None else eta + ops.asarray(offset, eta)
 
     def _product(self, x: Tensor) -> list[Tensor]:
         return [ops.matmul(ops.astype(x, "float64"), self.coefficients)]

@@ -12,7 +12,7 @@ from karush.core.errors import InputError
 from karush.core.glm import GLM
 from karush.plugins.glm.checks import as_design_matrix, check_mean_labels, check_variance_weights
 from karush.plugins.glm.family import Family
-from karush.plugins.glm.frames import FrameTerms, table_to_encode
+from karush.plugins.glm.frames import FrameTerms, frame_to_encode
 from karush.plugins.glm.newton.design import Design
 from karush.toolkit.data import (
     Dataset,
@@ -62,10 +62,10 @@ def read_rows(
     """Check the rows, and prepare the family for their labels. The cells of x are checked only if the fit fails."""
     if data.y is None:
         raise InputError("The fit needs labels: y, or batches of (x, y).")
-    table = table_to_encode(data.x)
-    if table is not None and names is not None:
+    frame = frame_to_encode(data.x)
+    if frame is not None and names is not None:
         raise InputError("The terms of a frame with categories are named after its columns, so leave out names=.")
-    x = data.x if table is not None else as_design_matrix(data.x, None, finite=False)
+    x = data.x if frame is not None else as_design_matrix(data.x, None, finite=False)
     count = x.shape[0]
     if not count or not (x.shape[1] or intercept):
         raise InputError(f"There is nothing to fit: x has the shape {x.shape}.")
@@ -81,11 +81,12 @@ def read_rows(
     kept = slice(None) if is_used.all() else is_used
 
     terms = None
-    if table is not None:
+    if frame is not None:
+        first_labels = np.asarray(y).reshape(count, -1)[:, 0]
         # A line is at least one row towards the number that a level needs, however small its weight.
-        row_counts = np.maximum(frequencies, 1) * is_used
-        terms = FrameTerms.fit(data.x, attrs.evolve(table, counts=row_counts), intercept)
-        x = terms.matrix(table.take(kept))
+        table = attrs.evolve(frame.table, counts=np.maximum(frequencies, 1), labels=first_labels).take(kept)
+        terms = FrameTerms.fit(table, frame.declared_orders, intercept)
+        x = terms.matrix(table)
         names = terms.names
     else:
         names = (column_names(data.x) or None) if names is None else tuple(names)
@@ -101,7 +102,7 @@ def read_rows(
     if data.offset is not None:
         given_offset = Dataset(is_used, offset=data.offset).check(features="as given").offset
         offset = np.asarray(check_offset(given_offset[kept], labels, family))
-    centre = _centre(x) if intercept and not is_sparse(x) else np.zeros(x.shape[1])
+    centre = _centre(x) if intercept and terms is None and not is_sparse(x) else np.zeros(x.shape[1])
     return TrainingRows(
         design=Design(x, labels, total_weights[kept], offset, centre, intercept, family.outputs),
         names=names,

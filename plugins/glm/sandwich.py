@@ -36,7 +36,7 @@ def sandwich_covariance(design: Design, rows: TrainingRows, family: GLM, solved:
         if row_count <= solved.rank:
             raise InputError(f"Clustered errors need more rows than the {solved.rank} coefficients.")
         correction = cluster_count / (cluster_count - 1) * (row_count - 1) / (row_count - solved.rank)
-        scores = _cluster_scores(design, slopes, rows.clusters)
+        scores = _cluster_scores(design.with_plain_matrix(), slopes, rows.clusters)
         meat = correction * to_array(scores.T @ scores)
     return np.asarray(bread @ meat @ bread)
 

@@ -212,6 +212,28 @@ def test_gaps_and_rare_values_have_terms_and_no_row_is_named(policies):
     assert result.predict(frame[10:11].assign(fuel="new")) == pytest.approx(result.predict(frame[10:11]))
 
 
+def test_a_column_of_names_is_left_out_even_of_a_pasted_table(policies):
+    frame, y = policies
+    named = frame[["age"]].assign(name=[f"person {row}" for row in range(ROWS)])
+    with pytest.warns(UserWarning, match="'name' is left out"):
+        result = glm.fit(pd.concat([named] * 6), np.tile(y, 6), "poisson")
+    assert_allclose(result.estimates, glm.fit(frame[["age"]], y, "poisson").estimates, rtol=1e-6)
+
+
+@pytest.mark.parametrize("options", [{"covariance": "robust"}, {"penalty": 0.002}, {"family": "categorical"}])
+def test_crossed_factors_fit_as_their_dummies_do(options):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({f"f{levels}": pd.Categorical(random.integers(levels, size=9000)) for levels in (2, 3, 9, 30)})
+    frame["size"] = random.normal(size=9000)
+    y = random.binomial(2, special.expit(frame["size"] / 2))
+    dummies = pd.get_dummies(frame, drop_first=True, dtype=float).to_numpy()
+    options = {"family": "poisson"} | options
+    result = glm.fit(frame, y, **options)
+    expected = glm.fit(np.roll(dummies, -1, axis=1), y, **options)
+    assert_allclose(result.estimates, expected.estimates, atol=1e-7)
+    assert_allclose(result.covariance, expected.covariance, atol=1e-8)
+
+
 def test_rows_that_a_frame_fit_cannot_price_are_refused(policies):
     frame, y = policies
     result = glm.fit(frame, y, "poisson")

@@ -15,6 +15,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.glm import LikelihoodTerms
+from karush.plugins.glm.newton.factor_matrix import FactorMatrix
 from karush.toolkit.data import is_sparse
 from karush.toolkit.jit.threads import map_blocks, single_threaded_blas
 
@@ -23,6 +24,8 @@ _MIN_CELLS_PER_ROW = 16
 """A row's labels, predictors and other temporary values take about this much room, however narrow x is."""
 _MIN_BLOCK_ROWS_PER_COLUMN = 4
 """Below this, adding up the blocks' information matrices would cost as much as computing them."""
+_FACTOR_BLOCK_ROWS = 2**15
+"""A block of a `FactorMatrix` has a fixed cost in the tables of its levels."""
 _MIN_BLOCKS_FOR_THREADS = 4
 
 
@@ -59,7 +62,7 @@ class Design:
     """The rows of a fit whose weight is not 0."""
 
     x: Any
-    """(n, features): an array, a lazy one or a CSR matrix. It is only ever read in blocks."""
+    """(n, features): an array, a lazy one, a CSR matrix or a `FactorMatrix`. It is only ever read in blocks."""
     y: Array
     weights: Array
     offset: Array
@@ -82,6 +85,8 @@ class Design:
     @property
     def cells(self) -> int:
         """How many numbers a pass over x reads."""
+        if isinstance(self.x, FactorMatrix):
+            return self.x.cells
         return int(self.x.nnz) if is_sparse(self.x) else len(self.y) * self.width
 
     @property
@@ -96,17 +101,26 @@ class Design:
 
     def subsample(self, stride: int) -> Self:
         """Every `stride`-th row, weighted to stand for all of them."""
-        x, y, weights, offset = (each[::stride].astype(float) for each in (self.x, self.y, self.weights, self.offset))
+        x = self.x[::stride] if isinstance(self.x, FactorMatrix) else self.x[::stride].astype(float)
+        y, weights, offset = (each[::stride].astype(float) for each in (self.y, self.weights, self.offset))
         return attrs.evolve(self, x=x, y=y, weights=weights * stride, offset=offset)
+
+    def with_plain_matrix(self) -> Self:
+        """With a sparse matrix in place of a `FactorMatrix`, for work that needs the cells themselves."""
+        return attrs.evolve(self, x=self.x.to_sparse()) if isinstance(self.x, FactorMatrix) else self
 
     def blocks(self) -> list[slice]:
         """Slices that cover the rows."""
         cells_per_row = max(self.cells // len(self.y), (self.outputs or 1) ** 2, _MIN_CELLS_PER_ROW)
         size = max(_BLOCK_CELLS // cells_per_row, _MIN_BLOCK_ROWS_PER_COLUMN * self.width)
+        if isinstance(self.x, FactorMatrix) and not self.outputs:
+            size = max(size, _FACTOR_BLOCK_ROWS)
         return [slice(start, start + size) for start in range(0, len(self.y), size)]
 
     def read(self, rows: slice) -> Any:
         """A block of x, centred and in float64. A sparse one stays sparse."""
+        if isinstance(self.x, FactorMatrix):
+            return self.x[rows]
         if is_sparse(self.x):
             return _sparse_rows(self.x, rows)
         return self.x[rows] - self.centre if self.centre.any() else self.x[rows].astype(float, copy=False)
@@ -196,7 +210,7 @@ class Design:
         return eta
 
     def _score(self, x: Any, slopes: Array) -> Array:
-        score = x.T.dot(slopes.T)
+        score = x.column_sums(slopes) if isinstance(x, FactorMatrix) else x.T.dot(slopes.T)
         if self.intercept:
             score = np.concatenate([slopes.sum(1)[None], score])
         return np.ravel(score.T)
@@ -225,6 +239,8 @@ def _weighted_gram(x: Any, weights: Array) -> Array:
 
     `dot` lets other threads run, which `@` does not for a small result.
     """
+    if isinstance(x, FactorMatrix):
+        return x.gram(weights)
     size = x.shape[1] + 1
     gram = np.empty((size, size))
     gram[0, 0] = weights.sum()

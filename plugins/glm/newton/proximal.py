@@ -16,7 +16,14 @@ from karush.core.glm import GLM
 from karush.plugins.glm.newton.constrained_step import LinearConstraints, constrained_step, find_conflict
 from karush.plugins.glm.newton.constraints import CoefficientConstraints
 from karush.plugins.glm.newton.design import Design, NewtonSums
-from karush.plugins.glm.newton.irls import IRLS, TOLERANCE, IRLSResult, predictor_spread, shows_separation
+from karush.plugins.glm.newton.irls import (
+    IRLS,
+    QUADRATIC_DECREMENT,
+    TOLERANCE,
+    IRLSResult,
+    predictor_spread,
+    shows_separation,
+)
 from karush.plugins.glm.newton.lasso import minimise_lasso
 from karush.plugins.glm.newton.whitening import whiten
 from karush.toolkit.families import initial_predictor, likelihood_terms
@@ -32,6 +39,9 @@ _VIOLATION_SHARES = 0.25 ** np.arange(6)
 """Where the linearised means cannot meet their constraints, a step removes only a share of the violations."""
 _FEASIBILITY_TOLERANCE = 1e-9
 """A constraint holds if a change of this relative size in the linear predictor would mend it."""
+_MIN_ROWS_PER_COLUMN_FOR_BFGS = 100
+"""With fewer, a step's own linear algebra costs more than the information does."""
+_MAX_BFGS_STEPS = 12
 _MIN_FREE_LOADING = 1e-9
 
 
@@ -61,6 +71,7 @@ class ProximalIRLS:
         self._constraints = constraints
         self._eta_spread = predictor_spread(design, family)
         self._terms = likelihood_terms(family, self._eta_spread)
+        self._suits_bfgs = not constraints.owners and len(design.y) >= _MIN_ROWS_PER_COLUMN_FOR_BFGS * design.width
 
     def solve(self, warm_start: Array | None = None) -> IRLSResult:
         """Find the coefficients, from `warm_start` if those are given."""
@@ -80,14 +91,18 @@ class ProximalIRLS:
             is_separated = shows_separation(decrement, length)
             has_converged = max(decrement, length) <= TOLERANCE**2
             if has_converged:
-                point = self._evaluate(point.coefficients + step)
+                point = _take_last_step(point, step)
             if (has_converged or is_separated) and not self._unmet(point, first):
                 scaled_step = np.abs(step) * np.sqrt(np.abs(np.diag(first.information)))
                 separation = scaled_step / scaled_step.max() if is_separated else np.zeros_like(step)
                 return self._result(point, multipliers, separation, steps, scale)
             least_prices = _MULTIPLIER_MARGIN * np.abs(multipliers)
             prices = np.maximum(least_prices, (prices + least_prices) / 2)
-            next_point = self._line_search(point, step, prices, scale)
+            next_point = None
+            if self._suits_bfgs and decrement < QUADRATIC_DECREMENT:
+                next_point = self._line_search(point, self._bfgs_steps(point, step, scale), prices, scale, halvings=1)
+            if next_point is None:
+                next_point = self._line_search(point, step, prices, scale)
             if next_point is None:
                 break
             point = next_point
@@ -98,11 +113,19 @@ class ProximalIRLS:
         design = self._design
         constant = np.zeros((design.outputs or 1, design.width))
         if design.intercept:
-            constant[:, 0] = (initial_predictor(self._family, design.y) - design.offset).mean(0)
+            constant[:, 0] = self._constant_predictor() - design.offset.mean(0)
         point = self._evaluate(constant.ravel())
         if point.sums.is_finite:
             return point
         return self._evaluate(IRLS(design, self._family, self._ridge).solve().coefficients)
+
+    def _constant_predictor(self) -> Array:
+        """About that of the labels' weighted mean. Classes and pairs have no such mean."""
+        design = self._design
+        labels = design.y
+        if labels.ndim == 1 and not design.outputs:
+            labels = np.average(labels, weights=np.abs(design.weights), keepdims=True)
+        return np.asarray(initial_predictor(self._family, labels).mean(0))
 
     def _meet_linear_constraints(self, point: _ConstrainedIterate) -> _ConstrainedIterate:
         """The nearest point that meets the constraints on coefficients alone. All later steps keep to those."""
@@ -140,8 +163,32 @@ class ProximalIRLS:
                 return found
         raise _failure(find_conflict(hessian, relaxed, constraints.owners) or self._unmet(point, point.sums))
 
+    def _bfgs_steps(self, point: _ConstrainedIterate, step: Array, scale: float) -> Array:
+        """The sum of `step` and further lasso steps that need the score alone, for as long as they shorten."""
+        hessian = _positive_definite(point.sums.information)
+        coefficients = point.coefficients
+        score = point.sums.score
+        for _ in range(_MAX_BFGS_STEPS):
+            coefficients = coefficients + step
+            next_score = self._design.score(self._terms, coefficients) - self._ridges * coefficients
+            observed_change = score - next_score
+            expected_change = hessian @ step
+            decrement = step @ expected_change
+            if not 0 < step @ observed_change < np.inf:
+                break
+            hessian += np.outer(observed_change, observed_change) / (step @ observed_change)
+            hessian -= np.outer(expected_change, expected_change) / decrement
+            score = next_score
+            step = minimise_lasso(hessian, score, coefficients, self._lassos) - coefficients
+            next_decrement = step @ hessian @ step
+            if next_decrement >= decrement:
+                break
+            if next_decrement <= scale * TOLERANCE**2:
+                return np.asarray(coefficients + step - point.coefficients)
+        return np.asarray(coefficients - point.coefficients)
+
     def _line_search(
-        self, point: _ConstrainedIterate, step: Array, prices: Array, scale: float
+        self, point: _ConstrainedIterate, step: Array, prices: Array, scale: float, halvings: int = _MAX_HALVINGS
     ) -> _ConstrainedIterate | None:
         """Halve the step until the objective falls, with each violation added at its price."""
 
@@ -150,8 +197,8 @@ class ProximalIRLS:
             return float(at.sums.deviance / 2 + penalties)
 
         limit = merit(point) + _MERIT_ROUNDING * (abs(point.sums.deviance) + scale)
-        for halvings in range(_MAX_HALVINGS):
-            trial = self._evaluate(point.coefficients + step / 2**halvings)
+        for halving in range(halvings):
+            trial = self._evaluate(point.coefficients + step / 2**halving)
             if trial.sums.is_finite and merit(trial) < limit:
                 return trial
         return None
@@ -202,6 +249,13 @@ class ProximalIRLS:
             scale=scale,
             active=tuple(dict.fromkeys(self._constraints.owners[row] for row in np.flatnonzero(is_active))),
         )
+
+
+def _take_last_step(point: _ConstrainedIterate, step: Array) -> _ConstrainedIterate:
+    """A step within the tolerance leaves the sums as they are, but it sets the lasso's zeros and meets the bounds."""
+    values = point.constraints.values + point.constraints.jacobian @ step
+    constraints = attrs.evolve(point.constraints, values=values)
+    return attrs.evolve(point, coefficients=point.coefficients + step, constraints=constraints)
 
 
 def _failure(unmet: Sequence[str]) -> SolveError:

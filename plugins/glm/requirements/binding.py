@@ -9,8 +9,8 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError, check_choice, unknown
 from karush.core.glm import GLM
-from karush.plugins.glm.frames import REFERENCE
 from karush.plugins.glm.newton.constraints import CoefficientConstraints
+from karush.plugins.glm.newton.factor_matrix import REFERENCE
 from karush.plugins.glm.requirements.language import (
     Coefficient,
     GroupMean,
