@@ -117,7 +117,7 @@ def _first_installed() -> Backend:
     if names:
         return _named(names[0])
     advice = " ".join(f"For {name}: {spec.install}" for name, spec in registry.components("backend").items())
-    raise PluginError(f"Training and derivatives need a framework, and none is installed. {advice}")
+    raise PluginError(f"This needs a framework, and none is installed. {advice}")
 
 
 @contextmanager

@@ -44,7 +44,10 @@ def test_models_from_a_framework_answer_alike_without_it(backend, serve, tmp_pat
     options = {"steps": 30, "on_infeasible": "keep"}
     classes = np.digitize(y, [0, 1])
     diglm = ks.DIGLM(flows.SplineFlow(3, layers=1, hidden=(8,))).fit(x, y > 0, steps=5)
+    network = ks.MLP((8,)).build(seed=0)
+    network.prepare(x)
     models = {
+        "network_thresholds": rates.fit(network, problem, x, y > 0, solver="thresholds"),
         "binary": rates.fit(ks.MLP((8,)), problem, x, y > 0, **options),
         "classes": rates.fit(ks.MLP((), outputs=3), rates.RateProblem("error()"), x, classes, **options),
         "thresholds": rates.fit(diglm, problem, x, y > 0, solver="thresholds"),

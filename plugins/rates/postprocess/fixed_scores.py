@@ -7,12 +7,13 @@ from weakref import WeakKeyDictionary
 import attrs
 import numpy as np
 
+from karush.core import ops
 from karush.core.arrays import Array
-from karush.core.dispatch import backend_of, get_backend, holder_of
+from karush.core.dispatch import backend_for_loading, backend_of, get_backend, holder_of
 from karush.core.errors import InputError, unknown
 from karush.core.module import Module
 from karush.core.solver import Snapshot
-from karush.core.storage import Record
+from karush.core.storage import Record, Saveable
 from karush.plugins.rates.compile.cells import MAX_GROUPS, Group
 from karush.plugins.rates.compile.rows import CodedRows, read_rows
 from karush.plugins.rates.evaluate.disclosure import is_small
@@ -57,6 +58,8 @@ class ThresholdScorer(Scorer):
 
     @classmethod
     def from_record(cls, record: Record, model: Any, classes: Array, values: Snapshot) -> Self:
+        if isinstance(record["model"], Module) and not model.is_placed:
+            _restore_variables(model, record)
         return cls(model, classes, record["columns"], record["groups"])
 
     def for_groups_in(self, rows: CodedRows) -> Self:
@@ -114,6 +117,7 @@ class ThresholdScorer(Scorer):
             "needs_model": self.source is not None,
             "columns": self.columns,
             "groups": self.groups,
+            **_variables_record(self.source),
         }
 
     def _find_groups(self, rows: CodedRows) -> tuple[Values, list[Group]]:
@@ -155,6 +159,20 @@ class ThresholdScorer(Scorer):
             row = is_finite.argmin()
             raise InputError(f"The score for row {row} is {scores[row]}.")
         return -scores if _scores_negative_class(self.source, self.classes) else scores
+
+
+def _variables_record(source: Any) -> Record:
+    """A file names a registered module and its arguments, which say nothing of what it has learnt."""
+    if not isinstance(source, Module) or isinstance(source, Saveable):
+        return {}
+    is_float64 = any(ops.dtype(parameter) == "float64" for parameter in source.stored_parameters())
+    return {"state": source.state(), "dtype": "float64" if is_float64 else "float32"}
+
+
+def _restore_variables(model: Module, record: Record) -> None:
+    if "state" not in record:
+        raise InputError(f"it lacks the parameters of the {type(model).__name__} under its thresholds. Fit it again.")
+    model.build(backend=backend_for_loading(), dtype=record["dtype"]).load_state(record["state"])
 
 
 def _numeric_features(x: Any) -> Values:
