@@ -2,6 +2,8 @@
 
 from karush.core.rate import Confusion, Rate, Ratio
 from karush.core.surrogate import Surrogate
+from karush.plugins.rates.audit.auditing import audit
+from karush.plugins.rates.audit.result import Alarm, Audit, AuditedRule, AuditFinding
 from karush.plugins.rates.classifier import Classifier
 from karush.plugins.rates.evaluate.assurance import Assurance, Prospect
 from karush.plugins.rates.evaluate.certificate import Certificate, Finding
@@ -47,7 +49,11 @@ from karush.plugins.rates.train.logits_problem import LogitsProblem
 from karush.toolkit.data import Dataset
 
 __all__ = [
+    "Alarm",
     "Assurance",
+    "Audit",
+    "AuditFinding",
+    "AuditedRule",
     "BoundProblem",
     "Certificate",
     "Classifier",
@@ -67,6 +73,7 @@ __all__ = [
     "Surrogate",
     "Verdict",
     "accuracy",
+    "audit",
     "balanced_accuracy",
     "between",
     "churn",

@@ -113,7 +113,7 @@ def read_rows(
 
     With `gaps`, x may hold NaN.
     """
-    checked = _with_comparisons(data, columns).check(
+    checked = with_comparisons(data, columns).check(
         features="gaps" if gaps else "finite", categories=columns, amounts=list(data.amounts)
     )
     labels = full_column(checked.x, ABSENT) if checked.y is None else _label_positions(checked.y, classes)
@@ -172,7 +172,7 @@ def _label_positions(y: Values, classes: Array) -> Values:
     return positions
 
 
-def _with_comparisons(data: Dataset, columns: Collection[str]) -> Dataset:
+def with_comparisons(data: Dataset, columns: Collection[str]) -> Dataset:
     """Add a boolean group column for each of `columns` that is a comparison, such as "age >= 62"."""
     groups = named_columns(data.groups)
     conditions = [condition for name in columns if name not in groups for condition in parse_conditions(name)]

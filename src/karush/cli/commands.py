@@ -14,8 +14,8 @@ from karush.toolkit.terminal import show_json, show_table
 
 app = typer.Typer(
     help="Learning with hard requirements, on torch or TensorFlow.",
-    epilog="Exit codes: 0 done, 1 could not finish, 2 bad input, 3 infeasible fit, 4 a requirement fails in evaluate, "
-    "130 interrupted.",
+    epilog="Exit codes: 0 done, 1 could not finish, 2 bad input, 3 infeasible fit, "
+    "4 a requirement fails in evaluate or audit, 130 interrupted.",
     context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,
@@ -89,6 +89,46 @@ def evaluate(
     notation = Notation(decimal, date_order)
     roles = {"target": target, "weights": weights, "counts": counts}
     raise typer.Exit(using.evaluate(model, data, notation, backend=backend, roles=roles, page=report, as_json=json))
+
+
+@app.command()
+def audit(
+    data: Data,
+    decision: Annotated[str, Option(metavar="NAME", help="The column of decisions, from any source.")],
+    require: Annotated[list[str], Option(metavar="RULE", help="A rule in the rate language. Repeat it for more.")],
+    target: Annotated[
+        str | None, Option(metavar="NAME", help="The column of labels, which is empty where one has not arrived.")
+    ] = None,
+    positive: Annotated[str | None, Option(metavar="LABEL", help="The positive decision, if not 1 or true.")] = None,
+    period: Annotated[
+        str | None, Option(metavar="NAME", help="A column of months, dates or the like, for an alarm over time.")
+    ] = None,
+    weights: Annotated[str | None, Option(metavar="NAME", help="A column of how much each row matters.")] = None,
+    counts: Annotated[str | None, Option(metavar="NAME", help="A column of how many rows each stands for.")] = None,
+    confidence: Annotated[float, Option(help="The level of the tests.")] = 0.95,
+    prove: Annotated[bool, Option("--prove", help="Exit with 4 unless every rule is certified.")] = False,
+    report: Annotated[Path | None, Option(help="An HTML page to write.")] = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    json: Json = False,
+) -> None:
+    """Find each rule certified, violated or inconclusive on a table of decisions. Exits with 4 if one is violated."""
+    from karush.cli.audit import AuditColumns, audit_file
+    from karush.toolkit.tables import Notation
+
+    columns = AuditColumns(decision, target, period, weights, counts)
+    code = audit_file(
+        data,
+        require,
+        columns,
+        Notation(decimal, date_order),
+        positive=positive,
+        confidence=confidence,
+        needs_proof=prove,
+        page=report,
+        as_json=json,
+    )
+    raise typer.Exit(code)
 
 
 @app.command()

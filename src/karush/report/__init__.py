@@ -1,8 +1,17 @@
-"""One self-contained HTML page about a fitted model, for a reader who did not train it. It gives away no single row."""
+"""One self-contained HTML page about a model or an audit, for a reader who made neither. It gives away no row."""
 
+from karush.report.audit import AuditAssessment, audit_report
 from karush.report.classifier import ClassifierAssessment
 from karush.report.density import DensityAssessment
 from karush.report.groups import group_rates
 from karush.report.page import Assessment, Report
 
-__all__ = ["Assessment", "ClassifierAssessment", "DensityAssessment", "Report", "group_rates"]
+__all__ = [
+    "Assessment",
+    "AuditAssessment",
+    "ClassifierAssessment",
+    "DensityAssessment",
+    "Report",
+    "audit_report",
+    "group_rates",
+]

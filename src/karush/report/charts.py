@@ -10,14 +10,18 @@ from contextlib import contextmanager
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from karush.core.arrays import Array
 from karush.core.solver import History
+from karush.plugins.rates.audit.result import AuditFinding
 
 _MAX_LINES = 6
 """More lines than this cannot be told apart by colour."""
 _LEGEND_WIDTH = 56
 """The characters that fit across a chart."""
+_PERIOD_LABEL_WIDTH = 12
+_BLUE, _AMBER, _RED = "#1f4e79", "#a86f00", "#a11d21"
 
 
 @contextmanager
@@ -47,6 +51,47 @@ def training_curves(history: History, constraints: Sequence[str]) -> dict[str, F
         figure.axes[0].axhline(0, color="black", linewidth=0.8)
         curves["The tightest constraints at each snapshot. One holds where its line is at or below zero"] = figure
     return curves
+
+
+def chart_by_period(finding: AuditFinding, periods: Sequence[str]) -> Figure:
+    """Each period's value and interval against the limit. The marks differ in shape too, for print."""
+    values, lows, highs = finding.by_period.T
+    positions = np.arange(len(periods))
+    is_shown = ~np.isnan(values)
+    is_past = np.array([finding.is_past_limit(value) for value in values])
+    is_alarmed = np.zeros(len(periods), bool)
+    figure = Figure((4.6, 3.5), layout="constrained")
+    axes = figure.subplots()
+    axes.axhline(
+        finding.limit, color="black", linewidth=0.9, linestyle="--", label=f"limit, {finding.sense} {finding.limit:g}"
+    )
+    if finding.alarm is not None:
+        is_alarmed = positions >= periods.index(finding.alarm.since)
+        axes.axvline(periods.index(finding.alarm.period), color=_RED, linewidth=0.9, label="alarm")
+    kinds = [
+        (is_shown & ~is_past, "within the limit", _BLUE, _BLUE, "o"),
+        (is_past & ~is_alarmed, "past the limit, inconclusive", _AMBER, "white", "o"),
+        (is_past & is_alarmed, "past the limit, violated", _RED, _RED, "s"),
+    ]
+    for chosen, label, edge, fill, marker in kinds:
+        if chosen.any():
+            axes.plot(positions[chosen], values[chosen], marker, color=edge, mfc=fill, markersize=4.5, label=label)
+    # An interval of a thin period can be far wider than all values, and may run off the chart.
+    bottom, top = axes.get_ylim()
+    margin = np.median(highs[is_shown] - lows[is_shown]) / 2 if is_shown.any() else 0.0
+    margin = min(margin, 2 * (top - bottom))
+    axes.set_ylim(bottom - margin, top + margin)
+    ends = np.clip([lows[is_shown], highs[is_shown]], *axes.get_ylim())
+    axes.vlines(positions[is_shown], *ends, color="#aab3bf", linewidth=0.9, zorder=1)
+
+    ticks = MaxNLocator(5, integer=True).tick_values(0, len(periods) - 1).astype(int)
+    ticks = np.unique(ticks[(ticks >= 0) & (ticks < len(periods))])
+    labels = [textwrap.shorten(_legend_label(periods[tick]), _PERIOD_LABEL_WIDTH, placeholder="…") for tick in ticks]
+    axes.set_xticks(ticks, labels, rotation=30, horizontalalignment="right")
+    axes.set(xlim=(-0.7, len(periods) - 0.3), ylabel="value")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    return figure
 
 
 def _line_chart(steps: Array, values: Array, names: Sequence[str]) -> Figure:

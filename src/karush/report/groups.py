@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations
+from typing import Any
 
 import attrs
 import numpy as np
@@ -14,6 +15,7 @@ from karush.report.disclosure import choose_shown, is_small
 from karush.toolkit.data import CodedColumn, Scalar, Values, full_column, map_lazily, sum_blocks
 
 MAX_GROUPS_SHOWN = 50
+POSITIVE_DECISIONS = "Positive decisions"
 
 
 @attrs.frozen
@@ -34,6 +36,12 @@ class GroupRates:
     rows: float
     rates: dict[str, Share | None]
 
+    @property
+    def name(self) -> str:
+        if self.column is None:
+            return "Everyone"
+        return f"{self.column}: {'(missing)' if self.group is None else self.group}"
+
 
 @attrs.frozen
 class GroupTable(Sequence[GroupRates]):
@@ -47,6 +55,19 @@ class GroupTable(Sequence[GroupRates]):
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    def impact_ratio(self, line: GroupRates) -> float | None:
+        """A group's share of positive decisions over the highest that is shown for its column, if there is one."""
+        shares = [each.rates.get(POSITIVE_DECISIONS) for each in self.lines if each.column == line.column]
+        own = line.rates.get(POSITIVE_DECISIONS)
+        highest = max((share.value for share in shares if share is not None), default=0)
+        if own is None or len(shares) < 2 or not highest:
+            return None
+        return own.value / highest
+
+    def summary(self) -> list[dict[str, Any]]:
+        """The lines as plain values."""
+        return [{**attrs.asdict(line), "impact_ratio": self.impact_ratio(line)} for line in self.lines]
 
 
 @attrs.frozen(eq=False)
@@ -70,6 +91,8 @@ def group_rates(
     groups: Mapping[str, Values],
     weights: Values | None,
     counts: Values | None = None,
+    *,
+    squared_weights: Values | None = None,
 ) -> GroupTable:
     """Rates for all rows, then for the largest groups of each column.
 
@@ -80,10 +103,12 @@ def group_rates(
         groups: Named columns of n rows.
         weights: How much each row matters. They narrow no interval, and make no group large enough to show.
         counts: How many rows each line stands for.
+        squared_weights: The mean of the squared weights of a line's rows, if they differ. `weights` is then their mean.
     """
     weights = full_column(y, 1.0) if weights is None else weights
     counts = full_column(y, 1.0) if counts is None else counts
     rows = map_lazily(lambda weight, count: np.where(weight > 0, count, 0.0), weights, counts)
+    squared_weights = weights * weights if squared_weights is None else squared_weights
     is_positive = map_lazily(lambda labels: (labels == classes[-1]).astype(int), y)
     is_wrong = map_lazily(lambda labels, decided: (labels != decided).astype(int), y, decisions)
 
@@ -95,10 +120,11 @@ def group_rates(
     for grouping, has_line, has_label_rates in zip(groupings, shown, shown_by_label, strict=True):
         axes = [(grouping.codes, grouping.size), (is_positive, 2), (is_wrong, 2)]
         totals = _cross_tabulate(axes, rows * weights)
-        squares = _cross_tabulate(axes, rows * weights * weights)
+        squares = _cross_tabulate(axes, rows * squared_weights)
+        sizes = _cross_tabulate(axes[:1], rows)
         for index in np.flatnonzero(has_line):
             rates = _rates(totals[index], squares[index], len(classes), has_label_rates[index])
-            lines.append(GroupRates(grouping.name, grouping.values[index], float(totals[index].sum()), rates))
+            lines.append(GroupRates(grouping.name, grouping.values[index], float(sizes[index]), rates))
     return GroupTable(lines, [each.name for each in groupings if each.name is not None and each.has_small_group])
 
 
@@ -148,7 +174,7 @@ def _rates(totals: Array, squares: Array, classes: int, has_label_rates: bool) -
         return {"Error": error}
     rates: dict[str, Share | None] = {
         "Error": error,
-        "Positive decisions": _share(false_positives + true_positives, totals, squares),
+        POSITIVE_DECISIONS: _share(false_positives + true_positives, totals, squares),
         "Recall": _share(true_positives, totals[1], squares[1]),
         "False positive rate": _share(false_positives, totals[0], squares[0]),
     }

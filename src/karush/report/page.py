@@ -65,6 +65,7 @@ class Report:
         loader = jinja2.PackageLoader("karush.report")
         environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
         environment.filters["picture"] = charts.data_url
+        environment.filters["chart_by_period"] = charts.chart_by_period
         template = environment.get_template(self.assessments[0].template)
         has_curves = all(assessment.allows_training_curves for assessment in self.assessments)
         with charts.plain_text():

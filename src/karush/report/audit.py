@@ -1,0 +1,223 @@
+"""What a report says of an audit. Its page, its text and its summary hold the same figures, and withhold the same."""
+
+import math
+from functools import cached_property
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.plugins.rates.audit.count_table import DECISION, LABEL, PERIOD, CountTable
+from karush.plugins.rates.audit.result import FINDING_HEADER, Audit, AuditedRule, AuditFinding, format_figure
+from karush.plugins.rates.evaluate.text_table import format_table
+from karush.report.confusion import ConfusionMatrix
+from karush.report.disclosure import MIN_ROWS, choose_shown
+from karush.report.groups import POSITIVE_DECISIONS, GroupRates, GroupTable, Share, group_rates
+from karush.report.page import Assessment, Report
+from karush.toolkit.data import python_value
+
+_MAX_WATCHED = 8
+"""So many findings get a chart, and a column in the table by period."""
+
+
+def audit_report(audit: Audit, title: str = "the table") -> Report:
+    """The page about an audit. It displays in a notebook, prints as text, and has `save(path)`.
+
+    Args:
+        audit: What `rates.audit` returned.
+        title: What to call the rows, such as a file's name.
+
+    Example:
+        >>> from karush import rates
+        >>> from karush.report import audit_report
+        >>> print(str(audit_report(rates.audit("positive_rate() <= 0.2", [1, 0], counts=[15, 85]))).splitlines()[0])
+        Inconclusive. Of 1 rule: 1 inconclusive, at 95% confidence.
+    """
+    return Report(f"The audit of {title}", [AuditAssessment(title, audit)], history={})
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class AuditAssessment(Assessment):
+    """An audit, with its rates by period and by group, and its confusion matrix."""
+
+    template: ClassVar[str] = "audit.html"
+    finding_header: ClassVar[tuple[str, ...]] = FINDING_HEADER
+    period_note: ClassVar[str] = (
+        f"A period is blank if a rate has no rows in it, or if it may give away a group of fewer than {MIN_ROWS} rows."
+    )
+    audit: Audit
+
+    @cached_property
+    def rules(self) -> dict[str, AuditedRule]:
+        """The rules, with NaN for each figure that is withheld."""
+        return {name: _redact_rule(rule) for name, rule in self.audit.rules.items()}
+
+    @cached_property
+    def watched(self) -> list[AuditFinding]:
+        """The findings that are shown by period: if there are many, those with an alarm and then the least sure."""
+        findings = [each for rule in self.rules.values() if not rule.is_withheld for each in rule.findings]
+        urgent = sorted(findings, key=lambda each: (each.alarm is None, -_reach_past_limit(each)))[:_MAX_WATCHED]
+        return [each for each in findings if each in urgent] if self.audit.periods else []
+
+    @property
+    def withholds_periods(self) -> bool:
+        return any(np.isnan(each.by_period).any() for each in self.watched)
+
+    @property
+    def period_keys(self) -> list[str]:
+        """What each numbered column of the table by period stands for."""
+        return [f"({number}) {each.public_name}" for number, each in enumerate(self.watched, 1)]
+
+    def format_periods(self) -> tuple[list[str], list[list[str]]]:
+        """The header and the cells of the table by period."""
+        header = ["Period", *(f"({number})" for number in range(1, len(self.watched) + 1)), ""]
+        lines = []
+        for position, period in enumerate(self.audit.periods):
+            values = [each.by_period[position, 0] for each in self.watched]
+            alarms = [
+                f"({number})"
+                for number, each in enumerate(self.watched, 1)
+                if each.alarm and each.alarm.period == period
+            ]
+            remark = f"alarm for {', '.join(alarms)}" if alarms else ""
+            lines.append([period, *("" if math.isnan(value) else format_figure(value) for value in values), remark])
+        return header, lines
+
+    @cached_property
+    def groups(self) -> GroupTable | None:
+        """Positive decisions are counted on all rows, and the other rates on those with a label."""
+        table = self.audit.table
+        is_binary = len(self.audit.classes) == 2
+        if not table.is_labelled.any() and not is_binary:
+            return None
+        of_all = self._group_rates(table, DECISION)
+        labelled = self._group_rates(table.take(table.is_labelled), LABEL) if table.is_labelled.any() else None
+        lines = [attrs.evolve(line, rates=_join_rates(line, labelled)) for line in of_all]
+        return GroupTable(lines, of_all.small_columns)
+
+    @cached_property
+    def confusion(self) -> ConfusionMatrix | None:
+        table = self.audit.table.take(self.audit.table.is_labelled)
+        if not len(table.rows):
+            return None
+        rows = np.zeros((len(self.audit.classes),) * 2)
+        np.add.at(rows, (self._positions(table, LABEL), self._positions(table, DECISION)), table.rows)
+        return ConfusionMatrix.from_counts(self.audit.classes, rows)
+
+    def summary(self) -> dict[str, Any]:
+        audit = self.audit
+        alarmed = [each for rule in self.rules.values() for each in rule.findings if each.alarm]
+        return {
+            "status": audit.status,
+            "confidence": audit.confidence,
+            "rows": audit.rows,
+            "labelled_rows": audit.labelled_rows,
+            "periods": audit.periods,
+            "alarms": [attrs.asdict(each.alarm) for each in alarmed if each.alarm],
+            "rules": [_summarise_rule(name, rule) for name, rule in self.rules.items()],
+            "groups": self.groups.summary() if self.groups else [],
+            "confusion_matrix": self.confusion and attrs.asdict(self.confusion),
+            "assumptions": audit.assumptions,
+        }
+
+    def __repr__(self) -> str:
+        sections = [str(self.audit)]
+        if self.watched:
+            notes = [self.period_note] if self.withholds_periods else []
+            sections.append("\n".join([*format_table(*self.format_periods()), *self.period_keys, *notes]))
+        if self.groups:
+            sections.append(_format_groups(self.groups))
+        if self.confusion:
+            sections.append(str(self.confusion))
+        return "\n\n".join(sections)
+
+    def _positions(self, table: CountTable, name: str) -> Array:
+        return np.asarray(table.columns[name].codes_in([python_value(label) for label in self.audit.classes]))
+
+    def _group_rates(self, table: CountTable, labels: str) -> GroupTable:
+        names = [name for name in table.columns if name not in (DECISION, LABEL, PERIOD)]
+        table = table.group_by([DECISION, labels, *names])
+        return group_rates(
+            self._positions(table, labels),
+            self._positions(table, DECISION),
+            np.arange(len(self.audit.classes)),
+            {name: np.array(table.columns[name].values, object)[table.columns[name].codes] for name in names},
+            weights=table.sums[:, 0] / table.rows,
+            counts=table.rows,
+            squared_weights=table.products[:, 0, 0] / table.rows,
+        )
+
+
+def _join_rates(line: GroupRates, labelled: GroupTable | None) -> dict[str, Share | None]:
+    """A line's positive decisions, with the rates that the same group has among the labelled rows."""
+    rates: dict[str, Share | None] = {}
+    if labelled:
+        same_group = (each.rates for each in labelled if (each.column, each.group) == (line.column, line.group))
+        rates |= next(same_group, dict.fromkeys(labelled[0].rates))
+    if POSITIVE_DECISIONS in line.rates:
+        rates[POSITIVE_DECISIONS] = line.rates[POSITIVE_DECISIONS]
+    return rates
+
+
+def _reach_past_limit(finding: AuditFinding) -> float:
+    return finding.high - finding.limit if finding.sense == "<=" else finding.limit - finding.low
+
+
+def _redact_rule(rule: AuditedRule) -> AuditedRule:
+    """Periods are withheld as groups are: the small ones, and enough others that the total does not reveal them."""
+    (is_shown,) = choose_shown([rule.subset_rows], {}, [np.full(len(rule.subset_rows), not rule.is_withheld)])
+    findings = []
+    for finding in rule.findings:
+        alarm = finding.alarm and attrs.evolve(finding.alarm, name=finding.public_name)
+        by_period = np.where(is_shown[:, None] & ~np.isnan(finding.by_period[:, :1]), finding.by_period, np.nan)
+        shown = attrs.evolve(finding, name=finding.public_name, alarm=alarm, by_period=by_period)
+        if rule.is_withheld:
+            shown = attrs.evolve(shown, value=math.nan, low=math.nan, high=math.nan, rows=math.nan)
+        findings.append(shown)
+    if rule.is_withheld:
+        return attrs.evolve(rule, findings=tuple(findings), rates={}, rates_by_period={})
+    rates_by_period = {name: np.where(is_shown, values, np.nan) for name, values in rule.rates_by_period.items()}
+    return attrs.evolve(rule, findings=tuple(findings), rates_by_period=rates_by_period)
+
+
+def _summarise_rule(name: str, rule: AuditedRule) -> dict[str, Any]:
+    findings = []
+    for finding in rule.findings:
+        fields = attrs.asdict(finding)
+        del fields["public_name"]
+        fields["by_period"] = dict(zip(("value", "low", "high"), finding.by_period.T.tolist(), strict=True))
+        findings.append(fields)
+    return {
+        "name": name,
+        "status": rule.status,
+        "rows": rule.rows,
+        "figures_withheld": rule.is_withheld,
+        "findings": findings,
+        "rates": dict(rule.rates),
+        "rates_by_period": {text: values.tolist() for text, values in rule.rates_by_period.items()},
+    }
+
+
+def _format_groups(groups: GroupTable) -> str:
+    def format_share(share: Share | None) -> str:
+        if share is None:
+            return "withheld"
+        return "no rows" if math.isnan(share.value) else f"{share.value:.3f}"
+
+    ratios = [groups.impact_ratio(line) for line in groups]
+    has_ratio = any(ratio is not None for ratio in ratios)
+    header = ["Group", "Rows", *groups[0].rates, "Impact ratio" if has_ratio else ""]
+    lines = [
+        [
+            line.name,
+            f"{line.rows:,.0f}",
+            *map(format_share, line.rates.values()),
+            "" if ratio is None else f"{ratio:.3f}",
+        ]
+        for line, ratio in zip(groups, ratios, strict=True)
+    ]
+    text = format_table(header, lines)
+    if groups.small_columns:
+        text.append(f"Groups of fewer than {MIN_ROWS} rows are left out, with enough others to hide them.")
+    return "\n".join(text)
