@@ -4,7 +4,7 @@ A rule is certified only if each of its lines passes its own test, so each is te
 enough for "violated", so all lines of all rules share the level for that. With periods, so do all looks.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -187,6 +187,6 @@ def _find_classes(table: CountTable, positive: Scalar) -> Array:
     return label_array([negative, classes[classes.index(positive)]])
 
 
-def _quote(values: list[Scalar]) -> str:
+def _quote(values: Sequence[Scalar]) -> str:
     quoted = ", ".join(f"{value!r:.60}" for value in values[:_VALUES_QUOTED])
     return quoted if len(values) <= _VALUES_QUOTED else f"{quoted} and {len(values) - _VALUES_QUOTED:,} more"

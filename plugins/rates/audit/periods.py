@@ -53,7 +53,7 @@ def order_periods(column: CodedColumn, date_order: str | None = None) -> tuple[C
     return CodedColumn(ranks[codes], ordered), assumptions
 
 
-def _read_times(names: Sequence[str], date_order: str | None) -> tuple[Array, tuple[str, ...]]:
+def _read_times(names: list[str], date_order: str | None) -> tuple[Array, tuple[str, ...]]:
     texts = [fold(name) for name in names]
     parts = _read_parts(texts, _WITH_YEAR)
     if parts:
@@ -92,14 +92,14 @@ def _month_number(word: str) -> int:
     return next((number for number, month in enumerate(_MONTHS, 1) if month.startswith(word)), 0)
 
 
-def _times_with_short_years(parts: Sequence[_PartOfYear], names: Sequence[str]) -> Array:
+def _times_with_short_years(parts: Sequence[_PartOfYear], names: list[str]) -> Array:
     times = np.array([part.time for part in parts])
     if np.ptp(times) >= _MAX_SPAN_PER_PERIOD * len(set(times.tolist())):
         raise InputError(f"The period {names[0]!r} may end with a day or with a year. {_ADVICE}")
     return times
 
 
-def _times_in_one_year(parts: Sequence[_PartOfYear], names: Sequence[str]) -> Array:
+def _times_in_one_year(parts: Sequence[_PartOfYear], names: list[str]) -> Array:
     """November, December and January are more likely a winter than the two ends of one year."""
     times = np.array([part.time for part in parts])
     gap_at_new_year = _PARTS_IN_YEAR[parts[0].unit] - np.ptp(times)
@@ -109,7 +109,7 @@ def _times_in_one_year(parts: Sequence[_PartOfYear], names: Sequence[str]) -> Ar
     return times
 
 
-def _read_numbers(numbered: Sequence[re.Match[str]], names: Sequence[str]) -> Array:
+def _read_numbers(numbered: Sequence[re.Match[str]], names: list[str]) -> Array:
     texts = [found["number"] for found in numbered]
     if all(map(_MONTH_THEN_YEAR.fullmatch, texts)) and len({text[-4:] for text in texts}) > 1:
         raise InputError(f"The period {names[0]!r} may be a number, or a month and a year. {_ADVICE}")
@@ -118,7 +118,7 @@ def _read_numbers(numbered: Sequence[re.Match[str]], names: Sequence[str]) -> Ar
     return np.abs(numbers) if numbered[0]["prefix"] else numbers
 
 
-def _read_dates(names: Sequence[str], date_order: str | None) -> Array:
+def _read_dates(names: list[str], date_order: str | None) -> Array:
     """Dates that can be read in two ways will do if both give one order, as the firsts of some months do."""
     readings = []
     for order in [date_order] if date_order else ["day", "month"]:

@@ -128,7 +128,7 @@ class AuditedRule:
 
     def format_findings(self) -> list[tuple[str, ...]]:
         """The findings as they may be published: the cells under `FINDING_HEADER`, and then the remark."""
-        lines = []
+        lines: list[tuple[str, ...]] = []
         for each in self.findings:
             figures = *map(format_figure, (each.value, each.low, each.high)), f"{each.rows:,.0f}"
             value, low, high, rows = ("", "", "", "") if self.is_withheld else figures

@@ -84,7 +84,7 @@ def chart_by_period(finding: AuditFinding, periods: Sequence[str]) -> Figure:
     ends = np.clip([lows[is_shown], highs[is_shown]], *axes.get_ylim())
     axes.vlines(positions[is_shown], *ends, color="#aab3bf", linewidth=0.9, zorder=1)
 
-    ticks = MaxNLocator(5, integer=True).tick_values(0, len(periods) - 1).astype(int)
+    ticks = np.array(MaxNLocator(5, integer=True).tick_values(0, len(periods) - 1), int)
     ticks = np.unique(ticks[(ticks >= 0) & (ticks < len(periods))])
     labels = [textwrap.shorten(_legend_label(periods[tick]), _PERIOD_LABEL_WIDTH, placeholder="…") for tick in ticks]
     axes.set_xticks(ticks, labels, rotation=30, horizontalalignment="right")
