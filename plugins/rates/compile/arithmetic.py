@@ -1,4 +1,8 @@
-"""Evaluates an expression by interval arithmetic: from bounds on its rates to bounds on the whole."""
+"""Evaluates an expression by interval arithmetic: from bounds on its rates to bounds on the whole.
+
+Confidence bounds on single rates so become bounds on a constraint, such as a gap between groups. An expression is a
+tree of sums, quotients, maxima, minima and absolute values, whose leaves are its terms.
+"""
 
 from collections.abc import Mapping
 from typing import TypeAlias

@@ -3,6 +3,9 @@
 A cell holds the rows that share a data set, a label and all group values. Each numerator and denominator is linear in
 the table, so the cost of a constraint does not grow with the number of rows. Amounts, such as each row's balance, do
 not split the cells: the table has a further layer, which sums them in place of the rows.
+
+A layer is called a measure. A rate's slice is the cells that its `on` and `where` select. A rate is written out once it
+stands for one group and one ratio, as `recall(where={"sex": "F"})` does and `recall(by="sex")` does not.
 """
 
 import copy

@@ -9,6 +9,10 @@ largest of its outputs, which is its violation, except that a quotient's divisor
 The objective and each constraint are divided by their unit, which is the size of their largest term. All that trains or
 selects works on those, so a fit is the same whether costs are stated in cents or in millions. Only `violations` is in
 the units that the problem was stated in.
+
+The table holds the weight of each decision in each cell, which is the set of rows with one label and one value of every
+group column. A criterion is a term that reads scores and not decisions, such as an AUC. Functions, maxima and outputs
+each lie in one flat array, in which the members of a maximum or of an output are consecutive: a run.
 """
 
 import copy
@@ -117,9 +121,10 @@ class CompiledProblem:
     def counts(self, tables: Array, criteria: Array | None = None) -> tuple[Array, Array]:
         """The numerators and denominators of the terms. A criterion is its own numerator, over 1."""
         shape = (*tables.shape[:-1], len(self.criteria))
-        numerators = (self.numerators @ tables.T).T, np.broadcast_to(0.0 if criteria is None else criteria, shape)
-        denominators = (self.denominators @ tables.T).T, np.ones(shape)
-        return np.concatenate(numerators, -1), np.concatenate(denominators, -1)
+        criterion_values = np.broadcast_to(0.0 if criteria is None else criteria, shape)
+        numerators = np.concatenate([(self.numerators @ tables.T).T, criterion_values], -1)
+        denominators = np.concatenate([(self.denominators @ tables.T).T, np.ones(shape)], -1)
+        return numerators, denominators
 
     def values(self, tables: Array, criteria: Array | None = None) -> Array:
         """The values of the terms, for one table or for a row of them each."""
@@ -206,10 +211,12 @@ class CompiledProblem:
         return functions, maxima, _reduce_runs(np.add, maxima, self._output_starts)
 
     def _lay_out(self) -> None:
+        """Flatten the convex forms of the objective and the constraints into the arrays of the class's docstring."""
         outputs: list[SumOfMaxima] = [convex_form(self.objective)]
         constraint_of_output = [0]
         for number, comparison in enumerate(self.comparisons.values(), 1):
             form = convex_form(excess_of(comparison))
+            # max(f, g) <= 0 is the same as f <= 0 and g <= 0, so a lone maximum becomes an output for each function.
             own_outputs = [[[function]] for function in form[0]] if len(form) == 1 else [form]
             outputs += own_outputs
             constraint_of_output += [number] * len(own_outputs)

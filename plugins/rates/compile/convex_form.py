@@ -1,6 +1,8 @@
 """Rewrites an expression as a sum of maxima of affine functions of its rates, which is convex in them.
 
-Linear programs and the Lagrangian game both need that form. An expression that has none is refused here.
+    abs(a - b) + c  becomes  max(a - b + c, b - a + c)
+
+Linear programs and Lagrangian training both need that form. An expression that has none is refused here.
 """
 
 import math
@@ -28,7 +30,9 @@ def convex_form(tree: Expression) -> SumOfMaxima:
     """`tree`, with all of its affine summands merged into the first maximum."""
     maxima = _maxima(tree, 1.0)
     affine_part = _add([functions[0] for functions in maxima if len(functions) == 1])
-    first, *others = [functions for functions in maxima if len(functions) > 1] or [[{}]]
+    true_maxima = [functions for functions in maxima if len(functions) > 1]
+    zero: Affine = {}
+    first, *others = true_maxima or [[zero]]
     return [[_add([function, affine_part]) for function in first], *others]
 
 

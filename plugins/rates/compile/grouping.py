@@ -2,6 +2,8 @@
 
 `recall(by="sex") >= 0.8` becomes one comparison for each sex, a `maximum` gets a term for each group inside it, `abs`
 becomes a `maximum`, and a rate that is a sum of ratios becomes that sum.
+
+A cell is the set of rows with one label and one value of every group column, so the cells say which groups exist.
 """
 
 from collections import defaultdict

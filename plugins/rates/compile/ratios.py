@@ -1,4 +1,9 @@
-"""Asks a rate for its ratios, checks them, and works out their properties, so that no rate has to declare those."""
+"""Asks a rate for its ratios, checks them, and works out their properties, so that no rate has to declare those.
+
+A rate is a sum of ratios. In each, a row adds a weight to the numerator and one to the denominator, by its place in the
+confusion matrix: (an earlier classifier's decision, which is the baseline; its label; its decision). For recall, the
+numerator is 1 where the label and the decision are positive, and the denominator is 1 wherever the label is.
+"""
 
 import math
 from functools import cached_property
@@ -35,6 +40,7 @@ class RatioWeights:
     def outcomes(self) -> Array:
         """The distinct pairs that one row can add to the numerator and the denominator, of shape (pairs, 2)."""
         is_counted = self.denominator > 0
+        # As complex numbers, pairs are sorted in one quick pass.
         pairs = np.unique(self.numerator[is_counted] + 1j * self.denominator[is_counted])
         return np.column_stack([pairs.real, pairs.imag])
 

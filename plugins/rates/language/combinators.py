@@ -45,6 +45,11 @@ def minimum(*terms: Operand | Sequence[Operand]) -> Expression:
 def between(rate: Expression, low: Operand, high: Operand) -> Constraint:
     """Both `rate >= low` and `rate <= high`.
 
+    Args:
+        rate: The expression to bound.
+        low: A number or an expression.
+        high: Likewise. With `low`, a narrow band stands in for an equality.
+
     Example:
         >>> from karush import rates
         >>> rates.between(rates.positive_rate(), 0.2, 0.8)

@@ -31,6 +31,7 @@ class Condition:
     number: float
 
     def holds_for(self, values: Array) -> Array:
+        # NaN alone differs from itself.
         is_present = values == values
         holds: Array = _OPERATORS[self.sense](values, self.number) & is_present
         return holds

@@ -1,4 +1,9 @@
-"""The built-in rates, each as ratios of the cells of a confusion matrix. `registry.toml` gives them their names."""
+"""The built-in rates, each as ratios of the cells of a confusion matrix. `registry.toml` gives them their names.
+
+`Ratio(a, b)` is the sum of a over the rows, divided by the sum of b, which is 1 for each row by default. Both are
+weights on the cells: `cells.tp` is 1 for a true positive and 0 elsewhere, and `cells.label`, `cells.decision` and
+`cells.baseline` hold each cell's classes. The baseline is the decision of an earlier classifier.
+"""
 
 import math
 

@@ -1,4 +1,10 @@
-"""The syntax trees of the rate language. Each prints as the Python that builds it, and is saved as that text."""
+"""The syntax trees of the rate language, in which a user writes objectives and constraints on a classifier.
+
+Python's operators build them: `recall(by="sex") >= recall() - 0.05` is a `Constraint` with one `Comparison`, of a
+`RateTerm` and a `Sum`. The leaves are rates, which count decisions, and criteria, which read scores. The inner nodes
+are `Sum`, `Quotient` and `Extreme`. A tree holds no data and computes nothing. It prints as the Python that builds it,
+and is saved as that text.
+"""
 
 import keyword
 import math
@@ -108,13 +114,17 @@ class RateTerm(Expression):
     options: tuple[tuple[str, object], ...] = ()
     """The arguments of `definition` that differ from their defaults."""
     by: tuple[str, ...] = ()
+    """Group columns. The term stands for one rate for each combination of their values."""
     where: tuple[tuple[str, tuple[Value, ...]], ...] = ()
     """Columns, each with the values that it may have."""
     conditions: tuple[Condition, ...] = ()
     on: str | None = None
+    """The name of the data set whose rows it counts, or None for the main one."""
     label: Value = None
+    """The class that counts as positive. With `per_class`, each does in turn."""
     per_class: bool = False
     weight: str | None = None
+    """A numeric column that weighs the rows."""
     part: int | None = None
     """Which one of the definition's ratios is meant, once a rate with several has been written out as their sum."""
     attached: Mapping[str, Any] = attrs.field(factory=dict, eq=False)
@@ -252,6 +262,10 @@ class Comparison:
 @attrs.frozen(repr=False, order=False)
 class Constraint:
     """Comparisons that must all hold. Where there are several, each has a tag that joins its name.
+
+    Attributes:
+        text: The constraint as the rate language writes it.
+        parts: Pairs of a tag and a comparison.
 
     Example:
         >>> from karush import rates

@@ -33,6 +33,9 @@ class Closeness(TypedDict, total=False):
 def gap_to_overall(rate: RateTerm) -> Expression:
     """For each group of `rate`, its distance from the same rate over all groups.
 
+    Args:
+        rate: A rate with `by=`.
+
     Example:
         >>> from karush import rates
         >>> rates.gap_to_overall(rates.fnr(by="sex"))
@@ -44,6 +47,9 @@ def gap_to_overall(rate: RateTerm) -> Expression:
 
 def gap_between_groups(rate: RateTerm) -> Expression:
     """The highest group's rate minus the lowest group's.
+
+    Args:
+        rate: A rate with `by=`.
 
     Example:
         >>> from karush import rates

@@ -1,4 +1,8 @@
-"""Builds a term of the rate language from a registered rate's name, its own options, and a slice of the rows."""
+"""Builds a term of the rate language from a registered rate's name, its own options, and a slice of the rows.
+
+A term must print as text that reads back, since that is how a problem is saved. So an array or a data set that is given
+in place of a name is attached to the term, under a name that is made from a hash of its content.
+"""
 
 import hashlib
 import inspect

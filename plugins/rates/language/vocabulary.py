@@ -12,6 +12,9 @@ from karush.plugins.rates.language.terms import ClassSlice, Slice, rate
 def error(**options: Unpack[Slice]) -> RateTerm:
     """The share of rows whose decision is not their label.
 
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows.
+
     Example:
         >>> from karush import rates
         >>> rates.error(by="sex") <= 0.2
@@ -22,6 +25,9 @@ def error(**options: Unpack[Slice]) -> RateTerm:
 
 def accuracy(**options: Unpack[Slice]) -> RateTerm:
     """The share of rows whose decision is their label.
+
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows.
 
     Example:
         >>> from karush import rates
@@ -34,6 +40,9 @@ def accuracy(**options: Unpack[Slice]) -> RateTerm:
 def balanced_accuracy(**options: Unpack[Slice]) -> RateTerm:
     """The mean of the classes' recalls: (TPR + TNR) / 2 for two classes.
 
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows.
+
     Example:
         >>> from karush import rates
         >>> rates.balanced_accuracy() >= 0.75
@@ -44,6 +53,9 @@ def balanced_accuracy(**options: Unpack[Slice]) -> RateTerm:
 
 def recall(**options: Unpack[ClassSlice]) -> RateTerm:
     """The true positive rate or sensitivity, TP / (TP + FN). `tpr` is another name for it.
+
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
 
     Example:
         >>> from karush import rates
@@ -59,6 +71,9 @@ tpr = recall
 def fnr(**options: Unpack[ClassSlice]) -> RateTerm:
     """The false negative rate, FN / (TP + FN).
 
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
+
     Example:
         >>> from karush import rates
         >>> rates.fnr(per_class=True) <= 0.1
@@ -69,6 +84,9 @@ def fnr(**options: Unpack[ClassSlice]) -> RateTerm:
 
 def fpr(**options: Unpack[ClassSlice]) -> RateTerm:
     """The false positive rate, FP / (FP + TN).
+
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
 
     Example:
         >>> from karush import rates
@@ -81,6 +99,9 @@ def fpr(**options: Unpack[ClassSlice]) -> RateTerm:
 def tnr(**options: Unpack[ClassSlice]) -> RateTerm:
     """The true negative rate, TN / (FP + TN).
 
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
+
     Example:
         >>> from karush import rates
         >>> rates.tnr() >= 0.9
@@ -91,6 +112,9 @@ def tnr(**options: Unpack[ClassSlice]) -> RateTerm:
 
 def specificity(**options: Unpack[ClassSlice]) -> RateTerm:
     """TN / (FP + TN), which is `tnr` by its name in medicine.
+
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
 
     Example:
         >>> from karush import rates
@@ -103,6 +127,9 @@ def specificity(**options: Unpack[ClassSlice]) -> RateTerm:
 def positive_rate(**options: Unpack[ClassSlice]) -> RateTerm:
     """The share of rows with a positive decision. It needs no labels.
 
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
+
     Example:
         >>> from karush import rates
         >>> rates.positive_rate(on="web") <= 0.3
@@ -113,6 +140,9 @@ def positive_rate(**options: Unpack[ClassSlice]) -> RateTerm:
 
 def selection_rate(**options: Unpack[ClassSlice]) -> RateTerm:
     """The share of rows with a positive decision, which is `positive_rate` by its name in employment law.
+
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
 
     Example:
         >>> from karush import rates
@@ -125,6 +155,9 @@ def selection_rate(**options: Unpack[ClassSlice]) -> RateTerm:
 def precision(**options: Unpack[ClassSlice]) -> RateTerm:
     """The positive predictive value, TP / (TP + FP), or 0 when no decision is positive.
 
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
+
     Example:
         >>> from karush import rates
         >>> rates.precision(label="spam") >= 0.99
@@ -136,6 +169,9 @@ def precision(**options: Unpack[ClassSlice]) -> RateTerm:
 def npv(**options: Unpack[ClassSlice]) -> RateTerm:
     """The negative predictive value, TN / (TN + FN), or 0 when no decision is negative.
 
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
+
     Example:
         >>> from karush import rates
         >>> rates.npv() >= 0.98
@@ -146,6 +182,9 @@ def npv(**options: Unpack[ClassSlice]) -> RateTerm:
 
 def f1(**options: Unpack[ClassSlice]) -> RateTerm:
     """The harmonic mean of precision and recall, 2 TP / (2 TP + FN + FP).
+
+    Args:
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
 
     Example:
         >>> from karush import rates
@@ -160,6 +199,7 @@ def f_score(beta: float = 1.0, **options: Unpack[ClassSlice]) -> RateTerm:
 
     Args:
         beta: How many times as much recall matters as precision.
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
 
     Example:
         >>> from karush import rates
@@ -175,6 +215,7 @@ def cost(fp: float | str = 0, fn: float | str = 0, **options: Unpack[ClassSlice]
     Args:
         fp: What a false positive costs: a number, or the name of a column with an amount for each row.
         fn: What a false negative costs, likewise. No cost may be negative.
+        **options: `by`, `where`, `on` and `weight` choose the rows, and `label` or `per_class` the positive class.
 
     Example:
         >>> from karush import rates
@@ -189,6 +230,7 @@ def churn(baseline: Any, **options: Unpack[Slice]) -> RateTerm:
 
     Args:
         baseline: The name of a group column of earlier decisions, or an array of them of shape (n,).
+        **options: `by`, `where`, `on` and `weight` choose the rows.
 
     Example:
         >>> from karush import rates
@@ -203,6 +245,7 @@ def wins(baseline: Any, **options: Unpack[Slice]) -> RateTerm:
 
     Args:
         baseline: The name of a group column of earlier decisions, or an array of them of shape (n,).
+        **options: `by`, `where`, `on` and `weight` choose the rows.
 
     Example:
         >>> from karush import rates
@@ -217,6 +260,7 @@ def losses(baseline: Any, **options: Unpack[Slice]) -> RateTerm:
 
     Args:
         baseline: The name of a group column of earlier decisions, or an array of them of shape (n,).
+        **options: `by`, `where`, `on` and `weight` choose the rows.
 
     Example:
         >>> from karush import rates

@@ -23,6 +23,12 @@ from karush.plugins.rates.train.bound_problem import BoundProblem
 class LogitsProblem(BoundProblem):
     """A rate problem joined to labels and groups, but to no model. `RateProblem.bind_labels` makes one.
 
+    Args:
+        program: The problem, compiled for the rows that have a weight.
+        row_count: How many rows were bound, with those of weight 0.
+        surrogate: What stands in for the 0-1 loss.
+        like: A tensor with the dtype and the device of the logits, or None.
+
     Example:
         >>> import karush as ks
         >>> from karush import rates
