@@ -123,6 +123,8 @@ class TorchDerivatives(Backend):
 
         if private.is_transforming():
             return list(functions.call_host_in_transform(call, *(x.detach() for x in inputs)))
+        if len(outputs) == 1 and not modes.has_memory(inputs[0]):
+            return [functions.call_host_on_slices(lambda first: call(first, *inputs[1:])[0], inputs[0])]
         return list(call(*inputs))
 
 

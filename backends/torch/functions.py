@@ -1,6 +1,8 @@
 """The `torch.autograd.Function`s that join an answer from the host to torch's derivatives and transforms."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
@@ -106,6 +108,26 @@ class _HostCall(torch.autograd.Function):
 
         results = call_host_in_transform(call, *map(as_rows, grids))
         return tuple(result.unflatten(0, shape) for result in results), (0,) * len(results)
+
+
+_call_on_slice: ContextVar[Callable[[Tensor], Tensor]] = ContextVar("call_on_slice")
+
+
+def call_host_on_slices(call: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """For a cotangent of `is_grads_batched` or `vectorize=True`. Torch loops over its slices only for an operator."""
+    token = _call_on_slice.set(call)
+    try:
+        return _slice_operator()(x)
+    finally:
+        _call_on_slice.reset(token)
+
+
+@cache
+def _slice_operator() -> Callable[[Tensor], Tensor]:
+    def call_on_slice(x: torch.Tensor) -> torch.Tensor:
+        return _call_on_slice.get()(x)
+
+    return torch.library.custom_op("karush::call_on_slice", call_on_slice, mutates_args=())
 
 
 attach: Callable[..., Tensor] = _WithPullback.apply

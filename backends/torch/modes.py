@@ -41,10 +41,10 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
         or private.is_in_forward_mode()
         or private.has_dispatch_mode(if_unknown=False)
     )
-    return not is_watched and all(type(x) in _PLAIN_TYPES and _has_memory(x) for x in tensors)
+    return not is_watched and all(type(x) in _PLAIN_TYPES and has_memory(x) for x in tensors)
 
 
-def _has_memory(x: Tensor) -> bool:
+def has_memory(x: Tensor) -> bool:
     """A batch of cotangents, as `autograd.grad(is_grads_batched=True)` makes, looks like one tensor but has none."""
     try:
         x.data_ptr()
