@@ -125,7 +125,8 @@ def call_host_on_slices(call: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 @cache
 def _slice_operator() -> Callable[[Tensor], Tensor]:
     def call_on_slice(x: torch.Tensor) -> torch.Tensor:
-        return _call_on_slice.get()(x)
+        result: torch.Tensor = _call_on_slice.get()(x)
+        return result
 
     return torch.library.custom_op("karush::call_on_slice", call_on_slice, mutates_args=())
 

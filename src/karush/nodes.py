@@ -1,7 +1,8 @@
 """Optimisation problems as differentiable layers."""
 
+from karush.core.cone_problem import ConeProblem
 from karush.core.node import Node, Solution, Status
-from karush.core.node_solver import Attempt, ConeProblem, Expansion, NodeProblem, NodeSolver
+from karush.core.node_solver import Attempt, Expansion, NodeProblem, NodeSolver
 from karush.plugins.nodes.checking import Check, check
 from karush.plugins.nodes.conic.node import Convex
 from karush.plugins.nodes.declarative.fixed_point import FixedPoint

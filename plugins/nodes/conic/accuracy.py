@@ -11,13 +11,14 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.nodes.conic.conditions import ConeConditions
-from karush.plugins.nodes.conic.cones import CONES, NO_SLACK
+from karush.plugins.nodes.conic.cones.base import NO_SLACK
+from karush.plugins.nodes.conic.factors import ConeJacobians
+from karush.plugins.nodes.conic.products import matvec
 from karush.plugins.nodes.kkt import tolerances as tol
-from karush.plugins.nodes.kkt.error_bounds import abs_matvec, add_step, solve_with_bound
-from karush.plugins.nodes.kkt.inversion import Inverses
+from karush.plugins.nodes.kkt.error_bounds import BoundedStep, add_step
 
 
-class Accuracy(NamedTuple):
+class EntryErrors(NamedTuple):
     """With a row for each sample."""
 
     relative_step: Array
@@ -28,27 +29,41 @@ class Accuracy(NamedTuple):
     """The mask of the rows whose cone is on the edge between two cases."""
 
 
-def assess_accuracy(here: ConeConditions, jacobian: Array, inverses: Inverses) -> Accuracy:
+def assess_accuracy(here: ConeConditions, jacobians: ConeJacobians) -> EntryErrors:
     problem = here.problem
     if problem.cones.semidefinite:  # An eigenvalue is only ever accurate beside the largest one.
-        return Accuracy(np.zeros(len(here.point)), np.zeros_like(here.near_kink), here.near_kink)
+        return EntryErrors(np.zeros(len(here.point)), np.zeros_like(here.near_kink), here.near_kink)
     residuals = here.equations(here.point)
-    for kind, rows in problem.cones.blocks:
+    for cone, rows in here.blocks:
         block = here.size + rows
-        residuals[:, block] = CONES[kind].attainable_part(residuals[:, block], here.point[:, block])
-    step, bound, solvable = solve_with_bound(jacobian, inverses, here.point, residuals)
+        residuals[:, block] = cone.attainable_part(residuals[:, block], here.point[:, block])
+    step, bound, solvable = _solve_with_bound(jacobians, here.point, residuals)
     # An entry that the step would cancel is a zero with some rounding left in it.
     errors = np.where(add_step(here.point, step) == 0, 0, np.abs(step) / (bound + tol.NEGLIGIBLE))
     relative_step = np.where(solvable, errors.max(axis=1), np.inf)
     doubtful = here.near_kink & here.is_inequality
     if not doubtful.any():
-        return Accuracy(relative_step, np.zeros_like(here.near_kink), here.near_kink)
+        return EntryErrors(relative_step, np.zeros_like(here.near_kink), here.near_kink)
 
     _, s, y = here.evaluate(here.point + step)
-    slack_bound = abs_matvec(problem.A, bound[:, : here.size]) + np.abs(problem.b)
+    slack_bound = matvec(problem.matrix, bound[:, : here.size], absolute=True) + np.abs(problem.b)
     is_active = here.cases == NO_SLACK
     free_value = np.where(is_active, y, s)
     least = tol.RESOLUTION * np.where(is_active, bound[:, here.size :], slack_bound)
     wrong_case = doubtful & (free_value < -least)
     resolved = doubtful & (free_value > least)
-    return Accuracy(relative_step, wrong_case, here.near_kink & ~resolved)
+    return EntryErrors(relative_step, wrong_case, here.near_kink & ~resolved)
+
+
+def _solve_with_bound(jacobians: ConeJacobians, point: Array, residuals: Array) -> BoundedStep:
+    """`kkt.error_bounds.solve_with_bound`, for matrices that are sparse and may have no explicit inverse."""
+    matrices = jacobians.matrices
+    systems = jacobians.systems
+    terms = matvec(matrices, point, absolute=True) + np.abs(residuals)
+    step = systems.solve(-residuals)
+    bound = systems.propagate(terms) + np.abs(point)
+    solvable = np.asarray(np.isfinite(step).all(axis=1))
+    if systems.undetermined.any():
+        unexplained = np.abs(residuals + matvec(matrices, step))
+        solvable &= (unexplained <= tol.KKT_TOLERANCE * (terms + matvec(matrices, bound, absolute=True))).all(axis=1)
+    return BoundedStep(step, bound, solvable)

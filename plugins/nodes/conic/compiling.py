@@ -1,20 +1,21 @@
-"""Turns a cvxpy problem into a `ConeForm`. This is the only file that reads cvxpy's objects, which have no types.
+"""Turns a cvxpy problem into a `ConeForm`. With `epigraph.py`, it alone reads cvxpy's objects, which have no types.
 
 cvxpy reduces a DPP problem to a cone program, with sparse maps from its own vector of parameters to P, c, A and b.
 Those maps are rewritten here as the terms of the optimality conditions.
 """
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from karush.core.arrays import Array
+from karush.core.cone_problem import ConeSizes
 from karush.core.errors import InputError, PluginError
-from karush.core.node_solver import ConeSizes
-from karush.plugins.nodes.conic.canonical_form import ConeForm, DeclaredParameter
-from karush.plugins.nodes.kkt.solver_node import MAX_UNKNOWNS
+from karush.plugins.nodes.conic.canonical_form import ConeForm, DeclaredParameter, check_size
+from karush.plugins.nodes.conic.epigraph import bound_linear_part, restore_linear_part
 
 _NOT_CONTINUOUS = "Convex takes continuous real problems, but this has integer, boolean, FiniteSet or complex parts."
 
@@ -23,36 +24,67 @@ class _Terms(NamedTuple):
     """As in `ConeForm`, but `sources` count in cvxpy's vector of parameters."""
 
     rows: Array
-    columns: Array | int
+    columns: Array
     sources: Array
     coefficients: Array
 
 
-def compile_problem(problem: Any, parameters: Sequence[Any], variables: Sequence[Any]) -> ConeForm:
-    program, cones, reductions = _reduce_to_cone_program(problem, parameters, variables)
+class _Reduced(NamedTuple):
+    """cvxpy's parametrised cone program, and the way back from it."""
+
+    program: Any
+    cones: ConeSizes
+    chain: Any
+    inverse_data: Any
+    linear_reductions: Sequence[Any]
+    """Those of the chain that only move entries about, which are all but the one to logarithms."""
+    logarithms: dict[int, list[int]]
+    """In a geometric program, from the id of a parameter or a variable to that of its logarithm."""
+
+
+def compile_problem(problem: Any, parameters: Sequence[Any], variables: Sequence[Any], gp: bool) -> ConeForm:
+    _check_problem(problem, parameters, variables, gp)
+    bounded, bound = (problem, None) if gp else bound_linear_part(problem)
+    reduced = _reduce_to_cone_program(bounded, gp)
+    program = reduced.program
     size = program.x.size
     unknowns = size + program.constr_size
-    if unknowns > MAX_UNKNOWNS:
-        raise InputError(f"Convex takes up to {MAX_UNKNOWNS} variables and cone rows, but this has {unknowns}.")
-    terms = (_condition_terms(program, size, unknowns) @ _parameter_map(program, reductions, parameters)).tocoo()
-    rows, columns = np.divmod(terms.row.astype(np.int64), unknowns + 1)
-    return ConeForm(
+    check_size(unknowns, reduced.cones)
+
+    declared = [_describe(parameter) for parameter in parameters]
+    leaves = [(parameter.id, parameter) for parameter in parameters]
+    for position, parameter in enumerate(parameters):
+        for key in reduced.logarithms.get(parameter.id, ()):
+            declared.append(DeclaredParameter(parameter.name(), parameter.shape, 0, 0, logarithm_of=position))
+            leaves.append((key, parameter))
+    terms = _condition_terms(program, size, unknowns)
+    keys, places = np.unique(terms.rows * (unknowns + 1) + terms.columns, return_inverse=True)
+    table = sparse.csr_array((terms.coefficients, (places, terms.sources)), (len(keys), program.total_param_size + 1))
+    table = (table @ _parameter_map(reduced, leaves)).tocoo()
+    rows, columns = np.divmod(keys[table.row], unknowns + 1)
+
+    primal = _primal_places(reduced)
+    outputs = [
+        (_dense(primal[each.id], each.shape), None) if each.id in primal else _dual_places(reduced, problem, each)
+        for each in variables
+    ]
+    form = ConeForm(
         rows=rows,
         columns=columns,
-        sources=terms.col.astype(np.int64),
-        coefficients=terms.data,
+        sources=table.col.astype(np.int64),
+        coefficients=table.data,
         size=size,
         unknowns=unknowns,
-        cones=cones,
-        outputs=_output_places(program, reductions, variables),
-        parameters=[_describe(parameter) for parameter in parameters],
+        cones=reduced.cones,
+        outputs=[places for places, _ in outputs],
+        parameters=declared,
+        output_scales=[scales for _, scales in outputs],
+        logarithmic_outputs=[position for position, each in enumerate(variables) if each.id in reduced.logarithms],
     )
+    return form if bound is None else restore_linear_part(form, int(np.ravel(primal[bound.id])[0]) - 1)
 
 
-def _reduce_to_cone_program(
-    problem: Any, parameters: Sequence[Any], variables: Sequence[Any]
-) -> tuple[Any, ConeSizes, Sequence[Any]]:
-    """cvxpy's parametrised program, its cones, and the reductions that led to it."""
+def _check_problem(problem: Any, parameters: Sequence[Any], variables: Sequence[Any], gp: bool) -> None:
     try:
         import cvxpy
     except ImportError as error:
@@ -65,78 +97,98 @@ def _reduce_to_cone_program(
 
     if not parameters or ids(parameters) != ids(problem.parameters()):
         raise InputError(f"parameters must list each of {problem.parameters()} once, but is {list(parameters)}.")
-    if not variables or not set(ids(variables)) <= set(ids(problem.variables())):
-        raise InputError(f"variables must list some of {problem.variables()}, but is {list(variables)}.")
+    duals = [dual for constraint in problem.constraints for dual in constraint.dual_variables]
+    if not variables or not set(ids(variables)) <= set(ids([*problem.variables(), *duals])):
+        raise InputError(
+            f"variables must list some of {problem.variables()} and of the constraints' dual_variables, "
+            f"but is {list(variables)}."
+        )
     if problem.is_mixed_integer() or any(leaf.is_complex() for leaf in (*parameters, *problem.variables())):
         raise InputError(_NOT_CONTINUOUS)
-    if not problem.is_dcp():
-        raise InputError("The problem is not DCP, so cvxpy cannot show it to be convex. Write it as a DeclarativeNode.")
+    if gp and not problem.is_dgp():
+        raise InputError("The problem is not DGP, so it is no geometric program. Are its variables declared pos=True?")
+    if not gp and not problem.is_dcp():
+        advice = "It is DGP, so pass gp=True" if problem.is_dgp() else "Write it as a DeclarativeNode"
+        raise InputError(f"The problem is not DCP, so cvxpy cannot show it to be convex. {advice}.")
+
+
+def _reduce_to_cone_program(problem: Any, gp: bool) -> _Reduced:
+    import cvxpy
+    from cvxpy.reductions.solvers.conic_solvers.clarabel_conif import CLARABEL
+
+    class Target(CLARABEL):  # type: ignore[misc]
+        """Clarabel's layout, but cvxpy must state a power cone of many dimensions by several of three."""
+
+        SUPPORTED_CONSTRAINTS = [kind for kind in CLARABEL.SUPPORTED_CONSTRAINTS if kind is not cvxpy.PowConeND]  # noqa: RUF012
+
+        def name(self) -> str:
+            return "KARUSH"
+
     # A copy, because cvxpy keeps what it compiles on the problem.
     copy = cvxpy.Problem(problem.objective, problem.constraints)
     try:
-        data, chain, _ = copy.get_problem_data(cvxpy.CLARABEL, enforce_dpp=True)
+        data, chain, inverse_data = copy.get_problem_data(Target(), gp=gp, enforce_dpp=True, solver_opts={})
     except cvxpy.error.DPPError as error:
         raise InputError(
             "The problem is not DPP: its data must be affine in the parameters. Compute a product or another function "
             "of parameters outside the node, and pass the result as a parameter of its own."
         ) from error
     program = data["param_prob"]
-    dimensions = data["dims"]
     # A constraint such as FiniteSet brings its integer variables only when it is reduced.
     if program.is_mixed_integer():
         raise InputError(_NOT_CONTINUOUS)
-    if dimensions.p3d or dimensions.pnd:
-        raise InputError("The problem needs a power cone. Convex has linear, second-order, exponential and PSD cones.")
-    cones = ConeSizes(dimensions.zero, dimensions.nonneg, tuple(dimensions.soc), tuple(dimensions.psd), dimensions.exp)
-    return program, cones, chain.reductions
+    sizes = data["dims"]
+    cones = ConeSizes(sizes.zero, sizes.nonneg, sizes.soc, sizes.psd, sizes.exp, np.array(sizes.p3d).tolist())
+    linear_reductions = []
+    logarithms = {}
+    for reduction in chain.reductions:
+        if isinstance(reduction, cvxpy.reductions.Dgp2Dcp):
+            logarithms = reduction.param_id_map | reduction.var_id_map
+        else:
+            linear_reductions.append(reduction)
+    return _Reduced(program, cones, chain, inverse_data, linear_reductions, logarithms)
 
 
-def _condition_terms(program: Any, size: int, unknowns: int) -> sparse.csr_array:
-    """A matrix from cvxpy's parameter vector to the entries of a table with a row of (z, 1) for each condition."""
-    constant = unknowns
-    objective = sparse.coo_array(program.q)
-    is_slope = objective.row < size
+def _condition_terms(program: Any, size: int, unknowns: int) -> _Terms:
+    slopes = sparse.coo_array(sparse.csr_array(program.q)[:size])
     # cvxpy stores the table [-A, b] by columns.
     table = sparse.coo_array(program.A)
-    column, row = np.divmod(table.row, max(unknowns - size, 1))
+    column, row = np.divmod(table.row.astype(np.int64), max(unknowns - size, 1))
     in_matrix = column < size
     parts = [
-        _Terms(objective.row[is_slope], constant, objective.col[is_slope], objective.data[is_slope]),  # c
-        _Terms(size + row, np.where(in_matrix, column, constant), table.col, table.data),  # b - A x
+        _Terms(slopes.row.astype(np.int64), np.full(slopes.nnz, unknowns), slopes.col, slopes.data),  # c
+        _Terms(size + row, np.where(in_matrix, column, unknowns), table.col, table.data),  # b - A x
         _Terms(column[in_matrix], size + row[in_matrix], table.col[in_matrix], -table.data[in_matrix]),  # Aᵀy
     ]
     if program.P is not None:
         hessian = sparse.coo_array(program.P)
-        first, second = np.divmod(hessian.row, size)
+        first, second = np.divmod(hessian.row.astype(np.int64), size)
         parts.append(_Terms(first, second, hessian.col, hessian.data / 2))
         parts.append(_Terms(second, first, hessian.col, hessian.data / 2))
-    places = np.concatenate([part.rows.astype(np.int64) * (unknowns + 1) + part.columns for part in parts])
-    sources = np.concatenate([part.sources for part in parts])
-    coefficients = np.concatenate([part.coefficients for part in parts])
-    shape = unknowns * (unknowns + 1), program.total_param_size + 1
-    return sparse.csr_array((coefficients, (places, sources)), shape)
+    return _Terms(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _parameter_map(program: Any, reductions: Sequence[Any], parameters: Sequence[Any]) -> sparse.csr_array:
+def _parameter_map(reduced: _Reduced, leaves: Sequence[tuple[int, Any]]) -> sparse.csr_array:
     """A matrix from (parameters, 1) to cvxpy's vector, found by passing each entry's own index through the reductions.
 
     cvxpy keeps one triangle of a symmetric parameter. Half of each weight goes to the mirror image, so both count.
     """
+    program = reduced.program
     indices = {}
     mirrored = {}
     total = 0
-    for parameter in parameters:
+    for key, parameter in leaves:
         own = total + np.arange(parameter.size, dtype=float).reshape(parameter.shape)
-        indices[parameter.id] = own
-        mirrored[parameter.id] = own.mT if parameter.ndim > 1 and parameter.is_symmetric() else own
+        indices[key] = own
+        mirrored[key] = own.mT if parameter.ndim > 1 and parameter.is_symmetric() else own
         total += parameter.size
     rows = []
     columns = []
-    for reduced in (indices, mirrored):
-        for reduction in reductions:
-            reduced = reduction.param_forward(reduced)
-        for key in reduced.keys() & program.param_id_to_col.keys():
-            entries = np.ravel(reduced[key], order="F")
+    for moved in (indices, mirrored):
+        for reduction in reduced.linear_reductions:
+            moved = reduction.param_forward(moved)
+        for key in moved.keys() & program.param_id_to_col.keys():
+            entries = np.ravel(moved[key], order="F")
             rows.append(program.param_id_to_col[key] + np.arange(len(entries)))
             columns.append(entries)
         rows.append(np.array([program.total_param_size]))
@@ -145,16 +197,43 @@ def _parameter_map(program: Any, reductions: Sequence[Any], parameters: Sequence
     return sparse.csr_array((np.full(len(places[0]), 0.5), places), (program.total_param_size + 1, total + 1))
 
 
-def _output_places(program: Any, reductions: Sequence[Any], variables: Sequence[Any]) -> list[Array]:
-    """Where each variable's entries stand in (0, x), found by passing those places back through the reductions."""
-    places = program.split_solution(np.arange(1.0, program.x.size + 1))
-    for reduction in reversed(reductions):
+def _primal_places(reduced: _Reduced) -> dict[int, Any]:
+    """By id, where each variable's entries stand in (0, z), found by passing those places back through the chain."""
+    places: dict[int, Any] = reduced.program.split_solution(np.arange(1.0, reduced.program.x.size + 1))
+    for reduction in reversed(reduced.linear_reductions):
         places = reduction.var_forward(places)
-    outputs = []
-    for variable in variables:
-        own = places[variable.id]
-        outputs.append(np.reshape(own.toarray() if sparse.issparse(own) else own, variable.shape).astype(np.int64))
-    return outputs
+    return places | {key: places[logarithm] for key, (logarithm,) in reduced.logarithms.items() if logarithm in places}
+
+
+def _dual_places(reduced: _Reduced, problem: Any, dual: Any) -> tuple[Array, Array]:
+    """Where a dual variable's entries stand in (0, z), and their scales, found by having cvxpy read made-up answers."""
+    size = reduced.program.x.size
+    (constraint, position), *_ = [
+        (constraint, position)
+        for constraint in problem.constraints
+        for position, each in enumerate(constraint.dual_variables)
+        if each is dual
+    ]
+
+    def read(y: Array) -> Array:
+        answer = SimpleNamespace(x=np.zeros(size), z=y, status="Solved", solve_time=0, iterations=0, obj_val=0.0)
+        values = reduced.chain.invert(answer, reduced.inverse_data).dual_vars
+        copy = constraint.copy()  # The user's own keeps its value.
+        if constraint.id in values:
+            copy.save_dual_value(values[constraint.id])
+        value = copy.dual_variables[position].value
+        return np.full(dual.shape, np.nan) if value is None else np.reshape(value, dual.shape)
+
+    numbers = size + np.arange(1.0, reduced.cones.rows + 1)
+    scales = read(np.ones_like(numbers))
+    places = np.round(read(numbers) / np.where(scales == 0, 1, scales))
+    if not np.allclose(read(np.cos(numbers)), scales * np.cos(places), rtol=0, atol=1e-12):
+        raise InputError(f"Convex cannot return the dual variables of {constraint}, which cvxpy rewrites.")
+    return np.asarray(places, np.int64), scales
+
+
+def _dense(places: Any, shape: tuple[int, ...]) -> Array:
+    return np.reshape(places.toarray() if sparse.issparse(places) else places, shape).astype(np.int64)
 
 
 def _describe(parameter: Any) -> DeclaredParameter:

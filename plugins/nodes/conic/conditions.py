@@ -7,12 +7,11 @@ as smooth equations, which depend on its case: whether s or y is zero, or both a
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.core.node_solver import ConeProblem
-from karush.plugins.nodes.conic.cones import CONES, NO_MULTIPLIER
+from karush.core.cone_problem import ConeProblem
+from karush.plugins.nodes.conic.cones import cone_blocks
+from karush.plugins.nodes.conic.cones.base import NO_MULTIPLIER
+from karush.plugins.nodes.conic.products import matvec
 from karush.plugins.nodes.kkt import tolerances as tol
-from karush.plugins.nodes.kkt.error_bounds import abs_matvec
-from karush.plugins.nodes.kkt.inversion import Inverses, invert
-from karush.toolkit.nodes import vecmat
 
 
 class ConeConditions:
@@ -31,26 +30,30 @@ class ConeConditions:
         self.point = point
         self.size = problem.c.shape[1]
         x = point[:, : self.size]
+        self.blocks = cone_blocks(problem.cones)
         gradient, s, y = self.evaluate(point)
+        self.slacks = s
         objective_size, row_sizes = problem.units
         x_size = np.maximum(np.abs(x).max(axis=1, keepdims=True), tol.CONE_MIN_SIZE)
-        gradient_terms = [vecmat(x, problem.P), problem.c, tol.CONE_MIN_SIZE * objective_size]
+        gradient_terms = [matvec(problem.hessian, x), problem.c, tol.CONE_MIN_SIZE * objective_size]
         gradient_size = np.abs(np.concatenate(gradient_terms, axis=1)).max(axis=1, keepdims=True)
         self.units = np.concatenate([np.broadcast_to(x_size, x.shape), gradient_size / row_sizes], axis=1)
 
-        errors = [np.abs(gradient) / gradient_size, tol.GAP_WEIGHT * _duality_gap(problem, x, gradient, s, y)]
-        scaled_s = s / _slack_sizes(problem, x, x_size)
+        row_terms = np.abs(problem.b) + matvec(problem.matrix, x, absolute=True)
+        gap = _duality_gap(problem, x, gradient, s, y, row_terms)
+        errors = [np.abs(gradient) / gradient_size, tol.GAP_WEIGHT * gap]
+        scaled_s = s / _slack_sizes(problem, row_terms, x_size)
         scaled_y = y * row_sizes / gradient_size
         self.cases = np.zeros(s.shape)
         self.near_kink = np.zeros(s.shape, bool)
-        for kind, rows in problem.cones.blocks:
-            location = CONES[kind].locate(scaled_s[:, rows], scaled_y[:, rows])
+        for cone, rows in self.blocks:
+            location = cone.locate(scaled_s[:, rows], scaled_y[:, rows])
             self.cases[:, rows] = location.case[..., None]
             errors.append(location.error)
             self.near_kink[:, rows] = location.margin[..., None] <= tol.KKT_TOLERANCE
         self.residual = np.fmin(np.concatenate(errors, axis=1).max(axis=1), np.inf)  # NaN becomes infinity.
         self.is_inequality = np.zeros(s.shape[1], bool)
-        self.is_inequality[problem.cones.zero :][: problem.cones.nonnegative] = True
+        self.is_inequality[problem.cones.zero : problem.cones.linear] = True
         if released is not None:
             self.cases[self.near_kink & released] = NO_MULTIPLIER
 
@@ -59,57 +62,50 @@ class ConeConditions:
         problem = self.problem
         x = point[:, : self.size]
         y = point[:, self.size :]
-        return vecmat(x, problem.P) + problem.c + vecmat(y, problem.A), problem.b - vecmat(x, problem.A.mT), y
+        gradient = matvec(problem.hessian, x) + problem.c + matvec(problem.matrix, y, transpose=True)
+        return gradient, problem.b - matvec(problem.matrix, x), y
 
     def equations(self, point: Array) -> Array:
         """The values of the equations at any point, with the cases held fixed."""
         gradient, s, y = self.evaluate(point)
-        for kind, rows in self.problem.cones.blocks:
-            s[:, rows] = CONES[kind].equations(s[:, rows], y[:, rows], self.cases[:, rows[:, :1]])
+        for cone, rows in self.blocks:
+            s[:, rows] = cone.equations(s[:, rows], y[:, rows], self.cases[:, rows[:, :1]])
         return np.concatenate([gradient, s], axis=1)
 
-    def invert(self, jacobian: Array) -> Inverses:
-        # The zero eigenvalues of a semidefinite s or y leave rounding in its rows. No other cone's equations do.
-        return invert(jacobian, self.units, trust_small_entries=not self.problem.cones.semidefinite)
-
-    def jacobian(self) -> Array:
-        """Their Jacobian at `point`."""
-        problem = self.problem
-        size = self.size
-        samples, width = self.point.shape
-        _, s, y = self.evaluate(self.point)
-        matrix = np.zeros((samples, width, width))
-        matrix[:, :size, :size] = problem.P
-        matrix[:, :size, size:] = problem.A.mT
-        for kind, rows in problem.cones.blocks:
-            in_s, in_y = CONES[kind].jacobians(s[:, rows], y[:, rows], self.cases[:, rows[:, :1]])
-            matrix[:, size + rows, :size] = -(in_s @ problem.A[:, rows])
-            matrix[:, size + rows[..., None], size + rows[:, None]] = in_y
-        return matrix
+    def cone_jacobians(self) -> tuple[Array, Array]:
+        """The entries of the Jacobians of the cones' equations at `point`, in s and in y."""
+        samples = len(self.point)
+        y = self.point[:, self.size :]
+        in_s = [np.zeros((samples, 0))]
+        in_y = [np.zeros((samples, 0))]
+        for cone, rows in self.blocks:
+            of_slack, of_multiplier = cone.jacobians(self.slacks[:, rows], y[:, rows], self.cases[:, rows[:, :1]])
+            in_s.append(of_slack.reshape(samples, -1))
+            in_y.append(of_multiplier.reshape(samples, -1))
+        return np.concatenate(in_s, axis=1), np.concatenate(in_y, axis=1)
 
 
-def _slack_sizes(problem: ConeProblem, x: Array, x_size: Array) -> Array:
+def _slack_sizes(problem: ConeProblem, row_terms: Array, x_size: Array) -> Array:
     """What each slack is measured against: x, unless a constant such as a radius shows that its cone is smaller."""
     _, row_sizes = problem.units
     sizes: Array = x_size * row_sizes
     for _, rows in problem.cones.blocks:
         if rows.shape[1] > 1 and problem.b[:, rows].any():
-            constants = np.abs(problem.b[:, rows])
-            terms = constants + abs_matvec(problem.A, x)[:, rows]
-            own_size = np.where(constants.any(axis=2, keepdims=True), terms.max(axis=2, keepdims=True), np.inf)
+            has_constant = problem.b[:, rows].any(axis=2, keepdims=True)
+            own_size = np.where(has_constant, row_terms[:, rows].max(axis=2, keepdims=True), np.inf)
             sizes[:, rows] = np.minimum(sizes[:, rows], own_size)
     return sizes
 
 
-def _duality_gap(problem: ConeProblem, x: Array, gradient: Array, s: Array, y: Array) -> Array:
+def _duality_gap(problem: ConeProblem, x: Array, gradient: Array, s: Array, y: Array, row_terms: Array) -> Array:
     """As a share of its terms. Far along -log(x) the slope vanishes, but the slope times the distance does not."""
     gap = np.vecdot(np.abs(x), np.abs(gradient)) + np.abs(np.vecdot(s, y))
     x = np.abs(x)
     y = np.abs(y)
     b = np.abs(problem.b)
     objective_size, _ = problem.units
-    objective_terms = np.vecdot(x, np.abs(problem.c) + abs_matvec(problem.P, x))
-    constraint_terms = np.vecdot(y, b + abs_matvec(problem.A, x))
+    objective_terms = np.vecdot(x, np.abs(problem.c) + matvec(problem.hessian, x, absolute=True))
+    constraint_terms = np.vecdot(y, row_terms)
     floor = tol.GAP_OBJECTIVE_FLOOR * objective_size[:, 0]
     floor += tol.GAP_PRODUCT_FLOOR * b.max(axis=1, initial=0) * y.max(axis=1, initial=0)
     share: Array = gap / (objective_terms + constraint_terms + floor)

@@ -4,14 +4,18 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
+from karush.core.cone_problem import ConeProblem, SparseMatrices
 from karush.core.node import Status
-from karush.core.node_solver import ConeProblem, Expansion
+from karush.core.node_solver import Expansion
+from karush.plugins.nodes.conic.products import matvec
 from karush.plugins.nodes.kkt.fallback import resolve_solver
 from karush.plugins.nodes.kkt.feasibility import is_contradictory
 from karush.plugins.nodes.kkt.rays import has_descent_ray
 from karush.plugins.nodes.kkt.tolerances import FAR, KKT_TOLERANCE, POLISH_GOAL
 from karush.plugins.nodes.kkt.verified import AnyVerified
-from karush.toolkit.nodes import vecmat
+
+_MAX_DENSE_UNKNOWNS = 4096
+"""The exact tests of linear constraints decompose dense matrices. A larger problem has only the solver's word."""
 
 
 def check_existence(problem: ConeProblem, found: AnyVerified) -> None:
@@ -20,12 +24,13 @@ def check_existence(problem: ConeProblem, found: AnyVerified) -> None:
     ok = found.ok
     slopes = np.abs(problem.c).max(axis=1)
     may_be_infeasible = ~ok | (x.max(axis=1) > FAR)
-    gradient_terms = (vecmat(x, np.abs(problem.P)) + vecmat(y, np.abs(problem.A))).max(axis=1)
+    of_multipliers = matvec(problem.matrix, y, transpose=True, absolute=True)
+    gradient_terms = (matvec(problem.hessian, x, absolute=True) + of_multipliers).max(axis=1)
     may_hide_slope = (found.residual + POLISH_GOAL) * gradient_terms > KKT_TOLERANCE * slopes
     may_be_unbounded = (slopes > 0) & (may_be_infeasible | may_hide_slope)
     for sample in np.flatnonzero(may_be_infeasible | may_be_unbounded):
         one = problem.take(np.array([sample]))
-        if not all(np.isfinite(data).all() for data in (one.P, one.c, one.A, one.b)):
+        if not all(np.isfinite(data).all() for data in (one.hessian.values, one.c, one.matrix.values, one.b)):
             found.code[sample] = Status.NOT_FINITE
         elif may_be_infeasible[sample] and _is_infeasible(one):
             found.code[sample] = Status.INFEASIBLE
@@ -42,31 +47,43 @@ def farthest_limit(problem: ConeProblem) -> Array:
 
 def _is_infeasible(problem: ConeProblem) -> bool:
     cones = problem.cones
-    linear = np.arange(cones.zero + cones.nonnegative)
-    if is_contradictory(problem.A[0, linear], -problem.b[0, linear], linear < cones.zero):
-        return True
-    if _is_polyhedral(problem):
-        return False
+    linear = np.arange(cones.linear)
+    if _is_small(problem):
+        if is_contradictory(problem.A[0, linear], -problem.b[0, linear], linear < cones.zero):
+            return True
+        if cones.linear == cones.rows:
+            return False
     # Scaling b scales the feasible set, which a solver takes for empty if it is far.
     limits = problem.b / (farthest_limit(problem).item() or 1.0)
-    constraints_alone = ConeProblem(np.zeros_like(problem.P), np.zeros_like(problem.c), problem.A, limits, cones)
+    constraints_alone = ConeProblem(_no_curvature(problem), np.zeros_like(problem.c), problem.matrix, limits, cones)
     return _ask_solver(constraints_alone) == Status.INFEASIBLE
 
 
 def _is_unbounded(problem: ConeProblem) -> bool:
     cones = problem.cones
-    if _is_polyhedral(problem):
+    if cones.linear == cones.rows and _is_small(problem):
         return has_descent_ray(Expansion(np.zeros(1), problem.c, -problem.b, problem.A, problem.P), cones.zero)
     # A ray has P d = 0, and -A d in the cones.
-    curvature_rows = problem.P[:, problem.P[0].any(axis=1)]
-    rows = np.concatenate([curvature_rows, problem.A], axis=1)
-    with_curvature = attrs.evolve(cones, zero=cones.zero + curvature_rows.shape[1])
-    rays = ConeProblem(np.zeros_like(problem.P), problem.c, rows, np.zeros(rows.shape[:2]), with_curvature)
+    P = problem.hessian
+    A = problem.matrix
+    curved, curvature_rows = np.unique(P.rows, return_inverse=True)
+    rows = np.concatenate([curvature_rows, len(curved) + A.rows])
+    columns = np.concatenate([P.columns, A.columns])
+    values = np.concatenate([P.values, A.values], axis=1)
+    order = np.argsort(columns, kind="stable")
+    with_curvature = attrs.evolve(cones, zero=cones.zero + len(curved))
+    stacked = SparseMatrices(rows[order], columns[order], (with_curvature.rows, A.shape[1]), values[:, order])
+    rays = ConeProblem(_no_curvature(problem), problem.c, stacked, np.zeros((1, with_curvature.rows)), with_curvature)
     return _ask_solver(rays) == Status.UNBOUNDED
 
 
-def _is_polyhedral(problem: ConeProblem) -> bool:
-    return bool(problem.cones.zero + problem.cones.nonnegative == problem.b.shape[1])
+def _is_small(problem: ConeProblem) -> bool:
+    return sum(problem.matrix.shape) <= _MAX_DENSE_UNKNOWNS
+
+
+def _no_curvature(problem: ConeProblem) -> SparseMatrices:
+    nowhere = np.zeros(0, int)
+    return SparseMatrices(nowhere, nowhere, problem.hessian.shape, np.zeros((1, 0)))
 
 
 def _ask_solver(problem: ConeProblem) -> Status:

@@ -1,28 +1,32 @@
 """A cvxpy problem as a node: Agrawal and others, "Differentiable convex optimization layers" (2019).
 
 cvxpy compiles the problem once, into a cone program whose data are affine in the parameters. Each call solves that
-program, polishes the answer, and differentiates its optimality conditions.
+program, as a QP if it is one, verifies the answer, and differentiates its optimality conditions.
 """
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import cached_property
 from typing import Any, Self
-
-import numpy as np
+from weakref import WeakKeyDictionary
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.core.backend import Backend
+from karush.core.cone_problem import ConeProblem
 from karush.core.errors import InputError
+from karush.core.node import Solution
 from karush.core.node_solver import NodeSolver
 from karush.core.storage import Record, Saveable
 from karush.plugins.nodes.conic.canonical_form import ConeForm
 from karush.plugins.nodes.conic.compiling import compile_problem
-from karush.plugins.nodes.conic.cones import CONES
-from karush.plugins.nodes.conic.solve import solve_conic
+from karush.plugins.nodes.conic.derivative import ConeDerivative
+from karush.plugins.nodes.conic.factors import ConeFactors
+from karush.plugins.nodes.conic.jacobian import JacobianPattern
+from karush.plugins.nodes.conic.quadratic import QuadraticPath
+from karush.plugins.nodes.conic.solve import ConeVerifier, solve_conic
 from karush.plugins.nodes.kkt.solver_node import SolverNode
-from karush.toolkit.nodes import Attached, Equation, NodeBatch, Plan, solve_by_inverse
+from karush.plugins.nodes.kkt.verified import Verified
+from karush.toolkit.nodes import Attached, NodeBatch, NodeInputs, Plan, as_array
 
 
 class Convex(SolverNode, Saveable):
@@ -32,11 +36,15 @@ class Convex(SolverNode, Saveable):
     of the shape (*batch, *variable.shape), or a tuple of several. The multipliers are those of the cone program that
     cvxpy makes of the problem. An upper limit of infinity, or a lower one of minus infinity, turns its row off.
 
+    A call may give a warm `start`: the value for similar inputs, or better their `Solution`. It speeds up a quadratic
+    program. Other cones are solved by an interior-point method, which has no use for it.
+
     Args:
-        problem: A `cvxpy.Problem` that is DPP, with linear, second-order, exponential and semidefinite cones.
+        problem: A `cvxpy.Problem` that is DPP, with linear, second-order, exponential, power and semidefinite cones.
         parameters: All of its parameters. A value must have the sign and the zeros that its parameter declares.
-        variables: Those of its variables to return.
-        solver: A node solver or its name. The default is Clarabel, with SCS for the samples that it fails.
+        variables: Those of its variables to return, and any of its constraints' `dual_variables`.
+        gp: Whether it is a geometric program, as in cvxpy's `solve(gp=True)`.
+        solver: A node solver or its name. By default a QP is solved as by `QP`, and another problem by Clarabel.
         on_failure: "raise", or "mask" to give zeros for a sample that has no verified answer.
 
     Example:
@@ -54,6 +62,7 @@ class Convex(SolverNode, Saveable):
         parameters: Sequence[Any],
         variables: Sequence[Any],
         *,
+        gp: bool = False,
         solver: str | NodeSolver | None = None,
         on_failure: str = "raise",
     ) -> None:
@@ -61,8 +70,10 @@ class Convex(SolverNode, Saveable):
         if isinstance(problem, ConeForm):  # From a file.
             self._form = problem
         else:
-            self._form = compile_problem(problem, _as_list(parameters), _as_list(variables))
-        self.input_ranks = tuple(len(parameter.shape) for parameter in self._form.parameters)
+            self._form = compile_problem(problem, _as_list(parameters), _as_list(variables), gp)
+        self.input_ranks = tuple(
+            len(parameter.shape) for parameter in self._form.parameters if parameter.logarithm_of is None
+        )
 
     def to_record(self) -> Record:
         """The compiled problem, so that loading needs no cvxpy object."""
@@ -74,70 +85,101 @@ class Convex(SolverNode, Saveable):
         form = ConeForm.from_record(record["form"])
         return cls(form, (), (), solver=record["solver"], on_failure=record["on_failure"])
 
-    def plan(self, batch: NodeBatch) -> Plan:
+    def arguments(self, *inputs: Any, start: Any = None) -> tuple[NodeInputs, dict[str, Any]]:
+        """The parameters' values, and any warm `start`."""
+        named, _ = super().arguments(*inputs)
+        return named, {"start": start}
+
+    def plan(self, batch: NodeBatch, start: Any = None) -> Plan:
         """Solve on the host, and attach the answer as a root of the optimality conditions."""
         form = self._form
-        for parameter, shape in zip(form.parameters, batch.sample_shapes, strict=True):
+        for parameter, shape in zip(form.parameters, batch.sample_shapes, strict=False):
             if shape != parameter.shape:
                 raise InputError(
                     f"The value of the parameter {parameter.name} must end in the shape {parameter.shape}, "
                     f"but has {shape}."
                 )
-        equation = _equation(batch.backend, form)
+        derivative = ConeDerivative(batch.backend, form, self._find, batch.like)
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
-            z, inverse, cases = found
-            inputs = list(inputs)
+            parameters = self._with_logarithms([ops.astype(x, "float64") for x in inputs[: len(batch.inputs)]])
             for index in form.linear_costs:
-                inputs[index] = self.watch_linear_cost(batch.backend, inputs[index])
-            z = equation.root(z, [inverse], [cases, _parameter_rows(inputs, z)])
-            padded = ops.concat([ops.zeros_like(z[:, :1]), z], -1)
-            values = [
-                ops.reshape(ops.take(padded, places.ravel(), -1), (ops.shape(z)[0], *places.shape))
-                for places in form.outputs
-            ]
+                parameters[index] = self.watch_linear_cost(batch.backend, parameters[index])
+            z = derivative.root(found, parameters, inputs)
+            values = form.read_outputs(z)
             return tuple(values) if len(values) > 1 else values[0], lambda: z[:, form.size :]
 
-        shapes = (form.unknowns,), (form.unknowns, form.unknowns), (form.unknowns - form.size,)
-        return Plan(batch.inputs, self._find, [(shape, "float64") for shape in shapes], attach)
+        inputs = batch.inputs if start is None else [*batch.inputs, *self._start_rows(start, batch)]
+        return Plan(inputs, derivative.search, derivative.outputs, attach)
 
-    def _find(self, *inputs: Array) -> list[Array]:
+    def _find(self, *inputs: Array) -> Verified[ConeFactors]:
         form = self._form
-        for parameter, values in zip(form.parameters, inputs, strict=True):
+        given = len(self.input_ranks)
+        for parameter, values in zip(form.parameters, inputs[:given], strict=False):
             parameter.check(values)
-        samples = max(map(len, inputs))
-        problem = form.make_problem(_parameter_rows(inputs, np.zeros((samples, 1))))
-        return solve_conic(problem, self.solver, form.output_entries).to_arrays()
+        problem = form.make_problem(self._with_logarithms(inputs[:given]), max(map(len, inputs)))
+        methods = _methods_of(form)
+        if self.solver is None and form.is_polyhedral:
+            start = form.guess_point(inputs[given:]) if len(inputs) > given else None
+            return methods.quadratic.solve(problem, start, methods.make_verifier)
+        return solve_conic(methods.make_verifier(problem), self.solver)
+
+    def _with_logarithms(self, given: Sequence[Tensor]) -> list[Tensor]:
+        """The values of all the form's parameters."""
+        sources = [parameter.logarithm_of for parameter in self._form.parameters]
+        return [*given, *(ops.log(given[source]) for source in sources if source is not None)]
+
+    def _start_rows(self, start: Any, batch: NodeBatch) -> list[Tensor]:
+        """Each variable of a warm start, and then any multipliers, with a row for each sample."""
+        value = start.value if isinstance(start, Solution) else start
+        shapes = [places.shape for places in self._form.outputs]
+        parts = list(_as_list(value)) if len(shapes) > 1 else [value]
+        if isinstance(start, Solution):
+            shapes.append((self._form.cones.rows,))
+            parts.append(start.multipliers)
+        parts = [ops.asarray(as_array("start", part), batch.like, "float64") for part in parts]
+        try:
+            parts = [ops.broadcast_to(x, (*batch.shape, *shape)) for x, shape in zip(parts, shapes, strict=True)]
+        except Exception as error:  # Each framework has an error of its own for this.
+            found = [tuple(part.shape) for part in parts]
+            raise InputError(
+                f"start must have the shapes {shapes}, with or without the batch axes, but has {found}."
+            ) from error
+        samples = math.prod(batch.shape)
+        return [
+            ops.stop_gradient(ops.reshape(x, (samples, math.prod(shape))))
+            for x, shape in zip(parts, shapes, strict=True)
+        ]
+
+
+class _Methods:
+    """What the ways to solve a form work out from its patterns, each on first use."""
+
+    def __init__(self, form: ConeForm) -> None:
+        self._pattern = form.pattern
+        self._outputs = form.output_entries
+
+    @cached_property
+    def quadratic(self) -> QuadraticPath:
+        return QuadraticPath(self._pattern, self._outputs)
+
+    @cached_property
+    def _jacobian(self) -> JacobianPattern:
+        return JacobianPattern(self._pattern)
+
+    def make_verifier(self, problem: ConeProblem) -> ConeVerifier:
+        return ConeVerifier(problem, self._jacobian, self._outputs)
+
+
+_METHODS: WeakKeyDictionary[ConeForm, _Methods] = WeakKeyDictionary()
+"""Not on the node, which must stay plain data to be copied or pickled."""
+
+
+def _methods_of(form: ConeForm) -> _Methods:
+    if form not in _METHODS:
+        _METHODS[form] = _Methods(form)
+    return _METHODS[form]
 
 
 def _as_list(leaves: Any) -> Sequence[Any]:
     return leaves if isinstance(leaves, list | tuple) else [leaves]
-
-
-@lru_cache(32)
-def _equation(backend: Backend, form: ConeForm) -> Equation:
-    return Equation(backend, partial(_conditions, form), solve_by_inverse).with_traced_vjp()
-
-
-def _conditions(form: ConeForm, z: Tensor, cases: Tensor, parameters: Tensor) -> Tensor:
-    """The equations of `ConeConditions`, on tensors and as functions of the parameters."""
-    size = form.size
-    samples = ops.shape(z)[0]
-    gradient_and_slacks = form.apply(z, parameters)
-    parts = [gradient_and_slacks[:, :size]]
-    places = [np.arange(size)]
-    for kind, rows in form.cones.blocks:
-        block = size + rows.ravel()
-        s = ops.reshape(ops.take(gradient_and_slacks, block, -1), (samples, *rows.shape))
-        y = ops.reshape(ops.take(z, block, -1), (samples, *rows.shape))
-        equations = CONES[kind].equations(s, y, ops.expand_dims(ops.take(cases, rows[:, 0], -1)))
-        parts.append(ops.reshape(equations, (samples, rows.size)))
-        places.append(block)
-    return ops.take(ops.concat(parts, -1), np.argsort(np.concatenate(places)), -1)
-
-
-def _parameter_rows(inputs: Sequence[Tensor], like: Tensor) -> Tensor:
-    """Each sample's flattened parameters and then a one, with as many rows as `like`."""
-    ones = ops.ones_like(like[:, :1])
-    flat = (ops.reshape(x, (ops.shape(x)[0], math.prod(x.shape[1:]))) for x in inputs)
-    return ops.concat([*(ops.asarray(x, like) * ones for x in flat), ones], -1)

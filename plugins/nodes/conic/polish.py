@@ -5,50 +5,34 @@ exact to rounding. The same idea is in Busseti, Moursi and Boyd, "Solution refin
 problems" (2019).
 """
 
-from typing import Self
-
-import attrs
 import numpy as np
 
 from karush.core.arrays import Array
+from karush.core.cone_problem import ConeProblem
 from karush.core.node import Status
-from karush.core.node_solver import Attempt, ConeProblem
+from karush.core.node_solver import Attempt
 from karush.plugins.nodes.conic.accuracy import assess_accuracy
 from karush.plugins.nodes.conic.conditions import ConeConditions
+from karush.plugins.nodes.conic.factors import ConeFactors, ConeJacobians
+from karush.plugins.nodes.conic.jacobian import JacobianPattern
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.error_bounds import add_step
-from karush.plugins.nodes.kkt.verified import Factorization, Verified
-from karush.toolkit.nodes import vecmat
+from karush.plugins.nodes.kkt.verified import Verified
 
 _MAX_ROUNDS = 60
 """Far from its answer, an exponential cone's ratio moves by one in a round, and 1e-14 is e to the -32."""
 _MAX_CHORD_STEPS = 8
 
 
-@attrs.define(eq=False)
-class ConeInverse(Factorization):
-    """The inverse of the Jacobian of `ConeConditions`, and the cases for which it holds."""
-
-    inverse: Array
-    cases: Array
-
-    def replace(self, samples: Array, other: Self, chosen: Array) -> None:
-        self.inverse[samples[chosen]] = other.inverse[chosen]
-        self.cases[samples[chosen]] = other.cases[chosen]
-
-    def to_arrays(self) -> list[Array]:
-        return [self.inverse, self.cases]
-
-
-def polish(problem: ConeProblem, attempt: Attempt, outputs: Array) -> Verified[ConeInverse]:
-    """`outputs` lists the entries of x that the user sees. A point is degenerate only if one of those is not unique."""
+def polish(problem: ConeProblem, attempt: Attempt, pattern: JacobianPattern, outputs: Array) -> Verified[ConeFactors]:
+    """`outputs` lists the entries of z that the user sees. A point is degenerate only if one of those is not unique."""
     multipliers = np.zeros_like(problem.b) if attempt.multipliers is None else attempt.multipliers
     point = np.concatenate([attempt.value, multipliers], axis=1)
-    count, width = point.shape
+    count = len(point)
     code = np.full(count, Status.NOT_CONVERGED.value)
     if attempt.causes is not None:  # A solver that blames the problem returns its certificate, and no answer.
         point[attempt.causes != Status.NOT_CONVERGED.value] = np.nan
-    factorization = ConeInverse(np.zeros((count, width, width)), np.zeros_like(problem.b))
+    factorization = ConeFactors.of(None, np.zeros(problem.b.shape))
     found = Verified(code, np.full(count, np.inf), np.full(count, np.nan), point, factorization)
     samples = np.flatnonzero(np.isfinite(point).all(axis=1))
     released = np.zeros(problem.b.shape, bool)
@@ -57,50 +41,49 @@ def polish(problem: ConeProblem, attempt: Attempt, outputs: Array) -> Verified[C
             break
         running = problem if len(samples) == count else problem.take(samples)
         here = ConeConditions(running, found.point[samples], released[samples])
-        samples = _newton_round(here, found, released, samples, outputs)
+        samples = _newton_round(here, ConeJacobians(here, pattern), found, released, samples, outputs)
     return found
 
 
 def _newton_round(
-    here: ConeConditions, found: Verified[ConeInverse], released: Array, samples: Array, outputs: Array
+    here: ConeConditions,
+    jacobians: ConeJacobians,
+    found: Verified[ConeFactors],
+    released: Array,
+    samples: Array,
+    outputs: Array,
 ) -> Array:
     """Judge the samples where they stand, move those that can improve, and return them."""
-    jacobian = here.jacobian()
-    inverses = here.invert(jacobian)
     residual = here.residual
     converged = residual <= tol.KKT_TOLERANCE
     improving = (residual > tol.POLISH_GOAL) & (residual < found.residual[samples] / 2)
     moving = np.where(converged, improving, residual < tol.MAX_POLISH_RESIDUAL)
     found.code[samples] = Status.NOT_CONVERGED.value
     found.residual[samples] = residual
-    found.factorization.cases[samples] = here.cases
-    if len(samples) == len(found.code):
-        found.factorization.inverse = inverses.matrices
-    else:
-        found.factorization.inverse[samples] = inverses.matrices
+    found.factorization.replace(samples, ConeFactors.of(jacobians, here.cases), np.ones(len(samples), bool))
 
     switched = np.zeros_like(moving)
     finishing = converged & ~moving
     if finishing.any():
-        accuracy = assess_accuracy(here, jacobian, inverses)
+        accuracy = assess_accuracy(here, jacobians)
         switched = finishing & accuracy.wrong_case.any(axis=1)
         released[samples[switched]] ^= accuracy.wrong_case[switched]
         is_accurate = accuracy.relative_step <= tol.CONE_ACCURACY
         moving |= finishing & ~switched & ~is_accurate & np.isfinite(accuracy.relative_step)
         verified = finishing & ~switched & is_accurate
-        degenerate = accuracy.on_kink.any(axis=1) | inverses.undetermined[:, outputs].any(axis=1)
+        degenerate = accuracy.on_kink.any(axis=1) | jacobians.systems.undetermined[:, outputs].any(axis=1)
         found.code[samples[verified]] = np.where(degenerate, Status.DEGENERATE.value, Status.OPTIMAL.value)[verified]
     if moving.any():
-        found.point[samples[moving]] = _chord_steps(here, inverses.matrices)[moving]
+        found.point[samples[moving]] = _chord_steps(here, jacobians)[moving]
     return np.compress(moving | switched, samples)
 
 
-def _chord_steps(conditions: ConeConditions, inverse: Array) -> Array:
+def _chord_steps(conditions: ConeConditions, jacobians: ConeJacobians) -> Array:
     """Newton steps with one matrix, for as long as they shrink."""
     point = conditions.point
     last_length = np.full((len(point), 1), np.inf)
     for _ in range(_MAX_CHORD_STEPS):
-        step = vecmat(conditions.equations(point), inverse.mT)
+        step = jacobians.systems.solve(conditions.equations(point))
         length = np.abs(step / conditions.units).max(axis=1, keepdims=True)
         shrinks = length < last_length
         point = np.where(shrinks, add_step(point, -step), point)

@@ -4,17 +4,19 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.core.node_solver import Attempt, ConeProblem, NodeSolver
+from karush.core.cone_problem import ConeProblem
+from karush.core.node_solver import Attempt, NodeSolver
 from karush.plugins.nodes.conic.existence import farthest_limit
+from karush.plugins.nodes.conic.products import matvec
 from karush.plugins.nodes.kkt.fallback import TrySolver, Verifier
 from karush.plugins.nodes.kkt.scaling import one_if_zero
 from karush.plugins.nodes.kkt.verified import AnyVerified
-from karush.toolkit.nodes import vecmat
 
 
 def move_origin(problem: ConeProblem, centre: Array) -> ConeProblem:
     """The same problem in the variables x - centre. Its multipliers are unchanged."""
-    return attrs.evolve(problem, c=problem.c + vecmat(centre, problem.P), b=problem.b - vecmat(centre, problem.A.mT))
+    c = problem.c + matvec(problem.hessian, centre)
+    return attrs.evolve(problem, c=c, b=problem.b - matvec(problem.matrix, centre))
 
 
 @attrs.frozen
@@ -57,5 +59,6 @@ class _Rescaled(NodeSolver):
 
     def _solve_in_units(self, problem: ConeProblem) -> Attempt:
         unit = one_if_zero(farthest_limit(problem))
-        attempt = self.solver.solve(attrs.evolve(problem, P=problem.P * unit[..., None], b=problem.b / unit))
+        hessian = problem.hessian.with_values(problem.hessian.values * unit)
+        attempt = self.solver.solve(attrs.evolve(problem, P=hessian, b=problem.b / unit))
         return attrs.evolve(attempt, value=attempt.value * unit)

@@ -6,25 +6,25 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
+from karush.core.cone_problem import ConeProblem
 from karush.core.node import Status
-from karush.core.node_solver import Attempt, ConeProblem, NodeSolver
+from karush.core.node_solver import Attempt, NodeSolver
 from karush.plugins.nodes.conic.conditions import ConeConditions
-from karush.plugins.nodes.conic.cones import CONES, NO_SLACK
+from karush.plugins.nodes.conic.cones import cone_blocks
+from karush.plugins.nodes.conic.cones.base import NO_SLACK
 from karush.plugins.nodes.conic.existence import check_existence
-from karush.plugins.nodes.conic.polish import ConeInverse, polish
+from karush.plugins.nodes.conic.factors import ConeFactors, ConeJacobians
+from karush.plugins.nodes.conic.jacobian import JacobianPattern
+from karush.plugins.nodes.conic.polish import polish
+from karush.plugins.nodes.conic.products import matvec
 from karush.plugins.nodes.conic.retries import TryIfStalled, TryRescaled, move_origin
-from karush.plugins.nodes.kkt.bounds import snap_batch_to_bounds
 from karush.plugins.nodes.kkt.fallback import Retry, TrySolver, Verifier, fall_back, resolve_solver
-from karush.plugins.nodes.kkt.feasibility import allowed_violations
-from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE, ROUGH_SOLVE
+from karush.plugins.nodes.kkt.feasibility import allowed_errors
+from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE, ROUGH_SOLVE, TINY
 from karush.plugins.nodes.kkt.verified import AnyVerified, Verified
-from karush.toolkit.jit.kernels import as_kernel_array
-from karush.toolkit.nodes import vecmat
 
 
-def solve_conic(problem: ConeProblem, solver: str | NodeSolver | None, outputs: Array) -> AnyVerified:
-    """`outputs` lists the entries of x that the user sees."""
-    verifier = ConeVerifier(problem, outputs)
+def solve_conic(verifier: "ConeVerifier", solver: str | NodeSolver | None) -> AnyVerified:
     if solver is not None:
         return fall_back(verifier, verifier.solve_with(resolve_solver(solver)), [])
     rough: TrySolver[ConeProblem] = TrySolver("cvxpy", {"tolerance": ROUGH_SOLVE})
@@ -39,18 +39,21 @@ def solve_conic(problem: ConeProblem, solver: str | NodeSolver | None, outputs: 
 
 @attrs.frozen(eq=False)
 class ConeVerifier(Verifier[ConeProblem]):
+    """`outputs` lists the entries of z that the user sees."""
+
+    pattern: JacobianPattern
     outputs: Array
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        samples, rows, variables = self.problem.A.shape
-        return samples, variables, rows
+        rows, variables = self.problem.matrix.shape
+        return len(self.problem.c), variables, rows
 
     def take(self, samples: Array) -> Self:
         return attrs.evolve(self, problem=self.problem.take(samples))
 
-    def verify(self, attempt: Attempt) -> Verified[ConeInverse]:
-        found = polish(self.problem, attempt, self.outputs)
+    def verify(self, attempt: Attempt) -> Verified[ConeFactors]:
+        found = polish(self.problem, attempt, self.pattern, self.outputs)
         check_existence(self.problem, found)
         return found
 
@@ -70,23 +73,29 @@ class ConeVerifier(Verifier[ConeProblem]):
         unexplained: Array = found.code == Status.NOT_CONVERGED.value
         return unexplained
 
-    def _solve_around(self, centre: Array, solver: NodeSolver) -> Verified[ConeInverse]:
+    def _solve_around(self, centre: Array, solver: NodeSolver) -> Verified[ConeFactors]:
         problem = self.problem
         moved = move_origin(problem, centre)
-        found = polish(moved, attrs.evolve(self, problem=moved).run_solver(solver), self.outputs)
+        found = polish(moved, attrs.evolve(self, problem=moved).run_solver(solver), self.pattern, self.outputs)
         found.point[:, : centre.shape[1]] += centre
         # The units of the small correction would take a soft direction for a flat one.
         there = ConeConditions(problem, found.point)
         there.cases = found.factorization.cases
-        found.factorization.inverse = there.invert(there.jacobian()).matrices
+        found.factorization = ConeFactors.of(ConeJacobians(there, self.pattern), there.cases)
         check_existence(problem, found)
         return found
 
 
-def _snap_to_bounds(problem: ConeProblem, found: Verified[ConeInverse]) -> None:
-    active = found.factorization.cases == NO_SLACK
-    active[:, problem.cones.zero + problem.cones.nonnegative :] = False
-    snap_batch_to_bounds(found.point, np.zeros(problem.c.shape), -problem.b, as_kernel_array(problem.A), active)
+def _snap_to_bounds(problem: ConeProblem, found: Verified[ConeFactors]) -> None:
+    """Solve each active row that has a single variable for it, so that a bound holds exactly."""
+    A = problem.matrix
+    is_present = A.values != 0
+    counts = matvec(A.with_values(is_present.astype(float)), np.ones((1, A.shape[1])))
+    is_bound = (found.factorization.cases == NO_SLACK) & (counts == 1)
+    is_bound[:, problem.cones.linear :] = False
+    samples, entries = (is_bound[:, A.rows] & is_present).nonzero()
+    limits = problem.b[samples, A.rows[entries]] / A.values[samples % len(A.values), entries]
+    found.point[samples, A.columns[entries]] = limits + 0.0  # The sum turns -0.0 into 0.0.
 
 
 def _find_violators(problem: ConeProblem, found: AnyVerified) -> Array:
@@ -95,9 +104,9 @@ def _find_violators(problem: ConeProblem, found: AnyVerified) -> Array:
     suspect = found.ok & (np.abs(x).max(axis=1) > 1)
     violated = np.zeros_like(suspect)
     if suspect.any():
-        s = problem.b - vecmat(x, problem.A.mT)
-        allowed = allowed_violations(problem.A, x)
-        for kind, rows in problem.cones.blocks:
+        s = problem.b - matvec(problem.matrix, x)
+        allowed = matvec(problem.matrix, allowed_errors(x), absolute=True) + TINY
+        for cone, rows in cone_blocks(problem.cones):
             slacks = s[:, rows] * (KKT_TOLERANCE / allowed[:, rows].max(axis=2, keepdims=True))
-            violated |= (CONES[kind].locate(slacks, np.zeros_like(slacks)).error > KKT_TOLERANCE).any(axis=1)
+            violated |= (cone.locate(slacks, np.zeros_like(slacks)).error > KKT_TOLERANCE).any(axis=1)
     return np.flatnonzero(suspect & violated)

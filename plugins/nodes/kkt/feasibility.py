@@ -19,11 +19,16 @@ _NNLS_STEPS_PER_ROW = 30
 
 
 def allowed_violations(jacobians: Array, u: Array, rounding: float = tol.FLOAT64_ROUNDING) -> Array:
-    """By how much each sample may break each constraint. Beyond |u| = 1, only the part for rounding grows with u."""
+    """By how much each sample may break each constraint."""
+    allowed: Array = vecmat(allowed_errors(u, rounding), np.abs(jacobians).mT) + tol.TINY
+    return allowed
+
+
+def allowed_errors(u: Array, rounding: float = tol.FLOAT64_ROUNDING) -> Array:
+    """How far off each entry of u may be. Beyond |u| = 1, only the part for rounding grows with u."""
     size = np.abs(u).max(axis=1, keepdims=True)
     tolerated = tol.KKT_TOLERANCE * np.clip(size, tol.ALLOWANCE_MIN_SIZE, 1)
-    rounded = rounding * (np.abs(u) + _SPREAD_OF_ROUNDING * size)
-    allowed: Array = vecmat(tolerated + rounded, np.abs(jacobians).mT) + tol.TINY
+    allowed: Array = tolerated + rounding * (np.abs(u) + _SPREAD_OF_ROUNDING * size)
     return allowed
 
 

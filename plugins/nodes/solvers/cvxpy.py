@@ -11,16 +11,17 @@ import scs
 from scipy import sparse
 
 from karush.core.arrays import Array
+from karush.core.cone_problem import ConeProblem, ConeSizes, SparseMatrices
 from karush.core.errors import check_choice, check_count, check_positive
 from karush.core.node import Status
-from karush.core.node_solver import Attempt, ConeProblem, ConeSizes, NodeProblem, NodeSolver
+from karush.core.node_solver import Attempt, NodeProblem, NodeSolver
 from karush.toolkit.jit.kernels import run_on_all_cores
 
 _MAX_INTERIOR_POINT_STEPS = 200
 _NEEDS_REFINEMENT = 1e-7
 """For a tighter tolerance than this, Clarabel needs its equilibration and iterative refinement."""
 _OPERATIONS_PER_CALL = 200_000
-_OPERATIONS_PER_ENTRY = 100
+_OPERATIONS_PER_ENTRY = 1000
 
 
 class _ConeSample(NamedTuple):
@@ -53,12 +54,17 @@ class CVXPY(NodeSolver):
 
     def solve(self, problem: ConeProblem | NodeProblem) -> Attempt:
         conic = ConeProblem.of_quadratic(problem) if isinstance(problem, NodeProblem) else problem
+        # These solvers' tolerances are absolute, so the objective and each row are divided by their sizes.
         objective_size, row_sizes = conic.units
-        P = np.triu(conic.P) / objective_size[..., None]
+        P = _upper_triangle(conic.hessian)
+        P = P.with_values(P.values / objective_size)
         c = conic.c / objective_size
-        A = conic.A / row_sizes[..., None]
+        A = conic.matrix
+        A = A.with_values(A.values / row_sizes[: len(A.values), A.rows])
         b = conic.b / row_sizes
-        finite = np.isfinite(sum(array.reshape(len(array), -1).sum(axis=1) for array in (P, c, A, b)))
+        finite = np.ones(len(c), bool)
+        for data in (P.values, c, A.values, b):
+            finite &= np.isfinite(data).all(axis=1)
         x = np.full_like(c, np.nan)
         y = np.zeros_like(b)
         causes = np.full(len(c), Status.NOT_FINITE)
@@ -66,21 +72,27 @@ class CVXPY(NodeSolver):
         def solve_range(first: int, last: int) -> None:
             hessians = _SharedPattern(P)
             matrices = _SharedPattern(A)
-            method = self._clarabel(conic.cones) if self.method == "clarabel" else partial(self._scs, conic.cones)
+            if self.method == "clarabel":
+                method = self._clarabel(conic.cones, shares_matrix=len(A.values) == 1)
+            else:
+                method = partial(self._scs, conic.cones)
             for s in range(first, last):
                 if finite[s]:
                     x[s], y[s], causes[s] = method(_ConeSample(hessians[s], c[s], matrices[s], b[s]))
 
-        run_on_all_cores(solve_range, len(x), _OPERATIONS_PER_CALL + _OPERATIONS_PER_ENTRY * A[0].size)
+        run_on_all_cores(
+            solve_range, len(x), _OPERATIONS_PER_CALL + _OPERATIONS_PER_ENTRY * (len(P.rows) + len(A.rows))
+        )
         return Attempt(x, y * objective_size / row_sizes, causes)
 
-    def _clarabel(self, sizes: ConeSizes) -> Callable[[_ConeSample], _ConeAnswer]:
+    def _clarabel(self, sizes: ConeSizes, shares_matrix: bool) -> Callable[[_ConeSample], _ConeAnswer]:
         cones = [
             clarabel.ZeroConeT(sizes.zero),
             clarabel.NonnegativeConeT(sizes.nonnegative),
             *map(clarabel.SecondOrderConeT, sizes.second_order),
             *map(clarabel.PSDTriangleConeT, sizes.semidefinite),
             *[clarabel.ExponentialConeT()] * sizes.exponential,
+            *map(clarabel.PowerConeT, sizes.power),
         ]
         settings = clarabel.DefaultSettings()
         settings.verbose = False
@@ -97,7 +109,10 @@ class CVXPY(NodeSolver):
             if solver is None or settings.equilibrate_enable:
                 solver = clarabel.DefaultSolver(*data, cones, settings)
             else:
-                solver.update(P=data.P.data.tolist(), q=data.c.tolist(), A=data.A.data.tolist(), b=data.b.tolist())
+                changes = {"P": data.P.data, "q": data.c, "b": data.b}
+                if not shares_matrix:
+                    changes["A"] = data.A.data
+                solver.update(**{name: values.tolist() for name, values in changes.items()})
             result = solver.solve()
             status = str(result.status)
             cause = _cause(infeasible="PrimalInfeasible" in status, unbounded="DualInfeasible" in status)
@@ -115,6 +130,7 @@ class CVXPY(NodeSolver):
             "q": list(sizes.second_order),
             "s": list(sizes.semidefinite),
             "ep": sizes.exponential,
+            "p": list(sizes.power),
         }
         result = scs.solve(
             {"P": data.P, "c": data.c, "A": data.A[order], "b": data.b[order]},
@@ -130,20 +146,24 @@ class CVXPY(NodeSolver):
 
 
 def _cause(infeasible: bool, unbounded: bool) -> Status:
+    """What a solver blames. Even its success is only `NOT_CONVERGED`, until the node has verified the answer."""
     if infeasible:
         return Status.INFEASIBLE
     return Status.UNBOUNDED if unbounded else Status.NOT_CONVERGED
 
 
-class _SharedPattern:
-    """Each of a batch of dense matrices in turn, in one sparse matrix whose values are overwritten."""
+def _upper_triangle(matrices: SparseMatrices) -> SparseMatrices:
+    upper = matrices.rows <= matrices.columns
+    return SparseMatrices(matrices.rows[upper], matrices.columns[upper], matrices.shape, matrices.values[:, upper])
 
-    def __init__(self, matrices: Array) -> None:
-        used = (matrices != 0).any(axis=0)
-        self._matrices = matrices
-        self._columns, self._rows = np.nonzero(used.T)
-        self._sparse = sparse.csc_matrix(used, dtype=float)
+
+class _SharedPattern:
+    """Each of a batch of matrices in turn, in one SciPy matrix whose values are overwritten."""
+
+    def __init__(self, matrices: SparseMatrices) -> None:
+        self._values = matrices.values
+        self._sparse = sparse.csc_matrix((self._values[0], matrices.rows, matrices.column_starts()), matrices.shape)
 
     def __getitem__(self, sample: int) -> sparse.csc_matrix:
-        self._sparse.data = self._matrices[sample][self._rows, self._columns]
+        self._sparse.data = self._values[sample % len(self._values)]
         return self._sparse
