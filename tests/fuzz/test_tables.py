@@ -10,6 +10,7 @@ import os
 import random
 import resource
 import time
+import traceback
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -148,7 +149,7 @@ def seeds():
 
 @pytest.mark.filterwarnings("ignore")
 def test_each_table_gives_a_result_or_an_input_error(tmp_path):
-    encoder, accepted = None, set()
+    encoder, accepted, failures = None, set(), {}
     with memory_cap():
         for seed in seeds():
             draw = random.Random(seed)
@@ -160,7 +161,9 @@ def test_each_table_gives_a_result_or_an_input_error(tmp_path):
                 accepted.add(name)
             except ks.InputError:
                 pass
-            except BaseException as error:
-                error.add_note(f"The seed is {seed}, and the file is {tmp_path / name}.")
-                raise
+            except Exception as error:
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                failures.setdefault(f"{place.filename}:{place.lineno}", f"seed {seed}, {name}: {error!r:.200}")
+    print(f"{seed + 1} cases")
+    assert not failures
     assert accepted >= {"t.csv", "t.parquet", "t.xlsx"}

@@ -78,12 +78,14 @@ def read_parquet(path: Path, expected: Collection[str], notation: Notation) -> I
     files = tuple(zip(starts, (part.name for part in parts), strict=True)) if path.is_dir() else ()
     source = TableSource(path.name, notation, files=files)
     done = 0
-    for part in parts:
+    for part, start in zip(parts, starts, strict=True):
         for batch in part.batches():
             batch = batch.select(schema.names).replace_schema_metadata(schema.metadata)
             table = attrs.evolve(from_arrow(batch, expected), places=done + np.arange(len(batch)), source=source)
             yield Chunk(table, list(zip(schema.names, batch.columns, strict=True)), schema)
             done += len(batch)
+        if done != start + part.rows:
+            raise ValueError(f"{part.name} is damaged: it promises {part.rows:,} rows, but holds {done - start:,}.")
 
 
 def _folder_parts(folder: Path) -> list[_ParquetPart]:
