@@ -145,9 +145,13 @@ class ConeForm:
         """(P x + c + Aᵀy, b - A x). A parameter has a row for each row of z, or one that they share."""
         ones = ops.ones_like(z[:, :1])
         flat = [ops.reshape(x, (ops.shape(x)[0], math.prod(x.shape[1:]))) * ones for x in parameters]
-        of_parameters = ops.take(ops.matrix_transpose(ops.concat([*flat, ones], -1)), self.sources)
+        theta = ops.concat([*flat, ones], -1)
+        # An infinite limit turns its row off. That row's value is never used, but would make NaN of a derivative.
+        theta = ops.where(theta == np.inf, 0.0, ops.where(theta == -np.inf, 0.0, theta))
+        coefficients = np.nan_to_num(self.coefficients, posinf=0, neginf=0)
+        of_parameters = ops.take(ops.matrix_transpose(theta), self.sources)
         of_z = ops.take(ops.matrix_transpose(ops.concat([z, ones], -1)), self.columns)
-        terms = ops.multiply(of_parameters, self.coefficients[:, None]) * of_z
+        terms = ops.multiply(of_parameters, coefficients[:, None]) * of_z
         return ops.matrix_transpose(ops.segment_sum(terms, self.rows, self.unknowns))
 
     def read_outputs(self, z: Tensor) -> list[Tensor]:

@@ -8,7 +8,7 @@ from karush.core.arrays import Array
 from karush.core.cone_problem import ConeSizes
 from karush.plugins.nodes.conic.cones.base import Cone, Nonnegative, Zero
 from karush.plugins.nodes.conic.cones.exponential import Exponential
-from karush.plugins.nodes.conic.cones.power import Power
+from karush.plugins.nodes.conic.cones.power import PowerCone
 from karush.plugins.nodes.conic.cones.symmetric import SecondOrder, Semidefinite
 
 
@@ -21,6 +21,6 @@ def cone_blocks(sizes: ConeSizes) -> list[tuple[Cone, Array]]:
         "second_order": SecondOrder(),
         "semidefinite": Semidefinite(),
         "exponential": Exponential(),
-        "power": Power(np.array(sizes.power)),
+        "power": PowerCone(np.array(sizes.power)),
     }
     return [(cones[kind], rows) for kind, rows in sizes.blocks]

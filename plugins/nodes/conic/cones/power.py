@@ -11,7 +11,7 @@ _HELD_AT_ZERO = 1e-6
 """A c below this share of what its equation asks for is taken to be held there by another constraint."""
 
 
-class Power(Cone):
+class PowerCone(Cone):
     """s = (a, b, c) with a^t b^(1 - t) >= |c|, and y = (p, q, w) in the dual cone. `exponents` has each cone's t.
 
     With k = 1 / t, on the boundary s is along (|r|^k, 1, r) and y along (1, (k - 1) |r|^k, -k r |r|^(k - 2)). These
