@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from karush.plugins.models.tabular.linear import LinearModel
     from karush.plugins.models.tabular.trees import BoostedTrees
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DIGLM",
     "GLM",
