@@ -69,6 +69,12 @@ def get_backend(*values: object, backend: str | Backend | None = None) -> Backen
 
     Raises:
         InputError: If the arguments belong to different backends.
+
+    Example:
+        >>> import karush as ks
+        >>> tensor = ks.get_backend().tensor([1.0])
+        >>> ks.get_backend(tensor).name == ks.get_backend().name
+        True
     """
     found = {owner.name: owner for owner in map(backend_of, values) if owner}
     if len(found) > 1:

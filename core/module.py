@@ -375,5 +375,12 @@ def as_layer(module: Module, *, backend: str | Backend | None = None) -> Any:
 
     Returns:
         A `torch.nn.Module` or a Keras layer.
+
+    Example:
+        >>> import karush as ks
+        >>> from karush import nodes, ops
+        >>> layer = ks.as_layer(nodes.Sparsemax())
+        >>> ops.to_numpy(layer(ks.get_backend().tensor([[2.0, 0.0]]))).tolist()
+        [[1.0, 0.0]]
     """
     return get_backend(module, backend=backend).layer(module)

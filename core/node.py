@@ -99,6 +99,13 @@ class Node(Module, ABC):
     - A failed sample raises `SolveError`, or under `on_failure="mask"` gives zeros and adds no gradient.
 
     `DeclarativeNode`, `ClosedFormNode`, `Root` and `FixedPoint` keep these promises for their subclasses.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import nodes
+        >>> solution = nodes.Simplex().solve(np.array([[0.5, 1.0]]))
+        >>> solution.value.tolist(), solution.status.tolist()
+        ([[0.25, 0.75]], ['optimal'])
     """
 
     on_failure: str = "raise"

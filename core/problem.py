@@ -61,6 +61,24 @@ class Problem(ABC):
 
     A subclass sets `variables`, names its constraints and writes `evaluate`. `karush.FunctionProblem` does that for
     plain functions.
+
+    Example:
+        >>> import numpy as np
+        >>> import karush as ks
+        >>> from karush import ops
+        >>> class Nearest(ks.Problem):
+        ...     inequalities = ("at most 1",)
+        ...
+        ...     def __init__(self):
+        ...         self.variables = [ks.get_backend().variable(np.zeros(1))]
+        ...
+        ...     def evaluate(self, batch, training=True):
+        ...         u = self.variables[0][0]
+        ...         terms = ops.stack([(u - 3) ** 2, u - 1])
+        ...         fixed = ops.stop_gradient(terms)
+        ...         return ks.Evaluation(fixed[0], fixed[1:], lambda weights: ops.vecdot(weights, terms))
+        >>> Nearest().measure({}).violations.tolist()
+        [-1.0]
     """
 
     variables: Sequence[Tensor]

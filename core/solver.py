@@ -114,6 +114,16 @@ class Solver(ABC):
     """Finds candidates for a `Problem`. Only `solve` is required.
 
     To steer a gradient optimiser, subclass `karush.IterativeSolver`, which has `solve` already.
+
+    Example:
+        >>> import numpy as np
+        >>> import karush as ks
+        >>> u = ks.get_backend().variable(np.zeros(1))
+        >>> problem = ks.FunctionProblem([u], lambda batch: (u - 3) ** 2)
+        >>> training = ks.Training(steps=50, optimizer=ks.Optimizer("sgd", 0.2))
+        >>> run = ks.create("solver", "gradient").solve(problem, training)
+        >>> run.snapshots[-1][0].round(3).tolist()
+        [3.0]
     """
 
     trains: ClassVar[bool] = True

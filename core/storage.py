@@ -122,6 +122,15 @@ def load(path: FilePath, *, backend: str | Backend | None = None, architecture: 
 
     Raises:
         InputError: The file is missing, damaged, from a newer release, or names a component that is not registered.
+
+    Example:
+        >>> import tempfile
+        >>> import karush as ks
+        >>> from karush import glm
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     glm.fit([[0], [1], [2]], [1.0, 3.0, 5.1]).save(f"{folder}/line.karush")
+        ...     ks.load(f"{folder}/line.karush").coefficients.round(2).tolist()
+        [2.05]
     """
     try:
         model, arrays = _read(path)
