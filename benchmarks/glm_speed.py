@@ -1,14 +1,14 @@
 """`glm.fit` beside scikit-learn. G1 is a Poisson GLM on 500,000 x 20, against its Newton solver.
 
-G2 prices motor claims from a frame, beside glum. It needs MOTOR_CLAIMS, the path of a CSV file of the beMTPL97
-policies. `untuned` has every family, and tiny, wide, float32 and sparse inputs. `scaling` has ten times the rows.
+G2 prices motor claims from a frame, beside glum. It needs motor-claims.csv.gz, a sample of beMTPL97, in
+the folder `--data`. `untuned` has every family, and tiny, wide, float32 and sparse inputs.
+`scaling` has ten times the rows.
 """
 
 from harness import header, options, race
 
 OPTIONS = options(__doc__, ["G1", "G2", "untuned", "scaling"])
 
-import os  # noqa: E402
 import tempfile  # noqa: E402
 import timeit  # noqa: E402
 import tracemalloc  # noqa: E402
@@ -112,14 +112,14 @@ def price(policies, features, family, penalty):
         ours,
         "glum",
         peer,
-        rounds=3,
+        rounds=7,
         accuracy=lambda predict: f"error {np.abs(predict(frame) / exact - 1).max():.0e}",
     )
 
 
 def motor_claims():
     """With the columns as they are, and as a tariff has them: in bands, with 25 regions."""
-    policies = pd.read_csv(os.environ["MOTOR_CLAIMS"])
+    policies = pd.read_csv(OPTIONS.data / "motor-claims.csv.gz")
     for name, bands in (("ageph", 12), ("power", 10), ("agec", 8), ("bm", 8), ("long", 5), ("lat", 5)):
         policies[f"{name}_band"] = pd.qcut(policies[name], bands, labels=False, duplicates="drop")
     policies["region"] = 5 * policies["long_band"] + policies["lat_band"]
@@ -158,10 +158,10 @@ if __name__ == "__main__":
     header()
     if "G1" in OPTIONS.jobs:
         compare("G1", "poisson", 500_000, 20)
-    if "G2" in OPTIONS.jobs and "MOTOR_CLAIMS" in os.environ:
+    if "G2" in OPTIONS.jobs and OPTIONS.data:
         motor_claims()
     elif "G2" in OPTIONS.jobs:
-        print("G2 is left out, as MOTOR_CLAIMS is not set.")
+        print("G2 is left out, as it needs --data.")
     if "untuned" in OPTIONS.jobs:
         for case in UNTUNED:
             compare("Fit", *case)

@@ -27,7 +27,8 @@ _MAX_SEPARATED_ROUNDS = 3
 class Objective:
     """(deviance + ridge · |coefficients|²) / 2 + lasso · |coefficients|₁, under constraints."""
 
-    ridge: float
+    ridge: float | Array
+    """One for all columns, or one for each."""
     lasso: float
     constraints: CoefficientConstraints
 
@@ -43,9 +44,7 @@ class GLMEstimate:
 def estimate(rows: TrainingRows, family: GLM, objective: Objective, is_robust: bool) -> GLMEstimate:
     """The minimum of the objective. Its covariance is the sandwich, or else the model's own at a dispersion of 1."""
     try:
-        if objective.lasso or objective.constraints.owners:
-            return _estimate_proximal(rows, family, objective, is_robust)
-        return _estimate_smooth(rows, family, objective.ridge, is_robust)
+        return _estimate_in_best_basis(rows, family, objective, is_robust)
     except SolveError as error:
         # A cell that is not finite spoils every sum, so only a failure needs this pass over x.
         check_finite("x", as_lazy(rows.design.with_plain_matrix().x), rows.names)
@@ -57,35 +56,52 @@ def estimate(rows: TrainingRows, family: GLM, objective: Objective, is_robust: b
         raise
 
 
-def _estimate_proximal(rows: TrainingRows, family: GLM, objective: Objective, is_robust: bool) -> GLMEstimate:
-    design = rows.design
-
-    def solve(family: GLM, start: Array | None) -> IRLSResult:
-        return ProximalIRLS(design, family, objective.ridge, objective.lasso, objective.constraints).solve(start)
-
-    family, result = _maximise_likelihood(design, family, solve)
-    return _complete(design, rows, family, result, objective.ridge, is_robust)
-
-
-def _estimate_smooth(rows: TrainingRows, family: GLM, ridge: float, is_robust: bool) -> GLMEstimate:
+def _estimate_in_best_basis(rows: TrainingRows, family: GLM, objective: Objective, is_robust: bool) -> GLMEstimate:
     """On the design as it is or, if that is ill conditioned, on orthonormal columns."""
-
-    def estimate_on(design: Design, ridges: float | Array) -> GLMEstimate:
-        fitted, result = _maximise_likelihood(design, family, lambda at, start: IRLS(design, at, ridges).solve(start))
-        return _complete(design, rows, fitted, result, ridges, is_robust)
-
-    design = rows.design
     try:
-        found = estimate_on(design, ridge)
-        if found.result.condition <= MAX_CONDITION or not is_ill_conditioned(design):
+        found = _estimate_on(rows.design, rows, family, objective, is_robust)
+        basis = None if found.result.condition <= MAX_CONDITION else _better_basis(rows.design, objective)
+        if basis is None:
             return found
     except SolveError:
-        if not is_ill_conditioned(design):
+        basis = _better_basis(rows.design, objective)
+        if basis is None:
             raise
-    design = design.with_plain_matrix()
-    basis = OrthonormalBasis.of(design, ridge)
-    found = estimate_on(basis.design(design), basis.penalties(ridge))
+    design = rows.design.with_plain_matrix()
+    on_new_coefficients = objective.constraints.on_coefficients @ basis.to_original(design)
+    constraints = attrs.evolve(objective.constraints, on_coefficients=on_new_coefficients)
+    in_basis = Objective(basis.penalties(float(objective.ridge)), 0.0, constraints)
+    found = _estimate_on(basis.design(design), rows, family, in_basis, is_robust)
     return attrs.evolve(found, result=basis.restore(found.result, design))
+
+
+def _better_basis(design: Design, objective: Objective) -> OrthonormalBasis | None:
+    """None if the design needs none, or if the problem would differ in it, as a lasso would."""
+    if objective.lasso or not is_ill_conditioned(design):
+        return None
+    basis = OrthonormalBasis.of(design.with_plain_matrix(), float(objective.ridge))
+    # It leaves out the directions of exact collinearity, along which a constraint could be met.
+    features, rank = basis.transform.shape
+    return None if objective.constraints.owners and rank < features else basis
+
+
+def _estimate_on(design: Design, rows: TrainingRows, family: GLM, objective: Objective, is_robust: bool) -> GLMEstimate:
+    """The estimate for a `design` that has these `rows` in any basis."""
+
+    def solve(family: GLM, start: Array | None) -> IRLSResult:
+        if objective.lasso or objective.constraints.owners:
+            return ProximalIRLS(design, family, objective.ridge, objective.lasso, objective.constraints).solve(start)
+        return IRLS(design, family, objective.ridge).solve(start)
+
+    family, result = _maximise_likelihood(design, family, solve)
+    penalties = design.penalties(objective.ridge)
+    # This is the trace of the hat matrix.
+    degrees_of_freedom = result.rank - float(penalties @ np.diag(result.covariance))
+    if not dispersion_only_scales(family):
+        degrees_of_freedom += sum(parameter.size for parameter in family.parameters())
+    if is_robust:
+        result = attrs.evolve(result, covariance=sandwich_covariance(design, rows, family, result, penalties))
+    return GLMEstimate(family, result, degrees_of_freedom)
 
 
 def _maximise_likelihood(
@@ -108,17 +124,3 @@ def _maximise_likelihood(
         eta = solved.eta
         warm_start = None if is_separated else solved.coefficients
     raise SolveError(f"The parameters of the {type(family).__name__} family did not settle.")
-
-
-def _complete(
-    design: Design, rows: TrainingRows, family: GLM, result: IRLSResult, ridge: float | Array, is_robust: bool
-) -> GLMEstimate:
-    """Add what must be worked out in the basis of the fit: the degrees of freedom, and the sandwich."""
-    penalties = design.penalties(ridge)
-    # This is the trace of the hat matrix.
-    degrees_of_freedom = result.rank - float(penalties @ np.diag(result.covariance))
-    if not dispersion_only_scales(family):
-        degrees_of_freedom += sum(parameter.size for parameter in family.parameters())
-    if is_robust:
-        result = attrs.evolve(result, covariance=sandwich_covariance(design, rows, family, result, penalties))
-    return GLMEstimate(family, result, degrees_of_freedom)

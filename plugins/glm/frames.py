@@ -130,8 +130,15 @@ class FrameTerms:
         return values
 
     def _read_factor(self, table: Table, name: str) -> OneHot:
-        codes = self.categories[name].read(table)
+        category = self.categories[name]
         positions = self.factors[name].positions
+        column = table.column(name)
+        if isinstance(column, CodedText) and len(column.values) <= len(positions):
+            # The frame's own codes serve as they are, unless some value needs the check of the rows below.
+            own_positions = positions[category.read(Table.of({name: column.values}))]
+            if _UNKNOWN not in own_positions:
+                return OneHot(column.codes.astype(np.intp, copy=False), own_positions[:, None])
+        codes = category.read(table)
         if positions[-1] == _UNKNOWN:
             positions = positions[:-1]
             is_unknown = codes == len(positions)
@@ -171,10 +178,13 @@ def _read_pandas(frame: Any) -> FrameColumns:
     for name, dtype in frame.dtypes.items():
         if dtype.name != "category":
             continue
-        # A gap has the code -1.
-        values = np.fromiter([None, *dtype.categories], object)
-        coded[name] = CodedText(values, np.add(frame[name].array.codes, 1, dtype=np.intp))
-        levels = list(map(spelling, values[1:]))
+        values = list(dtype.categories)
+        levels = list(map(spelling, values))
+        codes = frame[name].array.codes.astype(np.intp)
+        if frame[name].hasnans:
+            codes[codes < 0] = len(values)
+            values.append(None)
+        coded[name] = CodedText(np.fromiter(values, object), codes)
         # Pandas sorts the levels by itself, which declares nothing.
         if dtype.ordered or levels != sorted(levels):
             orders[name] = levels

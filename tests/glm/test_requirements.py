@@ -1,5 +1,8 @@
 """Requirements on a GLM, against cvxpy where the problem is convex and against SciPy where it is not."""
 
+import subprocess
+import sys
+
 import cvxpy as cp
 import numpy as np
 import pandas as pd
@@ -113,10 +116,29 @@ def test_a_mean_far_from_the_start_is_reached_within_bounds():
     assert result.predict(FRAME).mean() == pytest.approx(200)
 
 
+def test_raw_powers_under_a_requirement_fit_as_centred_ones_do():
+    year = 2000 + 5 * FRAME.noise.to_numpy()
+    raw, centred = (
+        glm.fit(np.vander(t, 4)[:, :3], Y, "poisson", subject_to="coefficient('x0') >= 1e-4")
+        for t in (year, year - 2000)
+    )
+    assert raw.coefficients[0] == pytest.approx(1e-4)
+    assert raw.deviance == pytest.approx(centred.deviance)
+
+
 def test_a_trend_over_a_level_with_no_coefficient_is_refused():
     frame = FRAME.assign(band=["99+", *FRAME.band[1:]])
     with pytest.warns(UserWarning, match="count as the reference"), pytest.raises(ks.InputError, match="too rare"):
         glm.fit(frame, Y, "poisson", subject_to="increasing('band')")
+
+
+def test_requirements_load_no_framework():
+    script = (
+        "import sys; from karush import glm;"
+        "assert glm.fit([1, 2, 3, 4], [0, 5, 1, 9], subject_to=\"decreasing('x0')\").coefficients[0] == 0;"
+        "assert not {'torch', 'tensorflow'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_separation_is_named_under_requirements():

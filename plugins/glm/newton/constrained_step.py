@@ -1,15 +1,28 @@
 """One Newton step under linear constraints and a lasso penalty, as a quadratic program for the `qp` node."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
 from karush.core import registry
 from karush.core.arrays import Array
+from karush.core.dispatch import backend_in_block
+from karush.core.numpy_backend import NumPyBackend
 
 _ROUNDING = 1e-12
 """A step that leaves no more than this share of a coefficient has set it to 0."""
+
+
+class _ValuesOnly(NumPyBackend):
+    """Runs a node with no framework, since no derivative of its answer is wanted."""
+
+    def with_pullback(self, value: Array, *_: Any, **__: Any) -> Array:  # type: ignore[override]
+        return value
+
+
+_VALUES_ONLY = _ValuesOnly()
 
 
 @attrs.frozen(eq=False)
@@ -55,14 +68,15 @@ def constrained_step(
     rows /= row_norms[:, None]
     limits = -constraints.values / row_norms
     equal = constraints.is_equality
-    solution = registry.create("node", "qp", on_failure="mask").solve(
-        to_step.T @ hessian @ to_step,
-        costs,
-        G=np.vstack([rows[~equal], -np.eye(len(costs))[parts]]),
-        h=np.append(limits[~equal], part_values),
-        A=rows[equal],
-        b=limits[equal],
-    )
+    with backend_in_block(_VALUES_ONLY):
+        solution = registry.create("node", "qp", on_failure="mask").solve(
+            to_step.T @ hessian @ to_step,
+            costs,
+            G=np.vstack([rows[~equal], -np.eye(len(costs))[parts]]),
+            h=np.append(limits[~equal], part_values),
+            A=rows[equal],
+            b=limits[equal],
+        )
     if not solution.ok:
         return None
     step = to_step @ solution.value

@@ -73,7 +73,7 @@ class IRLSResult:
     eta: Array
     deviance: float
     condition: float
-    """Of the first information matrix, or NaN if the method does not work it out."""
+    """Of an information matrix on the way."""
     null_loadings: Array
     """Each coefficient's part in the directions along which the likelihood is constant: collinearity."""
     separation_loadings: Array

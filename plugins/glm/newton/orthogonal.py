@@ -87,16 +87,19 @@ class OrthonormalBasis:
         """The penalty on each new coefficient that equals `ridge` on each of the original ones."""
         return np.asarray(ridge * np.square(self.transform).sum(0))
 
-    def restore(self, result: IRLSResult, design: Design) -> IRLSResult:
-        """A result for the new features, as one for the original `design`."""
+    def to_original(self, design: Design) -> Array:
+        """The matrix that maps coefficients of the new features to those of the original `design`."""
         one_output = self.transform
-        null_loadings = self.null_loadings
         if design.intercept:
             intercept_row = np.append(1.0, -self.means @ self.transform)
             one_output = np.vstack([intercept_row, np.pad(self.transform, ((0, 0), (1, 0)))])
-            null_loadings = np.append(0.0, null_loadings)
+        return np.kron(np.eye(design.outputs or 1), one_output)
+
+    def restore(self, result: IRLSResult, design: Design) -> IRLSResult:
+        """A result for the new features, as one for the original `design`."""
+        null_loadings = np.append(np.zeros(design.first_feature), self.null_loadings)
         outputs = design.outputs or 1
-        to_original = np.kron(np.eye(outputs), one_output)
+        to_original = self.to_original(design)
         column_norms = np.tile(np.sqrt(np.diag(design.gram())), outputs)
         separation = np.abs(to_original) @ result.separation_loadings * column_norms
         return attrs.evolve(

@@ -61,7 +61,7 @@ class ProximalIRLS:
     """
 
     def __init__(
-        self, design: Design, family: GLM, ridge: float, lasso: float, constraints: CoefficientConstraints
+        self, design: Design, family: GLM, ridge: float | Array, lasso: float, constraints: CoefficientConstraints
     ) -> None:
         self._design = design
         self._family = family
@@ -110,22 +110,10 @@ class ProximalIRLS:
 
     def _cold_start(self) -> _ConstrainedIterate:
         """A constant prediction or, if that leaves the link's domain, the fit with no lasso and no constraints."""
-        design = self._design
-        constant = np.zeros((design.outputs or 1, design.width))
-        if design.intercept:
-            constant[:, 0] = self._constant_predictor() - design.offset.mean(0)
-        point = self._evaluate(constant.ravel())
+        point = self._evaluate(_constant_start(self._design, self._family))
         if point.sums.is_finite:
             return point
-        return self._evaluate(IRLS(design, self._family, self._ridge).solve().coefficients)
-
-    def _constant_predictor(self) -> Array:
-        """About that of the labels' weighted mean. Classes and pairs have no such mean."""
-        design = self._design
-        labels = design.y
-        if labels.ndim == 1 and not design.outputs:
-            labels = np.average(labels, weights=np.abs(design.weights), keepdims=True)
-        return np.asarray(initial_predictor(self._family, labels).mean(0))
+        return self._evaluate(IRLS(self._design, self._family, self._ridge).solve().coefficients)
 
     def _meet_linear_constraints(self, point: _ConstrainedIterate) -> _ConstrainedIterate:
         """The nearest point that meets the constraints on coefficients alone. All later steps keep to those."""
@@ -242,13 +230,25 @@ class ProximalIRLS:
             free_directions=free,
             eta=point.eta,
             deviance=point.sums.deviance - self._ridges @ point.coefficients**2,
-            condition=np.nan,
+            condition=whiten(information).condition,
             null_loadings=null_loadings,
             separation_loadings=separation,
             steps=steps,
             scale=scale,
             active=tuple(dict.fromkeys(self._constraints.owners[row] for row in np.flatnonzero(is_active))),
         )
+
+
+def _constant_start(design: Design, family: GLM) -> Array:
+    """Coefficients that predict about the labels' weighted mean for every row, or zeros if there is no intercept."""
+    coefficients = np.zeros((design.outputs or 1, design.width))
+    labels = design.y
+    # Classes and pairs have no such mean.
+    if labels.ndim == 1 and not design.outputs:
+        labels = np.average(labels, weights=np.abs(design.weights), keepdims=True)
+    if design.intercept:
+        coefficients[:, 0] = initial_predictor(family, labels).mean(0) - design.offset.mean(0)
+    return coefficients.ravel()
 
 
 def _take_last_step(point: _ConstrainedIterate, step: Array) -> _ConstrainedIterate:
@@ -260,7 +260,9 @@ def _take_last_step(point: _ConstrainedIterate, step: Array) -> _ConstrainedIter
 
 def _failure(unmet: Sequence[str]) -> SolveError:
     if not unmet:
-        return SolveError("The GLM did not converge. Try the family's default link, or a ridge penalty.")
+        return SolveError(
+            "The GLM did not converge. Try the family's default link, a ridge penalty, or centred columns."
+        )
     return InfeasibleError(f"No coefficients were found that meet: {'; '.join(unmet)}.", unmet)
 
 
