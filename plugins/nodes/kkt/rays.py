@@ -12,7 +12,7 @@ from karush.core.arrays import Array
 from karush.core.node_solver import Expansion
 from karush.plugins.nodes.kkt import tolerances as tol
 
-_TIGHT_OPTIONS = {
+TIGHT_OPTIONS = {
     "primal_feasibility_tolerance": tol.RAY_LP_TOLERANCE,
     "dual_feasibility_tolerance": tol.RAY_LP_TOLERANCE,
 }
@@ -71,7 +71,7 @@ def _descends(slope: Array, normals: Array, min_slope: float) -> bool:
     if steepest <= min_slope:
         return False
     # Nearly parallel rows can defeat HiGHS at its tightest tolerances.
-    for options in (_TIGHT_OPTIONS, None):
+    for options in (TIGHT_OPTIONS, None):
         best = optimize.linprog(slope / steepest, normals, np.zeros(len(normals)), bounds=(-1, 1), options=options)
         if best.success:
             return bool(best.fun * steepest < -min_slope)

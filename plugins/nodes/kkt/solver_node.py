@@ -36,7 +36,8 @@ class SolverNode(HostNode):
                 warnings.warn(
                     f"This {type(self).__name__} is a linear program, whose minimiser does not move with small changes "
                     "of its cost. The gradient in the cost is zero, so nothing before it can learn. Add a small "
-                    "quadratic term, such as Q = 0.1 * I or 0.1 * cp.sum_squares(u).",
+                    "quadratic term, such as Q = 0.1 * I or 0.1 * cp.sum_squares(u), or learn the cost with "
+                    "nodes.SPOPlus or nodes.Perturbed.",
                     stacklevel=1,
                 )
             return [cotangent]

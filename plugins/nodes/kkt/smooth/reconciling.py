@@ -63,7 +63,7 @@ def _spread_conflict(problem: NodeProblem, u: Array) -> tuple[Array, Array]:
     rows = np.where(meeting[..., None], local.jacobian * sizes[:, None] / scales[..., None], 0)
     rows = np.nan_to_num(rows, posinf=0, neginf=0)
     # The part that a step in u could remove is no conflict.
-    errors -= np.matvec(rows, np.matvec(np.linalg.pinv(rows, rtol=1 / tol.MAX_INVERSE), errors))
+    errors -= (rows @ (np.linalg.pinv(rows, rtol=1 / tol.MAX_INVERSE) @ errors[..., None]))[..., 0]
     return errors * scales, np.abs(errors).max(axis=1)
 
 

@@ -56,7 +56,9 @@ def solve_active_sets(pattern: KKTPattern, entries: Array, units: Array, right: 
             system.load(scaled)
             system.factor(own_units != 0)
             factored = scaled
-        solutions[sample] = _solve(system, scaled_right, own_units) * own_units
+        solution = _solve(system, scaled_right, own_units)
+        is_residue = np.abs(solution) < tol.REFINEMENT_GOAL * tol.RIGHT_SIDE_FLOOR * np.abs(scaled_right).max()
+        solutions[sample] = np.where(is_residue, 0, solution * own_units)
     return solutions
 
 

@@ -1,24 +1,28 @@
-"""Proves that a sparse QP has no answer, by solving another QP that always has one.
+"""Proves that a sparse QP has no answer, by solving another problem that always has one.
 
-A solver's own claim is never believed. Each function takes a problem of one sample in equilibrated units, and a way to
-solve and verify another.
+A solver's own claim is never believed. Each function takes a problem of one sample in equilibrated units.
 """
 
+import time
 from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
+from scipy import optimize, sparse
 
+from karush.core.arrays import Array
 from karush.core.node import Status
 from karush.core.node_solver import Pattern, SparseProblem
 from karush.plugins.nodes.kkt import tolerances as tol
+from karush.plugins.nodes.kkt.rays import TIGHT_OPTIONS
+from karush.plugins.nodes.kkt.scaling import one_if_zero
 from karush.plugins.nodes.kkt.verified import AnyVerified
 
 Solve: TypeAlias = Callable[[SparseProblem], AnyVerified]
 
 
-def find_cause(problem: SparseProblem, rounding: float, solve: Solve) -> Status:
-    """INFEASIBLE or UNBOUNDED if that is proven, and else NOT_CONVERGED. `rounding` is as for `Polisher`."""
+def find_cause(problem: SparseProblem, rounding: float, curvature_noise: float, solve: Solve) -> Status:
+    """INFEASIBLE or UNBOUNDED if that is proven, and else NOT_CONVERGED. The thresholds are the verifier's."""
     size = problem.linear.shape[1]
     closest = solve(_least_violation_problem(problem))
     if not closest.ok[0]:
@@ -33,7 +37,7 @@ def find_cause(problem: SparseProblem, rounding: float, solve: Solve) -> Status:
     allowed += tol.FLOAT64_ROUNDING * (np.abs(u).max() or finite_limits.max(initial=0)) + tol.NEGLIGIBLE
     if violations @ violations > violations @ allowed:
         return Status.INFEASIBLE
-    return Status.UNBOUNDED if has_descent_ray(problem, solve) else Status.NOT_CONVERGED
+    return look_for_ray(problem, curvature_noise) or Status.NOT_CONVERGED
 
 
 def _least_violation_problem(problem: SparseProblem) -> SparseProblem:
@@ -59,25 +63,42 @@ def _least_violation_problem(problem: SparseProblem) -> SparseProblem:
     )
 
 
-def has_descent_ray(problem: SparseProblem, solve: Solve) -> bool:
-    """Whether -q has a projection on the cone of directions that have no curvature and that no constraint blocks."""
-    if not problem.linear.any():
-        return False
-    constraints, size = problem.jacobian_pattern.shape
-    hessian = problem.hessian_pattern
-    jacobian = problem.jacobian_pattern
-    rows = np.concatenate([hessian.rows, size + jacobian.rows])
-    columns = np.concatenate([hessian.columns, jacobian.columns])
-    projection = SparseProblem(
-        hessian_pattern=Pattern(np.arange(size), np.arange(size), (size, size)),
-        hessian=np.ones((1, size)),
-        linear=problem.linear / np.abs(problem.linear).max(),
-        jacobian_pattern=Pattern(rows, columns, (size + constraints, size)),
-        jacobian=np.concatenate([problem.hessian, problem.jacobian], axis=1),
-        limits=np.concatenate([np.zeros((1, size)), np.where(problem.limits == np.inf, np.inf, 0)], axis=1),
-        equalities=size + problem.equalities,
-        deadline=problem.deadline,
+def look_for_ray(problem: SparseProblem, curvature_noise: float) -> Status | None:
+    """UNBOUNDED if a direction of descent has no curvature and no constraint blocks it, and None if there is none.
+
+    A linear program finds the steepest such direction in the unit box. If that fails a closer look, the question is
+    open, and the result is NOT_CONVERGED.
+    """
+    slope = problem.linear[0]
+    if not slope.any():
+        return None
+    slope = slope / np.abs(slope).max()
+    hessian = _unit_rows(problem.hessian_pattern, problem.hessian[0])
+    jacobian = _unit_rows(problem.jacobian_pattern, problem.jacobian[0])
+    equalities = jacobian[: problem.equalities]
+    inequalities = jacobian[problem.equalities :][problem.limits[0, problem.equalities :] < np.inf]
+    is_rounded = curvature_noise > tol.RAY_LP_TOLERANCE
+    bend = curvature_noise if is_rounded else 0.0
+    best = optimize.linprog(
+        slope,
+        A_ub=sparse.vstack([inequalities, hessian, -hessian]),
+        b_ub=np.repeat([0, bend], [inequalities.shape[0], 2 * len(slope)]),
+        A_eq=equalities,
+        b_eq=np.zeros(problem.equalities),
+        bounds=(-1, 1),
+        options={**TIGHT_OPTIONS, "time_limit": max(problem.deadline - time.monotonic(), 0)},
     )
-    found = solve(projection)
-    is_exact = found.ok[0] and found.residual[0] <= tol.FLAT_CURVATURE
-    return bool(is_exact and np.abs(found.point[0, :size]).max() > tol.MIN_RAY_SLOPE)
+    if not best.success:
+        return Status.NOT_CONVERGED
+    # The leave to bend gains the linear program a slope of that order in every variable.
+    if best.fun > -tol.MIN_RAY_SLOPE - np.sqrt(bend) * np.abs(slope).sum():
+        return None
+    blocked = np.concatenate([np.abs(equalities @ best.x), inequalities @ best.x]).max(initial=0)
+    is_flat = np.abs(hessian @ best.x).max() <= bend + tol.FLAT_CURVATURE
+    return Status.UNBOUNDED if is_flat and blocked <= tol.FLAT_CURVATURE else Status.NOT_CONVERGED
+
+
+def _unit_rows(pattern: Pattern, entries: Array) -> sparse.csr_array:
+    """The matrix, with each row divided by the sum of its sizes."""
+    sums = one_if_zero(np.bincount(pattern.rows, np.abs(entries), pattern.shape[0]))
+    return sparse.csr_array((entries / sums[pattern.rows], (pattern.rows, pattern.columns)), pattern.shape)

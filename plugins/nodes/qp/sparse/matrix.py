@@ -113,7 +113,7 @@ def equilibrate(pattern: KKTPattern, entries: Array) -> Array:
 
 
 def _variable_units(pattern: KKTPattern, sizes: Array, is_bound: Array) -> Array:
-    """Units that give Q a unit diagonal. A variable with no curvature gets its unit from a fit of J by r[j] c[i]."""
+    """Units that give Q a unit diagonal or, if a variable has no curvature, those of a fit of J by r[j] c[i]."""
     size = pattern.variables
     root_curvatures = np.sqrt(sizes[:, pattern.diagonal[:size]])
     is_curved = root_curvatures > NEGLIGIBLE
@@ -133,4 +133,6 @@ def _variable_units(pattern: KKTPattern, sizes: Array, is_bound: Array) -> Array
     # J fixes only the ratios of the units. Their level is set to agree with the curved variables' on average.
     log_ratios = np.where(is_curved, np.log(by_curvature / by_constraints), 0)
     level = np.exp(log_ratios.sum(axis=1) / np.maximum(is_curved.sum(axis=1), 1))
-    return np.where(is_curved, by_curvature, by_constraints * level[:, None])
+    is_uncoupled = ~pattern.reduce_rows(np.logical_or, couplings)[:, :size]
+    follows_curvature = is_curved & (is_uncoupled | is_curved.all(axis=1, keepdims=True))
+    return np.where(follows_curvature, by_curvature, by_constraints * level[:, None])

@@ -36,6 +36,8 @@ class Polished(NamedTuple):
     objective: float
     slope_error: float
     """The largest slope that could hide in the Lagrangian's gradient, as a share of the largest entry of q."""
+    relative_curvature: float
+    """uᵀQ u as a share of the sum of the sizes of its terms."""
 
 
 @attrs.define(eq=False)
@@ -156,12 +158,17 @@ class Polisher:
         u = z[:size]
         minus_q = self.right[:size]
         slope_errors = np.abs(found.values[:size]) + tol.REFINEMENT_GOAL * found.scales[:size]
+        curvature = u @ self._curvature_terms(z)
+        sizes = np.abs(z)
+        sizes[size:] = 0
+        curvature_sizes = sizes @ (system.magnitudes @ sizes)
         return Polished(
             z,
             kept | weak,
             weak,
             is_singular=is_singular is not False,
             residual=max(found.error, -margins.min()),
-            objective=u @ (self._curvature_terms(z) / 2 - minus_q),
+            objective=curvature / 2 - u @ minus_q,
+            relative_curvature=curvature / curvature_sizes if curvature_sizes else 1.0,
             slope_error=slope_errors.max() / (np.abs(minus_q).max() or np.inf),
         )

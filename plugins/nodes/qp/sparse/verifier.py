@@ -14,7 +14,7 @@ from karush.plugins.nodes.kkt.fallback import Verifier
 from karush.plugins.nodes.kkt.scaling import nearest_power_of_two
 from karush.plugins.nodes.kkt.verified import AnyVerified, Verified
 from karush.plugins.nodes.qp.sparse.adjoint import ActiveSetUnits
-from karush.plugins.nodes.qp.sparse.certificates import Solve, find_cause, has_descent_ray
+from karush.plugins.nodes.qp.sparse.certificates import Solve, find_cause, look_for_ray
 from karush.plugins.nodes.qp.sparse.curvature import has_minimum_on, is_convex
 from karush.plugins.nodes.qp.sparse.matrix import KKTPattern, analyze, equilibrate
 from karush.plugins.nodes.qp.sparse.polish import Polished, Polisher
@@ -115,7 +115,7 @@ class SparseVerifier(Verifier[SparseProblem]):
         if self.solve_other is not None:
             for sample in np.flatnonzero(chosen):
                 one = self.problem.take(np.array([sample]))
-                found.code[sample] = find_cause(one, self.rounding, self.solve_other)
+                found.code[sample] = find_cause(one, self.rounding, self.curvature_noise, self.solve_other)
 
     def _load_each(self, samples: Array) -> Iterator[tuple[int, ActiveSetSystem, bool]]:
         """Each sample, with the system that holds its matrix, and whether it is convex."""
@@ -132,11 +132,14 @@ class SparseVerifier(Verifier[SparseProblem]):
         size = self.pattern.variables
         right = np.concatenate([-problem.linear, np.minimum(problem.limits, _FARTHEST_LIMIT)], axis=1)
         is_inequality = np.arange(self.pattern.unknowns) >= size + problem.equalities
-        may_hide_ray = []
         (samples,) = (self.worth_retrying(found) & np.isfinite(found.point).all(axis=1)).nonzero()
         for sample, system, convex in self._load_each(samples):
             start = found.point[sample]
             kept = ~is_inequality | _guess_active(system, start, right[sample])
+            if self.rounding > tol.KKT_TOLERANCE:
+                # Rows that are dependent but for rounding hold u only with huge multipliers, which this takes away.
+                start = start.copy()
+                start[size : size + problem.equalities] = 0
             polisher = Polisher(system, right[sample], is_inequality, self.rounding, problem.deadline)
             answer = polisher.run(start, kept, max_steps)
             if answer is not None:
@@ -145,12 +148,17 @@ class SparseVerifier(Verifier[SparseProblem]):
                 found.residual[sample] = answer.residual
                 found.objective[sample] = answer.objective
                 found.factorization.units[sample] = np.where(answer.kept, self.units[sample], 0)
-                if answer.is_singular and answer.slope_error > tol.MIN_RAY_SLOPE:
-                    may_hide_ray.append(sample)
-        for sample in may_hide_ray:
-            if self.solve_other is not None and has_descent_ray(problem.take(np.array([sample])), self.solve_other):
-                found.code[sample] = Status.UNBOUNDED
+                if convex and self._may_hide_ray(answer):
+                    cause = look_for_ray(problem.take(np.array([sample])), self.curvature_noise)
+                    found.code[sample] = cause or found.code[sample]
         self._snap_to_bounds(found)
+
+    def _may_hide_ray(self, answer: Polished) -> bool:
+        """Whether a slope could be lost in the rounding of the gradient, or be balanced by the rounding of Q alone."""
+        if answer.is_singular and answer.slope_error > tol.MIN_RAY_SLOPE:
+            return True
+        is_rounded = self.curvature_noise > tol.FLAT_CURVATURE
+        return is_rounded and answer.relative_curvature < np.sqrt(self.curvature_noise)
 
     def _snap_to_bounds(self, found: Verified[ActiveSetUnits]) -> None:
         """Solve each active constraint on a single variable for it. The units are powers of two, so this is exact."""
