@@ -144,6 +144,10 @@ class Backend(ABC):
         captured = self.with_pullback(self.ops.full((1,), 0, results[0]), results, refuse, [])
         return Program(run, captured, key=object())
 
+    def stored_entries(self, x: Tensor) -> tuple[Array | None, Tensor]:
+        """A sparse tensor's indices, of the shape (axes, entries), and its entries. Any other gives None and itself."""
+        return None, x
+
     def cannot_factor(self, error: Exception) -> bool:
         """Whether the framework raised this for a matrix that is singular or not positive definite."""
         return isinstance(error, np.linalg.LinAlgError)

@@ -39,11 +39,13 @@ class Status(IntEnum):
     """The solver stopped short of an answer."""
     LOCAL_MINIMUM = 8
     """A verified local minimum of a QP that is not convex. A lower one may exist."""
+    LEAST_VIOLATION = 9
+    """The `QP` is infeasible and, as was asked for, this is the verified answer of the closest feasible one."""
 
     @property
     def ok(self) -> bool:
         """Whether the answer is verified."""
-        return self in (Status.OPTIMAL, Status.DEGENERATE, Status.LOCAL_MINIMUM)
+        return self in (Status.OPTIMAL, Status.DEGENERATE, Status.LOCAL_MINIMUM, Status.LEAST_VIOLATION)
 
 
 _IS_OK = np.array([status.ok for status in Status])
@@ -67,6 +69,7 @@ class Solution:
         code: Each sample's `Status`, as an integer.
         multipliers: The Lagrange multipliers, of the shape (*batch, constraints). They are differentiable.
         residual: How far each answer is from its optimality conditions, relative to the size of their terms.
+        objective: The objective at each answer, which is differentiable, or None for a node that does not give it.
 
     Example:
         >>> from karush import nodes
@@ -80,6 +83,7 @@ class Solution:
     code: Tensor
     multipliers: Tensor
     residual: Tensor
+    objective: Tensor | None = None
 
     @property
     def status(self) -> Array:

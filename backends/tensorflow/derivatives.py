@@ -17,6 +17,14 @@ from karush.core.layers import refuse_hidden_parameters
 
 
 class TensorFlowDerivatives(Backend):
+    def stored_entries(self, x: Tensor) -> tuple[Array | None, Tensor]:
+        if not isinstance(x, tf.SparseTensor):
+            return None, x
+        indices = tf.get_static_value(x.indices)
+        if indices is None or not x.shape.is_fully_defined():  # The pattern is an argument of a trace.
+            return None, tf.scatter_nd(x.indices, x.values, x.dense_shape)
+        return indices.T, x.values
+
     def cannot_factor(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.InvalidArgumentError) and "not invertible" in error.message
 

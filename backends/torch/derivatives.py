@@ -24,6 +24,14 @@ _HOST_DTYPES = (torch.float32, torch.float64)
 
 
 class TorchDerivatives(Backend):
+    def stored_entries(self, x: Tensor) -> tuple[Array | None, Tensor]:
+        if x.layout is torch.strided:
+            return None, x
+        if x.dense_dim():
+            return None, x.to_dense()
+        stored = (x if x.is_sparse else x.to_sparse_coo()).coalesce()
+        return ops.to_numpy(stored.indices()), stored.values()
+
     def cannot_factor(self, error: Exception) -> bool:
         return isinstance(error, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
 

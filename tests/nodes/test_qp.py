@@ -79,7 +79,7 @@ def test_first_and_second_derivatives_match_differences(backend, seed, kind, sca
     assert pull(backend, slope, [zero], 1.0)[0] == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("solver", ["newton", "daqp", "scipy", "cvxpy"])
+@pytest.mark.parametrize("solver", ["newton", "daqp", "scipy", "cvxpy", "piqp"])
 @pytest.mark.parametrize("kind", ["regular", "singular", "linear", "redundant"])
 def test_every_solver_reaches_the_planted_solution(backend, solver, kind):
     data, u = plant(np.random.default_rng(3), kind)
@@ -277,6 +277,8 @@ def test_empty_constraints_may_be_written_as_in_qpth(backend):
     np.testing.assert_allclose(ops.to_numpy(nodes.QP()(EYE, q, [], [], np.zeros((0, 2)), empty)), [3, -0.5])
 
 
-def test_a_qp_above_the_size_limit_is_refused(backend):
-    with pytest.raises(ks.InputError, match="up to 4,096 variables, but q has 100,000"):
-        nodes.QP()(None, np.ones(100_000))
+def test_a_dense_qp_above_the_size_limit_is_refused(backend):
+    with pytest.raises(ks.InputError, match="up to 4,096 variables, but q has 4,100"):
+        nodes.QP()(np.ones((4100, 4100)), np.ones(4100))
+    with pytest.raises(ks.InputError, match=r"up to 4,096 variables .* has 100,000"):
+        nodes.QP(solver="daqp")(None, np.ones(100_000))

@@ -25,6 +25,7 @@ from karush.toolkit.nodes.roots import (
     linearization,
     root_equation,
 )
+from karush.toolkit.nodes.sparse_inputs import split_sparse
 
 Inputs = NodeInputs  # ALIAS
 
@@ -56,6 +57,7 @@ __all__ = [
     "root_equation",
     "solve_by_inverse",
     "solve_tight_rows",
+    "split_sparse",
     "sum_if_shared",
     "vecmat",
 ]

@@ -53,12 +53,14 @@ class Plan:
         search: From the inputs in NumPy to each sample's status code and residual, and then the `outputs`.
         outputs: The shape for one sample and the dtype of each array that `attach` needs.
         attach: From the inputs and the outputs, as tensors, to the differentiable results.
+        objective: From the inputs and the value, as tensors, to each sample's objective.
     """
 
     inputs: Sequence[Tensor]
     search: Callable[..., Sequence[Array]]
     outputs: Sequence[tuple[Sequence[int | None], str]]
     attach: Callable[[Sequence[Tensor], Sequence[Tensor]], Attached]
+    objective: Callable[[Sequence[Tensor], Tensor], Tensor] | None = None
 
 
 class _Outcome(NamedTuple):
@@ -71,6 +73,7 @@ class _Outcome(NamedTuple):
     multipliers: Callable[[], Tensor]
     code: Tensor
     residual: Tensor
+    objective: Tensor | None
 
 
 class HostNode(Node):
@@ -153,6 +156,7 @@ class HostNode(Node):
             code=batch.restore(outcome.code, "int64"),
             multipliers=outcome.multipliers(),
             residual=batch.restore(outcome.residual, "float64"),
+            objective=outcome.objective,
         )
 
     def _carry_out(self, batch: NodeBatch, settings: Mapping[str, Any], with_status: bool) -> _Outcome:
@@ -183,8 +187,9 @@ class HostNode(Node):
         def restore_multipliers() -> Tensor:
             return restore(multipliers() if multipliers else ops.expand_dims(residual)[:, :0])
 
+        objective = restore(plan.objective(inputs, value)) if with_status and plan.objective else None
         value = tuple(map(restore, value)) if isinstance(value, tuple) else restore(value)
-        return _Outcome(value, restore_multipliers, code, residual)
+        return _Outcome(value, restore_multipliers, code, residual, objective)
 
     def _search_and_report(self, plan: Plan, batch_shape: Shape, masks: bool, *inputs: Array) -> list[Array]:
         if not all(map(len, inputs)):

@@ -47,6 +47,14 @@ class QuadraticKKT:
                 constraints.append(sign * (u - data[name]))
         return ops.concat([stationarity, *constraints], -1)
 
+    def objective(self, inputs: Sequence[Tensor], u: Tensor) -> Tensor:
+        """Any inputs after the layout's are ignored."""
+        data = dict(zip(self.layout.names, inputs, strict=False))
+        slopes = ops.astype(data["q"], "float64")
+        if "Q" in data:
+            slopes = slopes + self.multiply("Q", ops.astype(data["Q"], "float64"), u) / 2
+        return ops.sum(slopes * u, 1)
+
     def multiply(self, name: str, matrices: Tensor, vectors: Tensor, transpose: bool = False) -> Tensor:
         """Each sample's matrix of this name, or its transpose, times its vector."""
         if name not in self.layout.patterns:
@@ -64,7 +72,7 @@ class QuadraticKKT:
         """The same in NumPy, with a kernel for each dense matrix."""
 
         def sensitivity(name: str, x: Array) -> Array:
-            if x.ndim < 3:
+            if name not in MATRICES or name in self.layout.patterns:
                 of_entries: Array = self._sensitivity(name, x, z, w)
                 return of_entries
             gradient = np.zeros(x.shape) if len(x) == 1 else np.empty(x.shape)

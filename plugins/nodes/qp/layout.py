@@ -90,7 +90,7 @@ class QPLayout:
             return self.patterns[name], data[name]
         if name not in data:
             return Pattern(np.zeros(0), np.zeros(0), (height, self.variables)), np.zeros((1, 0))
-        rows, columns = data[name].any(axis=0).nonzero()
+        rows, columns = np.nonzero(data[name].any(axis=0))
         return Pattern(rows, columns, (height, self.variables)), data[name][:, rows, columns]
 
 

@@ -35,7 +35,7 @@ _DENSE_IF_CURVED = 128
 _MAX_SPARSE_SHARE = 0.2
 """With a larger share of non-zeros in the KKT matrix, its sparse factor would be full."""
 _MAX_DENSE_RETRY = 400
-"""A convex problem with more variables is not retried densely, which would take minutes."""
+"""With more variables, the dense solvers can take minutes over a problem that is not strictly convex."""
 _MAX_DENSE_ENTRIES = 2**27
 """A sparse matrix is not made dense if that takes more than a gigabyte."""
 
@@ -104,13 +104,19 @@ class QuadraticProgram:
 
     def _prefers_dense(self, data: Mapping[str, Array]) -> bool:
         layout = self.layout
-        if not self._fits_densely():
-            return False
-        if layout.variables <= _DENSE_IF_CURVED and "Q" in data and _has_full_diagonal(layout, data["Q"]):
-            return True
+        is_curved = "Q" in data and _has_full_diagonal(layout, data["Q"])
+        if is_curved and layout.variables <= _DENSE_IF_CURVED:
+            return self._fits_densely()
         nonzeros = sum(np.count_nonzero(data[name][0]) for name in MATRICES if name in data)
         rows = layout.variables + layout.equalities + layout.inequalities
-        return bool(nonzeros > _MAX_SPARSE_SHARE * rows * layout.variables)
+        if nonzeros <= _MAX_SPARSE_SHARE * rows * layout.variables:
+            return False
+        if layout.variables > MAX_UNKNOWNS:
+            raise InputError(
+                f"A QP with dense matrices may have up to {MAX_UNKNOWNS:,} variables, but q has {layout.variables:,}. "
+                "A sparse one may have any number: for Q = D + F Fᵀ, add variables y with the equalities y = Fᵀu."
+            )
+        return self._fits_densely() and (is_curved or layout.variables <= _MAX_DENSE_RETRY)
 
     def _retry_densely(
         self, data: Mapping[str, Array], problem: SparseProblem, found: Verified[ActiveSetUnits]

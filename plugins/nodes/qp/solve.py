@@ -8,7 +8,7 @@ from scipy import linalg
 
 from karush.core.arrays import Array
 from karush.core.node import Status
-from karush.core.node_solver import NodeProblem, NodeSolver, take_rows
+from karush.core.node_solver import Attempt, NodeProblem, NodeSolver, take_rows
 from karush.plugins.nodes.kkt.fallback import Retry, TrySolver, Verifier, fall_back
 from karush.plugins.nodes.kkt.scaling import one_if_zero
 from karush.plugins.nodes.kkt.smooth.inverse import ActiveSetInverse, refine_inverses, restore_units
@@ -16,6 +16,7 @@ from karush.plugins.nodes.kkt.smooth.solve import DEFAULT_SOLVER, retries_after_
 from karush.plugins.nodes.kkt.smooth.verifier import SmoothVerifier
 from karush.plugins.nodes.kkt.tolerances import FLAT_CURVATURE, FLOAT32_ROUNDING, RANK_TOLERANCE
 from karush.plugins.nodes.kkt.verified import AnyVerified, Verified
+from karush.plugins.nodes.qp.layout import QPLayout
 from karush.plugins.nodes.qp.problem import QuadraticProblem
 from karush.plugins.nodes.qp.rounding import (
     are_positive_definite,
@@ -23,6 +24,7 @@ from karush.plugins.nodes.qp.rounding import (
     restore_dependent_rows,
     restore_singular_hessian,
 )
+from karush.plugins.nodes.qp.sparse.solve import solve_sparse
 from karush.plugins.nodes.qp.strictly_convex import solve_strictly_convex
 
 
@@ -53,6 +55,7 @@ def _solve_as_given(
         yield _SolveTheRest(DEFAULT_SOLVER)
         if not found.ok.all():
             yield from retries_after_failure(problem, may_change_solver=True, low_precision=rounded_constraints)
+            yield _TryInteriorPoint()
 
     if solver is None:
         found = solve_strictly_convex(problem)
@@ -82,6 +85,22 @@ class _SolveTheRest(TrySolver[NodeProblem]):
 
     def prefer(self, other: AnyVerified, found: AnyVerified, samples: Array) -> Array:
         return np.ones(len(samples), bool)
+
+
+class _TryInteriorPoint(Retry[NodeProblem]):
+    """The sparse solve, whose answer is then verified and factored like any dense one."""
+
+    def run(self, verifier: Verifier[NodeProblem], reached: Array) -> AnyVerified:
+        problem = verifier.problem
+        local = problem.expand(np.zeros_like(reached), problem.no_multipliers())
+        size = reached.shape[1]
+        equalities = problem.equalities
+        data = {"Q": local.hessian, "q": local.gradient}
+        data["A"], data["G"] = np.split(local.jacobian, [equalities], axis=1)
+        data["b"], data["h"] = np.split(-local.constraints, [equalities], axis=1)
+        layout = QPLayout(list(data), size, equalities, problem.constraints - equalities)
+        point = solve_sparse(layout.to_sparse(data)).point
+        return verifier.verify(Attempt(point[:, :size].copy(), point[:, size:].copy()))
 
 
 def _is_nonconvex(problem: QuadraticProblem, samples: Array, noise: float) -> Array:

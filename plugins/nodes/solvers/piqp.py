@@ -22,11 +22,13 @@ _NO_LIMIT = 1e18
 """A limit this large stands for none, as 1e20 often does. It would ruin the first interior point."""
 _CAUSES = {piqp.PIQP_PRIMAL_INFEASIBLE: Status.INFEASIBLE, piqp.PIQP_DUAL_INFEASIBLE: Status.UNBOUNDED}
 _PATTERNS_KEPT = 8
+_SIZE_OF_U = 64.0
+"""What `normalize` aims at, and its square for the gradient. At 1, PIQP stalls more often on degenerate LPs."""
 
 
 @attrs.frozen
 class PIQP(NodeSolver):
-    """For convex QPs and LPs of any size. `normalize` first brings the limits and the objective to unit size."""
+    """For convex QPs and LPs of any size. `normalize` first brings the limits and the objective to a standard size."""
 
     tolerance: float = attrs.field(default=1e-8, validator=lambda _, field, value: check_positive(field.name, value))
     max_iterations: int = attrs.field(default=250, validator=lambda _, field, value: check_count(field.name, value))
@@ -65,7 +67,7 @@ class PIQP(NodeSolver):
 
 
 def _typical_sizes(problem: SparseProblem, limits: Array) -> tuple[Array, Array]:
-    """Guesses at the size of each sample's u and of its gradient, since PIQP's tolerances are absolute."""
+    """Units for each sample's u and for its gradient, from guesses at their sizes."""
     curvature = np.abs(problem.hessian).max(axis=1, initial=0)
     steepest = np.abs(problem.linear).max(axis=1)
     counts = np.isfinite(limits) & (limits != 0)
@@ -75,7 +77,8 @@ def _typical_sizes(problem: SparseProblem, limits: Array) -> tuple[Array, Array]
     by_objective = np.divide(steepest, curvature, where=has_free_minimum, out=np.ones(len(limits)))
     size = np.where(counts.any(axis=1), by_limits, by_objective)
     slope = np.maximum(curvature * size, steepest)
-    return _nearest_power_of_16(size), _nearest_power_of_16(np.where(slope > 0, slope, 1))
+    slope = np.where(slope > 0, slope, 1)
+    return _nearest_power_of_16(size) / _SIZE_OF_U, _nearest_power_of_16(slope) / _SIZE_OF_U**2
 
 
 def _nearest_power_of_16(sizes: Array) -> Array:
@@ -131,6 +134,8 @@ class _Instance:
         settings = self._solver.settings
         settings.eps_abs = settings.eps_duality_gap_abs = tolerance
         settings.eps_rel = settings.eps_duality_gap_rel = tolerance / 10
+        # At their default of 1e-4, it gives up on some feasible problems.
+        settings.eps_primal_inf = settings.eps_dual_inf = tolerance
 
     def load(self, hessian: Array, linear: Array, jacobian: Array, limits: Array) -> None:
         """Make one sample the problem to solve."""

@@ -195,7 +195,8 @@ def _guess_active(system: ActiveSetSystem, z: Array, right: Array) -> Array:
     if not z[size:].any():
         return is_tight
     ratio = (sizes[:size].max() + tol.NEGLIGIBLE) / (scales[:size].max() + tol.NEGLIGIBLE)
-    return z * ratio > slacks
+    outweighs_slack: Array = z * ratio > slacks
+    return outweighs_slack
 
 
 def _judge(system: ActiveSetSystem, answer: Polished, convex: bool) -> Status:
