@@ -27,3 +27,12 @@ def test_sudoku_is_learnt(backend):
 def test_spo_plus_finds_shorter_paths_than_least_squares(backend):
     regrets = main_of("shortest_path")()
     assert regrets["SPO+"] < 0.8 * regrets["least squares"]
+
+
+def test_a_portfolio_trained_on_its_utility_beats_one_that_trusts_its_forecasts(backend):
+    before, after = main_of("portfolio")(steps=30)
+    assert after > before + 0.02
+
+
+def test_the_cost_of_an_mpc_is_recovered_from_its_controls(backend):
+    np.testing.assert_allclose(main_of("mpc")(), [3.0, 0.5], rtol=1e-3)

@@ -29,9 +29,7 @@ from karush.plugins.nodes.qp.sparse.solve import solve_sparse
 from karush.toolkit.nodes import Equation, solve_tight_rows
 
 _ALWAYS_DENSE = 64
-"""Up to this many variables, the dense solve is the faster whatever the zeros."""
-_DENSE_IF_CURVED = 128
-"""And up to this many if every variable has curvature, since one compiled pass is then likely to do."""
+"""Up to this many variables, the compiled dense solve costs less than the sparse one's calls from Python."""
 _MAX_SPARSE_SHARE = 0.2
 """With a larger share of non-zeros in the KKT matrix, its sparse factor would be full."""
 _MAX_DENSE_RETRY = 400
@@ -104,9 +102,6 @@ class QuadraticProgram:
 
     def _prefers_dense(self, data: Mapping[str, Array]) -> bool:
         layout = self.layout
-        is_curved = "Q" in data and _has_full_diagonal(layout, data["Q"])
-        if is_curved and layout.variables <= _DENSE_IF_CURVED:
-            return self._fits_densely()
         nonzeros = sum(np.count_nonzero(data[name][0]) for name in MATRICES if name in data)
         rows = layout.variables + layout.equalities + layout.inequalities
         if nonzeros <= _MAX_SPARSE_SHARE * rows * layout.variables:
@@ -116,6 +111,7 @@ class QuadraticProgram:
                 f"A QP with dense matrices may have up to {MAX_UNKNOWNS:,} variables, but q has {layout.variables:,}. "
                 "A sparse one may have any number: for Q = D + F Fᵀ, add variables y with the equalities y = Fᵀu."
             )
+        is_curved = "Q" in data and _has_full_diagonal(layout, data["Q"])
         return self._fits_densely() and (is_curved or layout.variables <= _MAX_DENSE_RETRY)
 
     def _retry_densely(

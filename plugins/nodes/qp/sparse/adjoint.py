@@ -13,7 +13,7 @@ from karush.core.arrays import Array
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.verified import Factorization
 from karush.plugins.nodes.qp.sparse.matrix import KKTPattern
-from karush.plugins.nodes.qp.sparse.system import ActiveSetSystem, get_system
+from karush.plugins.nodes.qp.sparse.system import ActiveSetSystem, Refined, get_system
 
 _PROJECTION_PASSES = 4
 """Each leaves the share of rounding in `PIVOTED_REGULARIZATION`."""
@@ -65,14 +65,20 @@ def solve_active_sets(pattern: KKTPattern, entries: Array, units: Array, right: 
 def _solve(system: ActiveSetSystem, right: Array, units: Array) -> Array:
     if not system.is_pivoted:
         found = system.refine(np.zeros(len(right)), right)
-        is_settled = np.abs(found.last_step).max() <= tol.SETTLED_STEP * np.abs(found.z).max()
-        if found.error <= tol.STRICT_TOLERANCE and not is_settled:
+        if found.error <= tol.STRICT_TOLERANCE and not _is_settled(found):
             found = system.refine(found.z, right)
-            is_settled = np.abs(found.last_step).max() <= tol.SETTLED_STEP * np.abs(found.z).max()
-        if found.error <= tol.STRICT_TOLERANCE and is_settled:
+        if _is_settled(found):
             return found.z
         system.factor_pivoted(system.kept, tol.PIVOTED_REGULARIZATION * _norm_weights(system, units))
     return _solve_least_norm(system, right)
+
+
+def _is_settled(found: Refined) -> bool:
+    """Where all of u or all multipliers vanish, the error stays above rounding, and only the step shows convergence."""
+    movement = np.abs(found.last_step).max() / np.abs(found.z).max()
+    if found.error <= tol.STRICT_TOLERANCE:
+        return bool(movement <= tol.SETTLED_STEP)
+    return bool(found.error <= tol.KKT_TOLERANCE and movement <= tol.STRICT_TOLERANCE)
 
 
 def _norm_weights(system: ActiveSetSystem, units: Array) -> Array:
