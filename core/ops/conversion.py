@@ -12,7 +12,8 @@ _RANK_OF_OTHER_DTYPES = 1
 _RANK_OF_NARROWEST_FLOAT = 4
 
 _namespaces: dict[type, Ops] = {}
-_tensor_types: set[type] = set()
+_is_tensor_type: dict[type, bool] = {}
+"""Each is filled by its own lookup, since `torch.compile` may keep a change to one and drop that to the other."""
 
 
 def namespace_of(x: Tensor) -> Ops:
@@ -31,16 +32,15 @@ def _add_type(x: Tensor) -> None:
 
         _namespaces[type(x)] = numpy_ops
     else:
-        _tensor_types.add(type(x))
         _namespaces[type(x)] = backend.ops
 
 
 def is_tensor(x: object) -> bool:
     """Whether `x` belongs to a framework, and not to NumPy or Python."""
     kind = type(x)
-    if kind not in _namespaces:
-        _add_type(x)
-    return kind in _tensor_types
+    if kind not in _is_tensor_type:
+        _is_tensor_type[kind] = backend_of(x) is not None
+    return _is_tensor_type[kind]
 
 
 def asarray(value: Any, like: Tensor, dtype: str | None = None) -> Tensor:
