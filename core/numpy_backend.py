@@ -1,6 +1,6 @@
 """NumPy in the place of a framework, which holds a loaded model's variables until something needs a real one.
 
-It can hold a model and predict with it, and that is all. So it is not registered, and `get_backend` never chooses it.
+It can hold a model and predict with it, but it cannot differentiate. So it is not registered, and `get_backend` never chooses it.
 """
 
 from contextlib import AbstractContextManager
@@ -35,6 +35,10 @@ class NumPyBackend(Backend):
     def assign(self, variable: Array, value: Array) -> None:
         variable[...] = value
 
+    def with_pullback(self, value: Array, *_: Any, **__: Any) -> Array:
+        # An array carries no derivative, so there is nothing to attach.
+        return value
+
     def no_gradients(self) -> AbstractContextManager[Any]:
         # The frameworks overflow in silence, and callers check for results that are not finite.
         return np.errstate(all="ignore")
@@ -44,7 +48,6 @@ class NumPyBackend(Backend):
 
     gradients = _refuse
     vjp = _refuse
-    with_pullback = _refuse
     updater = _refuse
 
 
