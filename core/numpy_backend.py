@@ -1,6 +1,6 @@
 """NumPy in the place of a framework, which holds a loaded model's variables until something needs a real one.
 
-It can hold a model and predict with it, but it cannot differentiate. So it is not registered, and `get_backend` never chooses it.
+It can predict, but it cannot differentiate. So it is not registered, and `get_backend` never chooses it.
 """
 
 from contextlib import AbstractContextManager
