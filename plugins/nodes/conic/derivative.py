@@ -99,7 +99,7 @@ class ConeDerivative:
                 samples = np.arange(len(found.code))
             if len(samples) != len(right):
                 samples = np.broadcast_to(samples, len(right))
-            return found.factorization.apply(action, right, samples, found.ok)
+            return found.factorization.apply(action, right, found.ok, samples)
 
 
 def _invert(found: Verified[ConeFactors]) -> Array:
@@ -107,7 +107,7 @@ def _invert(found: Verified[ConeFactors]) -> Array:
     rows = []
     for unit in np.eye(unknowns):
         right = np.tile(unit, (samples, 1))
-        rows.append(found.factorization.apply(partial(_solve, transpose=True), right, np.arange(samples), found.ok))
+        rows.append(found.factorization.apply(partial(_solve, transpose=True), right, found.ok))
     return np.stack(rows, axis=1)
 
 

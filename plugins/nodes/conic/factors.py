@@ -83,13 +83,20 @@ class ConeFactors(Factorization):
     def to_arrays(self) -> list[Array]:
         return [self.cases]
 
-    def apply(self, action: Callable[[BatchFactors, Array], Array], right: Array, samples: Array, ok: Array) -> Array:
-        """Apply the factors of `samples`, which may repeat, to the rows of `right`. One not `ok` gives zeros."""
+    def apply(
+        self, action: Callable[[BatchFactors, Array], Array], right: Array, ok: Array, samples: Array | None = None
+    ) -> Array:
+        """Apply each sample's factors to its row of `right`. One that is not `ok` gives zeros.
+
+        `samples` says whose each row is, if they are not one for each in order.
+        """
+        if samples is None:
+            samples = np.arange(len(right))
         result = np.zeros(right.shape)
         for key, factors in self.batches.items():
             is_owned = ((self.owners == key) & ok)[samples]
             places = self.places[samples]
-            if is_owned.all() and np.array_equal(places, np.arange(factors.samples)):
+            if len(places) == factors.samples and (is_owned & (places == np.arange(len(places)))).all():
                 return action(factors, right)
             (waiting,) = (is_owned & right.any(axis=1)).nonzero()
             while len(waiting):

@@ -6,13 +6,10 @@ program, as a QP if it is one, verifies the answer, and differentiates its optim
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Self
-from weakref import WeakKeyDictionary
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.core.cone_problem import ConeProblem
 from karush.core.errors import InputError
 from karush.core.node import Solution
 from karush.core.node_solver import NodeSolver
@@ -21,9 +18,7 @@ from karush.plugins.nodes.conic.canonical_form import ConeForm
 from karush.plugins.nodes.conic.compiling import compile_problem
 from karush.plugins.nodes.conic.derivative import ConeDerivative
 from karush.plugins.nodes.conic.factors import ConeFactors
-from karush.plugins.nodes.conic.jacobian import JacobianPattern
-from karush.plugins.nodes.conic.quadratic import QuadraticPath
-from karush.plugins.nodes.conic.solve import ConeVerifier, solve_conic
+from karush.plugins.nodes.conic.methods import solve_form
 from karush.plugins.nodes.kkt.solver_node import SolverNode
 from karush.plugins.nodes.kkt.verified import Verified
 from karush.toolkit.nodes import Attached, NodeBatch, NodeInputs, Plan, as_array
@@ -118,11 +113,8 @@ class Convex(SolverNode, Saveable):
         for parameter, values in zip(form.parameters, inputs[:given], strict=False):
             parameter.check(values)
         problem = form.make_problem(self._with_logarithms(inputs[:given]), max(map(len, inputs)))
-        methods = _methods_of(form)
-        if self.solver is None and form.is_polyhedral:
-            start = form.guess_point(inputs[given:]) if len(inputs) > given else None
-            return methods.quadratic.solve(problem, start, methods.make_verifier)
-        return solve_conic(methods.make_verifier(problem), self.solver)
+        start = form.guess_point(inputs[given:]) if len(inputs) > given else None
+        return solve_form(form, problem, self.solver, start)
 
     def _with_logarithms(self, given: Sequence[Tensor]) -> list[Tensor]:
         """The values of all the form's parameters."""
@@ -150,35 +142,6 @@ class Convex(SolverNode, Saveable):
             ops.stop_gradient(ops.reshape(x, (samples, math.prod(shape))))
             for x, shape in zip(parts, shapes, strict=True)
         ]
-
-
-class _Methods:
-    """What the ways to solve a form work out from its patterns, each on first use."""
-
-    def __init__(self, form: ConeForm) -> None:
-        self._pattern = form.pattern
-        self._outputs = form.output_entries
-
-    @cached_property
-    def quadratic(self) -> QuadraticPath:
-        return QuadraticPath(self._pattern, self._outputs)
-
-    @cached_property
-    def _jacobian(self) -> JacobianPattern:
-        return JacobianPattern(self._pattern)
-
-    def make_verifier(self, problem: ConeProblem) -> ConeVerifier:
-        return ConeVerifier(problem, self._jacobian, self._outputs)
-
-
-_METHODS: WeakKeyDictionary[ConeForm, _Methods] = WeakKeyDictionary()
-"""Not on the node, which must stay plain data to be copied or pickled."""
-
-
-def _methods_of(form: ConeForm) -> _Methods:
-    if form not in _METHODS:
-        _METHODS[form] = _Methods(form)
-    return _METHODS[form]
 
 
 def _as_list(leaves: Any) -> Sequence[Any]:

@@ -23,6 +23,11 @@ from karush.plugins.nodes.kkt.feasibility import allowed_errors
 from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE, ROUGH_SOLVE, TINY
 from karush.plugins.nodes.kkt.verified import AnyVerified, Verified
 
+_FIRST_ORDER_SIDE = 20
+"""An interior-point step costs the sixth power of a semidefinite cone's side, and one of SCS only the third."""
+_FIRST_ORDER_SOLVE = 1e-5
+"""From this, polishing finds the ranks. If SCS is slow to reach it, Clarabel takes over."""
+
 
 def solve_conic(verifier: "ConeVerifier", solver: str | NodeSolver | None) -> AnyVerified:
     if solver is not None:
@@ -34,7 +39,11 @@ def solve_conic(verifier: "ConeVerifier", solver: str | NodeSolver | None) -> An
         TryRescaled("cvxpy", {"tolerance": ROUGH_SOLVE}, recentrings=2),
         TryIfStalled("cvxpy", {"method": "scs"}),
     ]
-    return fall_back(verifier, verifier.solve_with(rough.make_solver()), retries)
+    first = rough
+    if max(verifier.problem.cones.semidefinite, default=0) >= _FIRST_ORDER_SIDE:
+        first = TrySolver("cvxpy", {"method": "scs", "tolerance": _FIRST_ORDER_SOLVE, "max_iterations": 500})
+        retries.insert(0, rough)
+    return fall_back(verifier, verifier.solve_with(first.make_solver()), retries)
 
 
 @attrs.frozen(eq=False)
