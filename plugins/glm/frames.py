@@ -28,12 +28,13 @@ from karush.toolkit.tables import (
     fold,
     spelling,
 )
-from karush.toolkit.tables.coded import CodedText
+from karush.toolkit.tables.coded import CodedText, TableColumn
 
 _UNKNOWN = -2
 """In place of a term's position, for values unlike any in the training rows."""
 _SURVEY_ROWS = 4096
-"""Enough to tell each column's kind and format. Levels are counted in all rows."""
+"""Enough to tell each column's kind and format. Rare levels are counted in all rows."""
+_MIN_COMMON_SAMPLE_ROWS = 4 * MIN_ROWS_TO_STORE
 _NUMBER_IN_TEXT = re.compile(r"((?:(?<![\w.%])-)?(?:\d+(?:\.\d+)?|\binf\b))")
 
 
@@ -173,9 +174,12 @@ def read_frame(x: Any) -> FrameColumns:
 
 def _read_pandas(frame: Any) -> FrameColumns:
     """Categories keep their own codes, so that bands such as those of `cut` make no object for each row."""
+    numbers = {}
     coded = {}
     orders = {}
     for name, dtype in frame.dtypes.items():
+        if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+            numbers[name] = frame[name].to_numpy()
         if dtype.name != "category":
             continue
         values = list(dtype.categories)
@@ -188,8 +192,10 @@ def _read_pandas(frame: Any) -> FrameColumns:
         # Pandas sorts the levels by itself, which declares nothing.
         if dtype.ordered or levels != sorted(levels):
             orders[name] = levels
-    table = as_table(frame.drop(columns=list(coded)))
-    found = {**table.columns, **coded}
+    found: dict[str, TableColumn] = {**numbers, **coded}
+    others = [name for name in frame.columns if name not in found]
+    if others:
+        found |= as_table(frame[others]).columns
     columns = {name: found[name] for name in frame.columns if name in found}
     return FrameColumns(Table(columns, np.arange(len(frame)), categorical=frozenset(coded)), orders)
 
@@ -201,6 +207,26 @@ def _plain_columns(table: Table) -> list[str]:
 
 def _fit_encoder(table: Table, plain: Sequence[str]) -> TableEncoder:
     """The encoder of the columns that are not `plain`, which spares those its statistics."""
+    stride = table.rows // _SURVEY_ROWS + 1
+    sample = _table_for_encoder(table.take(slice(None, None, stride)), plain)
+    # A row whose values are all common in the sample changes no level, so the sample stands for such rows.
+    has_rare_value = np.zeros(table.rows, bool)
+    for name in table.without(plain).columns:
+        column = table.column(name)
+        values, codes = (column.values, column.codes) if isinstance(column, CodedText) else table.distinct(name)
+        is_rare = np.bincount(codes[::stride], minlength=len(values)) < _MIN_COMMON_SAMPLE_ROWS
+        if is_rare.any():
+            has_rare_value |= is_rare[codes]
+    common = sample.take(~has_rare_value[::stride])
+    parts = [
+        _table_for_encoder(table.take(np.flatnonzero(has_rare_value)), plain),
+        attrs.evolve(common, counts=stride * common.row_counts()),
+    ]
+    encoder = TableEncoder.fit(Survey(sample, table.rows, lambda: [part for part in parts if part.rows]))
+    return TableEncoder([column for column in encoder.columns if column.name not in plain])
+
+
+def _table_for_encoder(table: Table, plain: Sequence[str]) -> Table:
     # The encoder counts copies of a row as one, so it must see what tells rows apart. An irregular sum does that.
     factors = np.sqrt(np.arange(len(plain)) + np.pi)
     fingerprints = np.array(table.labels, float)
@@ -208,10 +234,7 @@ def _fit_encoder(table: Table, plain: Sequence[str]) -> TableEncoder:
         for name, factor in zip(plain, factors, strict=True):
             fingerprints += factor * table[name]
     # It refuses to leave out all of its columns, as it would a lone column of names, so one plain column goes along.
-    shown = attrs.evolve(table.without(plain[1:]), labels=fingerprints)
-    sample = shown.take(slice(None, None, shown.rows // _SURVEY_ROWS + 1))
-    encoder = TableEncoder.fit(Survey(sample, shown.rows, shown.parts))
-    return TableEncoder([column for column in encoder.columns if column.name not in plain])
+    return attrs.evolve(table.without(plain[1:]), labels=fingerprints)
 
 
 def _order_levels(category: Category, declared: Sequence[str] | None) -> tuple[list[int], bool]:

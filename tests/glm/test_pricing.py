@@ -212,6 +212,15 @@ def test_gaps_and_rare_values_have_terms_and_no_row_is_named(policies):
     assert result.predict(frame[10:11].assign(fuel="new")) == pytest.approx(result.predict(frame[10:11]))
 
 
+def test_a_rare_level_of_a_long_frame_is_counted_in_all_rows():
+    random = np.random.default_rng(0)
+    town = np.array(["common"] * 20_000, object)
+    town[[1, 2, 3, 4, 6]] = "small"
+    town[[7, 8, 9, 11, 12]] = ["a", "a", "b", "c", "d"]
+    frame = pd.DataFrame({"age": random.normal(size=20_000), "town": town})
+    assert glm.fit(frame, random.normal(size=20_000)).names == ("age", "town[small]", "town[(other)]")
+
+
 def test_a_column_of_names_is_left_out_even_of_a_pasted_table(policies):
     frame, y = policies
     named = frame[["age"]].assign(name=[f"person {row}" for row in range(ROWS)])

@@ -22,8 +22,6 @@ from karush.toolkit.families import initial_predictor, likelihood_terms
 
 TOLERANCE = 1e-7
 """A fit stops when a step would move the linear predictor by less than this share of its spread."""
-QUADRATIC_DECREMENT = 0.02
-"""Below this, the likelihood is close enough to a quadratic for steps that do not check the deviance."""
 
 _MAX_STEPS = 500
 _MAX_HALVINGS = 40
@@ -48,6 +46,8 @@ _SUBSAMPLE_TOLERANCE = 0.03
 """About the subsample's own sampling error."""
 
 _MIN_CELLS_FOR_BFGS = 2**15
+_QUADRATIC_DECREMENT = 0.02
+"""Below this, the likelihood is close enough to a quadratic for steps that do not check the deviance."""
 _MAX_BFGS_CONTRACTION = 0.1
 """A step that leaves more than this share of the decrement shows that the information is out of date."""
 _BFGS_SAFETY = 4
@@ -176,7 +176,7 @@ class IRLS:
 
     def _advance(self, point: _Iterate, step: Array, covariance: Array, scale: float) -> _Iterate | None:
         """The next iterate: after several BFGS steps where those pay, and else after one Newton step."""
-        is_quadratic = step @ point.sums.score < QUADRATIC_DECREMENT * scale
+        is_quadratic = step @ point.sums.score < _QUADRATIC_DECREMENT * scale
         information_is_costly = self._design.cells >= _MIN_CELLS_FOR_BFGS and self._constant_information is None
         if is_quadratic and information_is_costly:
             coefficients, _ = self._bfgs_steps(point.coefficients, covariance, scale, point.sums.score)
@@ -225,7 +225,7 @@ class IRLS:
             if not rough.separation_loadings.any():
                 score = self._score(rough.coefficients)
                 start, decrement = self._bfgs_steps(rough.coefficients, rough.covariance, rough.scale, score)
-                if decrement < QUADRATIC_DECREMENT:
+                if decrement < _QUADRATIC_DECREMENT:
                     return start
         return None
 

@@ -18,7 +18,6 @@ from karush.plugins.glm.newton.constraints import CoefficientConstraints
 from karush.plugins.glm.newton.design import Design, NewtonSums
 from karush.plugins.glm.newton.irls import (
     IRLS,
-    QUADRATIC_DECREMENT,
     TOLERANCE,
     IRLSResult,
     predictor_spread,
@@ -41,7 +40,7 @@ _FEASIBILITY_TOLERANCE = 1e-9
 """A constraint holds if a change of this relative size in the linear predictor would mend it."""
 _MIN_ROWS_PER_COLUMN_FOR_BFGS = 100
 """With fewer, a step's own linear algebra costs more than the information does."""
-_MAX_BFGS_STEPS = 12
+_MAX_BFGS_STEPS = 20
 _MIN_FREE_LOADING = 1e-9
 
 
@@ -99,7 +98,7 @@ class ProximalIRLS:
             least_prices = _MULTIPLIER_MARGIN * np.abs(multipliers)
             prices = np.maximum(least_prices, (prices + least_prices) / 2)
             next_point = None
-            if self._suits_bfgs and decrement < QUADRATIC_DECREMENT:
+            if self._suits_bfgs:
                 next_point = self._line_search(point, self._bfgs_steps(point, step, scale), prices, scale, halvings=1)
             if next_point is None:
                 next_point = self._line_search(point, step, prices, scale)
