@@ -4,6 +4,7 @@ A rule is certified only if each of its lines passes its own test, so each is te
 enough for "violated", so all lines of all rules share the level for that. With periods, so do all looks.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -30,7 +31,15 @@ from karush.plugins.rates.evaluate.disclosure import is_small, public_names
 from karush.plugins.rates.evaluate.intervals import rate_intervals
 from karush.plugins.rates.evaluate.melding import bound_expression
 from karush.plugins.rates.evaluate.verdict import CONFIDENCE
-from karush.plugins.rates.language.expressions import Comparison, Constraint, Expression, Sum, rates_of
+from karush.plugins.rates.language.expressions import (
+    Comparison,
+    Constraint,
+    Expression,
+    Extreme,
+    Quotient,
+    Sum,
+    rates_of,
+)
 from karush.toolkit.data import Scalar, python_value, sort_values
 
 _ALARM_SHARE = 0.8
@@ -94,7 +103,9 @@ def _judge_rule(
         elif most / unit <= TOLERANCE:
             status = CERTIFIED
         measured, limit = _against_a_number(comparison)
-        low, high = (limit + least, limit + most) if comparison.sense == "<=" else (limit - most, limit - least)
+        bounds = (limit + least, limit + most) if comparison.sense == "<=" else (limit - most, limit - least)
+        possible = _possible_values(measured)
+        low, high = np.clip(bounds, *possible).tolist()
         own_rates = [compiled.terms[rate] for rate in rates_of(tree)]
         own_values = np.where(is_defined[:, own_rates].all(1), interval(measured, exact)[0], np.nan)
         findings.append(
@@ -109,7 +120,7 @@ def _judge_rule(
                 rows=float(rows_of_rate[own_rates].min()),
                 status=status,
                 alarm=alarms.get(name),
-                by_period=np.column_stack([own_values[1:], *interval(measured, by_period)]),
+                by_period=np.column_stack([own_values[1:], *np.clip(interval(measured, by_period), *possible)]),
             )
         )
 
@@ -128,6 +139,16 @@ def _against_a_number(comparison: Comparison) -> tuple[Expression, float]:
     """The comparison with all of its rates on the left: that side, and the number on the right."""
     limit = comparison.right.constant if isinstance(comparison.right, Sum) else 0.0
     return comparison.left - (comparison.right - limit), limit
+
+
+def _possible_values(tree: Expression) -> tuple[float, float]:
+    """Interval arithmetic does not know that a gap is never below 0, or a ratio of lowest to highest above 1."""
+    match tree:
+        case Sum(((1.0, Extreme("maximum", highest)), (-1.0, Extreme("minimum", lowest))), 0.0) if highest == lowest:
+            return 0.0, math.inf
+        case Quotient(Extreme("minimum", lowest), Extreme("maximum", highest)) if highest == lowest:
+            return -math.inf, 1.0
+    return -math.inf, math.inf
 
 
 def _period_intervals(rule: CountedRule, periods: int) -> Intervals:
