@@ -6,7 +6,9 @@ import pytest
 from people import people
 from playwright.sync_api import sync_playwright
 
+from karush import rates
 from karush.estimators import ConstrainedClassifier, DIGLMClassifier
+from karush.report import audit_report
 
 MARKUP = "<img src=x onerror=document.title='run'>$\\frac$</td>"
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -17,8 +19,13 @@ def hostile(seed):
     return frame.drop(columns="hired"), frame["hired"]
 
 
-@pytest.fixture(scope="module", params=["classifier", "diglm"])
+@pytest.fixture(scope="module", params=["classifier", "diglm", "audit"])
 def report(request):
+    if request.param == "audit":
+        frame, y = hostile(0)
+        frame["month"] = frame.index % 3
+        found = rates.audit("recall(by='sex') >= 0.3", y, y, groups=frame, positive="yes", period="month")
+        return audit_report(found, MARKUP), "Certified"
     constrained = ConstrainedClassifier(subject_to=["recall(by='sex') >= 0.3"], positive="yes", steps=200, compare=True)
     estimator = constrained if request.param == "classifier" else DIGLMClassifier(layers=1, steps=100)
     heading = "The requirements hold, with 95% confidence" if request.param == "classifier" else "The model's accuracy"

@@ -12,6 +12,7 @@ from karush.plugins.rates.evaluate.disclosure import WITHHELD_NOTE
 from karush.plugins.rates.evaluate.text_table import format_table
 
 CERTIFIED, VIOLATED, INCONCLUSIVE = "certified", "violated", "inconclusive"
+WITHIN_NOISE = "past the limit, but within the noise"
 
 FINDING_HEADER = ("rule", "value", "limit", "at least", "at most", "rows", "result")
 
@@ -91,7 +92,7 @@ class AuditFinding:
         if math.isnan(self.value):
             return "one of its rates has no rows"
         if self.is_past_limit(self.value):
-            return "past the limit, but within the noise"
+            return WITHIN_NOISE
         return "within the limit, but not proven"
 
 

@@ -24,7 +24,7 @@ from karush.estimators.named_columns import NamedColumns, number_formats, stated
 from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
 from karush.plugins.rates.compile.rows import find_classes
 from karush.plugins.rates.crossfit.estimates import RowEstimates
-from karush.report import ClassifierAssessment, group_rates
+from karush.report import ClassifierAssessment, ModelFacts, fit_origin, group_rates
 from karush.toolkit.data import map_widening
 from karush.toolkit.tables import Table, fold, plain_values, spelling, without_columns
 from karush.toolkit.training.workers import is_launched
@@ -90,10 +90,20 @@ class ConstrainedClassifier(TableClassifier):
         "withhold": [list, tuple, None],
         "model": [str, SelfFittingModel],
     }
-    _saved = (*TableEstimator._saved, "unconstrained_", "groups_", "withheld_columns_", "_inputs", "_label_model")
+    _saved = (
+        *TableEstimator._saved,
+        "unconstrained_",
+        "groups_",
+        "withheld_columns_",
+        "_inputs",
+        "_label_model",
+        "_origin",
+    )
     _inputs: InputForm
     _label_model: RowEstimates | None
     """A network's own scores are moved by the constraints, so this gives `label_probability`."""
+    _origin: dict[str, str]
+    """For a report, the "date" of the fit in UTC, and the name of its "data" if that was a file."""
 
     def __init__(
         self,
@@ -279,8 +289,9 @@ class ConstrainedClassifier(TableClassifier):
         except InputError as error:
             remark = str(error)
         unchecked = [name for name in self.verdict_.violations if name not in verdict.violations]
+        model = ModelFacts(self.describe(), self.verdict_.rows, **self._origin)
         return ClassifierAssessment(
-            title, verdict, certificate, remark, by_group, unconstrained, unchecked, self.verdict_
+            title, verdict, certificate, remark, by_group, unconstrained, unchecked, self.verdict_, model
         )
 
     def describe(self) -> str:
@@ -317,6 +328,7 @@ class ConstrainedClassifier(TableClassifier):
             "withheld_columns_": [] if record["options"]["use_groups"] else list(record["fitted"]["groups_"]),
             "_inputs": "network" if is_network else inputs,
             "_label_model": None,
+            "_origin": {},
         }
         solver = record["options"].get("solver") or (None if is_network else "thresholds")
         options = {"model": "network" if is_network else "auto", "assurance": None, "solver": solver}
@@ -343,6 +355,7 @@ class ConstrainedClassifier(TableClassifier):
         problem = self.problem
         sample = rows.survey.sample
         self.classes_ = rows.classes()
+        self._origin = fit_origin(sample)
         self.groups_ = stated_values(problem, self.classes_)
         self.formats_ = number_formats(problem, sample)
         self._named.note_groups(sample)

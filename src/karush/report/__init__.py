@@ -4,6 +4,7 @@ from karush.report.audit import AuditAssessment, audit_report
 from karush.report.classifier import ClassifierAssessment
 from karush.report.density import DensityAssessment
 from karush.report.groups import group_rates
+from karush.report.model_facts import ModelFacts, fit_origin
 from karush.report.page import Assessment, Report
 
 __all__ = [
@@ -11,7 +12,9 @@ __all__ = [
     "AuditAssessment",
     "ClassifierAssessment",
     "DensityAssessment",
+    "ModelFacts",
     "Report",
     "audit_report",
+    "fit_origin",
     "group_rates",
 ]

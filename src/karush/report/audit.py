@@ -92,18 +92,14 @@ class AuditAssessment(Assessment):
         if not table.is_labelled.any() and not is_binary:
             return None
         of_all = self._group_rates(table, DECISION)
-        labelled = self._group_rates(table.take(table.is_labelled), LABEL) if table.is_labelled.any() else None
-        lines = [attrs.evolve(line, rates=_join_rates(line, labelled)) for line in of_all]
-        return GroupTable(lines, of_all.small_columns)
+        lines = [attrs.evolve(line, rates=_join_rates(line, self._labelled_groups)) for line in of_all]
+        return attrs.evolve(of_all, lines=lines, confusion=self.confusion)
 
-    @cached_property
-    def confusion(self) -> ConfusionMatrix | None:
-        table = self.audit.table.take(self.audit.table.is_labelled)
-        if not len(table.rows):
-            return None
-        rows = np.zeros((len(self.audit.classes),) * 2)
-        np.add.at(rows, (self._positions(table, LABEL), self._positions(table, DECISION)), table.rows)
-        return ConfusionMatrix.from_counts(self.audit.classes, rows)
+    @property
+    def confusion(self) -> ConfusionMatrix:
+        if self._labelled_groups is None:
+            return ConfusionMatrix([], None, "It needs labels, and no row has one.")
+        return self._labelled_groups.confusion
 
     def summary(self) -> dict[str, Any]:
         audit = self.audit
@@ -117,7 +113,7 @@ class AuditAssessment(Assessment):
             "alarms": [attrs.asdict(each.alarm) for each in alarmed if each.alarm],
             "rules": [_summarise_rule(name, rule) for name, rule in self.rules.items()],
             "groups": self.groups.summary() if self.groups else [],
-            "confusion_matrix": self.confusion and attrs.asdict(self.confusion),
+            "confusion_matrix": attrs.asdict(self.confusion),
             "assumptions": audit.assumptions,
         }
 
@@ -127,21 +123,27 @@ class AuditAssessment(Assessment):
             notes = [self.period_note] if self.withholds_periods else []
             sections.append("\n".join([*format_table(*self.format_periods()), *self.period_keys, *notes]))
         if self.groups:
-            sections.append(_format_groups(self.groups))
-        if self.confusion:
+            sections.append(str(self.groups))
+        if self.audit.labelled_rows:
             sections.append(str(self.confusion))
         return "\n\n".join(sections)
 
-    def _positions(self, table: CountTable, name: str) -> Array:
-        return np.asarray(table.columns[name].codes_in([python_value(label) for label in self.audit.classes]))
+    @cached_property
+    def _labelled_groups(self) -> GroupTable | None:
+        table = self.audit.table
+        return self._group_rates(table.take(table.is_labelled), LABEL) if table.is_labelled.any() else None
+
+    def _as_classes(self, table: CountTable, name: str) -> Array:
+        classes = self.audit.classes
+        return np.asarray(classes[table.columns[name].codes_in([python_value(label) for label in classes])])
 
     def _group_rates(self, table: CountTable, labels: str) -> GroupTable:
         names = [name for name in table.columns if name not in (DECISION, LABEL, PERIOD)]
         table = table.group_by([DECISION, labels, *names])
         return group_rates(
-            self._positions(table, labels),
-            self._positions(table, DECISION),
-            np.arange(len(self.audit.classes)),
+            self._as_classes(table, labels),
+            self._as_classes(table, DECISION),
+            self.audit.classes,
             {name: np.array(table.columns[name].values, object)[table.columns[name].codes] for name in names},
             weights=table.sums[:, 0] / table.rows,
             counts=table.rows,
@@ -197,27 +199,3 @@ def _summarise_rule(name: str, rule: AuditedRule) -> dict[str, Any]:
         "rates": dict(rule.rates),
         "rates_by_period": {text: values.tolist() for text, values in rule.rates_by_period.items()},
     }
-
-
-def _format_groups(groups: GroupTable) -> str:
-    def format_share(share: Share | None) -> str:
-        if share is None:
-            return "withheld"
-        return "no rows" if math.isnan(share.value) else f"{share.value:.3f}"
-
-    ratios = [groups.impact_ratio(line) for line in groups]
-    has_ratio = any(ratio is not None for ratio in ratios)
-    header = ["Group", "Rows", *groups[0].rates, "Impact ratio" if has_ratio else ""]
-    lines = [
-        [
-            line.name,
-            f"{line.rows:,.0f}",
-            *map(format_share, line.rates.values()),
-            "" if ratio is None else f"{ratio:.3f}",
-        ]
-        for line, ratio in zip(groups, ratios, strict=True)
-    ]
-    text = format_table(header, lines)
-    if groups.small_columns:
-        text.append(f"Groups of fewer than {MIN_ROWS} rows are left out, with enough others to hide them.")
-    return "\n".join(text)

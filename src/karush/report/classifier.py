@@ -10,10 +10,13 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import attrs
 
-from karush.plugins.rates.evaluate.certificate import Certificate, Finding
+from karush.plugins.rates.audit.result import INCONCLUSIVE, WITHIN_NOISE
+from karush.plugins.rates.evaluate.assurance import Assurance
+from karush.plugins.rates.evaluate.certificate import TOO_FEW_ROWS, Certificate, Finding
 from karush.plugins.rates.evaluate.verdict import Requirement, Verdict
 from karush.report.disclosure import MIN_ROWS, is_small
 from karush.report.groups import GroupTable
+from karush.report.model_facts import ModelFacts
 from karush.report.page import Assessment
 
 _Line = TypeVar("_Line", Requirement, Finding)
@@ -31,11 +34,13 @@ class ClassifierAssessment(Assessment):
     Attributes:
         verdict: Its requirements, counted on these rows.
         certificate: What these rows show about new data, if they can show anything.
-        remark: Why there is no certificate.
+        remark: Why these rows give no certificate. If there is one all the same, it is the fit's.
         groups: Its rates by group.
         unconstrained: The objective that a model fitted without the constraints has on these rows.
         unchecked: The fit's requirements on groups that have no row here.
         fit_verdict: The verdict on the training rows, which shows the groups that were small there.
+        model: What the model is.
+        assurance: The fit's estimate of the chance that each requirement holds on new data.
         is_redacted: Whether figures have been replaced by NaN.
     """
 
@@ -47,7 +52,13 @@ class ClassifierAssessment(Assessment):
     unconstrained: float | None
     unchecked: list[str]
     fit_verdict: Verdict | None = None
+    model: ModelFacts | None = None
+    assurance: Assurance | None = attrs.field(kw_only=True)
     is_redacted: bool = False
+
+    @assurance.default
+    def _assurance_of_the_fit(self) -> Assurance | None:
+        return (self.fit_verdict or self.verdict).assurance
 
     @property
     def passed(self) -> bool:
@@ -56,6 +67,19 @@ class ClassifierAssessment(Assessment):
     @property
     def allows_training_curves(self) -> bool:
         return not _small_requirements(self.fit_verdict or self.verdict)
+
+    @property
+    def noisy_misses(self) -> list[str]:
+        """The requirements that fail on these rows by no more than chance explains."""
+        if self.certificate is None or self.remark:
+            return []
+        inconclusive = {each.name for each in self.certificate.findings if each.status == TOO_FEW_ROWS}
+        return [name for name in self.verdict.broken if name in inconclusive]
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """Whether some requirements fail on these rows, but all of them within the noise."""
+        return 0 < len(self.noisy_misses) == len(self.verdict.broken)
 
     def redact(self) -> Self:
         small_here = _small_requirements(self.verdict)
@@ -66,6 +90,7 @@ class ClassifierAssessment(Assessment):
         hides_objective = bool(is_small(self.verdict.rows)) or any(
             repr(column) in self.verdict.goal for column in self.groups.small_columns
         )
+        hides_chances = bool(small_in_fit or (self.fit_verdict or self.verdict).public_names)
         certificate = self.certificate
         if certificate:
             findings = tuple(_redact_line(each, names, hides_figures) for each in certificate.findings)
@@ -77,6 +102,7 @@ class ClassifierAssessment(Assessment):
             unconstrained=None if hides_objective else self.unconstrained,
             unchecked=[names.get(name, name) for name in self.unchecked],
             fit_verdict=None,
+            assurance=None if hides_chances else self.assurance,
             is_redacted=hides_figures,
         )
 
@@ -89,7 +115,10 @@ class ClassifierAssessment(Assessment):
             "unchecked": shown.unchecked,
             "certificate": certificate and {"status": certificate.status, **attrs.asdict(certificate)},
             "unconstrained_objective": shown.unconstrained,
-            "groups": [attrs.asdict(line) for line in shown.groups],
+            "inconclusive": shown.noisy_misses,
+            "groups": shown.groups.summary(),
+            "confusion_matrix": attrs.asdict(shown.groups.confusion),
+            "model": shown.model and attrs.asdict(shown.model),
             "figures_withheld": shown.is_redacted,
         }
 
@@ -101,7 +130,8 @@ class ClassifierAssessment(Assessment):
         if shown.certificate and shown.certificate.findings:
             text = str(shown.certificate)
             lines.append(text.splitlines()[0] if shown.is_redacted else text)
-        return "\n".join(lines)
+        lines += [f"{name}: {INCONCLUSIVE}: {WITHIN_NOISE}" for name in shown.noisy_misses]
+        return "\n\n".join(["\n".join(lines), str(shown.groups), str(shown.groups.confusion)])
 
 
 def _small_requirements(verdict: Verdict) -> list[str]:

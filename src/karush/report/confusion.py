@@ -1,6 +1,5 @@
 """The report's confusion matrix, unless a label has too few rows to hide one."""
 
-from collections.abc import Sequence
 from typing import Self
 
 import attrs
@@ -23,7 +22,7 @@ class ConfusionMatrix:
     remark: str = ""
 
     @classmethod
-    def from_counts(cls, classes: Sequence[object] | Array, rows: Array) -> Self:
+    def from_counts(cls, classes: Array, rows: Array) -> Self:
         """From the counts, of shape (labels, decisions)."""
         if len(classes) > MAX_CLASSES_SHOWN:
             return cls([], None, f"It is left out, as there are more than {MAX_CLASSES_SHOWN} classes.")

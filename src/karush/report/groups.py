@@ -10,8 +10,10 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.rates.evaluate.intervals import clopper_pearson
+from karush.plugins.rates.evaluate.text_table import format_table
 from karush.plugins.rates.evaluate.verdict import CONFIDENCE
-from karush.report.disclosure import choose_shown, is_small
+from karush.report.confusion import ConfusionMatrix
+from karush.report.disclosure import MIN_ROWS, choose_shown, is_small
 from karush.toolkit.data import CodedColumn, Scalar, Values, full_column, map_lazily, sum_blocks
 
 MAX_GROUPS_SHOWN = 50
@@ -45,10 +47,14 @@ class GroupRates:
 
 @attrs.frozen
 class GroupTable(Sequence[GroupRates]):
-    """The lines that may be shown. `small_columns` are those with a group too small to have a line."""
+    """The lines that may be shown. `small_columns` are those with a group too small to have a line.
+
+    `confusion` is the matrix of all rows together.
+    """
 
     lines: list[GroupRates]
     small_columns: list[str]
+    confusion: ConfusionMatrix
 
     def __getitem__(self, index: int) -> GroupRates:  # type: ignore[override]
         return self.lines[index]
@@ -68,6 +74,21 @@ class GroupTable(Sequence[GroupRates]):
     def summary(self) -> list[dict[str, Any]]:
         """The lines as plain values."""
         return [{**attrs.asdict(line), "impact_ratio": self.impact_ratio(line)} for line in self.lines]
+
+    def __str__(self) -> str:
+        if not self.lines:
+            return "There are too few rows to show any group."
+        ratios = [self.impact_ratio(line) for line in self.lines]
+        has_ratio = any(ratio is not None for ratio in ratios)
+        header = ["Group", "Rows", *self.lines[0].rates, "Impact ratio" if has_ratio else ""]
+        cells = []
+        for line, ratio in zip(self.lines, ratios, strict=True):
+            shares = map(_format_share, line.rates.values())
+            cells.append([line.name, f"{line.rows:,.0f}", *shares, "" if ratio is None else f"{ratio:.3f}"])
+        text = format_table(header, cells)
+        if self.small_columns:
+            text.append(f"Groups of fewer than {MIN_ROWS} rows are left out, with enough others to hide them.")
+        return "\n".join(text)
 
 
 @attrs.frozen(eq=False)
@@ -125,7 +146,13 @@ def group_rates(
         for index in np.flatnonzero(has_line):
             rates = _rates(totals[index], squares[index], len(classes), has_label_rates[index])
             lines.append(GroupRates(grouping.name, grouping.values[index], float(sizes[index]), rates))
-    return GroupTable(lines, [each.name for each in groupings if each.name is not None and each.has_small_group])
+    small_columns = [each.name for each in groupings if each.name is not None and each.has_small_group]
+    by_class = _cross_tabulate([(_class_positions(each, classes), len(classes)) for each in (y, decisions)], rows)
+    return GroupTable(lines, small_columns, ConfusionMatrix.from_counts(classes, by_class))
+
+
+def _class_positions(labels: Values, classes: Array) -> Values:
+    return map_lazily(lambda block: (block[:, None] == classes).argmax(axis=1), labels)
 
 
 def _largest_groups(name: str, column: CodedColumn, rows: Values) -> _Grouping:
@@ -182,6 +209,12 @@ def _rates(totals: Array, squares: Array, classes: int, has_label_rates: bool) -
         # The error would give the other two away.
         rates |= dict.fromkeys(["Error", "Recall", "False positive rate"])
     return rates
+
+
+def _format_share(share: Share | None) -> str:
+    if share is None:
+        return "withheld"
+    return "no rows" if math.isnan(share.value) else f"{share.value:.3f}"
 
 
 def _share(part: float, totals: Array, squares: Array) -> Share:

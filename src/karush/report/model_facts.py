@@ -1,0 +1,42 @@
+"""What a report says of the model itself: its kind, its columns, and the data and the date of its fit."""
+
+import datetime
+
+import attrs
+
+from karush.report.disclosure import is_small
+from karush.toolkit.tables import Table
+from karush.toolkit.tables.table import TableSource
+
+
+@attrs.frozen
+class ModelFacts:
+    """What a model is, and where it came from. What its file did not record is None.
+
+    Attributes:
+        description: How it uses each column, and its kind, as lines of the form "name: text".
+        rows: The number of its training rows.
+        data: The name of their file.
+        date: The day of the fit, in ISO form.
+    """
+
+    description: str
+    rows: float
+    data: str | None = None
+    date: str | None = None
+
+    @property
+    def origin(self) -> str:
+        """The rows, the data and the date, in one sentence."""
+        rows = "a few rows" if is_small(self.rows) else f"{self.rows:,.0f} rows"
+        data = f" of {self.data}" if self.data else ""
+        date = f", on {self.date}" if self.date else ""
+        return f"It was fitted on {rows}{data}{date}."
+
+
+def fit_origin(table: Table) -> dict[str, str]:
+    """What a fit on `table` records for `ModelFacts`: today's date in UTC, and the name of the file if it has one."""
+    origin = {"date": datetime.datetime.now(datetime.UTC).date().isoformat()}
+    if table.source.name != TableSource().name:
+        origin["data"] = table.source.name
+    return origin
