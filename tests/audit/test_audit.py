@@ -83,7 +83,8 @@ def test_bounds_are_those_of_a_certificate(rule, little_memory):
     compiled = problem.compile(problem.read(lambda *given: read_rows(classes, *given), data, None), classes)
     certificate = certify(Evidence.from_decisions(compiled, frame["decided"].to_numpy()[:2000]), 0.95)
     for ours, theirs in zip(half.findings, certificate.findings, strict=True):
-        expected = pytest.approx([theirs.violation, theirs.low, theirs.high], abs=2e-3)
+        # The audit knows that a gap is never below 0.
+        expected = pytest.approx([theirs.violation, max(theirs.low, -ours.limit), theirs.high], abs=2e-3)
         assert [each - ours.limit for each in (ours.value, ours.low, ours.high)] == expected
     assert all(
         whole.high - whole.low < part.high - part.low
