@@ -1,7 +1,6 @@
 """One Newton step under linear constraints and a lasso penalty, as a quadratic program for the `qp` node."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 import numpy as np
@@ -9,20 +8,10 @@ import numpy as np
 from karush.core import registry
 from karush.core.arrays import Array
 from karush.core.dispatch import backend_in_block
-from karush.core.numpy_backend import NumPyBackend
+from karush.core.numpy_backend import NUMPY
 
 _ROUNDING = 1e-12
 """A step that leaves no more than this share of a coefficient has set it to 0."""
-
-
-class _ValuesOnly(NumPyBackend):
-    """Runs a node with no framework, since no derivative of its answer is wanted."""
-
-    def with_pullback(self, value: Array, *_: Any, **__: Any) -> Array:  # type: ignore[override]
-        return value
-
-
-_VALUES_ONLY = _ValuesOnly()
 
 
 @attrs.frozen(eq=False)
@@ -68,7 +57,8 @@ def constrained_step(
     rows /= row_norms[:, None]
     limits = -constraints.values / row_norms
     equal = constraints.is_equality
-    with backend_in_block(_VALUES_ONLY):
+    # No derivative of the answer is wanted, so the node needs no framework.
+    with backend_in_block(NUMPY):
         solution = registry.create("node", "qp", on_failure="mask").solve(
             to_step.T @ hessian @ to_step,
             costs,
