@@ -28,23 +28,32 @@ nav:
       - tables/reading.md
   - Rates:
       - rates/tutorial.md
+      - rates/assurance.md
+      - rates/trees.md
       - rates/language.md
       - rates/choosing.md
       - rates/certificates.md
       - rates/own-models.md
+      - rates/audit.md
   - Nodes:
       - nodes/tutorial.md
       - nodes/gallery.md
+      - nodes/qp.md
+      - nodes/convex.md
+      - nodes/decision-focused.md
+      - nodes/equations.md
       - nodes/solvers.md
   - DIGLM:
       - diglm/tutorial.md
       - diglm/flows.md
       - diglm/families.md
+      - diglm/pricing.md
       - diglm/density.md
   - Scaling up:
       - scale/large-data.md
       - scale/workers.md
       - scale/devices.md
+      - scale/serving.md
   - Extending:
       - plugins/writing.md
       - plugins/rates.md
@@ -59,6 +68,7 @@ nav:
   - Reference:
       - reference/api.md
       - reference/performance.md
+      - reference/quality.md
       - reference/limits.md
       - reference/file-format.md
       - reference/coming-from.md

@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
+from karush.core.errors import InputError
 from karush.toolkit.data import (
     Values,
     as_values,
@@ -36,6 +37,9 @@ _COARSER = 8
 _OFFSET = (math.sqrt(5) - 1) / 2
 """Keeps round numbers, which are common, away from the edges of the grid's cells."""
 _MAX_SAMPLED_CELLS = 2**20
+_MIN_ROWS_TO_SHOW_ROUNDING = 20
+_MAX_MISSED_SHARE = 0.02
+"""Rounding may move this share of a fit's rows to another cell of the grid before a table is refused for it."""
 _TEXT_BITS = 20
 _MISSING = -1e300
 
@@ -45,6 +49,8 @@ class Grid:
     steps: Array
     """One for each column. Each is a power of 2, and so is no row's value."""
     rounds_decimals: bool
+    decimals: Array | None = None
+    """For each column, how many decimals most rows of the fit have, up to six."""
 
 
 def feature_numbers(x: Any) -> Values:
@@ -56,8 +62,7 @@ def feature_numbers(x: Any) -> Values:
 
 def choose_grid(table: Values) -> Grid:
     """The coarsest grid that keeps the rows apart."""
-    sample = table[sample_positions(table)]
-    sample = np.nan_to_num(sample[:: sample.size // _MAX_SAMPLED_CELLS + 1].astype(float), posinf=0, neginf=0)
+    sample = _sample_of(table)
     low, high = np.quantile(sample, [0.1, 0.9], axis=0)
     varies = high > low
     spreads = 2.0 ** np.round(np.log2(np.where(varies, high - low, 1)))
@@ -67,7 +72,23 @@ def choose_grid(table: Values) -> Grid:
         is_sparse = len(table) * 2.0 ** (level * int(varies.sum())) <= _MAX_CHANCE_MATCHES
         if is_sparse and _count_distinct(sample, _COARSER * steps) >= distinct_rows:
             break
-    return Grid(steps, rounds_decimals=bool(not varies.any() or spreads[varies].max() > _MIN_ROUNDED_SPREAD))
+    rounds_decimals = bool(not varies.any() or spreads[varies].max() > _MIN_ROUNDED_SPREAD)
+    return Grid(steps, rounds_decimals, np.quantile(_count_decimals(sample), 0.5, axis=0, method="lower"))
+
+
+def refuse_coarser_rounding(table: Values, grid: Grid) -> None:
+    """Refuse a table with so many fewer decimals than the fit's that rows of the fit would pass as new in it."""
+    if grid.decimals is None or len(table) < _MIN_ROWS_TO_SHOW_ROUNDING or table.shape[1] != len(grid.decimals):
+        return
+    decimals = _count_decimals(_sample_of(table)).max(0)
+    # A rounding error averages a quarter of the last digit, and crosses a cell's edge in proportion.
+    missed_shares = np.where(decimals < grid.decimals, 10.0**-decimals / 4 / grid.steps, 0)
+    if missed_shares.sum() > _MAX_MISSED_SHARE:
+        column = missed_shares.argmax()
+        raise InputError(
+            f"Feature {column} has {decimals[column]:g} decimals here, and had more at the fit. Rows of the fit cannot "
+            "be known again after such rounding, so certify on rows in the fit's precision, or fit on rounded rows."
+        )
 
 
 def fingerprints(table: Values, grid: Grid) -> Values:
@@ -83,6 +104,19 @@ def fingerprints(table: Values, grid: Grid) -> Values:
         return _hash_cells(numbers, steps)
 
     return map_once(hash_block, table)
+
+
+def _sample_of(table: Values) -> Array:
+    sample = table[sample_positions(table)]
+    return np.asarray(np.nan_to_num(sample[:: sample.size // _MAX_SAMPLED_CELLS + 1].astype(float), posinf=0, neginf=0))
+
+
+def _count_decimals(numbers: Array) -> Array:
+    """The fewest decimals, up to six, that give each number to within the precision of float32."""
+    tolerance = np.finfo(np.float32).eps * np.abs(numbers)
+    with np.errstate(over="ignore", invalid="ignore"):
+        needs_more = [np.abs(numbers.round(decimals) - numbers) > tolerance for decimals in range(_DECIMALS)]
+    return np.asarray(np.sum(needs_more, axis=0), float)
 
 
 def _hash_cells(numbers: Array, steps: Array) -> Array:

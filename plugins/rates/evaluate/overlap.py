@@ -20,7 +20,13 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.storage import Record
 from karush.plugins.rates.compile.rows import CodedRows
-from karush.plugins.rates.evaluate.fingerprints import Grid, choose_grid, feature_numbers, fingerprints
+from karush.plugins.rates.evaluate.fingerprints import (
+    Grid,
+    choose_grid,
+    feature_numbers,
+    fingerprints,
+    refuse_coarser_rounding,
+)
 from karush.toolkit.data import Dataset, Values, concatenate, full_column, map_once, row_blocks, row_hashes
 
 EPSILON = 2.0
@@ -88,6 +94,8 @@ class SeenRows(ABC):
 
     def screen(self, data: Dataset) -> Values:
         """Refuse rows that are plainly those of the fit. Returns 1.0 for each row that matches, and 0.0 for others."""
+        if self.coverage.grid is not None:
+            refuse_coarser_rounding(feature_numbers(data.x), self.coverage.grid)
         hashes, counts = _fingerprints_and_counts(data, self.coverage.grid)
         cutoff = min(self.coverage.cutoff, _cutoff_for(len(hashes)))
         distinct, sizes = _count_distinct(hashes, counts, cutoff)
