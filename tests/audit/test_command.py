@@ -161,3 +161,16 @@ def test_a_small_period_cannot_be_found_by_subtraction():
     (rule,) = audit_report(result).assessments[0].summary()["rules"]
     np.testing.assert_array_equal(rule["findings"][0]["by_period"]["value"], [0.25, np.nan, 0.5, np.nan])
     np.testing.assert_array_equal(rule["rates_by_period"]["positive_rate()"], [0.25, np.nan, 0.5, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive"), [({"yes": "good", "no": "bad"}, "Good"), ({"yes": "0", "no": "1"}, "0")]
+)
+def test_labels_may_be_spelt_unlike_the_decisions(audit, labels, positive):
+    frame = loans(400)
+    alike = json.loads(audit(frame, "--json").out)
+    frame["label"] = frame["label"].map(labels)
+    assert "--positive-label" in audit(frame).err
+    assert "Unknown positive label" in audit(frame, "--positive-label", "fine").err
+    apart = json.loads(audit(frame, "--json", "--positive-label", positive).out)
+    assert {**apart, "assumptions": None} == {**alike, "assumptions": None}

@@ -34,6 +34,7 @@ def audit(
     weights: Any = None,
     counts: Any = None,
     positive: Any = None,
+    positive_label: Any = None,
     confidence: float = 0.95,
 ) -> Audit:
     """Test whether decisions from any source meet some rules, on the population that the rows came from.
@@ -49,6 +50,7 @@ def audit(
         weights: How much each row matters, (n,). They are never evidence.
         counts: How many rows each line stands for, (n,) in whole numbers.
         positive: Which of two values is the positive one, unless that is 1 or True.
+        positive_label: The label that calls for the positive decision, if the two are spelt differently.
         confidence: The level of the tests.
 
     Returns:
@@ -66,7 +68,7 @@ def audit(
     problem = read_rules(constraints)
     given = Dataset(decisions, y, groups, weights, counts=counts).read(STREAM_FIELDS)
     table = CountTable.from_blocks(_read_blocks(problem, given, period), problem.rates)
-    return judge_counts(problem.subject_to, table, positive, confidence)
+    return judge_counts(problem.subject_to, table, positive, positive_label, confidence)
 
 
 def read_rules(constraints: Any) -> RateProblem:

@@ -52,12 +52,19 @@ def judge_counts(
     rules: Mapping[str, Constraint],
     table: CountTable,
     positive: object,
+    positive_label: object,
     confidence: float,
     date_order: str | None = None,
 ) -> Audit:
     """The audit of some counted rows. `date_order` says whether "day" or "month" is first in a period's name."""
-    classes = _find_classes(table, python_value(positive))
     assumptions = [_INDEPENDENCE, *_assumptions_on_weights(table)]
+    if positive_label is None:
+        classes = _find_classes(table, python_value(positive))
+    else:
+        classes = _find_classes(table.group_by([DECISION]), python_value(positive))
+        table = _labels_as_decisions(table, classes, python_value(positive_label))
+        no, yes = map(python_value, classes)
+        assumptions.append(f"The label {python_value(positive_label)!r} is shown as {yes!r}, and the other as {no!r}.")
     periods: tuple[str, ...] = ()
     tail = 1 - confidence
     pooled_tail = tail
@@ -187,7 +194,10 @@ def _find_classes(table: CountTable, positive: Scalar) -> Array:
     if len(classes) > 2:
         are_spelt_apart = bool(labels) and (set(decisions).isdisjoint(labels) or max(len(decisions), len(labels)) <= 2)
         if are_spelt_apart:
-            raise InputError(f"{found}. Spell both in the same way, and leave a label that has not arrived empty.")
+            raise InputError(
+                f"{found}. Spell both in the same way, or name the label that calls for the positive decision, with "
+                "positive_label=, or on the command line, --positive-label."
+            )
         if positive is not None:
             raise InputError(
                 f"{found}, but positive is for two values. Correct them, leave a label that has not arrived empty, "
@@ -206,6 +216,23 @@ def _find_classes(table: CountTable, positive: Scalar) -> Array:
         raise unknown("positive label", positive, classes)
     negative = next((each for each in classes if each != positive), f"not {positive}")
     return label_array([negative, classes[classes.index(positive)]])
+
+
+def _labels_as_decisions(table: CountTable, classes: Array, positive_label: Scalar) -> CountTable:
+    """With each label replaced by the decision that it calls for."""
+    if LABEL not in table.columns:
+        raise InputError("A positive label needs labels. Pass y, or on the command line, --target.")
+    labels = [each for each in table.values_present(LABEL) if each is not None]
+    if len(labels) > 2 or len(classes) > 2:
+        raise InputError(
+            f"A positive label is for two decisions and two labels, but the decisions are {_quote(classes.tolist())} "
+            f"and the labels are {_quote(labels)}. Leave a label that has not arrived empty."
+        )
+    if labels and positive_label not in labels:
+        raise unknown("positive label", positive_label, labels)
+    negative, positive = map(python_value, classes)
+    decision_of = {None: None, positive_label: positive}
+    return table.with_values(LABEL, [decision_of.get(label, negative) for label in table.columns[LABEL].values])
 
 
 def _quote(values: Sequence[Scalar]) -> str:

@@ -13,6 +13,7 @@ from karush.plugins.rates.evaluate.text_table import format_table
 
 CERTIFIED, VIOLATED, INCONCLUSIVE = "certified", "violated", "inconclusive"
 WITHIN_NOISE = "past the limit, but within the noise"
+ALARM_NOTE = "An alarm is a test of its own, period by period. The value and its bounds are of all periods pooled."
 
 FINDING_HEADER = ("rule", "value", "limit", "at least", "at most", "rows", "result")
 
@@ -220,6 +221,8 @@ class Audit:
             for *figures, status, remark in rule.format_findings()
         ]
         lines = [self.headline, self.scope, *format_table(FINDING_HEADER, cells)]
+        if self.alarms:
+            lines.append(ALARM_NOTE)
         if any(rule.is_withheld for rule in self.rules.values()):
             lines.append(WITHHELD_NOTE)
         return "\n".join([*lines, *self.assumptions])

@@ -58,6 +58,7 @@ def audit_file(
     notation: Notation,
     *,
     positive: str | None,
+    positive_label: str | None,
     confidence: float,
     needs_proof: bool,
     page: Path | None,
@@ -70,8 +71,10 @@ def audit_file(
     problem = read_rules(rules)
     tables = (chunk.table for chunk in read_chunks(data, [*columns.names, *problem.columns], notation))
     counted = CountTable.from_blocks(_BlockReader(problem, columns).read_all(tables), problem.rates)
-    counted, positive_value = _read_values(counted, problem, columns, positive)
-    result = judge_counts(problem.subject_to, counted, positive_value, confidence, notation.date_order)
+    counted, classes = _read_values(counted, problem, columns)
+    labels = counted.columns[LABEL].values if LABEL in counted.columns else ()
+    positives = _value_spelt(positive, classes), _value_spelt(positive_label, labels)
+    result = judge_counts(problem.subject_to, counted, *positives, confidence, notation.date_order)
 
     report = audit_report(result, data.name)
     if page:
@@ -145,10 +148,8 @@ def _spellings(table: Table, name: str) -> CodedColumn:
     return distinct.take(positions)
 
 
-def _read_values(
-    table: CountTable, problem: RateProblem, columns: AuditColumns, positive: str | None
-) -> tuple[CountTable, Scalar]:
-    """The table with values in place of spellings, and the value that `positive` spells."""
+def _read_values(table: CountTable, problem: RateProblem, columns: AuditColumns) -> tuple[CountTable, list[Scalar]]:
+    """The table with values in place of spellings, and the values of its decisions and labels."""
     stated_labels = [rate.label for rate in problem.rates if rate.label is not None]
     table = _with_plain_values(table, DECISION, columns.decision, stated_labels)
     classes = [*table.columns[DECISION].values, *stated_labels]
@@ -161,10 +162,15 @@ def _read_values(
         classes += [label for label in table.columns[LABEL].values if label is not None]
     for name, known in _stated_values(problem, classes).items():
         table = _with_plain_values(table, name, name, known)
-    if positive is None:
-        return table, None
-    values, _ = distinct_values(Table.of({"--positive": np.array([positive], object)}), "--positive", classes)
-    return table, python_value(values[0])
+    return table, classes
+
+
+def _value_spelt(text: str | None, known: Sequence[Scalar]) -> Scalar:
+    """The value that an option stands for."""
+    if text is None:
+        return None
+    values, _ = distinct_values(Table.of({"option": np.array([text], object)}), "option", known)
+    return python_value(values[0])
 
 
 def _stated_values(problem: RateProblem, classes: Sequence[Scalar]) -> Mapping[str, list[Scalar]]:

@@ -100,6 +100,9 @@ def audit(
         str | None, Option(metavar="NAME", help="The column of labels, which is empty where one has not arrived.")
     ] = None,
     positive: Annotated[str | None, Option(metavar="LABEL", help="The positive decision, if not 1 or true.")] = None,
+    positive_label: Annotated[
+        str | None, Option(metavar="LABEL", help="The label that calls for that decision, if it is spelt differently.")
+    ] = None,
     period: Annotated[
         str | None, Option(metavar="NAME", help="A column of months, dates or the like, for an alarm over time.")
     ] = None,
@@ -123,6 +126,7 @@ def audit(
         columns,
         Notation(decimal, date_order),
         positive=positive,
+        positive_label=positive_label,
         confidence=confidence,
         needs_proof=prove,
         page=report,

@@ -9,7 +9,14 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.rates.audit.count_table import DECISION, LABEL, PERIOD, CountTable
-from karush.plugins.rates.audit.result import FINDING_HEADER, Audit, AuditedRule, AuditFinding, format_figure
+from karush.plugins.rates.audit.result import (
+    ALARM_NOTE,
+    FINDING_HEADER,
+    Audit,
+    AuditedRule,
+    AuditFinding,
+    format_figure,
+)
 from karush.plugins.rates.evaluate.text_table import format_table
 from karush.report.confusion import ConfusionMatrix
 from karush.report.disclosure import MIN_ROWS, choose_shown
@@ -43,6 +50,7 @@ class AuditAssessment(Assessment):
 
     template: ClassVar[str] = "audit.html"
     finding_header: ClassVar[tuple[str, ...]] = FINDING_HEADER
+    alarm_note: ClassVar[str] = ALARM_NOTE
     period_note: ClassVar[str] = (
         f"A period is blank if a rate has no rows in it, or if it may give away a group of fewer than {MIN_ROWS} rows."
     )
