@@ -69,16 +69,21 @@ def look_for_ray(problem: SparseProblem, curvature_noise: float) -> Status | Non
     A linear program finds the steepest such direction in the unit box. If that fails a closer look, the question is
     open, and the result is NOT_CONVERGED.
     """
-    slope = problem.linear[0]
-    if not slope.any():
+    if not problem.linear.any():
         return None
-    slope = slope / np.abs(slope).max()
+    cause = _find_steepest_ray(problem, bend=0.0)
+    if cause is None and curvature_noise > tol.RAY_LP_TOLERANCE:
+        return _find_steepest_ray(problem, bend=curvature_noise)
+    return cause
+
+
+def _find_steepest_ray(problem: SparseProblem, bend: float) -> Status | None:
+    """Each row of Q d may be as large as the share `bend` of that row's entries."""
+    slope = problem.linear[0] / np.abs(problem.linear).max()
     hessian = _unit_rows(problem.hessian_pattern, problem.hessian[0])
     jacobian = _unit_rows(problem.jacobian_pattern, problem.jacobian[0])
     equalities = jacobian[: problem.equalities]
     inequalities = jacobian[problem.equalities :][problem.limits[0, problem.equalities :] < np.inf]
-    is_rounded = curvature_noise > tol.RAY_LP_TOLERANCE
-    bend = curvature_noise if is_rounded else 0.0
     best = optimize.linprog(
         slope,
         A_ub=sparse.vstack([inequalities, hessian, -hessian]),
