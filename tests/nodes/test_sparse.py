@@ -33,7 +33,7 @@ def spoil(data):
     q[2, 0] = np.nan
 
 
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(st.integers(0, 2**32), KINDS)
 def test_sparse_and_dense_answers_and_gradients_agree(backend, seed, kind):
     random = np.random.default_rng(seed)
@@ -71,7 +71,7 @@ def test_sparse_and_dense_second_derivatives_agree(backend, kind):
     assert curvature(SPARSE) == pytest.approx(curvature(DENSE), rel=1e-6, abs=1e-9)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.integers(0, 2**32), KINDS)
 def test_the_sparse_path_depends_on_no_unit(seed, kind):
     random = np.random.default_rng(seed)

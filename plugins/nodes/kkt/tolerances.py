@@ -4,7 +4,7 @@ Unless it says otherwise, a threshold is relative: it is compared with a quantit
 the terms that make it up. Float64 resolves 1.1e-16 of that sum.
 """
 
-from karush.toolkit import nodes
+from karush.toolkit.nodes import FLOAT32_ROUNDING as _FLOAT32_ROUNDING
 
 TINY = 1e-300
 """Added to a divisor that may be zero. It is too small to decide anything."""
@@ -12,7 +12,7 @@ NEGLIGIBLE = 1e-100
 """An absolute size that counts as zero. Its cube, which a second derivative may divide by, is still a float64."""
 FLOAT64_ROUNDING = 1e-14
 """The error of a float64 number that took some dozens of operations to make."""
-FLOAT32_ROUNDING = nodes.FLOAT32_ROUNDING
+FLOAT32_ROUNDING = _FLOAT32_ROUNDING
 """The error of a float32 number that took a few operations to make."""
 
 # The KKT residual, and polishing
