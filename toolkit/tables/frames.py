@@ -31,7 +31,8 @@ def as_table(data: Any) -> Table:
 
     Args:
         data: A pandas, Polars or Arrow frame, which keeps its column names. Or an array or sparse matrix of the
-            shape (rows, columns), whose columns are named x0, x1 and so on. A masked cell is missing.
+            shape (rows, columns), whose columns are named x0, x1 and so on. A masked cell is missing. Or one
+            row, as a dict from each column's name to its value.
 
     Example:
         >>> table = as_table(np.array([[1.0, 2.0], [3.0, 4.0]]))
@@ -42,6 +43,8 @@ def as_table(data: Any) -> Table:
         return data
     if isinstance(data, pa.Table):
         return from_arrow(data)
+    if isinstance(data, Mapping):
+        return _from_row(data)
     try:
         frame = nw.from_native(data, eager_only=True, pass_through=True)
     except DuplicateError as error:
@@ -72,6 +75,8 @@ def without_columns(data: Any, positions: Collection[int]) -> Any:
         >>> without_columns(np.array([[1, 2, 3]]), [1]).tolist()
         [[1, 3]]
     """
+    if isinstance(data, Mapping):
+        raise InputError("An estimator that encodes the columns by itself takes a data frame, and not a dict.")
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         return frame.drop([frame.columns[position] for position in positions]).to_native()
@@ -109,6 +114,27 @@ def narrow_type(values: Array) -> Array:
     if any(type(cell) is int and abs(cell) >= EXACT_FLOAT_LIMIT for cell in cells):
         return values
     return values.astype(np.int64 if types == {int} else float)
+
+
+def _from_row(row: Mapping[Any, Any]) -> Table:
+    return Table({str(name): _from_cell(name, cell) for name, cell in row.items()}, np.arange(1))
+
+
+def _from_cell(name: object, cell: Any) -> coded.TableColumn:
+    """A column of one row. Arrow knows the dates and gaps of every library, but the usual cells are faster without."""
+    if isinstance(cell, str):
+        return np.array([cell], object)
+    if isinstance(cell, float):
+        return np.array([cell])
+    if type(cell) is int:
+        return narrow_type(np.array([cell], object))
+    if np.ndim(cell) == 0 and not isinstance(cell, Mapping):
+        with suppress(pa.ArrowException):
+            return _from_arrow_column(pa.array([cell], from_pandas=True))
+    raise InputError(
+        f"A dict is one row, with one value for each column, but {name!r} has {cell!r:.80}. "
+        "Pass several rows as a data frame."
+    )
 
 
 def _from_array(data: Any) -> Table:
