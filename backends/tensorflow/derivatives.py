@@ -22,7 +22,7 @@ class TensorFlowDerivatives(Backend):
             return None, x
         indices = tf.get_static_value(x.indices)
         if indices is None or not x.shape.is_fully_defined():  # The pattern is an argument of a trace.
-            return None, tf.scatter_nd(x.indices, x.values, x.dense_shape)
+            return None, tf.ensure_shape(tf.scatter_nd(x.indices, x.values, x.dense_shape), x.shape)
         return indices.T, x.values
 
     def cannot_factor(self, error: Exception) -> bool:

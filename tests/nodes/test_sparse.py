@@ -183,6 +183,12 @@ def test_a_sparse_qp_works_in_a_compiled_function(backend):
     np.testing.assert_allclose(*(ops.to_numpy(f(entries)) for f in (backend.compile(gradient), gradient)), atol=1e-12)
 
 
+def test_a_sparse_tensor_may_be_an_argument_of_a_tensorflow_function():
+    tf = pytest.importorskip("tensorflow")
+    layer = tf.function(lambda Q: nodes.QP()(Q, [2.0, -4.0]))
+    np.testing.assert_allclose(layer(tf.sparse.from_dense(2 * EYE)), [-1, 2])
+
+
 @pytest.mark.parametrize("layout", ["to_sparse_coo", "to_sparse_csr"])
 def test_a_sparse_leaf_of_torch_gets_a_sparse_gradient(layout):
     torch = pytest.importorskip("torch")

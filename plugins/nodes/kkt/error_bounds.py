@@ -14,6 +14,7 @@ from karush.plugins.nodes.kkt.dense import abs_dot
 from karush.plugins.nodes.kkt.inversion import Inverses
 from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE, RESOLUTION
 from karush.toolkit.jit.kernels import as_kernel_array, kernel
+from karush.toolkit.nodes import vecmat
 
 
 class BoundedStep(NamedTuple):
@@ -27,11 +28,11 @@ class BoundedStep(NamedTuple):
 def solve_with_bound(matrices: Array, inverses: Inverses, unknowns: Array, residuals: Array) -> BoundedStep:
     """The step -K⁻¹ F for each sample, from the point z = `unknowns`."""
     terms = abs_matvec(matrices, unknowns) + np.abs(residuals)
-    step = -np.matvec(inverses.matrices, residuals)
+    step = -vecmat(residuals, inverses.matrices.mT)
     bound = abs_matvec(inverses.matrices, terms) + np.abs(unknowns)
     solvable = np.isfinite(step).all(axis=1)
     if inverses.undetermined.any():
-        unexplained = np.abs(residuals + np.matvec(matrices, step))
+        unexplained = np.abs(residuals + vecmat(step, matrices.mT))
         solvable &= (unexplained <= KKT_TOLERANCE * (terms + abs_matvec(matrices, bound))).all(axis=1)
     return BoundedStep(step, bound, solvable)
 
