@@ -10,6 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import maximum_bipartite_matching
 from scipy.sparse.linalg import splu
 
 from karush.core.arrays import Array
@@ -52,7 +53,7 @@ class ColumnOrder:
         if self._order is None:
             matrix = sparse.csc_array((matrices.values[0], matrices.rows, matrices.column_starts()), matrices.shape)
             orderings = ["COLAMD", "MMD_AT_PLUS_A"] if matrices.shape[0] <= _MAX_TRIAL_WIDTH else ["COLAMD"]
-            with suppress(RuntimeError):  # A pivot is exactly zero.
+            with suppress(RuntimeError):  # It is exactly singular.
                 trials = [_SparseLU(matrix, ordering).factors for ordering in orderings]
                 self._order = np.argsort(min(trials, key=lambda factors: factors.nnz).perm_c)
         return self._order
@@ -125,8 +126,11 @@ class _Factored(LinearSystems):
 
 class _SparseLU:
     def __init__(self, matrix: sparse.csc_array, ordering: str) -> None:
-        # Panels and relaxed supernodes cost more than they save on factors as sparse as these.
-        self.factors = splu(matrix, ordering, relax=1, panel_size=1, options={"Equil": False})
+        # SuperLU can crash the process on a matrix that is singular by its pattern alone.
+        if maximum_bipartite_matching(matrix.T).min() < 0:
+            raise RuntimeError("The matrix is structurally singular.")
+        # Smaller panels and supernodes than the default would be faster, but crash on a pivot of exactly zero.
+        self.factors = splu(matrix, ordering, options={"Equil": False})
 
     def solve(self, right: Array, transpose: bool = False) -> Array:
         solution: Array = self.factors.solve(right, "T" if transpose else "N")
@@ -180,7 +184,7 @@ def _factor_if_regular(matrix: sparse.csc_array, ordering: str, power_steps: int
     """Each step after the first tries better units, as in `kkt.inversion`: Bauer (1963)."""
     try:
         solver = _SparseLU(matrix, ordering)
-    except RuntimeError:  # A pivot is exactly zero.
+    except RuntimeError:  # It is exactly singular.
         return None
     units = np.ones(matrix.shape[0])
     terms = units
