@@ -1,6 +1,5 @@
 """The audit: its speed and rates against Fairlearn's, its false alarms and delay, and its memory on a large file."""
 
-import resource
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,12 @@ from karush import rates  # noqa: E402
 
 HISTORIES, PERIODS, ROWS = 500, 36, 1000
 PARITY = "demographic_parity('group', gap_between_groups=0.05)"
+COMMAND_WITH_PEAK = """
+import atexit, pathlib, karush.cli
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
+karush.cli.main()
+"""
+"""The peak that `getrusage` gives for a child is never below the size of its parent."""
 
 
 def decisions_table(rows: int, groups: int, random: np.random.Generator) -> pd.DataFrame:
@@ -135,27 +140,23 @@ def alarms() -> None:
 
 
 def memory() -> None:
-    """The command on CSV files. The peak is the largest of any child so far, so the small file goes first."""
+    """The command on CSV files, on Linux."""
     frame = decisions_table(1_000_000, 20, np.random.default_rng(0))
     frame["month"] = np.arange(len(frame)) % 12
     body = frame.to_csv(index=False, header=False)
     header = ",".join(frame.columns)
-    # A new process starts from its parent's size.
-    del frame
     with tempfile.TemporaryDirectory() as folder:
         for millions in (1, 10):
             path = Path(folder, "decisions.csv")
             with path.open("w") as file:
                 file.writelines([f"{header}\n", *[body] * millions])
             roles = ["--decision", "decided", "--target", "y", "--period", "month"]
-            words = [sys.executable, "-m", "karush", "audit", str(path), *roles, "--require", PARITY]
+            words = [sys.executable, "-c", COMMAND_WITH_PEAK, "audit", str(path), *roles, "--require", PARITY]
             start = time.perf_counter()
-            subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
+            done = subprocess.run(words, check=True, capture_output=True, text=True)
             seconds = time.perf_counter() - start
-            used = resource.getrusage(resource.RUSAGE_CHILDREN)
-            print(
-                f"{millions} million rows: {seconds:.0f} s, and a peak of {used.ru_maxrss / 1024:.0f} MB.", flush=True
-            )
+            peak = int(done.stdout.partition("VmHWM:")[2].split()[0])
+            print(f"{millions} million rows: {seconds:.0f} s, and a peak of {peak / 1024:.0f} MB.", flush=True)
 
 
 for job in chosen.jobs:
