@@ -324,7 +324,7 @@ class ConstrainedClassifier(TableClassifier):
         record = super().upgrade_record(record, version)
         is_network = record["probe"] is None
         inputs = "as given" if record["encoder"] is None else "one-hot"
-        added = {
+        added: Record = {
             "withheld_columns_": [] if record["options"]["use_groups"] else list(record["fitted"]["groups_"]),
             "_inputs": "network" if is_network else inputs,
             "_label_model": None,
