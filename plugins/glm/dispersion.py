@@ -7,7 +7,7 @@ from karush.core.errors import InputError
 from karush.core.glm import GLM
 from karush.plugins.glm.family import Dispersed, Family
 from karush.plugins.glm.newton.irls import IRLSResult
-from karush.plugins.glm.rows import TrainingRows
+from karush.plugins.glm.rows import GLMRows
 
 
 @attrs.frozen(eq=False)
@@ -23,7 +23,7 @@ def dispersion_only_scales(family: GLM) -> bool:
     return isinstance(family, Dispersed) and family.dispersion_is_scale
 
 
-def estimate_dispersion(rows: TrainingRows, family: GLM, result: IRLSResult) -> DispersionEstimate:
+def estimate_dispersion(rows: GLMRows, family: GLM, result: IRLSResult) -> DispersionEstimate:
     """Pearson's estimate, for a dispersion that only scales the deviance and is not fixed."""
     if not isinstance(family, Dispersed) or not family.dispersion_is_scale:
         return DispersionEstimate(family, 1.0, _log_likelihood(rows, family, result))
@@ -46,7 +46,7 @@ def estimate_dispersion(rows: TrainingRows, family: GLM, result: IRLSResult) -> 
     return DispersionEstimate(fitted, dispersion, _log_likelihood(rows, reported, result))
 
 
-def _pearson_statistic(rows: TrainingRows, family: Dispersed, result: IRLSResult) -> float:
+def _pearson_statistic(rows: GLMRows, family: Dispersed, result: IRLSResult) -> float:
     if family.is_least_squares:
         return max(result.deviance, 0.0)
     design = rows.design
@@ -59,7 +59,7 @@ def _pearson_statistic(rows: TrainingRows, family: Dispersed, result: IRLSResult
     return float(design.sum_blocks(block_sum))
 
 
-def _log_likelihood(rows: TrainingRows, family: GLM, result: IRLSResult) -> float:
+def _log_likelihood(rows: GLMRows, family: GLM, result: IRLSResult) -> float:
     """A variance weight divides its row's dispersion. In a family with none, it multiplies the log-likelihood."""
     design = rows.design
 

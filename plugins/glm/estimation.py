@@ -14,7 +14,7 @@ from karush.plugins.glm.newton.design import Design
 from karush.plugins.glm.newton.irls import IRLS, TOLERANCE, IRLSResult
 from karush.plugins.glm.newton.orthogonal import MAX_CONDITION, OrthonormalBasis, is_ill_conditioned
 from karush.plugins.glm.newton.proximal import ProximalIRLS
-from karush.plugins.glm.rows import TrainingRows
+from karush.plugins.glm.rows import GLMRows
 from karush.plugins.glm.sandwich import sandwich_covariance
 from karush.toolkit.data import as_lazy, check_finite
 from karush.toolkit.families import fit_family_parameters, initial_predictor
@@ -41,7 +41,7 @@ class GLMEstimate:
     degrees_of_freedom: float
 
 
-def estimate(rows: TrainingRows, family: GLM, objective: Objective, is_robust: bool) -> GLMEstimate:
+def estimate(rows: GLMRows, family: GLM, objective: Objective, is_robust: bool) -> GLMEstimate:
     """The minimum of the objective. Its covariance is the sandwich, or else the model's own at a dispersion of 1."""
     try:
         return _estimate_in_best_basis(rows, family, objective, is_robust)
@@ -56,7 +56,7 @@ def estimate(rows: TrainingRows, family: GLM, objective: Objective, is_robust: b
         raise
 
 
-def _estimate_in_best_basis(rows: TrainingRows, family: GLM, objective: Objective, is_robust: bool) -> GLMEstimate:
+def _estimate_in_best_basis(rows: GLMRows, family: GLM, objective: Objective, is_robust: bool) -> GLMEstimate:
     """On the design as it is or, if that is ill conditioned, on orthonormal columns."""
     try:
         found = _estimate_on(rows.design, rows, family, objective, is_robust)
@@ -85,7 +85,7 @@ def _better_basis(design: Design, objective: Objective) -> OrthonormalBasis | No
     return None if objective.constraints.owners and rank < features else basis
 
 
-def _estimate_on(design: Design, rows: TrainingRows, family: GLM, objective: Objective, is_robust: bool) -> GLMEstimate:
+def _estimate_on(design: Design, rows: GLMRows, family: GLM, objective: Objective, is_robust: bool) -> GLMEstimate:
     """The estimate for a `design` that has these `rows` in any basis."""
 
     def solve(family: GLM, start: Array | None) -> IRLSResult:

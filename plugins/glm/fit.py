@@ -17,7 +17,7 @@ from karush.plugins.glm.newton.design import Design
 from karush.plugins.glm.newton.irls import IRLSResult
 from karush.plugins.glm.requirements.binding import as_texts, bind_requirements
 from karush.plugins.glm.result import GLMResult
-from karush.plugins.glm.rows import TrainingRows, read_rows
+from karush.plugins.glm.rows import GLMRows, read_rows
 from karush.toolkit.data import Dataset, check_aligned, column_names, is_frame, named_columns
 
 _STREAM_FIELDS = ("x", "y", "offset", "weights", "counts")
@@ -155,7 +155,7 @@ def _family_for_means(family: GLM) -> Family:
     return family.for_means()
 
 
-def _choose_covariance(covariance: str | None, rows: TrainingRows) -> str:
+def _choose_covariance(covariance: str | None, rows: GLMRows) -> str:
     """`GLMResult.covariance_kind`."""
     needs_sandwich = rows.clusters is not None or rows.design.has_negative_weights
     if covariance is None:

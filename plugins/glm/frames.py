@@ -20,15 +20,16 @@ from karush.toolkit.data import column_names, is_frame
 from karush.toolkit.tables import (
     MIN_ROWS_TO_STORE,
     Category,
+    CodedText,
     Quantity,
     Survey,
     Table,
+    TableColumn,
     TableEncoder,
     as_table,
     fold,
     spelling,
 )
-from karush.toolkit.tables.coded import CodedText, TableColumn
 
 _UNKNOWN = -2
 """In place of a term's position, for values unlike any in the training rows."""

@@ -32,7 +32,7 @@ _MIN_DEVIATIONS_TO_CENTRE = 4
 
 
 @attrs.frozen(eq=False)
-class TrainingRows:
+class GLMRows:
     """The rows whose weight is not 0. `design.weights` is `weights` times `variance_weights`."""
 
     design: Design
@@ -58,7 +58,7 @@ class TrainingRows:
 
 def read_rows(
     data: Dataset, family: GLM, intercept: bool, names: Sequence[str] | None, variance_weights: Any, clusters: Any
-) -> TrainingRows:
+) -> GLMRows:
     """Check the rows, and prepare the family for their labels. The cells of x are checked only if the fit fails."""
     if data.y is None:
         raise InputError("The fit needs labels: y, or batches of (x, y).")
@@ -103,7 +103,7 @@ def read_rows(
         given_offset = Dataset(is_used, offset=data.offset).check(features="as given").offset
         offset = np.asarray(check_offset(given_offset[kept], labels, family))
     centre = _centre(x) if intercept and terms is None and not is_sparse(x) else np.zeros(x.shape[1])
-    return TrainingRows(
+    return GLMRows(
         design=Design(x, labels, total_weights[kept], offset, centre, intercept, family.outputs),
         names=names,
         terms=terms,
@@ -124,7 +124,7 @@ def read_column(name: str, values: Any, is_used: Array) -> tuple[list[str], Arra
 
 
 def _read_weights(data: Dataset, count: int) -> tuple[Array, Array]:
-    """`TrainingRows.weights` and `TrainingRows.frequencies`, for all rows."""
+    """`GLMRows.weights` and `GLMRows.frequencies`, for all rows."""
     counts = np.broadcast_to(1.0, count)
     if data.counts is not None:
         counts = Dataset(counts, counts=data.counts).check(features="as given").counts

@@ -13,12 +13,12 @@ from karush.core.errors import InputError
 from karush.core.glm import GLM
 from karush.plugins.glm.newton.design import Design
 from karush.plugins.glm.newton.irls import IRLSResult, predictor_spread
-from karush.plugins.glm.rows import TrainingRows
+from karush.plugins.glm.rows import GLMRows
 from karush.toolkit.data import to_array
 from karush.toolkit.families import observed_terms
 
 
-def sandwich_covariance(design: Design, rows: TrainingRows, family: GLM, solved: IRLSResult, penalty: Array) -> Array:
+def sandwich_covariance(design: Design, rows: GLMRows, family: GLM, solved: IRLSResult, penalty: Array) -> Array:
     """For the coefficients of `design`, which has these `rows` in any basis. `penalty` is the ridge on each one."""
     terms = observed_terms(family, predictor_spread(design, family))
     eta = np.empty_like(solved.eta)

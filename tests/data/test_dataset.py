@@ -133,6 +133,8 @@ def test_equal_rows_of_a_coarse_table_are_independent(storage):
 def test_a_coarse_table_that_was_pasted_twice_counts_once():
     data = Dataset(np.tile(COARSE, (2, 1)), np.tile(COARSE_LABELS, 2)).check()
     assert (data.unit_weights == 2).all()
+    once = data.distinct()
+    np.testing.assert_array_equal(counted(once.x, once.y).counts, counted(COARSE, COARSE_LABELS).counts)
 
 
 def test_weights_are_not_evidence_but_counts_are():

@@ -28,6 +28,8 @@ def test_no_module_imports_a_private_name():
 def test_plugins_import_only_what_the_toolkit_exports():
     def is_exported(module, name):
         # `jit` is imported by its modules, so that only those that need Numba load it.
+        if module == "karush.toolkit.jit":
+            return hasattr(importlib.import_module(f"{module}.{name}"), "__all__")
         owner = module if module.startswith("karush.toolkit.jit.") else ".".join(module.split(".")[:3])
         return name in getattr(importlib.import_module(owner), "__all__", ())
 

@@ -98,6 +98,13 @@ class Copies:
         """A row that occurs more often than this is a common case of the population."""
         return max(_COMMON_SHARE * len(self.hashes), MIN_COMMON_ROWS)
 
+    @property
+    def times_pasted(self) -> int:
+        """The common divisor of the equal rows' numbers, by which even a coarse table shows that it was copied."""
+        sizes = self.repeated[1]
+        is_all_repeated = sizes.sum() == len(self.hashes) and len(sizes) >= _MIN_ROWS_FOR_DIVISOR
+        return int(np.gcd.reduce(sizes)) if is_all_repeated else 1
+
     def first_copy(self) -> Values:
         """For each row, the position of the row that it must share a side of a split with. Usually that is itself."""
         positions = row_positions(self.hashes)
@@ -118,11 +125,9 @@ class Copies:
 
     def total_over_copies(self, values: Values) -> Values:
         """For each row, the sum of `values` over the row and its copies."""
-        hashes, sizes = self.repeated
+        hashes = self.repeated[0]
         if not self.exist:
-            # Even a coarse table shows that it was pasted several times.
-            is_all_repeated = sizes.sum() == len(self.hashes) and len(sizes) >= _MIN_ROWS_FOR_DIVISOR
-            return values * int(np.gcd.reduce(sizes)) if is_all_repeated else values
+            return values if self.times_pasted == 1 else values * self.times_pasted
 
         def group_totals(block_hashes: Array, block_values: Array) -> Array:
             groups = _look_up(hashes, block_hashes)

@@ -227,8 +227,12 @@ class Dataset:
 
     def distinct(self) -> Self:
         """One of each set of copies."""
-        first_copy = np.asarray(self.copies.first_copy())
-        return self.filter(first_copy == np.arange(len(self)))
+        if self.copies.exist:
+            return self.filter(np.asarray(self.copies.first_copy()) == np.arange(len(self)))
+        if self.copies.times_pasted == 1:
+            return self
+        equal_rows_together = np.argsort(np.asarray(self.copies.hashes), kind="stable")
+        return self.take(np.sort(equal_rows_together[:: self.copies.times_pasted]))
 
     def canonical(self) -> Self:
         """Sorted, and with counts written out as repeats, so that a fit depends on neither the order nor the form.

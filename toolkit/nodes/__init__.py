@@ -27,8 +27,6 @@ from karush.toolkit.nodes.roots import (
 )
 from karush.toolkit.nodes.sparse_inputs import split_sparse
 
-Inputs = NodeInputs  # ALIAS
-
 __all__ = [
     "ADVICE",
     "FLOAT32_ROUNDING",
@@ -38,7 +36,6 @@ __all__ = [
     "Equation",
     "ForwardResult",
     "HostNode",
-    "Inputs",  # ALIAS
     "NodeBatch",
     "NodeInputs",
     "Plan",

@@ -12,6 +12,7 @@ Example:
 """
 
 from karush.toolkit.tables.cells import fold, spelling
+from karush.toolkit.tables.coded import CodedText, TableColumn
 from karush.toolkit.tables.encoding.category import Category
 from karush.toolkit.tables.encoding.encoder import OrdinalColumn, TableEncoder
 from karush.toolkit.tables.encoding.quantity import Quantity
@@ -31,6 +32,7 @@ __all__ = [
     "MIN_ROWS_TO_STORE",
     "Category",
     "Chunk",
+    "CodedText",
     "DateFormat",
     "ExtendedChunk",
     "Notation",
@@ -39,6 +41,7 @@ __all__ = [
     "Quantity",
     "Survey",
     "Table",
+    "TableColumn",
     "TableEncoder",
     "TableFile",
     "as_column",

@@ -18,7 +18,7 @@ from karush.plugins.glm.requirements.language import (
     Trend,
     parse_requirement,
 )
-from karush.plugins.glm.rows import TrainingRows, read_column
+from karush.plugins.glm.rows import GLMRows, read_column
 from karush.toolkit.tables import fold
 
 
@@ -33,7 +33,7 @@ def as_texts(subject_to: str | Iterable[str] | None) -> tuple[str, ...]:
 
 
 def bind_requirements(
-    texts: Sequence[str], rows: TrainingRows, family: GLM, columns: Mapping[str, Any]
+    texts: Sequence[str], rows: GLMRows, family: GLM, columns: Mapping[str, Any]
 ) -> CoefficientConstraints:
     """The constraints on the coefficients of `rows.design`. `columns` are those by which groups may be named."""
     design = rows.design
@@ -55,7 +55,7 @@ def bind_requirements(
 class _Binder:
     """Collects the constraints, one at a time."""
 
-    def __init__(self, rows: TrainingRows, family: GLM, columns: Mapping[str, Any]) -> None:
+    def __init__(self, rows: GLMRows, family: GLM, columns: Mapping[str, Any]) -> None:
         self._rows = rows
         self._design = rows.design
         self._family = family

@@ -7,7 +7,6 @@ a bucket, and each bucket's points can be rotated. A rotation changes the draws,
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.toolkit.data import key_hashes as key_hashes  # ALIAS
 
 ROTATIONS = 8
 """How many evenly spaced rotations a bucket can have."""

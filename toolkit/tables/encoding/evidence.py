@@ -18,7 +18,7 @@ from karush.toolkit.tables.table import Table
 
 
 @attrs.frozen(eq=False)
-class Evidence:
+class ValueSupport:
     """How many independent observations the rows of a table are."""
 
     counts: Array

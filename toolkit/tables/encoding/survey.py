@@ -13,7 +13,7 @@ from typing import Self
 import attrs
 import numpy as np
 
-from karush.toolkit.tables.encoding.evidence import Evidence
+from karush.toolkit.tables.encoding.evidence import ValueSupport
 from karush.toolkit.tables.table import Table, concatenate_tables
 
 MAX_SAMPLE_ROWS = 2**16
@@ -71,9 +71,9 @@ class Survey:
         return self.sample.rows == self.rows
 
     @cached_property
-    def evidence(self) -> Evidence:
+    def evidence(self) -> ValueSupport:
         """The independent observations in the sample."""
-        return Evidence.of(self.sample)
+        return ValueSupport.of(self.sample)
 
     @property
     def min_rows(self) -> int:
