@@ -108,7 +108,7 @@ class QuadraticKKT:
 def solve_by_inverses(inverses: Array, rows: Array, cotangents: Array) -> Array:
     """-K⁻¹ cotangent, from the first two arrays of an `ActiveSetInverse`."""
     w = np.zeros(cotangents.shape)
-    scratch = np.empty((2, w.shape[1]))
+    scratch = np.empty((2, cotangents.shape[-1]))
     _solve_adjoint(as_kernel_array(inverses), np.array(rows), as_kernel_array(cotangents), w, scratch)
     return w
 
