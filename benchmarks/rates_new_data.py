@@ -29,6 +29,7 @@ SIMULATED = {
     "gap": ("error()", ["equal_opportunity('g', gap_between_groups=0.08)"]),
     "ratio": ("error()", ["demographic_parity('g', ratio=0.7)"]),
     "precision": ("fnr()", ["precision() >= 0.75"]),
+    "floor by money": ("fpr()", ["recall(weight='money') >= 0.85"]),
     "four floors": ("error()", ["recall(by='h') >= 0.7"]),
 }
 
@@ -47,6 +48,7 @@ HOLDS = {
     "gap": lambda d, p, frame: np.ptp(by_group(d, p, frame["g"])) <= 0.08,
     "ratio": lambda d, _, frame: positive_rates(d, frame).min() >= 0.7 * positive_rates(d, frame).max(),
     "precision": lambda d, p, _: d @ p >= 0.75 * d.sum(),
+    "floor by money": lambda d, p, frame: d @ (p * frame["money"]) >= 0.85 * p @ frame["money"],
     "four floors": lambda d, p, frame: by_group(d, p, frame["h"]).min() >= 0.7,
 }
 """The same constraints on the population, from its decisions and its probabilities of a positive label."""
@@ -126,7 +128,7 @@ def population(rows, seed):
     x[:, 1] += g
     h = np.digitize(x[:, 2] + random.normal(size=rows), [-1, 0, 1])
     probabilities = expit(1.5 * x[:, 0] + x[:, 1] + 0.5 * x[:, 2] + x[:, 3] * x[:, 4] - 1.2)
-    return pd.DataFrame(x).add_prefix("x").assign(g=g, h=h), probabilities
+    return pd.DataFrame(x).add_prefix("x").assign(g=g, h=h, money=random.lognormal(8, 1, rows)), probabilities
 
 
 def simulate(sizes, **options):
@@ -181,14 +183,16 @@ def adult():
 
 def certificates():
     """Least FPR with a certified recall of 0.8."""
-    for table in TABLES:
-        results = []
-        for X, y, X_test, y_test in splits(table, 12, 0.3):
-            model = ConstrainedClassifier("fpr()", ["recall() >= 0.8"], confidence=0.95, withhold=[TABLES[table][2]])
-            verdict = model.fit(X, y).evaluate(X_test, y_test)
-            results.append((model.certificate_.certified, verdict.objective, verdict.requirements[0].value))
-        certified, fpr, recall = np.mean(results, 0)
-        print(f"{table}: {certified:.0%} of 12 fits are certified, FPR {fpr:.2%}, recall {recall:.3f}", flush=True)
+    results = []
+    for X, y, X_test, y_test in splits("Taiwan", 24, 0.3):
+        model = ConstrainedClassifier("fpr()", ["recall() >= 0.8"], confidence=0.95, withhold=["sex"]).fit(X, y)
+        both = model.predict(X_test), rates_peers.umbrella(X, y, "sex", 0.8, 0.95)(X_test)
+        results.append(
+            [model.certificate_.certified, *(each[y_test == label].mean() for each in both for label in (0, 1))]
+        )
+    certified, fpr, recall, peer_fpr, peer_recall = np.mean(results, 0)
+    print(f"Taiwan: {certified:.0%} of 24 fits are certified, with FPR {fpr:.2%} and recall {recall:.3f}")
+    print(f"The Neyman-Pearson umbrella has FPR {peer_fpr:.2%} and recall {peer_recall:.3f}", flush=True)
 
 
 def speed():

@@ -136,6 +136,19 @@ def oxonfair_parity(frame, y, group, gap):
     return lambda rows: predictor.predict({"data": encode(rows)})
 
 
+def umbrella(frame, y, group, floor, confidence):
+    """The Neyman-Pearson umbrella: LightGBM on 60% of the rows, and an order statistic of the other positives."""
+    from scipy import stats
+    from sklearn.model_selection import train_test_split
+
+    encode = _blind_features(frame, group)
+    x, x_held, y, y_held = train_test_split(encode(frame), np.asarray(y), test_size=0.4, random_state=0)
+    model = _lightgbm().fit(x, y)
+    scores = np.sort(model.predict_proba(x_held[y_held == 1])[:, 1])
+    misses = np.flatnonzero(stats.binom.cdf(np.arange(len(scores)), len(scores), 1 - floor) <= 1 - confidence)[-1]
+    return lambda rows: model.predict_proba(encode(rows))[:, 1] >= scores[misses]
+
+
 def installed_blind_peers():
     """Each fits under a parity gap, and returns a function that decides with no group column."""
     peers = {"Fairlearn": fairlearn_parity, "OxonFair": oxonfair_parity}

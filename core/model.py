@@ -120,6 +120,10 @@ class SelfFittingModel(Saveable):
         """A copy for tables with gaps whose columns at `categorical` hold codes, or None if it needs one-hot inputs."""
         return None
 
+    def quicker(self) -> Self:
+        """A copy that gives up a little accuracy for speed. A large fit that promises nothing of new data uses it."""
+        return self
+
     def auxiliary_models(self) -> Sequence["SelfFittingModel"]:
         """What estimates the groups and amounts that a constraint needs. The best on held-out rows is used."""
         return [self]

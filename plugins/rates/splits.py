@@ -23,6 +23,8 @@ CERTIFYING_SHARE = 0.4
 """The share of the rows that `confidence=` keeps out of the fit."""
 _ASSURANCE_PARTS = 3
 """A network's assurance comes from one of this many parts of the rows."""
+_MAX_OVERLAP = 0.15
+"""The share of validation rows that may equal training rows, beyond the share of those that equal one another."""
 _SPLIT_STREAM = 2
 """With the seed, this keeps the split's random numbers apart from those of the batches."""
 
@@ -124,13 +126,21 @@ class FitData:
             validation = compile_for(held_out, "validation rows")
         elif self.validation is not None:
             data = gather_dataset(_validation_dataset(self.validation))
+            trained_on = ExactRows(tuple(seen), given.rows)
             held_out = problem.read(reader, data, self.datasets, columns, use_attached=False)
+            if self.assurance is not None:
+                _require_new(trained_on, seen[len(trained_on.given)])
             validation = compile_for(held_out, "validation rows")
-        elif holds_out and self.assurance is not None and self.confidence is None and given.names:
+        elif holds_out and self.assurance is not None and self.confidence is None:
+            rows = fitting.rows
+            if _is_in_memory(rows):
+                rows = CodedRows(rows.data.independent_rows())
+                training = compile_for(rows, "training rows")
             # Rows that are too few to give every rate some on both sides are all trained on.
             with suppress(InputError):
-                rest, held_out = _hold_out(fitting.rows, random)
-                training, validation = compile_for(rest, "training rows"), compile_for(held_out, "held-out rows")
+                if given.names:
+                    rest, held_out = _hold_out(rows, random)
+                    training, validation = compile_for(rest, "training rows"), compile_for(held_out, "held-out rows")
 
         seen_rows = ExactRows(tuple(seen), given.rows)
         digest = reader(self.given, ()).data.digest() if problem.attached else ""
@@ -151,10 +161,25 @@ def deal_rows(data: Dataset, count: int, random: np.random.Generator) -> tuple[D
     return data.folds(count, random, np.asarray(strata))
 
 
+def _require_new(trained_on: ExactRows, validation: Dataset) -> None:
+    """An assurance from rows that the model was trained on would be false."""
+    try:
+        matches = trained_on.screen(validation)
+    except InputError as error:
+        raise InputError("Most of the validation rows are training rows too. Give rows that x lacks.") from error
+    overlap = float(matches.sum()) / len(matches) - trained_on.coverage.chance
+    if trained_on.coverage.identifies_rows and overlap > _MAX_OVERLAP:
+        raise InputError(f"About {overlap:.0%} of the validation rows are training rows too. Give rows that x lacks.")
+
+
+def _is_in_memory(rows: CodedRows) -> bool:
+    return isinstance(rows.x, np.ndarray) and not rows.data.is_streamed
+
+
 def _hold_out(rows: CodedRows, random: np.random.Generator) -> tuple[CodedRows, CodedRows]:
-    if rows.data.is_streamed or not isinstance(rows.x, np.ndarray):
+    if not _is_in_memory(rows):
         return rows.split(1 / _ASSURANCE_PARTS, random)
-    dealt, folds = deal_rows(rows.data.independent_rows(), _ASSURANCE_PARTS, random)
+    dealt, folds = deal_rows(rows.data, _ASSURANCE_PARTS, random)
     if not 0 < np.count_nonzero(folds) < len(folds):
         raise InputError(f"Cannot set aside any of {len(rows)} rows.")
     return CodedRows(dealt.filter(folds != 0)), CodedRows(dealt.filter(folds == 0))

@@ -61,7 +61,7 @@ class Strategy(ABC):
     optimism: ClassVar[float] = 0.0
     """In standard errors, how much the choice among its candidates flatters a binding constraint's estimate.
 
-    `benchmarks/rates_quality.py` measures the chances that result.
+    It is a judgement, and `benchmarks/rates_new_data.py` measures the chances that result.
     """
     splits: Splits
 

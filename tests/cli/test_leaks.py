@@ -25,6 +25,8 @@ PLANTED_TEXT = re.compile(r"example\.org|zyx\d|u0\d{6}", re.IGNORECASE)
 PLANTED_NUMBERS = np.concatenate([FRAME[name].dropna().to_numpy(float) for name in ("passport", "account", "salary")])
 MODELS = {
     "constrained": f'kind = "constrained"\npositive = "yes"\nsteps = 100\nsubject_to = ["{FAIR}"]\n',
+    "trees": f'kind = "constrained"\npositive = "yes"\nmodel = "trees"\nsubject_to = ["{FAIR}"]\n',
+    "linear": f'kind = "constrained"\npositive = "yes"\nmodel = "linear"\nsubject_to = ["{FAIR}"]\n',
     "diglm": 'kind = "diglm"\nsteps = 60\nlayers = 1\nhidden = [8]\n',
 }
 VERSION_1 = Path(__file__).parents[1] / "files" / "version-1"

@@ -13,6 +13,7 @@ from karush.toolkit.tables.files import chunk
 
 OPTIONS = {
     "constrained": {"subject_to": [FAIR], "positive": "yes", "steps": 150, "compare": False},
+    "trees": {"subject_to": [FAIR], "positive": "yes", "compare": False},
     "diglm": {"layers": 1, "hidden": [8], "steps": 40},
 }
 SEEDS = [0, 1]
@@ -27,7 +28,7 @@ def training(seed):
 
 
 def fit(kind, frame, **arguments):
-    estimator = {"constrained": ConstrainedClassifier, "diglm": DIGLMClassifier}[kind](**OPTIONS[kind])
+    estimator = (DIGLMClassifier if kind == "diglm" else ConstrainedClassifier)(**OPTIONS[kind])
     return estimator.fit(frame.drop(columns="hired"), frame["hired"], **arguments)
 
 
@@ -84,8 +85,11 @@ def test_a_file_of_any_kind_and_a_frame(kind, is_large, command, tmp_path, monke
     frame.to_excel(tmp_path / "rows.xlsx", index=False)
     expected = chances(fit(kind, frame))
     model = "\n".join(f"{key} = {value!r}".replace("False", "false") for key, value in OPTIONS[kind].items())
+    job_kind = "diglm" if kind == "diglm" else "constrained"
     for name in ("rows.csv", "rows.txt", "rows.parquet", "rows.xlsx"):
-        (tmp_path / "job.toml").write_text(f'[data]\ntrain="{name}"\ntarget="hired"\n[model]\nkind="{kind}"\n{model}')
+        (tmp_path / "job.toml").write_text(
+            f'[data]\ntrain="{name}"\ntarget="hired"\n[model]\nkind="{job_kind}"\n{model}'
+        )
         with monkeypatch.context() as patch:
             patch.setattr("karush.report.Report.save", lambda *_: None)
             result = command("fit", tmp_path / "job.toml")

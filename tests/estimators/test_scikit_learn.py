@@ -9,7 +9,14 @@ SMALL = {"steps": 60, "layers": 1, "hidden": (8,)}
 
 
 @pytest.mark.parametrize(
-    "estimator", [ConstrainedClassifier(steps=60), DIGLMClassifier(**SMALL), DIGLMRegressor(**SMALL)], ids=repr
+    "estimator",
+    [
+        ConstrainedClassifier(model="linear"),
+        ConstrainedClassifier(steps=60),
+        DIGLMClassifier(**SMALL),
+        DIGLMRegressor(**SMALL),
+    ],
+    ids=repr,
 )
 def test_every_check_passes(estimator):
     results = check_estimator(estimator, on_fail=None, on_skip=None)

@@ -101,12 +101,20 @@ def spread_counts(counts: Array, max_lines: int) -> tuple[Array, Array]:
 
 
 def lexicographic_order(columns: Sequence[Values], rows: Array) -> Array:
-    """Sorts distinct `rows` by their values. It stops at the first columns that tell all of them apart."""
-    ranks = np.zeros(len(rows), np.int64)
+    """Sorts distinct `rows` by their values. Each column is read only for the rows that the earlier ones leave tied."""
+    order = np.arange(len(rows))
+    tied = np.arange(len(rows))
+    runs = np.zeros(len(rows), np.int64)
     tables = (np.asarray(column).reshape(len(column), -1) for column in columns)
     for cells in (cells for table in tables for cells in table.T):
-        levels, level_of_row = np.unique(cells[rows], return_inverse=True)
-        distinct, ranks = np.unique(ranks * len(levels) + level_of_row, return_inverse=True)
-        if len(distinct) == len(rows):
+        levels, level_of_row = np.unique(cells[rows[order[tied]]], return_inverse=True)
+        keys = runs * len(levels) + level_of_row
+        by_key = np.argsort(keys, kind="stable")
+        order[tied] = order[tied[by_key]]
+        runs = np.cumsum(np.diff(keys[by_key], prepend=0) > 0)
+        is_tied = np.bincount(runs)[runs] > 1
+        tied = tied[is_tied]
+        runs = runs[is_tied]
+        if not len(tied):
             break
-    return np.argsort(ranks, kind="stable")
+    return order

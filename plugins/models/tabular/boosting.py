@@ -4,6 +4,7 @@ LightGBM gets the number of each value's bin, and not the value. Its own bins wo
 treats 0 apart, and its thresholds and its model text would hold the values of single rows.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,17 +17,18 @@ from karush.plugins.models.tabular.columns import MIN_ROWS_TO_STORE, count_level
 from karush.plugins.models.tabular.forest import NOT_CATEGORICAL, Forest
 from karush.toolkit.jit.kernels import as_kernel_array, kernel
 
-_MIN_BINS = 32
 _MAX_BINS = 250
 _STOPPING_SHARE = 0.15
 _MAX_STOPPING_ROWS = 20_000
 _MIN_STOPPING_ROWS = 10
 """Fewer held-out rows could not tell when to stop."""
-_PATIENCE = 10
-_MIN_ROUNDS = 15
-"""On a few held-out rows the first trees can look useless by chance."""
-_MIN_GAIN = 1e-4
-"""A round that lowers the held-out loss by less has gained nothing."""
+_PATIENCE = 1.0
+_MIN_LENGTH = 1.5
+"""Both are rounds times the learning rate. On a few held-out rows the first trees can look useless by chance."""
+_MIN_GAIN = 1e-3
+"""Rounds that lower the held-out loss by less than this share have gained nothing."""
+_MIN_COLUMNS_IN_TREE = 10
+"""Of more columns, each tree gets this many or a random half, which saves time and loses no accuracy."""
 _MIN_ROWS_IN_LEAF = 20
 
 _CATEGORICAL_BIT = 1
@@ -42,14 +44,23 @@ _FIXED_PARAMETERS = {
     "verbosity": -1,
     "max_bin": _MAX_BINS + 5,
     "min_data_in_bin": 1,
+    "enable_bundle": False,
     "lambda_l2": 5.0,
+    # A small leaf stays near its parent. A rule subtracts estimates from one another, which leaves their noise.
+    "path_smooth": 50,
     "min_data_per_group": _MIN_ROWS_IN_LEAF,
     "max_cat_threshold": 64,
 }
 
 
 def grow_forest(
-    x: Array, targets: Array, weights: Array, categorical: tuple[int, ...], parameters: Mapping[str, Any], rounds: int
+    x: Array,
+    targets: Array,
+    weights: Array,
+    categorical: tuple[int, ...],
+    parameters: Mapping[str, Any],
+    rounds: int,
+    bins: int,
 ) -> Forest:
     """Boost for at most `rounds`, until the loss on some held-out rows stops falling.
 
@@ -57,7 +68,9 @@ def grow_forest(
     """
     levels = count_levels(x, categorical)
     by_column = as_kernel_array(x.T)
-    edges = [np.zeros(0) if count else _bin_edges(column) for column, count in zip(by_column, levels, strict=True)]
+    edges = [
+        np.zeros(0) if count else _bin_edges(column, bins) for column, count in zip(by_column, levels, strict=True)
+    ]
     codes = np.empty(by_column.shape, np.float32)
     for column, own_edges, count, own_codes in zip(by_column, edges, levels, codes, strict=True):
         if count:
@@ -65,19 +78,19 @@ def grow_forest(
         else:
             _find_bins(column, np.append(own_edges, np.full(255 - len(own_edges), np.inf)), own_codes)
     rows_in_leaf = int(np.clip(len(x) // 20, MIN_ROWS_TO_STORE, _MIN_ROWS_IN_LEAF))
-    parameters = {**_FIXED_PARAMETERS, "min_data_in_leaf": rows_in_leaf, **parameters}
+    column_share = float(np.clip(_MIN_COLUMNS_IN_TREE / x.shape[1], 0.5, 1))
+    parameters = {**_FIXED_PARAMETERS, "min_data_in_leaf": rows_in_leaf, "feature_fraction": column_share, **parameters}
     # LightGBM's level of logging belongs to the thread, and would stay as this fit sets it.
     with ThreadPoolExecutor(1) as thread:
         text = thread.submit(_boost, codes.T, targets, weights / weights.mean(), categorical, parameters, rounds)
     return _read_forest(text.result(), edges, int(levels.max(initial=0)), parameters.get("num_class", 1))
 
 
-def _bin_edges(column: Array) -> Array:
-    """A column of few values gets a bin for each. For others, very fine bins would only cost time."""
+def _bin_edges(column: Array, bins: int) -> Array:
+    """A column of few values gets a bin for each, and any other about `bins`."""
     edges = quantile_edges(column, _MAX_BINS)
-    bins = max(int(np.sqrt(len(column)) / 2), _MIN_BINS)
     is_continuous = len(edges) > 0.8 * _MAX_BINS
-    return edges[:: max(len(edges) // bins, 1)] if is_continuous else edges
+    return edges[:: max(_MAX_BINS // bins, 1)] if is_continuous else edges
 
 
 @kernel
@@ -97,11 +110,14 @@ def _boost(
     """LightGBM's model text."""
     import lightgbm
 
-    all_rows = lightgbm.Dataset(codes, targets, weight=weights, categorical_feature=[*categorical], params=parameters)
+    weight = None if (weights == weights[0]).all() else weights
+    all_rows = lightgbm.Dataset(codes, targets, weight=weight, categorical_feature=[*categorical], params=parameters)
+    patience = round(_PATIENCE / parameters["learning_rate"])
+    min_rounds = math.ceil(_MIN_LENGTH / parameters["learning_rate"])
     held_count = min(int(_STOPPING_SHARE * len(codes)), _MAX_STOPPING_ROWS)
     if held_count < _MIN_STOPPING_ROWS:
         booster = lightgbm.Booster(parameters, all_rows)
-        for _ in range(min(2 * _MIN_ROUNDS, rounds)):
+        for _ in range(min(2 * min_rounds, rounds)):
             booster.update()
         return str(booster.model_to_string())
 
@@ -114,10 +130,10 @@ def _boost(
         if booster.update():
             break
         loss = booster.eval_valid()[0][2]
-        if done <= _MIN_ROUNDS or loss < best_loss - _MIN_GAIN:
+        if done <= min_rounds or loss < best_loss * (1 - _MIN_GAIN):
             best_loss = loss
             best_round = done
-        elif done - best_round >= _PATIENCE:
+        elif done - best_round >= patience:
             break
     return str(booster.model_to_string(num_iteration=best_round))
 

@@ -32,7 +32,7 @@ _INTERCEPT_PENALTY = 1e-3
 """Each is 1 / variance of a normal prior. Bins only correct a column's slope, so they need the most evidence."""
 _MIN_ROWS_PER_BIN = 100
 _MAX_ITERATIONS = 200
-_TOLERANCE = 2e-5
+_TOLERANCE = 5e-5
 """The fit stops once an iteration lowers the loss by less than this share."""
 _LARGEST_INPUT = 1e6
 """In standard deviations. It keeps the scores finite."""
@@ -174,16 +174,18 @@ class LinearModel(SelfFittingModel):
         return attrs.evolve(self, coefficients=in_units)
 
     def scores(self, x: Array) -> Array:
-        return np.asarray(self.contributions(x).sum(-1))
+        fitted, standardised, positions = self._read(x)
+        # A matrix product's rounding would depend on the other rows.
+        by_output = [
+            (standardised * slopes + effects[positions]).sum(1)
+            for slopes, effects in zip(fitted.slopes.T, fitted.effects.T, strict=True)
+        ]
+        scores = np.transpose(by_output) + fitted.intercepts
+        return np.asarray(scores[:, 0] if len(by_output) == 1 else scores)
 
     def contributions(self, x: Array) -> Array:
-        fitted = self._coefficients
-        if fitted is None:
-            raise InputError("This linear model is not fitted. Use the model that a fit returns.")
-        table = as_table(x, len(fitted.slopes))
-        standardised = fitted.design.standardise(table)
-        positions = fitted.design.effect_positions(table)
-        contributions = np.empty((len(table), len(fitted.intercepts), table.shape[1] + 1))
+        fitted, standardised, positions = self._read(x)
+        contributions = np.empty((len(positions), len(fitted.intercepts), positions.shape[1] + 1))
         for output, (slopes, effects) in enumerate(zip(fitted.slopes.T, fitted.effects.T, strict=True)):
             contributions[:, output, :-1] = standardised * slopes + effects[positions]
         contributions[..., -1] = fitted.intercepts
@@ -200,6 +202,13 @@ class LinearModel(SelfFittingModel):
             return cls(**record["settings"])
         fields = {**stored, "design": _Design(**stored["design"])}
         return cls(**record["settings"], coefficients=_Coefficients(**fields))
+
+    def _read(self, x: Array) -> tuple[_Coefficients, Array, Array]:
+        fitted = self._coefficients
+        if fitted is None:
+            raise InputError("This linear model is not fitted. Use the model that a fit returns.")
+        table = np.ascontiguousarray(as_table(x, len(fitted.slopes)))
+        return fitted, fitted.design.standardise(table), fitted.design.effect_positions(table)
 
     def _fit(self, x: Array, weights: Array, loss: Loss, outputs: int, curvature: float) -> _Coefficients:
         """L-BFGS, in variables whose Hessian is near the identity if the loss has about this `curvature`."""

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from karush.plugins.models.tabular.forest import Forest
 
 _MAX_LEAVES = 63
+_LEARNING_RATE = 0.1
+_QUICK_LEARNING_RATE = 0.25
+_BINS = 125
+_QUICK_BINS = 40
 _MANY_ROWS = 50_000
 """From this many rows on, a tree has twice the leaves."""
 
@@ -27,8 +31,9 @@ class BoostedTrees(SelfFittingModel):
     Args:
         categorical: The positions of the columns that hold the codes of categories, as whole numbers from 0.
         leaves: The most leaves in a tree, up to 63. By default 15, or 31 from 50,000 rows on.
-        learning_rate: What each tree's values are multiplied by.
+        learning_rate: What each tree's values are multiplied by. By default 0.1, or 0.25 if `quicker`.
         rounds: The most trees for each score.
+        bins: About how many quantile bins a continuous column gets, up to 250. By default 125, or 40 if `quicker`.
 
     Example:
         >>> import numpy as np
@@ -42,14 +47,18 @@ class BoostedTrees(SelfFittingModel):
 
     categorical: tuple[int, ...] = attrs.field(default=(), converter=column_positions)
     leaves: int | None = None
-    learning_rate: float = 0.1
+    learning_rate: float | None = None
     rounds: int = 1000
+    bins: int | None = None
     _forest: "Forest | None" = attrs.field(default=None, repr=False)
     takes_gaps = True
 
     def __attrs_post_init__(self) -> None:
-        check_positive("learning_rate", self.learning_rate)
+        if self.learning_rate is not None:
+            check_positive("learning_rate", self.learning_rate)
         check_count("rounds", self.rounds)
+        if self.bins is not None:
+            check_count("bins", self.bins)
         if self.leaves is not None:
             check_count("leaves", self.leaves, least=2)
             if self.leaves > _MAX_LEAVES:
@@ -57,6 +66,11 @@ class BoostedTrees(SelfFittingModel):
 
     def for_codes(self, categorical: Sequence[int]) -> Self:
         return attrs.evolve(self, categorical=tuple(categorical))
+
+    def quicker(self) -> Self:
+        return attrs.evolve(
+            self, learning_rate=self.learning_rate or _QUICK_LEARNING_RATE, bins=self.bins or _QUICK_BINS
+        )
 
     def fit_classifier(self, x: Array, labels: Array, *, classes: int, weights: Array, seed: int) -> Self:
         objective = {"objective": "binary"} if classes == 2 else {"objective": "multiclass", "num_class": classes}
@@ -97,8 +111,9 @@ class BoostedTrees(SelfFittingModel):
         from karush.plugins.models.tabular.boosting import grow_forest
 
         leaves = self.leaves or (15 if len(x) < _MANY_ROWS else 31)
-        parameters = {**objective, "num_leaves": leaves, "learning_rate": self.learning_rate, "seed": seed % 2**31}
-        return grow_forest(as_table(x), targets, weights, self.categorical, parameters, self.rounds)
+        learning_rate = self.learning_rate or _LEARNING_RATE
+        parameters = {**objective, "num_leaves": leaves, "learning_rate": learning_rate, "seed": seed % 2**31}
+        return grow_forest(as_table(x), targets, weights, self.categorical, parameters, self.rounds, self.bins or _BINS)
 
     def _fitted_forest(self) -> "Forest":
         if self._forest is None:

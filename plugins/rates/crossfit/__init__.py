@@ -6,6 +6,7 @@ constraints", 2018). That expectation is a weighted sum of a few probabilities a
 
 - `directions`: which probabilities and amounts a problem needs.
 - `folds`: fits a model for each of them, and scores each row with models that never saw it.
+- `held_out`: corrects those scores for the noise that the mean of the folds' models lacks.
 - `estimates`: those models, with their `calibration`.
 - `multipliers`: finds the weights of the sum, against exact counts of the decisions.
 - `rule_search`: runs that search on the held-out scores and on the given rows.

@@ -21,10 +21,10 @@ from karush.toolkit.jit.threads import map_blocks, single_threaded_blas
 
 _ROWS_TO_COMPARE = 2500
 """Models are compared on as many folds as hold this many rows. Only the best is fitted on the others."""
+_MIN_GAIN_OF_MEAN = 0.002
+"""The mean of several models costs all of their fits, so it must lower the loss by this share."""
 _SAME_COLUMN = 1e-5
 """In standard deviations. A feature this near to an amount is that amount, up to float32."""
-_MIN_EQUAL_ROWS = 20
-"""This many rows with the same features get one decision, though the folds' models would part them."""
 
 
 class CrossFit(NamedTuple):
@@ -57,7 +57,7 @@ class CrossFitter:
             fits += [self._fit_target(auxiliary_models, target) for target in directions.targets]
         (label, *auxiliary), scores = zip(*fits, strict=True)
         estimates = RowEstimates(label, auxiliary, directions.factors)
-        return CrossFit(estimates, self._tie_equal_rows(estimates, np.hstack(scores)))
+        return CrossFit(estimates, np.hstack(scores))
 
     def _numbers(self, positions: Array) -> Array:
         return np.asarray(self.program.rows.x[positions])
@@ -115,57 +115,42 @@ class CrossFitter:
         return Estimate(kind="amount", models=fitted), scores
 
     def _fit_best(self, models: Sequence[SelfFittingModel], task: "_Task") -> tuple[list[SelfFittingModel], Array]:
-        """The best model's fit for each fold, and their held-out scores."""
+        """The fits for each fold of the best model, or of all if their mean is better, with the held-out scores."""
         folds = np.unique(self.folds).tolist()
         rows_per_fold = task.is_counted.sum() / len(folds)
         compared_count = 0 if len(models) == 1 else int(np.ceil(_ROWS_TO_COMPARE / max(rows_per_fold, 1)))
-        compared = folds[:compared_count]
-        fitted, scores = min(
-            (self._fit_folds(model, task, compared) for model in models), key=lambda fit: self._loss(task, fit[1])
-        )
-        best = fitted[0][0] if fitted else models[0]
-        more_fitted, more_scores = self._fit_folds(best, task, folds[compared_count:])
-        scores = np.where(np.isnan(scores), more_scores, scores)
-        if isinstance(best, ForeignModel):
-            return [task.fit(best, np.flatnonzero(task.is_counted), self.seed)], scores
-        return [each for _, each in (*fitted, *more_fitted)], scores
+        runs = [_Run(model, [], np.full((len(self.folds), task.outputs), np.nan)) for model in models]
+        for run in runs:
+            self._extend(run, task, folds[:compared_count])
+        best = min(runs, key=lambda run: self._loss(task, run.scores))
+        is_mean_better = self._loss(task, _mean_scores(runs)) < (1 - _MIN_GAIN_OF_MEAN) * self._loss(task, best.scores)
+        chosen = runs if is_mean_better else [best]
+        for run in chosen:
+            self._extend(run, task, folds[compared_count:])
+        if isinstance(chosen[0].model, ForeignModel):
+            return [task.fit(run.model, np.flatnonzero(task.is_counted), self.seed) for run in chosen], _mean_scores(
+                chosen
+            )
+        return [fitted for run in chosen for fitted in run.fitted], _mean_scores(chosen)
 
-    def _fit_folds(
-        self, model: SelfFittingModel, task: "_Task", folds: Sequence[int]
-    ) -> tuple[list[tuple[SelfFittingModel, SelfFittingModel]], Array]:
-        scores = np.full((len(self.folds), task.outputs), np.nan)
-
-        def fit_fold(fold: int) -> tuple[SelfFittingModel, SelfFittingModel]:
+    def _extend(self, run: "_Run", task: "_Task", folds: Sequence[int]) -> None:
+        def fit_fold(fold: int) -> SelfFittingModel:
             is_held_out = self.folds == fold
             is_trained_on = task.is_counted & ~is_held_out
             # All rows of a very rare class may be in one fold.
             training = np.flatnonzero(is_trained_on if is_trained_on.any() else task.is_counted)
-            fitted = task.fit(model, training, self.seed + fold)
+            fitted = task.fit(run.model, training, self.seed + fold)
             if not isinstance(fitted, SelfFittingModel):
-                raise InputError(f"{type(model).__name__}'s fit must return a fitted model, but gave {fitted!r:.100}.")
-            scores[is_held_out] = checked_scores(fitted, task.inputs(np.flatnonzero(is_held_out)), task.outputs)
-            return model, fitted
+                raise InputError(f"A fit of {type(run.model).__name__} must return a model, but gave {fitted!r:.100}.")
+            run.scores[is_held_out] = checked_scores(fitted, task.inputs(np.flatnonzero(is_held_out)), task.outputs)
+            return fitted
 
         # Another library's estimator has its own threads, and need not be safe on ours.
-        return list(map_blocks(fit_fold, folds, threads=1 if isinstance(model, ForeignModel) else 0)), scores
+        run.fitted.extend(map_blocks(fit_fold, folds, threads=1 if isinstance(run.model, ForeignModel) else 0))
 
     def _loss(self, task: "_Task", scores: Array) -> float:
         scored = np.flatnonzero(task.is_counted & ~np.isnan(scores[:, 0]))
         return float(self.program.rows.weights[scored] @ task.losses(scores[scored], scored))
-
-    def _tie_equal_rows(self, estimates: RowEstimates, scores: Array) -> Array:
-        """Give large sets of rows with the same features the scores that new rows will get."""
-        rows = self.program.rows
-        _, first_rows, set_of_row, sizes = np.unique(
-            rows.hashes, return_index=True, return_inverse=True, return_counts=True
-        )
-        is_large = sizes >= _MIN_EQUAL_ROWS
-        if is_large.any():
-            by_set = np.zeros((len(sizes), scores.shape[1]))
-            examples = first_rows[is_large]
-            by_set[is_large] = estimates.scores(self.label_inputs(examples), self._numbers(examples))
-            scores[is_large[set_of_row]] = by_set[set_of_row[is_large[set_of_row]]]
-        return scores
 
 
 class _Task(NamedTuple):
@@ -177,6 +162,18 @@ class _Task(NamedTuple):
     is_counted: Array
     """The rows that it is fitted and judged on. All rows are scored."""
     outputs: int
+
+
+class _Run(NamedTuple):
+    """One model's fits for the folds so far, and their held-out scores. Those of the other folds are NaN."""
+
+    model: SelfFittingModel
+    fitted: list[SelfFittingModel]
+    scores: Array
+
+
+def _mean_scores(runs: Sequence[_Run]) -> Array:
+    return np.asarray(np.mean([run.scores for run in runs], 0))
 
 
 def _find_column(x: Array, amounts: Array) -> Estimate | None:

@@ -16,13 +16,16 @@ from karush.plugins.rates.crossfit.multipliers import DualPoint, Iterate, Multip
 from karush.plugins.rates.crossfit.scorers import PluginScorer
 from karush.plugins.rates.select.candidates import RateCandidates
 from karush.plugins.rates.select.selection import Selection
-from karush.plugins.rates.select.threshold_sweep import candidate_thresholds, tables_at
+from karush.plugins.rates.select.snapshot_sweeps import sweep_tables
+from karush.plugins.rates.select.threshold_sweep import candidate_thresholds
 from karush.plugins.rates.splits import Splits
 from karush.plugins.rates.strategy import Strategy
 
 _MAX_THRESHOLDS = 400
 _NOTABLE_GAIN = 0.03
 """A plain threshold replaces the multipliers' rule only if its objective is lower by this share. Less is noise."""
+_GIVEN_MARGIN_SHARE = 0.5
+"""The two sets of scores differ by chance too, so a whole margin on both would often be one and a half."""
 _AFFORDABLE_LOSS = 0.05
 """For new data's sake, no more than this share of the objective is given up to suit the given rows too."""
 
@@ -76,7 +79,8 @@ class RuleSearch(Strategy):
 
     def _find(self, margins: Array) -> _Found:
         given = ScoredRows(self.splits.fitting, self._given_directions, margins)
-        assert self.splits.unseen is not None
+        if self.splits.unseen is None:
+            return self._search([given])
         unseen = ScoredRows(self.splits.unseen, self._unseen_directions, margins)
         on_unseen = self._search([unseen])
         if on_unseen.is_feasible:
@@ -91,7 +95,7 @@ class RuleSearch(Strategy):
     def _add_given_rows(self, on_unseen: _Found, given: ScoredRows) -> Iterator[_Found]:
         """The mean of the folds' models can be nearer to a bound than each of them, and the given rows show that.
 
-        So they first keep the margins too, but not on the far side of a gap, where a model's own rows may lie.
+        So they first keep a part of the margins, but not on the far side of a gap, where a model's own rows may lie.
         """
         (unseen,) = on_unseen.samples
         best = on_unseen.best
@@ -101,7 +105,7 @@ class RuleSearch(Strategy):
             for each, counts in ((unseen.program, best.table), (given.program, table))
         ]
         is_same_side = sides[0].multiply(sides[1]).sum(1)[1:] > 0
-        kept_margins = np.where(is_same_side, given.margins, 0)
+        kept_margins = np.where(is_same_side, _GIVEN_MARGIN_SHARE * given.margins, 0)
         attempts = [kept_margins, np.zeros_like(kept_margins)] if kept_margins.any() else [kept_margins]
         for margins in attempts:
             samples = [unseen, attrs.evolve(given, margins=margins)]
@@ -157,12 +161,7 @@ class RuleSearch(Strategy):
 def _sweep(sample: ScoredRows, thresholds: Array) -> tuple[Array, Array]:
     """The objective and the largest shortfall at each threshold on the label's probability."""
     program = sample.program
-    cells = program.cells
-    order = np.argsort(sample.directions[1])
-    tables = tables_at(
-        thresholds, sample.directions[1][order], cells.of_row[order], cells.weights[order], cells.cell_count
-    )
-    objectives, excess = program.excess(program.values(tables.reshape(len(thresholds), -1)))
+    objectives, excess = program.excess(program.values(sweep_tables(thresholds, program, sample.directions[1])))
     return objectives, (excess + sample.margins).max(1, initial=TOLERANCE)
 
 

@@ -14,6 +14,7 @@ from karush.plugins.rates.compile.rows import CodedRows
 from karush.plugins.rates.crossfit.directions import Directions
 from karush.plugins.rates.crossfit.estimates import RowEstimates
 from karush.plugins.rates.crossfit.folds import CrossFitter
+from karush.plugins.rates.crossfit.held_out import adjust_held_out_scores
 from karush.plugins.rates.crossfit.rule_search import RuleSearch
 from karush.plugins.rates.crossfit.scorers import EstimateThresholdScorer, PluginScorer, read_for
 from karush.plugins.rates.postprocess.strategy import Thresholding, require_binary_rates, threshold_columns
@@ -24,7 +25,7 @@ from karush.toolkit.data import Dataset, take_rows
 _FOLDS = 4
 _FOLD_STREAM = 3
 """With the seed, this keeps the folds' random numbers apart from those of the splits."""
-_ROWS_FOR_TWO_FOLDS = 10_000
+_ROWS_FOR_QUICK_FIT = 10_000
 """Where nothing is promised of new data, this many rows get two folds, which together cost one plain fit."""
 
 
@@ -43,12 +44,18 @@ def cross_fit(models: Sequence[SelfFittingModel], data: FitData, options: FitOpt
     if solver is not None:
         require_binary_rates(splits, data.classes)
 
-    fitter = _deal_folds(models, data, splits, reader)
+    # Another library's estimator may fit its own rows perfectly, so held-out scores always have a say in its rule.
+    needs_held_out_scores = data.is_about_new_rows or isinstance(models[0], ForeignModel)
+    is_quick = not needs_held_out_scores and splits.training.rows.data.row_count >= _ROWS_FOR_QUICK_FIT
+    if is_quick:
+        models = [model.quicker() for model in models]
+    fitter = _deal_folds(2 if is_quick else _FOLDS, data, splits, reader)
     directions = Directions.of(fitter.program, _own_cells(fitter.program), estimate_groups=solver is None)
     estimates, held_out_scores = fitter.fit(models, directions)
     splits = splits.map_rows(lambda rows: reader.with_scores(rows, estimates))
-    if splits.validation is None:
+    if splits.validation is None and needs_held_out_scores:
         out_of_fold = CodedRows(fitter.program.rows.data.replace(derived=held_out_scores))
+        out_of_fold = adjust_held_out_scores(out_of_fold, splits.fitting.rows)
         splits = attrs.evolve(splits, out_of_fold=fitter.program.with_rows(out_of_fold))
 
     fields = {"source": estimates, "classes": data.classes, "features": splits.given.rows.x.shape[1]}
@@ -94,11 +101,8 @@ def _require_labels_and_rates(model: SelfFittingModel, splits: Splits) -> None:
         raise InputError(f"{name} takes one data set, but a rate is on another.")
 
 
-def _deal_folds(models: Sequence[SelfFittingModel], data: FitData, splits: Splits, reader: _FitReader) -> CrossFitter:
+def _deal_folds(count: int, data: FitData, splits: Splits, reader: _FitReader) -> CrossFitter:
     independent = splits.training.rows.data.independent_rows()
-    # Another library's estimator is refitted on all rows, which scores from half of them would describe badly.
-    needs_all_folds = data.is_about_new_rows or isinstance(models[0], ForeignModel)
-    count = _FOLDS if needs_all_folds or len(independent) < _ROWS_FOR_TWO_FOLDS else 2
     dealt, folds = deal_rows(independent, count, np.random.default_rng((data.seed, _FOLD_STREAM)))
     rows = CodedRows(dealt)
     return CrossFitter(

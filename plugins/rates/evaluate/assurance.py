@@ -177,6 +177,8 @@ class Outlook:
         is_share = np.array([compiled.cells.ratio(rate).is_proportion for rate in compiled.rates])
         has_spread = (errors > TOLERANCE) & is_share
         rows = np.divide(rates * (1 - rates), errors**2, out=self.evidence.effective_rows.copy(), where=has_spread)
+        # With skewed weights, a sample that happens to miss only light rows understates the variance.
+        rows = np.minimum(rows, self.evidence.effective_rows)
         drawn[:, is_share] = _wilson(rates[is_share], growth * rows[is_share], normals[:, is_share])
         _, excess = compiled.excess(np.pad(drawn, ((0, 0), (0, len(compiled.criteria)))))
         return np.asarray(excess + self.optimism * excess.std(0))

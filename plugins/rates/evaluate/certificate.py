@@ -181,13 +181,6 @@ def excess_bounds(evidence: Evidence, confidence: float) -> Array:
     return np.asarray(bounds / evidence.compiled.units[1:])
 
 
-def slack_needed(compiled: CompiledProblem, expected: Array, confidence: float, growth: float) -> Array:
-    """How far each constraint's bound would lie above its excess, from `growth` times the rows of this table."""
-    bounds = excess_bounds(Evidence.from_table(compiled, expected).scale(growth), confidence)
-    _, excess = compiled.excess(compiled.values(expected))
-    return np.asarray(bounds - excess)
-
-
 def _status(low: float, high: float) -> str:
     if high <= TOLERANCE:
         return CERTIFIED

@@ -22,6 +22,7 @@ class Thresholding(Strategy):
     scorer: ThresholdScorer
     solver: Solver
     training: Training
+    optimism = 0.25
 
     @classmethod
     def start(cls, model: Any, data: FitData, options: FitOptions) -> Self:

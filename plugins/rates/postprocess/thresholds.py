@@ -15,7 +15,7 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.core.problem import Batch, Evaluation, Problem
-from karush.core.selector import Linearization
+from karush.core.selector import TOLERANCE, Linearization
 from karush.core.solver import Run, Solver, Training
 from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
@@ -89,6 +89,12 @@ class Thresholds(Solver):
         vectors = np.unique(np.concatenate(solutions), axis=0)
         problem.variables[0][:] = vectors[-1]
         tables = np.array([problem.table(vector) for vector in vectors])
+        _, excess = problem.program.excess(problem.program.values(tables))
+        if (excess > TOLERANCE).any(1).all():
+            # Scores with few values may leave no other single classifier that is feasible.
+            constants = linear_program.constants()
+            vectors = np.vstack([constants, vectors])
+            tables = np.vstack([[problem.table(vector) for vector in constants], tables])
         candidates = RateCandidates.of(problem.program, *problem.program.counts(tables))
         stated = candidates.as_stated()
         history = {
@@ -149,6 +155,10 @@ class _ThresholdProgram:
         probabilities = best_mixture(linearize, mix, uniform, self._group_of_pair)
         distributions = np.split(probabilities, np.cumsum(sizes)[:-1])
         return np.vstack([self._couple_groups(distributions), self._round(distributions)])
+
+    def constants(self) -> Array:
+        """The two vectors of thresholds that give every row the same decision."""
+        return np.array([[each[end] for each in self._thresholds] for end in (0, -1)])
 
     def _round(self, distributions: Sequence[Array]) -> Array:
         """One threshold for each group, with about as many positive decisions as its distribution has."""

@@ -21,6 +21,11 @@ class ShiftedSnapshots:
     numerators: Array
     denominators: Array
 
+    def followed_by(self, others: "ShiftedSnapshots") -> "ShiftedSnapshots":
+        """With further copies of the same snapshots."""
+        fields = attrs.asdict(self, recurse=False)
+        return ShiftedSnapshots(**{name: np.concatenate([own, getattr(others, name)]) for name, own in fields.items()})
+
     def take(self, chosen: Array) -> "ShiftedSnapshots":
         """Some of the copies."""
         return ShiftedSnapshots(**{name: values[chosen] for name, values in attrs.asdict(self, recurse=False).items()})

@@ -23,6 +23,7 @@ from karush.plugins.rates.scorer import Scorer
 from karush.plugins.rates.select.candidates import RateCandidates, ShiftedSnapshots
 from karush.plugins.rates.select.class_shifts import find_class_shifts
 from karush.plugins.rates.select.derandomisation import derandomise
+from karush.plugins.rates.select.snapshot_sweeps import SnapshotSweeps
 from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
 from karush.plugins.rates.splits import Splits
 from karush.plugins.rates.train.criteria import ignores_threshold
@@ -82,6 +83,8 @@ class Selection:
     """The rows on which the constraints must hold. The candidates were counted on the last."""
     mixable: Run | None = attrs.field(default=None, kw_only=True)
     """What a selector of mixtures gets in place of `run`."""
+    sweeps: SnapshotSweeps | None = attrs.field(default=None, kw_only=True)
+    """For a fit that tries many margins, it gives the snapshots thresholds that suit each."""
 
     def classifier(self, selector: CandidateSelector) -> Classifier:
         """The selector's choice, with its verdicts."""
@@ -126,10 +129,16 @@ class Selection:
             yield _Pool(candidates, snapshots)
             return
         is_binary = len(self.scorer.classes) == 2
+        if self.sweeps is not None and selector.picks_one:
+            tuned = self.sweeps.best_shifts(self.margins)
+            copies = list(map(self.scorer.add_shift, snapshots, tuned.shifts))
+            yield _Pool(RateCandidates.of(candidates.program, tuned.numerators, tuned.denominators), copies)
         # Shifting is a last resort if it takes a search, or if the objective cannot tell a useless threshold.
         if not is_binary or ignores_threshold(candidates.program.criteria):
             yield _Pool(candidates, snapshots)
         shifted = candidates.shifted if is_binary else self._class_shifted
+        if self.sweeps is not None:
+            shifted = shifted.followed_by(self.sweeps.best_shifts(self.margins))
         pairs = zip(shifted.origins, shifted.shifts, strict=True)
         copies = [self.scorer.add_shift(snapshots[origin], shift) for origin, shift in pairs]
         # The selector sees one set of rows, while the search's best has met the constraints on all of them.

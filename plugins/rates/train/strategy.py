@@ -13,6 +13,7 @@ from karush.core.solver import Training
 from karush.core.surrogate import Surrogate
 from karush.plugins.rates.classifier import Classifier
 from karush.plugins.rates.select.selection import Selection
+from karush.plugins.rates.select.snapshot_sweeps import SnapshotSweeps
 from karush.plugins.rates.splits import FitData, Splits
 from karush.plugins.rates.strategy import FitOptions, Strategy
 from karush.plugins.rates.train.bound_problem import BoundProblem
@@ -33,13 +34,15 @@ class NetworkTraining(Strategy):
     options: FitOptions
     scorer: NetworkScorer
     surrogate: Surrogate
+    tries_margins: bool
+    optimism = 0.25
 
     @classmethod
     def start(cls, model: object, data: FitData, options: FitOptions) -> Self:
         splits = data.split(data.read_features, holds_out=True)
         scorer = NetworkScorer.of(model, splits.training.rows, data.classes, data.given.x, options.backend, data.seed)
         surrogate = registry.resolve("surrogate", options.surrogate, Surrogate)
-        return cls(splits, options, scorer, surrogate)
+        return cls(splits, options, scorer, surrogate, data.is_about_new_rows and bool(splits.given.names))
 
     def find_candidates(self, margins: Array) -> Selection:
         problem = BoundProblem(
@@ -58,7 +61,11 @@ class NetworkTraining(Strategy):
         # A snapshot ends with the problem's own running state, which is no part of a classifier.
         run = attrs.evolve(run, snapshots=[snapshot[: self.scorer.size] for snapshot in run.snapshots])
         scorer = attrs.evolve(self.scorer, bias=problem.bias)
-        return Selection(scorer, self.splits, run, margins, self.options.training.seed)
+        can_sweep = len(scorer.classes) == 2 and not self.splits.training.criteria
+        sweeps = (
+            SnapshotSweeps(scorer, run.snapshots, self.splits.binding) if can_sweep and self.tries_margins else None
+        )
+        return Selection(scorer, self.splits, run, margins, self.options.training.seed, sweeps=sweeps)
 
     def retighten(self, selection: Selection, margins: Array) -> Selection:
         return attrs.evolve(selection, margins=margins)
