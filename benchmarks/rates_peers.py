@@ -1,6 +1,7 @@
 """The peers' side of the rate benchmarks, each written as its documentation advises for speed."""
 
 import importlib.util
+import os
 
 import numpy as np
 
@@ -97,7 +98,8 @@ def fairlearn_adult(train):
 def _lightgbm():
     from lightgbm import LGBMClassifier
 
-    return LGBMClassifier(n_estimators=150, num_leaves=15, verbose=-1)
+    # Its default is all cores, whatever the other side may use.
+    return LGBMClassifier(n_estimators=150, num_leaves=15, n_jobs=int(os.environ["OMP_NUM_THREADS"]), verbose=-1)
 
 
 def _blind_features(frame, group):
