@@ -7,7 +7,7 @@ an answer. The node polishes it and tests the optimality conditions, so a solver
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -220,7 +220,7 @@ class NodeSolver(ABC):
         array([ 1., -2.])
     """
 
-    takes_sparse: ClassVar[bool] = False
+    takes_sparse: bool = False
     """Whether it is to be given every QP as a `SparseProblem`. Its `Attempt` must then have the multipliers."""
 
     def supports(self, problem: object) -> bool:

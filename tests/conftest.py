@@ -24,10 +24,15 @@ settings.load_profile("seeded")
 
 # Whole fits, subprocesses and the manual.
 SLOW = """
-backends/test_repeated_fits cli/test_report diglm/test_diglm estimators/test_diglm estimators/test_scikit_learn
-manual/test_composition manual/test_demo manual/test_docs manual/test_docstrings nodes/test_examples
-nodes/test_frameworks nodes/test_reference plugins/test_packages rates/test_precision_floors rates/test_reference
-training/test_devices workers/test_workers
+backends/test_integration backends/test_repeated_fits cli/test_commands cli/test_report data/test_streams
+diglm/test_diglm diglm/test_invariance diglm/test_safety estimators/test_constrained
+estimators/test_constrained_defaults estimators/test_diglm estimators/test_invariance estimators/test_scikit_learn
+flows/test_spline_flow manual/test_composition manual/test_demo manual/test_docs manual/test_docstrings
+nodes/test_convex_outputs nodes/test_declarative nodes/test_examples nodes/test_existence nodes/test_frameworks
+nodes/test_geometry nodes/test_reference nodes/test_scales nodes/test_sparse plugins/test_conformance
+plugins/test_packages rates/test_assurance rates/test_certificates rates/test_convergence rates/test_fit
+rates/test_own_models rates/test_precision_floors rates/test_reference serving/test_no_framework training/test_devices
+workers/test_workers
 """
 
 

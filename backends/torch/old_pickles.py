@@ -8,6 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from karush.backends.torch import private
 from karush.backends.torch.layers import TorchLayer
 from karush.core import registry
 from karush.core.module import Module
@@ -62,7 +63,7 @@ class _OldLayer(TorchLayer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__class__ = TorchLayer  # type: ignore[assignment]
         TorchLayer.__init__(self, state["module"])
-        vars(self).update({name: value for name, value in state.items() if name.startswith(("_forward", "_backward"))})
+        vars(self).update({name: value for name, value in state.items() if private.holds_call_hooks(name)})
         self.training = state["training"]
 
 
@@ -74,7 +75,7 @@ class _OldConvex(Module):
     """Becomes a `Convex`, through the record that a model file of that release holds."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        form = vars(state["_form"])
+        form = next(vars(value) for value in state.values() if isinstance(value, _OldFields))
         form = {**form, "cones": tuple(vars(form["cones"]).values())}
         convex = registry.find("node", "convex").load()
         record = {"form": form, "solver": state["solver"], "on_failure": state["on_failure"]}

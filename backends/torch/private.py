@@ -152,3 +152,8 @@ class ConvertibleModule(torch.nn.Module):
         super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
         self.after_conversion()
         return self
+
+
+def holds_call_hooks(attribute: str) -> bool:
+    """Whether a module's attribute of this name belongs to its forward or backward hooks."""
+    return attribute.startswith(("_forward", "_backward"))

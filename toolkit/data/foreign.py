@@ -1,7 +1,7 @@
 """Recognises other libraries' containers by their shape of interface, so that none of them has to be imported."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from karush.core.errors import InputError
 from karush.toolkit.data.lazy import Lazy
@@ -10,6 +10,11 @@ from karush.toolkit.data.lazy import Lazy
 def is_sparse(x: object) -> bool:
     """Whether `x` is a SciPy sparse matrix or array."""
     return hasattr(x, "tocsr")
+
+
+def is_dict(x: object) -> TypeGuard[Mapping[Any, Any]]:
+    """Whether `x` is a mapping of names. SciPy's dictionary-of-keys matrix is a dict too, but is not one."""
+    return isinstance(x, Mapping) and not is_sparse(x)
 
 
 def is_frame(x: object) -> bool:
@@ -63,7 +68,7 @@ def check_aligned(**arguments: Any) -> None:
     """
     indexes = {}
     for name, value in arguments.items():
-        columns = value if isinstance(value, Mapping) else {None: value}
+        columns = value if is_dict(value) else {None: value}
         for key, column in columns.items():
             if hasattr(column, "iloc"):
                 indexes[name if key is None else f"{name}[{key!r}]"] = column.index

@@ -14,7 +14,7 @@ from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError
 from karush.core.network import Inputs
-from karush.toolkit.data.foreign import check_aligned
+from karush.toolkit.data.foreign import check_aligned, is_dict
 from karush.toolkit.data.host import as_values
 from karush.toolkit.data.lazy import Values, map_lazily
 
@@ -45,7 +45,7 @@ class InputLayout:
     @staticmethod
     def applies_to(x: object) -> bool:
         """Whether `x` is several inputs. A tuple of rows is not: it holds no arrays, or more vectors than columns."""
-        if isinstance(x, Mapping):
+        if is_dict(x):
             return True
         if not isinstance(x, tuple) or not x or not all(len(getattr(part, "shape", ())) for part in x):
             return False

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError
+from karush.toolkit.data import is_dict
 from karush.toolkit.tables import coded
 from karush.toolkit.tables.table import Table, part_rows
 
@@ -43,7 +44,7 @@ def as_table(data: Any) -> Table:
         return data
     if isinstance(data, pa.Table):
         return from_arrow(data)
-    if isinstance(data, Mapping):
+    if is_dict(data):
         return _from_row(data)
     try:
         frame = nw.from_native(data, eager_only=True, pass_through=True)
@@ -75,7 +76,7 @@ def without_columns(data: Any, positions: Collection[int]) -> Any:
         >>> without_columns(np.array([[1, 2, 3]]), [1]).tolist()
         [[1, 3]]
     """
-    if isinstance(data, Mapping):
+    if is_dict(data):
         raise InputError("An estimator that encodes the columns by itself takes a data frame, and not a dict.")
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):

@@ -137,6 +137,7 @@ class _Watched(nodes.NodeSolver):
 
     def __init__(self, solver: nodes.NodeSolver) -> None:
         self.solver = solver
+        self.takes_sparse = solver.takes_sparse
         self.attempts: list[nodes.Attempt] = []
 
     def supports(self, problem: object) -> bool:
