@@ -34,6 +34,8 @@ MAX_LAYER_WEIGHTS = 2**26
 parameter_budget: ContextVar[float] = ContextVar("karush_parameter_budget", default=math.inf)
 """How many more parameter values may be made. Loading sets it, so that a small file cannot ask for a huge model."""
 
+_PLAIN_TYPES = frozenset({type(None), bool, int, float, str, dict, set})
+"""These hold no part of a module. Each call of a node looks for its parts, so they are passed over quickly."""
 _BOOKKEEPING = frozenset({"_pending", "_variables", "_buffers", "_weight_matrices", "_is_network", "_placement"})
 _moving = threading.Lock()
 """Two threads may be the first to give a loaded model a tensor."""
@@ -350,6 +352,8 @@ class Module:
         seen.add(id(self))
         yield prefix, self
         for name, value in vars(self).items():
+            if type(value) in _PLAIN_TYPES:
+                continue
             if isinstance(value, Module) and id(value) not in seen:
                 yield from value._descend(f"{prefix}{name}.", seen)
             elif isinstance(value, list | tuple):

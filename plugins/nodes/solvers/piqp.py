@@ -6,7 +6,6 @@ Setting it up analyses the pattern, so one instance is kept for each pattern, an
 import threading
 import time
 from functools import lru_cache
-from typing import ClassVar
 
 import attrs
 import numpy as np
@@ -34,7 +33,7 @@ class PIQP(NodeSolver):
     max_iterations: int = attrs.field(default=250, validator=lambda _, field, value: check_count(field.name, value))
     normalize: bool = True
 
-    takes_sparse: ClassVar[bool] = True
+    takes_sparse = True
 
     def supports(self, problem: object) -> bool:
         return isinstance(problem, SparseProblem)
