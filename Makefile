@@ -47,4 +47,4 @@ bench: venv
 	$(BIN)/python benchmarks/rates_speed.py R1 R2 R3
 	$(BIN)/python benchmarks/nodes_speed.py N1 N2 N3 SOC
 	$(BIN)/python benchmarks/flows_speed.py F1 F2 F3
-	$(BIN)/python benchmarks/glm_speed.py G1 --threads 2
+	$(BIN)/python benchmarks/glm_speed.py G1
