@@ -3,6 +3,7 @@
 import cvxpy as cp
 import numpy as np
 import pytest
+from products import matvec, vecmat
 from scipy import optimize
 
 from karush import nodes, ops
@@ -49,9 +50,9 @@ def slabs(random, samples, sign):
     """G and h. The last row opposes a mix of two that may be all but parallel, and leaves room if `sign` is 1."""
     G, slacks = random.normal(size=(samples, ROWS, SIZE)), np.zeros((samples, ROWS))
     G[::2, 1] = G[::2, 0] + 10 ** random.uniform(-8, -3) * G[::2, 1]
-    G[:, -1] = -np.vecmat(random.uniform(0.5, 2, (samples, 2)), G[:, :2])
+    G[:, -1] = -vecmat(random.uniform(0.5, 2, (samples, 2)), G[:, :2])
     slacks[:, 2], slacks[:, -1] = 1, sign * 10 ** random.uniform(-4, 0, samples)
-    h = np.matvec(G, random.normal(size=(samples, SIZE))) + slacks
+    h = matvec(G, random.normal(size=(samples, SIZE))) + slacks
     for rows, limits in zip(G, h, strict=True):
         assert optimize.linprog(np.zeros(SIZE), rows, limits, bounds=(None, None)).status == (0 if sign > 0 else 2)
     units = 10 ** random.uniform(-5, 5, h.shape)
@@ -75,7 +76,7 @@ def test_thin_constraints_are_met_at_a_far_answer(backend, kind):
     # An interior-point answer may be too rough to tell nearly parallel rows apart, and is then refused.
     assert solution.ok.sum() >= (11 if kind == "convex" else 12)
     R, q, G, h, u = (x[solution.ok] for x in (R, q, G, h, solution.value))
-    excess, slopes = (np.matvec(G, u) - h) / np.abs(G).sum(2), np.matvec(R.mT @ R, u) + q
+    excess, slopes = (matvec(G, u) - h) / np.abs(G).sum(2), matvec(R.mT @ R, u) + q
     assert (excess.max(1) < 1e-9 + 1e-13 * np.abs(u).max(1)).all()
     near = excess > -1e-9 * np.abs(u).max(1, keepdims=True)
     for slope, rows, tight in zip(slopes, G / np.abs(G).sum(2, keepdims=True), near, strict=True):
@@ -88,7 +89,7 @@ def test_a_gentle_ray_is_found_beside_ill_conditioned_curvature(backend, kind):
     (R, q), G = objectives(random, 12, (4, 12)), random.normal(size=(12, ROWS, SIZE))
     rays, R[:, -1] = R[:, -1] / np.linalg.norm(R[:, -1], axis=1, keepdims=True), 0
     q -= (np.vecdot(q, rays) + 10 ** random.uniform(-5, -2, 12))[:, None] * rays
-    G -= np.matvec(G, rays)[..., None] * rays[:, None]
+    G -= matvec(G, rays)[..., None] * rays[:, None]
     assert not solve(kind, R, q, G, np.ones(ROWS)).ok.any()
 
 
@@ -127,7 +128,7 @@ def test_a_curved_cone_holds_at_a_far_answer(curved):
     node, G = convex(lambda G, h, u: [curved(G @ u), G[0] @ u >= h[0]]), random.normal(size=(12, ROWS, SIZE))
     assert set(node.solve(R, q, G, np.full(ROWS, 1.01)).status) == {"infeasible"}
     solution = node.solve(R, q, G, np.full(ROWS, 0.5))
-    values = np.matvec(G, solution.value)[solution.ok]
+    values = matvec(G, solution.value)[solution.ok]
     assert len(values)
     assert all(curved(cp.Constant(v)).violation() < 0.05 and v[0] > 0.45 for v in values)
 
@@ -165,7 +166,7 @@ def test_a_far_feasible_set_is_not_taken_for_empty():
 def test_a_warm_start_on_a_line_of_minimisers_is_no_ray(backend):
     random = np.random.default_rng(7)
     R, u = random.normal(size=(8, 2, SIZE)), random.normal(size=(8, SIZE))
-    inputs = R, -np.matvec(R.mT @ R, u), np.eye(SIZE), np.full(SIZE, 10.0)
+    inputs = R, -matvec(R.mT @ R, u), np.eye(SIZE), np.full(SIZE, 10.0)
     assert set(Quadratic(on_failure="mask").solve(*inputs, start=u).status) == {"degenerate"}
 
 

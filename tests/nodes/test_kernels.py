@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from products import matvec, vecmat
 
 from karush import nodes
 from karush.plugins.nodes.kkt.inversion import invert
@@ -16,8 +17,8 @@ def planted(size, samples=3):
     u, Q = random.normal(size=(samples, size)), factors.mT @ factors
     active = random.permuted(np.tile(np.arange(size + 3) < size // 2, (samples, 1)), axis=1)
     multipliers, slacks = random.uniform(0.1, 1, (2, *active.shape)) * [active, ~active]
-    q = -np.matvec(Q, u) - np.vecmat(multipliers, G) - A.sum(axis=1)
-    return [Q, q, G, np.matvec(G, u) + slacks, A, np.matvec(A, u)], u, active
+    q = -matvec(Q, u) - vecmat(multipliers, G) - A.sum(axis=1)
+    return [Q, q, G, matvec(G, u) + slacks, A, matvec(A, u)], u, active
 
 
 def first_derivatives(backend, node, inputs, weights, differentiable):

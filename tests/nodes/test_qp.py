@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nodes.reference import differences, pull
+from products import matvec, vecmat
 from scipy import optimize
 
 import karush as ks
@@ -30,8 +31,8 @@ def plant(random, kind="regular", samples=4):
     if kind == "redundant":
         G[:, -1], slacks[:, -1], A = 2 * G[:, 0], 0, np.concatenate([A, -3 * A], axis=1)
     Q = factor @ factor.mT
-    q = -np.matvec(Q, u) - np.vecmat(multipliers, G) - np.vecmat(random.normal(size=A.shape[:2]), A)
-    return [Q, q, G, np.matvec(G, u) + slacks, A, np.matvec(A, u)], u
+    q = -matvec(Q, u) - vecmat(multipliers, G) - vecmat(random.normal(size=A.shape[:2]), A)
+    return [Q, q, G, matvec(G, u) + slacks, A, matvec(A, u)], u
 
 
 def rescale(random, data, u):

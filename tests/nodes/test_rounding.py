@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from products import matvec
 from scipy import optimize
 
 from karush import nodes, ops
@@ -29,10 +30,10 @@ def test_a_singular_q_is_unbounded_unless_the_slope_lies_in_its_range(dtype, ran
     factor, q = normal(0, 6, 4, rank, dtype=dtype), normal(1, 6, 4, dtype=dtype)
     Q = factor @ factor.mT
     assert set(QP.solve(Q, q).status) == {"unbounded"}
-    q = np.matvec(factor, q[:, :rank])
+    q = matvec(factor, q[:, :rank])
     solution, jacobian = QP.solve(Q, q), QP.jacobian(Q, q, argument="q")
     assert set(solution.status) == {"degenerate"}
-    np.testing.assert_allclose(np.matvec(Q, solution.value), -q, atol=1e-4)
+    np.testing.assert_allclose(matvec(Q, solution.value), -q, atol=1e-4)
     np.testing.assert_allclose(Q @ jacobian @ Q, -Q, atol=1e-3)
     assert np.abs(jacobian).max() < 1e3
 
@@ -56,7 +57,7 @@ def test_a_singular_qp_is_solved_just_when_a_linear_program_finds_no_ray():
 def test_a_redundant_equality_in_float32_changes_nothing(backend):
     A = normal(0, 5, 2, 4)
     A, Q, q = np.concatenate([A, A.sum(1, keepdims=True) / 3], 1), np.eye(4, dtype="float32"), normal(1, 5, 4)
-    b = np.matvec(A, normal(2, 5, 4))
+    b = matvec(A, normal(2, 5, 4))
     full, short = {"A": backend.tensor(A, "float32"), "b": b}, {"A": A[:, :2], "b": b[:, :2]}
     np.testing.assert_allclose(ops.to_numpy(QP(Q, q, **full)), QP(Q, q, **short), atol=1e-5)
     np.testing.assert_allclose(
