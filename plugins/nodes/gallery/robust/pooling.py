@@ -23,7 +23,18 @@ _ORDER_STATISTICS = 129
 _MEAN_SHIFT_STEPS = 3
 
 
-class RobustPool(ClosedFormNode):
+class RobustPoolBase(ClosedFormNode):
+    """The settings that the pools of numbers and of vectors share."""
+
+    def __init__(self, penalty: str = "huber", scale: float = 1.0, *, on_failure: str = "raise") -> None:
+        super().__init__(on_failure=on_failure)
+        penalty_named(penalty)
+        check_positive("scale", scale)
+        self.penalty = penalty
+        self.scale = scale
+
+
+class RobustPool(RobustPoolBase):
     """A mean of the last axis that resists outliers: argmin over u of the sum of penalty((u - x) / scale).
 
     Args:
@@ -38,13 +49,6 @@ class RobustPool(ClosedFormNode):
         >>> float(nodes.RobustPool("welsch")([0.9, 1.0, 1.1, 50.0]).round(6))
         1.0
     """
-
-    def __init__(self, penalty: str = "huber", scale: float = 1.0, *, on_failure: str = "raise") -> None:
-        super().__init__(on_failure=on_failure)
-        penalty_named(penalty)
-        check_positive("scale", scale)
-        self.penalty = penalty
-        self.scale = scale
 
     def value_shape(self, x: Shape) -> Shape:
         check_positive("scale", self.scale)

@@ -17,9 +17,10 @@ from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
 from karush.plugins.nodes.gallery.projections import KINK
 from karush.plugins.nodes.gallery.robust.penalties import Penalty, penalty_named
+from karush.plugins.nodes.gallery.robust.pooling import RobustPoolBase
 from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE, POLISH_GOAL, TINY
 from karush.plugins.nodes.solvers.anderson import accelerate
-from karush.toolkit.nodes import ClosedFormNode, Equation, ForwardResult, Shape, solve_by_inverse, vecmat
+from karush.toolkit.nodes import Equation, ForwardResult, Shape, solve_by_inverse, vecmat
 
 _MAX_ITERATIONS = 2000
 _POINTS_FOR_THE_START = 129
@@ -29,7 +30,7 @@ _FLAT = 1e-9
 """A curvature below this share of the total weight is no curvature."""
 
 
-class RobustVectorPool(ClosedFormNode):
+class RobustVectorPool(RobustPoolBase):
     """A mean of vectors that resists outliers: argmin over u of the sum of penalty(|u - x[i]| / scale).
 
     x has the shape (points, n) after any batch axes, and the answer has the shape (n,). A point counts as an outlier as
@@ -48,13 +49,6 @@ class RobustVectorPool(ClosedFormNode):
     """
 
     input_ranks = (2,)
-
-    def __init__(self, penalty: str = "huber", scale: float = 1.0, *, on_failure: str = "raise") -> None:
-        super().__init__(on_failure=on_failure)
-        penalty_named(penalty)
-        check_positive("scale", scale)
-        self.penalty = penalty
-        self.scale = scale
 
     def value_shape(self, x: Shape) -> Shape:
         check_positive("scale", self.scale)
