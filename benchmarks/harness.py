@@ -1,90 +1,124 @@
-"""Times Karush and a peer in turns, and prints the ratio of their medians."""
+"""What a job is given and what it yields, and the timing of Karush and a peer in turns."""
 
-import argparse
-import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-DEVICE = "cpu"
-"""Where both sides' torch tensors and models go."""
-
-
-def options(description: str, jobs: list[str]) -> argparse.Namespace:
-    """Read the command line. Call this before importing a framework, which reads its thread count once."""
-    global DEVICE
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(jobs)} (default: all)")
-    parser.add_argument("--backend", choices=["torch", "tensorflow"], help="default: both")
-    parser.add_argument("--data", type=Path, help="the folder with the UCI tables")
-    parser.add_argument("--threads", type=int, default=1, help="for both sides (default: 1)")
-    parser.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
-    chosen = parser.parse_args()
-    unknown = set(chosen.jobs) - set(jobs)
-    if unknown:
-        parser.error(f"unknown job {min(unknown)}")
-    chosen.jobs = chosen.jobs or jobs
-    DEVICE = chosen.device
-    default_backends = ["torch", "tensorflow"] if DEVICE == "cpu" else ["torch"]
-    chosen.backends = [chosen.backend] if chosen.backend else default_backends
-    for library in ("OMP", "OPENBLAS", "MKL", "NUMBA", "RAYON"):
-        os.environ[f"{library}_NUM_THREADS"] = str(chosen.threads)
-    os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = str(chosen.threads)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    # XLA sizes its own thread pool by the cores that the process may use.
-    if sys.platform == "linux" and DEVICE == "cpu":
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: chosen.threads])
-    return chosen
+SPEED_GOAL = 2.0
 
 
-def placed(model, **options):
-    """A Karush model, built on the device if one was chosen."""
-    return model if DEVICE == "cpu" else model.build(sys.modules["torch"].zeros((), device=DEVICE), **options)
+class MissingData(Exception):
+    """A job needs a file that the data folder lacks, so it is left out."""
+
+
+class Run(NamedTuple):
+    """The settings of one run of a job. Its backend is already Karush's default."""
+
+    backend: str | None
+    data: Path | None = None
+    device: str = "cpu"
+
+    def file(self, name: str) -> Path:
+        if self.data is None or not (self.data / name).exists():
+            raise MissingData(name)
+        return self.data / name
+
+    def table(self, name: str, **options):
+        import pandas as pd
+
+        return pd.read_csv(self.file(name), **options)
+
+    def on_device(self, model, **options):
+        """A Karush model, built on the device if one was chosen."""
+        if self.device == "cpu":
+            return model
+        return model.build(sys.modules["torch"].zeros((), device=self.device), **options)
+
+
+class Row(NamedTuple):
+    """One line of a job's table. The lines of the two backends are merged by `case`."""
+
+    case: str
+    value: str
+    """Karush's figure."""
+    peer: str = ""
+    """The name and the figure of each peer."""
+    goal: str = ""
+    misses: bool = False
+    """Whether Karush falls short of the goal. Such a figure is set in bold."""
+    accuracy: str = ""
+    """Beside a time: Karush's, then the peer's."""
+    tuned: bool = False
+    """Whether the defaults were chosen with this problem in view. Such a case gets a dagger."""
 
 
 def race(
-    job: str,
+    case: str,
     ours: Callable[[], object],
     peer_name: str,
     peer: Callable[[], object],
     *,
+    goal: float = SPEED_GOAL,
     rounds: int = 7,
     calls: int = 1,
     whole_fit: bool = False,
     accuracy: Callable[[object], str] | None = None,
-) -> float:
-    """Print one table row and return the speed-up. `accuracy` describes what either side returned.
+    tuned: bool = False,
+) -> Row:
+    """Time both sides in turns, and give the ratio of their medians.
 
-    The first call of a step is reported apart. For a `whole_fit` it counts like any other.
+    Args:
+        calls: The calls that one timing spans, for a function that is too quick to time alone.
+        whole_fit: Count the first call and its compilation. Otherwise each side is called once before the clock starts.
+        accuracy: Describes what either side returned last.
     """
-    first = "" if whole_fit else " / ".join(_duration(_time(side, 1)[0]) for side in (ours, peer))
-    turns = [[_time(side, calls, whole_fit) for side in (ours, peer)] for _ in range(rounds)]
-    our_time, peer_time = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
-    quality = " / ".join(accuracy(result) for _, result in turns[-1]) if accuracy else ""
-    cells = [job, _duration(our_time), f"{peer_name} {_duration(peer_time)}", f"{peer_time / our_time:.1f}x"]
-    print("| " + " | ".join([*cells, quality, first]) + " |", flush=True)
-    return peer_time / our_time
+    if not whole_fit:
+        ours()
+        peer()
+    our_times = []
+    peer_times = []
+    for _ in range(rounds):
+        if whole_fit:
+            forget_executables()
+        our_time, our_result = time_calls(ours, calls)
+        peer_time, peer_result = time_calls(peer, calls)
+        our_times.append(our_time)
+        peer_times.append(peer_time)
+    our_time = statistics.median(our_times)
+    speed_up = round(statistics.median(peer_times) / our_time, 1)
+    return Row(
+        case,
+        f"{duration(our_time)}, {speed_up:.1f}\N{MULTIPLICATION SIGN}",
+        peer_name,
+        f"{goal:g}\N{MULTIPLICATION SIGN}",
+        misses=speed_up < goal,
+        accuracy=f"{accuracy(our_result)} / {accuracy(peer_result)}" if accuracy else "",
+        tuned=tuned,
+    )
 
 
-def header() -> None:
-    print("| Job | Karush | Peer | Speed-up | Accuracy (Karush / peer) | First call (Karush / peer) |")
-    print("|---|---|---|---|---|---|", flush=True)
-
-
-def _time(function: Callable[[], object], calls: int, compiles: bool = False) -> tuple[float, object]:
-    # A later fit would reuse the first one's executable.
-    executables = sys.modules.get("karush.backends.tensorflow.executables")
-    if compiles and executables:
-        executables.PREFIX += "x"
+def time_calls(function: Callable[[], object], calls: int = 1) -> tuple[float, object]:
+    """The mean seconds of a call, and the last result."""
     start = time.perf_counter()
     for _ in range(calls):
         result = function()
-    if DEVICE != "cpu":
-        sys.modules["torch"].accelerator.synchronize()
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return (time.perf_counter() - start) / calls, result
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+def forget_executables() -> None:
+    """Make the next TensorFlow fit compile again, as a user's first one does."""
+    executables = sys.modules.get("karush.backends.tensorflow.executables")
+    if executables is not None:
+        executables.PREFIX += "x"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms"

@@ -1,0 +1,1 @@
+"""Problems and tables that several jobs share."""

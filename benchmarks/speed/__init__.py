@@ -1,0 +1,1 @@
+"""Jobs that time Karush and a peer in turns, or one job at two sizes."""
