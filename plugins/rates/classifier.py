@@ -11,35 +11,22 @@ from karush.core import ops, registry
 from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import backend_of, use_backend
 from karush.core.errors import InfeasibleError, InputError, check_choice
-from karush.core.selector import TOLERANCE, Candidates, CandidateSelector
+from karush.core.selector import Candidates, CandidateSelector
 from karush.core.solver import History, Snapshot
 from karush.core.storage import Record, Saveable
 from karush.plugins.rates.compile.compiled_problem import CompiledProblem
-from karush.plugins.rates.compile.rows import CodedRows, Reader, by_name, label_array
-from karush.plugins.rates.crossfit.scorers import EstimateThresholdScorer, PluginScorer
+from karush.plugins.rates.compile.rows import CodedRows, Reader, by_name
 from karush.plugins.rates.evaluate.certificate import OUTSIDE_MODEL, Certificate, certify, check_confidence
-from karush.plugins.rates.evaluate.disclosure import withhold_training_records
 from karush.plugins.rates.evaluate.evidence import Evidence
+from karush.plugins.rates.evaluate.feasibility import find_infeasibility
 from karush.plugins.rates.evaluate.provenance import Provenance
 from karush.plugins.rates.evaluate.upgrade import upgrade_version_1
 from karush.plugins.rates.evaluate.verdict import Verdict, judge
-from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
 from karush.plugins.rates.problem import RateProblem
-from karush.plugins.rates.scorer import Scorer
+from karush.plugins.rates.records import read_record, write_record
 from karush.plugins.rates.select.stochastic_classifier import DecisionCounts, StochasticClassifier
-from karush.plugins.rates.train.network_scorer import NetworkScorer
 from karush.toolkit.data import Dataset, is_stream
 from karush.toolkit.training import gather_dataset
-
-_MAX_LISTED = 10
-"""How many broken constraints an error names."""
-_SCORERS: dict[str, type[Scorer]] = {
-    "network": NetworkScorer,
-    "thresholds": ThresholdScorer,
-    "plug_in": PluginScorer,
-    "estimate_thresholds": EstimateThresholdScorer,
-}
-"""By the "kind" that each writes into its record."""
 
 
 @attrs.frozen(eq=False, slots=False, repr=False, kw_only=True)
@@ -256,28 +243,9 @@ class Classifier(Saveable):
         With an assurance it is enough that they hold on the held-out rows, or that they hold on the training rows and
         the held-out ones do not refute them.
         """
-        assurance = self.verdict.assurance
-        if assurance is not None and not assurance.broken:
-            return self
-        if assurance is not None and self.verdict.feasible:
-            if not assurance.refuted:
-                return self
-            raise InfeasibleError(
-                f"No classifier was found that meets the constraints on held-out rows, where the closest plainly "
-                f"breaks {'; '.join(map(repr, assurance.refuted[:_MAX_LISTED]))}. Loosen them, or add features. "
-                "on_infeasible='keep' returns that classifier.",
-                assurance.refuted,
-                self,
-            )
-        for place, verdict in (("training", self.verdict), ("validation", self.validation_verdict)):
-            if verdict is not None and verdict.broken:
-                raise InfeasibleError(
-                    f"No classifier was found that meets the constraints on the {place} rows. The closest breaks "
-                    f"{_list_broken(verdict)}. {self._advice(verdict)} "
-                    "on_infeasible='keep' returns that classifier.",
-                    verdict.broken,
-                    self,
-                )
+        found = find_infeasibility(self.verdict, self.validation_verdict, self.certificate)
+        if found is not None:
+            raise InfeasibleError(found.message, found.constraints, self)
         return self
 
     def with_notes(self, *notes: str) -> Self:
@@ -286,7 +254,7 @@ class Classifier(Saveable):
 
     def to_record(self) -> Record:
         """What `save` writes. A model that is not a registered component is left out, for `architecture=` to give."""
-        record = self._whole_record()
+        record = write_record(self, self._mixture, self._provenance)
         if self._mixture.scorer.can_store_model:
             return record
         return {**record, "scorer": {**record["scorer"], "model": None}}
@@ -294,24 +262,7 @@ class Classifier(Saveable):
     @classmethod
     def from_record(cls, record: Record, architecture: Any = None) -> Self:
         """The inverse of `to_record`."""
-        members = record["members"]
-        weights = record["weights"]
-        member_weights = weights[weights > 0]
-        heaviest = members[int(member_weights.argmax())]
-        scorer = _load_scorer(record["scorer"], record["classes"], heaviest, architecture)
-        validation = record["validation_verdict"]
-        certificate = record["certificate"]
-        return cls(
-            problem=RateProblem(**record["problem"]),
-            verdict=Verdict.from_record(record["verdict"]),
-            validation_verdict=validation and Verdict.from_record(validation),
-            certificate=certificate and Certificate.from_record(certificate),
-            history=record["history"],
-            candidates=Candidates(**record["candidates"]),
-            weights=weights,
-            mixture=StochasticClassifier(scorer, members, member_weights, record["salt"]),
-            provenance=Provenance.from_record(record["provenance"]),
-        )
+        return cls(**read_record(record, architecture))
 
     @classmethod
     def upgrade_record(cls, record: Record, version: int) -> Record:
@@ -320,7 +271,7 @@ class Classifier(Saveable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy holds what a file holds, and so none of the training rows.
-        record = self._whole_record()
+        record = write_record(self, self._mixture, self._provenance)
         backend = backend_of(record["scorer"]["model"])
         return _rebuild, (record, backend and backend.name)
 
@@ -358,34 +309,6 @@ class Classifier(Saveable):
     def _with_assumptions(self, certificate: Certificate) -> Certificate:
         return certificate.resting_on(OUTSIDE_MODEL) if self._mixture.scorer.is_outside_model else certificate
 
-    def _advice(self, verdict: Verdict) -> str:
-        if self.certificate and not self.certificate.certified:
-            return (
-                f"That counts the {self.certificate.rows:,.0f} rows that confidence= kept out of the fit. "
-                "Loosen the constraints, add rows, or fit on all rows without confidence=."
-            )
-        if all(violation <= TOLERANCE for violation in verdict.violations.values()):
-            return "They hold in expectation, but identical rows get one decision: pass key= to tell them apart."
-        return "Loosen them, scale the features, or try more steps or a larger model."
-
-    def _whole_record(self) -> Record:
-        record = {
-            "problem": self.problem.to_record(),
-            "classes": self.classes if self.classes.dtype.kind in "biuf" else self.classes.tolist(),
-            "scorer": self._mixture.scorer.to_record(self.heaviest),
-            "members": [list(member) for member in self._mixture.members],
-            "weights": self.weights,
-            "salt": self._mixture.rotations,
-            "verdict": self.verdict.to_record(),
-            "validation_verdict": self.validation_verdict and self.validation_verdict.to_record(),
-            "certificate": self.certificate and self.certificate.to_record(),
-            "history": dict(self.history),
-            "candidates": {name: getattr(self.candidates, name) for name in attrs.fields_dict(Candidates)},
-            "provenance": self._provenance.to_record(),
-        }
-        verdicts = filter(None, [self.verdict, self.validation_verdict])
-        return withhold_training_records(record, {name for each in verdicts for name in each.public_names})
-
     @property
     def _reader(self) -> Reader:
         return by_name(self._mixture.scorer.read, self._provenance.features)
@@ -411,28 +334,8 @@ def verdict_on(
     return attrs.evolve(verdict, lot_share=counts.lot_share)
 
 
-def _list_broken(verdict: Verdict) -> str:
-    listed = []
-    for name in verdict.broken[:_MAX_LISTED]:
-        amount = max(verdict.violations[name], verdict.decisions.violations[name])
-        listed.append(f"{name!r} by {amount:.3g}")
-    if len(verdict.broken) > _MAX_LISTED:
-        listed.append("...")
-    return "; ".join(listed)
-
-
 def _is_tensor(x: Any) -> bool:
     return ops.is_tensor(x) and not is_stream(x)
-
-
-def _load_scorer(record: Record, labels: Any, values: list[Array], architecture: Any) -> Scorer:
-    model = record["model"]
-    if model is None and record["needs_model"]:
-        if architecture is None:
-            raise InputError("it was fitted on a model of your own, so pass that model as architecture=.")
-        model = architecture
-    classes = labels if isinstance(labels, np.ndarray) else label_array(labels)
-    return _SCORERS[record["kind"]].from_record(record, model, classes, values)
 
 
 def _rebuild(record: Record, backend: str | None) -> Classifier:

@@ -92,7 +92,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def to_record(self, values: Snapshot) -> Record:
-        """With one candidate's `values`. "kind" names the sort of scorer, as `classifier.py` lists them.
+        """With one candidate's `values`. "kind" names the sort of scorer, as `records.py` lists them.
 
         "model" is the `scoring_model`, which the caller drops if it cannot be stored. If "needs_model", the user must
         then give it again to load the file.

@@ -7,7 +7,6 @@ from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from karush import rates
@@ -16,17 +15,19 @@ from karush.core.errors import InputError
 from karush.core.model import SelfFittingModel
 from karush.core.storage import Record
 from karush.estimators import wrapping
+from karush.estimators.assessing import assess_classifier
 from karush.estimators.base import TableClassifier, TableEstimator
 from karush.estimators.explaining import column_shares, like_given, probe_contributions
+from karush.estimators.features import ModelInputs, seen_columns, withheld_columns
 from karush.estimators.label_model import fit_label_model
 from karush.estimators.model_choice import InputForm, calls_for_network, choose_model, named_models
-from karush.estimators.named_columns import NamedColumns, number_formats, stated_values
-from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
+from karush.estimators.named_columns import NamedColumns, number_formats, positive_label, stated_values
+from karush.estimators.rows import LabelledRows, TrainingRows
+from karush.estimators.upgrade import upgrade_version_1
 from karush.plugins.rates.compile.rows import find_classes
 from karush.plugins.rates.crossfit.estimates import RowEstimates
-from karush.report import ClassifierAssessment, ModelFacts, fit_origin, group_rates
-from karush.toolkit.data import map_widening
-from karush.toolkit.tables import Table, fold, plain_values, spelling, without_columns
+from karush.report import ClassifierAssessment, fit_origin
+from karush.toolkit.tables import Table
 from karush.toolkit.training.workers import is_launched
 
 _PASSED_TO_FIT = (
@@ -273,26 +274,7 @@ class ConstrainedClassifier(TableClassifier):
         return found
 
     def assess_parts(self, parts: Iterable[LabelledRows], title: str) -> ClassifierAssessment:
-        rows = self._arguments(parts)
-        verdict, decisions, certify = self.model_.examine(rates.Dataset(**rows))
-        if len(decisions) < len(rows["y"]):
-            # A row of weight 0 counts for nothing, so any label may stand in its place.
-            masses = [np.asarray(rows[name]) for name in ("weights", "counts") if rows[name] is not None]
-            decisions = decisions[np.cumsum(np.prod(masses, 0) > 0) - 1]
-        groups = {name: rows["groups"][name] for name in self.model_.problem.sliced_by if name in self.groups_}
-        by_group = group_rates(rows["y"], decisions, self.model_.classes, groups, rows["weights"], rows["counts"])
-        unconstrained = self.unconstrained_.evaluate(**rows).decisions.objective if self.unconstrained_ else None
-        certificate = None
-        remark = ""
-        try:
-            certificate = certify(self.confidence or 0.95)
-        except InputError as error:
-            remark = str(error)
-        unchecked = [name for name in self.verdict_.violations if name not in verdict.violations]
-        model = ModelFacts(self.describe(), self.verdict_.rows, **self._origin)
-        return ClassifierAssessment(
-            title, verdict, certificate, remark, by_group, unconstrained, unchecked, self.verdict_, model
-        )
+        return assess_classifier(self, self._arguments(parts), title, self._origin)
 
     def describe(self) -> str:
         if self._inputs == "network" or self.estimator is not None:
@@ -320,19 +302,7 @@ class ConstrainedClassifier(TableClassifier):
 
     @classmethod
     def upgrade_record(cls, record: Record, version: int) -> Record:
-        """Version 1 had a network or thresholds on an estimator, and no margins."""
-        record = super().upgrade_record(record, version)
-        is_network = record["probe"] is None
-        inputs = "as given" if record["encoder"] is None else "one-hot"
-        added: Record = {
-            "withheld_columns_": [] if record["options"]["use_groups"] else list(record["fitted"]["groups_"]),
-            "_inputs": "network" if is_network else inputs,
-            "_label_model": None,
-            "_origin": {},
-        }
-        solver = record["options"].get("solver") or (None if is_network else "thresholds")
-        options = {"model": "network" if is_network else "auto", "assurance": None, "solver": solver}
-        return {**record, "options": {**record["options"], **options}, "fitted": {**record["fitted"], **added}}
+        return upgrade_version_1(super().upgrade_record(record, version))
 
     @classmethod
     def from_record(cls, record: Record, architecture: Any = None) -> Self:
@@ -351,6 +321,11 @@ class ConstrainedClassifier(TableClassifier):
     def _named(self) -> NamedColumns:
         return NamedColumns(self.groups_, self.formats_)
 
+    @property
+    def _model_inputs(self) -> ModelInputs:
+        columns = seen_columns(self._names_in(), self.withheld_columns_, self.estimator)
+        return ModelInputs(self._inputs, self.encoder_, columns)
+
     def _fit(self, rows: TrainingRows) -> None:
         problem = self.problem
         sample = rows.survey.sample
@@ -359,8 +334,9 @@ class ConstrainedClassifier(TableClassifier):
         self.groups_ = stated_values(problem, self.classes_)
         self.formats_ = number_formats(problem, sample)
         self._named.note_groups(sample)
-        self.withheld_columns_ = self._withheld_columns(problem, sample)
-        labels = find_classes(self.classes_, self._positive(problem))
+        by_default = () if self.use_groups else problem.group_columns
+        self.withheld_columns_ = withheld_columns(sample, self.withhold, by_default, self.estimator)
+        labels = find_classes(self.classes_, positive_label(self.positive, problem, self.classes_))
         model, self._inputs, self.encoder_ = choose_model(self, rows.survey, labels)
 
         def parts_noting_groups() -> Iterator[LabelledRows]:
@@ -386,17 +362,6 @@ class ConstrainedClassifier(TableClassifier):
             classifier = classifier.with_notes(f"Kept from the model: {', '.join(self.withheld_columns_)}.")
         self.model_ = classifier
 
-    def _withheld_columns(self, problem: rates.RateProblem, sample: Table) -> list[str]:
-        """A frozen estimator gets the columns that it was trained on, whatever the problem names."""
-        by_default = () if self.use_groups else problem.group_columns
-        withheld = list(dict.fromkeys(map(sample.name, by_default if self.withhold is None else self.withhold)))
-        if not isinstance(self.estimator, FrozenEstimator):
-            return withheld
-        wanted = set(map(sample.name, getattr(self.estimator, "feature_names_in_", sample.columns)))
-        if self.withhold is not None and wanted.intersection(withheld):
-            raise InputError(f"The frozen estimator needs the column {min(wanted.intersection(withheld))!r}.")
-        return [name for name in sample.columns if name not in wanted]
-
     def _validation_rows(self) -> float | rates.Dataset | None:
         if self.validation is None or isinstance(self.validation, Real):
             return self.validation
@@ -410,35 +375,16 @@ class ConstrainedClassifier(TableClassifier):
 
     def _train(self, model: Any, problem: rates.RateProblem, data: Record, seed: int, **more: Any) -> rates.Classifier:
         options = {name: getattr(self, name) for name in _PASSED_TO_FIT}
-        return rates.fit(model, problem, **data, **options, **more, positive=self._positive(self.problem), seed=seed)
-
-    def _positive(self, problem: rates.RateProblem) -> Any:
-        """The positive label as y spells it. Where no rate depends on which it is, the user need not say."""
-        labels = self.classes_.tolist()
-        if self.positive is None:
-            either = len(labels) == 2 and not any(rate.definition.has_positive_class for rate in problem.rates)
-            return labels[1] if either and problem.rates else None
-        if self.positive in labels:
-            return self.positive
-        by_spelling = {fold(spelling(label)): label for label in labels}
-        return by_spelling.get(fold(spelling(self.positive)), self.positive)
-
-    def _features(self, table: Table, X: Any) -> Any:
-        """A pipeline or a frozen estimator has its own encoding, so it gets the fit's columns as they came."""
-        if self.encoder_ is not None:
-            return self.encoder_.ordinal(table) if self._inputs == "ordinal" else self.encoder_.features(table)
-        wanted = [name for name in self._names_in() if name not in self.withheld_columns_]
-        if isinstance(self.estimator, FrozenEstimator):
-            wanted = getattr(self.estimator, "feature_names_in_", self._names_in())
-        kept = set(map(table.name, wanted))
-        return without_columns(X, [position for position, name in enumerate(table.columns) if name not in kept])
+        positive = positive_label(self.positive, self.problem, self.classes_)
+        return rates.fit(model, problem, **data, **options, **more, positive=positive, seed=seed)
 
     def _map_features(self, function: Callable[[Table, Any], Array], X: Any) -> Array:
         check_is_fitted(self)
+        inputs = self._model_inputs
         if self.encoder_ is not None:
-            return self._by_blocks(lambda table: function(table, self._features(table, None)), X)
+            return self._by_blocks(lambda table: function(table, inputs.features(table, None)), X)
         table = self._table(X)
-        return function(table, self._features(table, X))
+        return function(table, inputs.features(table, X))
 
     def _apply(self, method: str, X: Any) -> Array:
         def apply(table: Table, features: Any) -> Array:
@@ -452,19 +398,6 @@ class ConstrainedClassifier(TableClassifier):
         return rows.parts() if self.estimator is None else [rows]
 
     def _arguments(self, parts: Iterable[LabelledRows]) -> dict[str, Any]:
-        """The rows as `rates.fit` takes them. A network's are kept compact, and become one-hot as they are read."""
-        encoder = self.encoder_ if self._inputs == "network" else None
-        columns = (self.problem if self.model_ is None else self.model_.problem).columns
-        rows = gather_parts(
-            {
-                "x": encoder.compact(part.table) if encoder else self._features(part.table, part.given),
-                "y": plain_values(part.labels, "y", self.classes_.tolist()),
-                "groups": self._named.read(part.table, columns),
-                "weights": part.table.weights,
-                "counts": part.table.counts,
-            }
-            for part in parts
-        )
-        if encoder:
-            rows["x"] = map_widening(encoder.expand, rows["x"])
-        return {**rows, "groups": rows["groups"] or {}}
+        """The rows as `rates.fit` takes them."""
+        problem = self.problem if self.model_ is None else self.model_.problem
+        return self._model_inputs.fit_arguments(parts, self.classes_, self._named, problem.columns)

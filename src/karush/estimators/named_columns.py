@@ -8,7 +8,7 @@ import attrs
 from karush import rates
 from karush.core.arrays import Array
 from karush.core.errors import InputError
-from karush.toolkit.tables import NumberFormat, Table, distinct_values, plain_values
+from karush.toolkit.tables import NumberFormat, Table, distinct_values, fold, plain_values, spelling
 
 
 def stated_values(problem: rates.RateProblem, classes: Array) -> dict[str, list[Any]]:
@@ -22,6 +22,18 @@ def stated_values(problem: rates.RateProblem, classes: Array) -> dict[str, list[
         if rate.baseline:
             stated[rate.baseline] += classes.tolist()
     return stated
+
+
+def positive_label(stated: Any, problem: rates.RateProblem, classes: Array) -> Any:
+    """The positive label as y spells it. Where no rate depends on which it is, the user need not state it."""
+    labels = classes.tolist()
+    if stated is None:
+        either = len(labels) == 2 and not any(rate.definition.has_positive_class for rate in problem.rates)
+        return labels[1] if either and problem.rates else None
+    if stated in labels:
+        return stated
+    by_spelling = {fold(spelling(label)): label for label in labels}
+    return by_spelling.get(fold(spelling(stated)), stated)
 
 
 def number_formats(problem: rates.RateProblem, sample: Table) -> dict[str, NumberFormat]:
