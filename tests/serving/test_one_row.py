@@ -9,6 +9,7 @@ from people import people
 
 import karush as ks
 from karush.estimators import ConstrainedClassifier
+from karush.toolkit.tables import as_table
 
 VERSION_1 = Path(__file__).parents[1] / "files" / "version-1"
 
@@ -49,3 +50,26 @@ def test_a_dict_of_columns_or_one_that_lacks_a_column_is_refused(table, classifi
         classifier.predict(table.to_dict("list"))
     with pytest.raises(ks.InputError, match="test"):
         classifier.predict(table.drop(columns="test").iloc[1].to_dict())
+
+
+@pytest.mark.parametrize("rows", [[0], [1], [0, 1, 2]])
+def test_a_few_rows_of_pandas_are_read_as_they_are_among_many(rows):
+    few = pd.DataFrame(
+        {
+            "single": np.float32([0.1, np.nan, 3]),
+            "long": [2**60 + 1, 2, 3],
+            "flag": [True, False, True],
+            "text": ["a", None, "c"],
+            "mixed": ["a", 1.5, None],
+            "level": pd.Categorical(["a", None, "b"]),
+            "code": pd.Categorical([1, 2, 1]),
+            "nullable": pd.array([1, None, 3], "Int64"),
+            "day": pd.to_datetime(["2024-01-02", None, "2024-01-03"]),
+            "zoned": pd.to_datetime(["2024-01-02", None, "2024-01-03"]).tz_localize("Europe/Rome"),
+        }
+    ).iloc[rows]
+    found = as_table(few)
+    expected = as_table(pd.concat([few] * 20)).take(slice(len(few)))
+    assert found.categorical == expected.categorical == {"level", "code"}
+    for name in few:
+        np.testing.assert_array_equal(found[name], expected[name], name, strict=True)

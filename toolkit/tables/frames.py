@@ -9,6 +9,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
+from narwhals.dependencies import get_pandas, is_pandas_dataframe
 from narwhals.exceptions import DuplicateError
 from scipy import sparse
 
@@ -24,6 +25,8 @@ EXACT_FLOAT_LIMIT = 2**53
 _SHORT_FRAME_ROWS = 2000
 """Up to this, a call into the frame's library costs more than the cells that it returns."""
 _FEW_COLUMNS = 8
+_FEW_ROWS = 8
+"""Up to this, it is quicker to make every cell of a pandas frame an object than to ask pandas for each column."""
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -46,6 +49,10 @@ def as_table(data: Any) -> Table:
         return from_arrow(data)
     if is_dict(data):
         return _from_row(data)
+    if is_pandas_dataframe(data) and 0 < len(data) <= _FEW_ROWS:
+        table = _from_few_pandas_rows(data)
+        if table is not None:
+            return table
     try:
         frame = nw.from_native(data, eager_only=True, pass_through=True)
     except DuplicateError as error:
@@ -136,6 +143,26 @@ def _from_cell(name: object, cell: Any) -> coded.TableColumn:
         f"A dict is one row, with one value for each column, but {name!r} has {cell!r:.80}. "
         "Pass several rows as a data frame."
     )
+
+
+def _from_few_pandas_rows(frame: Any) -> Table | None:
+    """What `_from_frame` gives, at the speed that serving needs. None if the columns lack plain, distinct names."""
+    names = frame.columns.tolist()
+    has_plain_names = all(isinstance(name, str) and not _UNNAMED_INDEX.fullmatch(name) for name in names)
+    if not has_plain_names or not 0 < len(set(names)) == len(names):
+        return None
+    columns = {}
+    categorical = set()
+    for name, dtype, cells in zip(names, frame.dtypes.tolist(), frame.to_numpy(object).T, strict=True):
+        if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+            columns[name] = cells.astype(dtype)
+        elif all(isinstance(cell, str) for cell in cells.tolist()):
+            columns[name] = cells
+        else:
+            columns[name] = as_column(frame[name])
+        if isinstance(dtype, get_pandas().CategoricalDtype):
+            categorical.add(name)
+    return Table(columns, np.arange(len(frame)), categorical=frozenset(categorical))
 
 
 def _from_array(data: Any) -> Table:
