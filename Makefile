@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= 1
 
 # Each worker gets one thread, because thread pools that share a core wait on each other.
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
@@ -42,9 +43,9 @@ quick: venv
 lowest: .venv-lowest/installed
 	$(ONE_THREAD) .venv-lowest/bin/pytest $(PYTEST_OPTIONS) -m "not slow"
 
+# `make bench DATA=folder JOBS="N4 Q7"`. It rewrites the tables of the jobs that it could run.
+# OR-Tools, PyEPO's solver, pins a protobuf that TensorFlow refuses, and works without that pin.
 bench: venv
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
-	$(BIN)/python benchmarks/rates_speed.py R1 R2 R3
-	$(BIN)/python benchmarks/nodes_speed.py N1 N2 N3 SOC
-	$(BIN)/python benchmarks/flows_speed.py F1 F2 F3
-	$(BIN)/python benchmarks/glm_speed.py G1
+	$(BIN)/python -m pip install --quiet --no-deps ortools immutabledict
+	$(BIN)/python -m benchmarks $(JOBS) --write --workers $(WORKERS) $(if $(DATA),--data "$(DATA)")

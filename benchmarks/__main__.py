@@ -1,4 +1,4 @@
-"""Runs jobs beside Karush's peers, each in a process of its own, and prints their figures or writes them in the manual."""
+"""Runs jobs beside Karush's peers, prints their figures, and on request writes them in the manual."""
 
 import argparse
 import json
@@ -22,6 +22,7 @@ THREAD_SETTINGS = (
     "TF_NUM_INTRAOP_THREADS",
     "TF_NUM_INTEROP_THREADS",
 )
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "TQDM_DISABLE": "1"}
 
 
 def parse_options() -> argparse.Namespace:
@@ -55,7 +56,7 @@ def share_cores(options: argparse.Namespace) -> queue.Queue:
 
 
 def run_worker(job: str, backend: str | None, cores: list[int], options: argparse.Namespace) -> list[Row]:
-    environment = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, **dict.fromkeys(THREAD_SETTINGS, str(options.threads))}
+    environment = {**QUIET, **os.environ, **dict.fromkeys(THREAD_SETTINGS, str(options.threads))}
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "rows.json"
         request = {

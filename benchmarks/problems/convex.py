@@ -1,4 +1,4 @@
-"""The cvxpy problems of N4 and N5, each with a way to draw the values of its parameters."""
+"""Problems for `Convex`, each with a way to draw the values of its parameters."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,20 +1,19 @@
 """`QP` on the problems of Maros and Mészáros (1999), given as sparse matrices, with default settings.
 
-    python benchmarks/nodes_maros_meszaros.py FOLDER [NAME ...]
-
-The folder holds the `.mat` files of https://github.com/qpsolvers/maros_meszaros_qpbenchmark. Each answer that is
-called ok is checked here against the KKT conditions, in the problem's own units and without Karush.
+The folder `maros-meszaros` holds `.mat` files of https://github.com/qpsolvers/maros_meszaros_qpbenchmark. Each answer
+that is called ok is checked here against the KKT conditions, in the problem's own units and without Karush.
 """
 
-import argparse
 import time
 from pathlib import Path
 
 import numpy as np
 from scipy import io, sparse
 
+from benchmarks.harness import Row
 from karush import nodes
 
+GOAL = 0.9
 INFINITY = 1e19
 SECONDS = 15.0
 TOLERANCE = 1e-6
@@ -57,25 +56,27 @@ def kkt_error(problem: dict, u: np.ndarray, multipliers: np.ndarray) -> float:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*")
-    arguments = parser.parse_args()
-    paths = [arguments.folder / f"{name}.mat" for name in arguments.names] or sorted(arguments.folder.glob("*.mat"))
+def solved_problems(run):
+    paths = sorted(run.file("maros-meszaros").glob("*.mat"))
     node = nodes.QP(on_failure="mask")
-    solved = wrong = 0
+    unsolved = []
+    wrong = []
     for path in paths:
         problem = load(path)
-        began = time.process_time()
+        start = time.process_time()
         solution = node.solve(**problem, time_limit=SECONDS)
-        seconds = time.process_time() - began
-        error = kkt_error(problem, solution.value, solution.multipliers) if solution.ok else np.nan
-        solved += bool(error <= TOLERANCE and seconds <= SECONDS)
-        wrong += bool(error > TOLERANCE or solution.status in ("infeasible", "unbounded"))
-        print(f"{path.stem:10}{len(problem['q']):7} variables {solution.status:14}{seconds:6.2f} s  error {error:.0e}")
-    print(f"{solved} of {len(paths)} solved within {SECONDS:.0f} s of CPU time, and {wrong} wrong")
-
-
-if __name__ == "__main__":
-    main()
+        seconds = time.process_time() - start
+        is_right = solution.ok and kkt_error(problem, solution.value, solution.multipliers) <= TOLERANCE
+        if not is_right or seconds > SECONDS:
+            unsolved.append(path.stem)
+        if (solution.ok and not is_right) or solution.status in ("infeasible", "unbounded"):
+            wrong.append(path.stem)
+    solved = len(paths) - len(unsolved)
+    yield Row(
+        f"Solved within {SECONDS:.0f} s each",
+        f"{solved} of {len(paths)}" + (f"; not {', '.join(unsolved)}" if unsolved else ""),
+        goal=f"{GOAL:.0%}",
+        misses=solved < GOAL * len(paths),
+        tuned=True,
+    )
+    yield Row("Wrong, or called infeasible or unbounded", ", ".join(wrong) or "None", goal="None", misses=bool(wrong))

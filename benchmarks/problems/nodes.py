@@ -1,6 +1,7 @@
 """The problems and the steps that the benchmarks of nodes share."""
 
-import harness
+import itertools
+
 import numpy as np
 
 from karush import nodes, ops
@@ -28,36 +29,52 @@ def planted_qps(random, samples, size, rows=None):
     return [hessian, linear, matrix, np.matvec(matrix, u) + slacks], u
 
 
-def step_of(mode, function, arrays, weights=None):
-    """A forward and a backward pass. The mode is "torch", "tensorflow", or "eager" for that without `tf.function`."""
-    if mode == "torch":
-        return _torch_step(function, arrays, weights)
-    return _tensorflow_step(function, arrays, weights, eager=mode == "eager")
+def training_step(backend, layer, batches, weights=None, device="cpu"):
+    """A function that makes a forward and a backward pass, and gives the value and each input's gradient.
+
+    Args:
+        batches: Lists of the layer's inputs. Each call takes the next list.
+        weights: The gradient of the loss in the value. The default is the value itself.
+    """
+    make_step = _torch_step if backend == "torch" else _tensorflow_step
+    step, to_tensor = make_step(layer, weights, device)
+    inputs = itertools.cycle([[to_tensor(x) for x in batch] for batch in batches])
+
+    def next_step():
+        return step(*next(inputs))
+
+    return next_step
 
 
-def _torch_step(function, arrays, weights):
+def _torch_step(layer, weights, device):
     import torch
 
-    inputs = [torch.tensor(x, requires_grad=True, device=harness.DEVICE) for x in arrays]
-    weights = None if weights is None else torch.tensor(weights, device=harness.DEVICE)
+    weights = None if weights is None else torch.tensor(weights, device=device)
 
-    def step():
-        value = function(*inputs)
+    def step(*inputs):
+        value = layer(*inputs)
         return value.detach(), *torch.autograd.grad(value, inputs, value.detach() if weights is None else weights)
 
-    return step
+    return step, lambda x: torch.tensor(x, requires_grad=True, device=device)
 
 
-def _tensorflow_step(function, arrays, weights, eager):
+def _tensorflow_step(layer, weights, device):
     import tensorflow as tf
 
-    inputs, weights = [tf.constant(x) for x in arrays], None if weights is None else tf.constant(weights)
+    weights = None if weights is None else tf.constant(weights)
 
+    @tf.function
     def step(*inputs):
         with tf.GradientTape() as tape:
             tape.watch(inputs)
-            value = function(*inputs)
+            value = layer(*inputs)
         return value, *tape.gradient(value, inputs, value if weights is None else weights)
 
-    step = step if eager else tf.function(step)
-    return lambda: step(*inputs)
+    return step, tf.constant
+
+
+def cvxpy_layer(problem, parameters, variable, **options):
+    from cvxpylayers.torch import CvxpyLayer
+
+    layer = CvxpyLayer(problem, parameters, [variable], **options)
+    return lambda *inputs: layer(*inputs)[0]

@@ -1,21 +1,16 @@
-"""Trains a linear model by SPO+ beside PyEPO, on PyEPO's own data: the time of an epoch, and the held-out regret.
+"""Decision-focused learning on PyEPO's own data: a linear model trained by SPO+, by Karush and by PyEPO.
 
 Both sides start from the same weights and see the same batches, with Adam at 0.01. PyEPO uses OR-Tools, whose GLOP and
 SCIP are its fastest free solvers for these problems, and gets the true costs' solutions before the clock starts.
-Karush finds those in its first epoch, which is reported apart.
+Karush finds those in its first epoch, which is not timed either.
 """
 
-from harness import header, options, race
+import numpy as np
+import pyepo
+import torch
+from pyepo.model import ort
 
-chosen = options(__doc__, ["N6", "Q6", "nearby"])
-
-import numpy as np  # noqa: E402
-import pyepo  # noqa: E402
-import torch  # noqa: E402
-from pyepo.model import ort  # noqa: E402
-
-import karush as ks  # noqa: E402
-from karush import nodes, ops  # noqa: E402
+from karush import nodes, ops
 
 FEATURES = 5
 BATCH = 32
@@ -62,14 +57,14 @@ def shortest_path(side, rows, seed=135):
     crossings = np.eye(side * side)
     flow = {"A": crossings[:, tails] - crossings[:, heads], "b": crossings[0] - crossings[-1]}
     data = pyepo.data.shortestpath.genData(2 * rows, FEATURES, (side, side), deg=4, noise_width=0.5, seed=seed)
-    return Task(f"shortest path {side} x {side}", model, data, 1, False, flow)
+    return Task(f"Shortest path on a grid of {side} by {side}", model, data, 1, False, flow)
 
 
 def knapsack(items, rows, capacity=20.0, seed=135):
     sizes, *data = pyepo.data.knapsack.genData(2 * rows, FEATURES, items, dim=2, deg=4, noise_width=0.5, seed=seed)
     capacities = np.full(2, capacity)
     model = ort.knapsackModel(sizes, capacities)
-    return Task(f"knapsack of {items}, capacity {capacity:g}", model, data, -1, True, {"G": sizes, "h": capacities})
+    return Task(f"Knapsack of {items} items", model, data, -1, True, {"G": sizes, "h": capacities})
 
 
 def predict(features, weights):
@@ -125,37 +120,3 @@ def our_epochs(task, backend, seed=0):
         return weights.numpy()
 
     return epoch
-
-
-def speed(tasks):
-    header()
-    for task in tasks:
-        for backend in chosen.backends:
-            with ks.use_backend(backend):
-                race(
-                    f"N6 {task.name}, {len(task.features)} rows, {backend}",
-                    our_epochs(task, backend),
-                    "PyEPO",
-                    peer_epochs(task),
-                    rounds=3,
-                    accuracy=lambda weights, task=task: f"regret {task.regret(weights):.2%}",
-                )
-
-
-def quality(epochs=10):
-    print("| Job | PyEPO | " + " | ".join(f"Karush, {backend}" for backend in chosen.backends) + " |")
-    print("|---" * (2 + len(chosen.backends)) + "|")
-    for task in (shortest_path(5, 1000), knapsack(16, 1000)):
-        regrets = []
-        for epoch in [peer_epochs(task), *(our_epochs(task, backend) for backend in chosen.backends)]:
-            weights = [epoch() for _ in range(epochs)][-1]
-            regrets.append(f"{task.regret(weights):.2%}")
-        print(f"| Q6 {task.name}, {epochs} epochs | " + " | ".join(regrets) + " |", flush=True)
-
-
-if "N6" in chosen.jobs:
-    speed([shortest_path(5, 1000), shortest_path(12, 320), knapsack(16, 320)])
-if "nearby" in chosen.jobs:
-    speed([shortest_path(8, 320), knapsack(32, 96), knapsack(48, 64, capacity=60.0)])
-if "Q6" in chosen.jobs:
-    quality()
