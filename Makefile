@@ -44,8 +44,8 @@ lowest: .venv-lowest/installed
 	$(ONE_THREAD) .venv-lowest/bin/pytest $(PYTEST_OPTIONS) -m "not slow"
 
 # `make bench DATA=folder JOBS="N4 Q7"`. It rewrites the tables of the jobs that it could run.
-# OR-Tools, PyEPO's solver, pins a protobuf that TensorFlow refuses, and works without that pin.
+# OR-Tools (PyEPO's solver) and NGBoost would downgrade protobuf and pandas, which these jobs do not need.
 bench: venv
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
-	$(BIN)/python -m pip install --quiet --no-deps ortools immutabledict
+	$(BIN)/python -m pip install --quiet --no-deps ortools immutabledict ngboost
 	$(BIN)/python -m benchmarks $(JOBS) --write --workers $(WORKERS) $(if $(DATA),--data "$(DATA)")
