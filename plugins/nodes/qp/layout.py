@@ -8,7 +8,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.node_solver import Pattern, SparseProblem
-from karush.plugins.nodes.qp.sparse.matrix import PATTERNS_KEPT, join_rows
+from karush.plugins.nodes.kkt.sparse.matrix import PATTERNS_KEPT, join_rows
 
 MATRICES = ("Q", "A", "G")
 BOUND_SIGNS = {"lower": -1.0, "upper": 1.0}

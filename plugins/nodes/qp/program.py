@@ -19,13 +19,13 @@ from karush.core.node_solver import NodeSolver, SparseProblem, take_rows
 from karush.plugins.nodes.kkt.fallback import resolve_solver
 from karush.plugins.nodes.kkt.smooth import kkt_outputs
 from karush.plugins.nodes.kkt.solver_node import MAX_UNKNOWNS
+from karush.plugins.nodes.kkt.sparse.adjoint import ActiveSetUnits, solve_active_sets
+from karush.plugins.nodes.kkt.sparse.matrix import analyze, equilibrate
+from karush.plugins.nodes.kkt.sparse.solve import solve_sparse
 from karush.plugins.nodes.kkt.verified import Verified
 from karush.plugins.nodes.qp.derivative import QuadraticKKT, solve_by_inverses
 from karush.plugins.nodes.qp.layout import MATRICES, QPLayout
 from karush.plugins.nodes.qp.solve import solve_dense
-from karush.plugins.nodes.qp.sparse.adjoint import ActiveSetUnits, solve_active_sets
-from karush.plugins.nodes.qp.sparse.matrix import analyze, equilibrate
-from karush.plugins.nodes.qp.sparse.solve import solve_sparse
 from karush.toolkit.nodes import Equation, solve_tight_rows
 
 _ALWAYS_DENSE = 64

@@ -14,6 +14,7 @@ from karush.plugins.nodes.kkt.scaling import one_if_zero
 from karush.plugins.nodes.kkt.smooth.inverse import ActiveSetInverse, refine_inverses, restore_units
 from karush.plugins.nodes.kkt.smooth.solve import DEFAULT_SOLVER, retries_after_failure, solve_smooth
 from karush.plugins.nodes.kkt.smooth.verifier import SmoothVerifier
+from karush.plugins.nodes.kkt.sparse.solve import solve_sparse
 from karush.plugins.nodes.kkt.tolerances import FLAT_CURVATURE, FLOAT32_ROUNDING, RANK_TOLERANCE
 from karush.plugins.nodes.kkt.verified import AnyVerified, Verified
 from karush.plugins.nodes.qp.layout import QPLayout
@@ -24,7 +25,6 @@ from karush.plugins.nodes.qp.rounding import (
     restore_dependent_rows,
     restore_singular_hessian,
 )
-from karush.plugins.nodes.qp.sparse.solve import solve_sparse
 from karush.plugins.nodes.qp.strictly_convex import solve_strictly_convex
 
 

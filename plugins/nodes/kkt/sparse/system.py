@@ -18,7 +18,7 @@ from scipy.sparse import linalg
 
 from karush.core.arrays import Array
 from karush.plugins.nodes.kkt import tolerances as tol
-from karush.plugins.nodes.qp.sparse.matrix import PATTERNS_KEPT, KKTPattern
+from karush.plugins.nodes.kkt.sparse.matrix import PATTERNS_KEPT, KKTPattern
 
 _MAX_REFINEMENT_STEPS = 20
 _SLOWEST_REFINEMENT = 0.5

@@ -11,9 +11,9 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.nodes.kkt import tolerances as tol
+from karush.plugins.nodes.kkt.sparse.matrix import KKTPattern
+from karush.plugins.nodes.kkt.sparse.system import ActiveSetSystem, Refined, get_system
 from karush.plugins.nodes.kkt.verified import Factorization
-from karush.plugins.nodes.qp.sparse.matrix import KKTPattern
-from karush.plugins.nodes.qp.sparse.system import ActiveSetSystem, Refined, get_system
 
 _PROJECTION_PASSES = 4
 """Each leaves the share of rounding in `PIVOTED_REGULARIZATION`."""

@@ -8,9 +8,9 @@ from karush.core.node import Status
 from karush.core.node_solver import Attempt, NodeSolver, SparseProblem, take_rows
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.fallback import Retry, TrySolver, Verifier, fall_back
+from karush.plugins.nodes.kkt.sparse.adjoint import ActiveSetUnits
+from karush.plugins.nodes.kkt.sparse.verifier import SparseVerifier
 from karush.plugins.nodes.kkt.verified import AnyVerified, Verified
-from karush.plugins.nodes.qp.sparse.adjoint import ActiveSetUnits
-from karush.plugins.nodes.qp.sparse.verifier import SparseVerifier
 
 _TIGHT = 1e-12
 """An interior point this exact tells active constraints from slack ones where the default tolerance did not."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.nodes.kkt import tolerances as tol
-from karush.plugins.nodes.qp.sparse.system import ActiveSetSystem, Refined
+from karush.plugins.nodes.kkt.sparse.system import ActiveSetSystem, Refined
 
 _FULL_STEPS = 8
 _NEARLY_FIRST = 10.0

@@ -9,7 +9,7 @@ import qdldl
 from scipy import sparse
 
 from karush.core.arrays import Array
-from karush.plugins.nodes.qp.sparse.system import ActiveSetSystem
+from karush.plugins.nodes.kkt.sparse.system import ActiveSetSystem
 
 
 def is_convex(system: ActiveSetSystem, equalities: int, noise: float) -> bool:

@@ -12,13 +12,13 @@ from karush.core.node_solver import Attempt, SparseProblem, take_rows
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.fallback import Verifier
 from karush.plugins.nodes.kkt.scaling import nearest_power_of_two
+from karush.plugins.nodes.kkt.sparse.adjoint import ActiveSetUnits
+from karush.plugins.nodes.kkt.sparse.certificates import Solve, find_cause, look_for_ray
+from karush.plugins.nodes.kkt.sparse.curvature import has_minimum_on, is_convex
+from karush.plugins.nodes.kkt.sparse.matrix import KKTPattern, analyze, equilibrate
+from karush.plugins.nodes.kkt.sparse.polish import Polished, Polisher
+from karush.plugins.nodes.kkt.sparse.system import ActiveSetSystem, get_system
 from karush.plugins.nodes.kkt.verified import AnyVerified, Verified
-from karush.plugins.nodes.qp.sparse.adjoint import ActiveSetUnits
-from karush.plugins.nodes.qp.sparse.certificates import Solve, find_cause, look_for_ray
-from karush.plugins.nodes.qp.sparse.curvature import has_minimum_on, is_convex
-from karush.plugins.nodes.qp.sparse.matrix import KKTPattern, analyze, equilibrate
-from karush.plugins.nodes.qp.sparse.polish import Polished, Polisher
-from karush.plugins.nodes.qp.sparse.system import ActiveSetSystem, get_system
 
 _MAX_POLISH_STEPS = 30
 _MAX_WARM_STEPS = 8
