@@ -2,6 +2,7 @@ site_name: Karush
 theme:
   name: material
   font: false
+  features: [content.code.copy, navigation.footer]
 plugins:
   - search
   - mkdocstrings:
@@ -22,33 +23,35 @@ validation:
   omitted_files: warn
 nav:
   - Getting started: index.md
-  - Tables:
-      - tables/command-line.md
-      - tables/estimators.md
-      - tables/reading.md
-  - Rates:
+  - Constrained classifiers:
+      - rates/fair-classifier.md
       - rates/tutorial.md
-      - rates/assurance.md
-      - rates/trees.md
       - rates/language.md
-      - rates/choosing.md
+      - rates/assurance.md
       - rates/certificates.md
+      - rates/trees.md
       - rates/own-models.md
+      - rates/choosing.md
       - rates/audit.md
-  - Nodes:
+  - Optimisation layers:
       - nodes/tutorial.md
-      - nodes/gallery.md
+      - nodes/mpc.md
       - nodes/qp.md
       - nodes/convex.md
+      - nodes/gallery.md
       - nodes/decision-focused.md
       - nodes/equations.md
       - nodes/solvers.md
-  - DIGLM:
+  - Flows and GLMs:
       - diglm/tutorial.md
       - diglm/flows.md
       - diglm/families.md
       - diglm/pricing.md
       - diglm/density.md
+  - Tables:
+      - tables/command-line.md
+      - tables/estimators.md
+      - tables/reading.md
   - Scaling up:
       - scale/large-data.md
       - scale/workers.md
@@ -66,11 +69,12 @@ nav:
       - plugins/composing.md
       - architecture.md
   - Reference:
+      - reference/glossary.md
+      - reference/coming-from.md
       - reference/api.md
       - reference/performance.md
       - reference/quality.md
       - reference/limits.md
       - reference/file-format.md
-      - reference/coming-from.md
   - contributing.md
   - changelog.md
