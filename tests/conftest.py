@@ -14,6 +14,8 @@ from karush.cli import main
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Small problems would otherwise never reach the compiled kernels. jit/test_interpreted covers the other way.
+os.environ.setdefault("KARUSH_COMPILE", "always")
 os.environ.pop("KARUSH_BACKEND", None)
 
 # The `backend` fixture holds no state that one example could leave for the next.

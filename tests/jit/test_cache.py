@@ -52,6 +52,7 @@ def run(pair):
 def install(tmp_path, monkeypatch):
     """Runs the toy kernel from a fresh folder, with one piece of its source replaced: (result, was it cached)."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("KARUSH_COMPILE", "always")
 
     def run(old="", new=""):
         folder = tmp_path / f"install{len(list(tmp_path.iterdir()))}"
@@ -61,7 +62,7 @@ def install(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(folder)
         try:
             module = importlib.import_module("toy_kernel")
-            return module.run(module.Pair(1.0, 2.0)), bool(module.run.stats.cache_hits)
+            return module.run(module.Pair(1.0, 2.0)), bool(module.run.dispatcher.stats.cache_hits)
         finally:
             for name in SOURCES:
                 del sys.modules[name]

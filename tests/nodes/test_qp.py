@@ -207,7 +207,7 @@ def test_batch_axes_broadcast_and_may_be_empty(backend):
 
 def test_several_threads_give_the_same_answers(backend, monkeypatch):
     data, u = plant(np.random.default_rng(1), samples=7)
-    monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 3)
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "3")
     monkeypatch.setattr("karush.toolkit.jit.kernels._OPERATIONS_WORTH_A_THREAD", 1)
     for solver in (None, "daqp", "cvxpy"):
         np.testing.assert_allclose(nodes.QP(solver=solver)(*data), u, atol=1e-10)
@@ -283,3 +283,10 @@ def test_a_dense_qp_above_the_size_limit_is_refused(backend):
         nodes.QP()(np.ones((4100, 4100)), np.ones(4100))
     with pytest.raises(ks.InputError, match=r"up to 4,096 variables .* has 100,000"):
         nodes.QP(solver="daqp")(None, np.ones(100_000))
+
+
+def test_a_batch_of_single_rows_may_have_bounds(backend):
+    """Joining such rows to the bounds gives an array that is not in C order."""
+    G = np.array([[[2.0, 0]], [[10.0, 0]]])
+    value = nodes.QP()(EYE, [[-2.0, 0], [-2.0, 0]], G=G, h=[[0.5], [24.0]], lower=-1.0, upper=1.0)
+    np.testing.assert_allclose(value, [[0.25, 0], [1, 0]], atol=1e-12)

@@ -9,20 +9,19 @@ import hashlib
 import logging
 import pickle
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import platformdirs
 from numba.core import caching, compiler, serialize
 
 from karush.toolkit.jit.fingerprint import fingerprint
+from karush.toolkit.jit.kernels import Function
 
-__all__ = ["MAX_CACHE_BYTES", "cache_folder", "compile_with_cache"]
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+__all__ = ["MAX_CACHE_BYTES", "cache_folder", "compile_with_cache", "is_cached"]
 
 MAX_CACHE_BYTES = 256 * 2**20
 """Room for the kernels of many releases. Beyond it, the files that were used longest ago are deleted."""
@@ -31,12 +30,24 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _log = logging.getLogger(__name__)
 
 
-def compile_with_cache(function: Function, options: Mapping[str, object]) -> Function:
-    """`numba.njit(function, nogil=True, **options)`, with its machine code kept in `cache_folder()`."""
+def compile_with_cache(function: Function, options: Mapping[str, object], announce: bool = False) -> Function:
+    """`numba.njit(function, nogil=True, **options)`, with its machine code kept in `cache_folder()`.
+
+    With `announce`, it logs a warning as it begins to compile, which by default goes to standard error.
+    """
     dispatcher = numba.njit(function, nogil=True, **options)
     # Numba has no public way to give one function a cache. Should it drop this attribute, only time is lost.
-    dispatcher._cache = _KernelCache(dispatcher)
+    dispatcher._cache = _KernelCache(dispatcher, announce)
     return cast("Function", dispatcher)
+
+
+def is_cached(dispatcher: Any, arguments: Sequence[object]) -> bool:
+    """Whether a dispatcher from `compile_with_cache` has machine code on disk for a call with these arguments."""
+    try:
+        return _path(dispatcher, tuple(map(numba.typeof, arguments)), dispatcher.targetctx.codegen()).exists()
+    except Exception as error:
+        _log.debug("Could not look for %s in the cache: %r", dispatcher, error)
+        return False
 
 
 def cache_folder() -> Path:
@@ -49,33 +60,38 @@ def cache_folder() -> Path:
 class _KernelCache(caching.NullCache):  # type: ignore[misc]
     """What a Numba dispatcher asks before it compiles a signature, and tells afterwards."""
 
-    def __init__(self, dispatcher: Any) -> None:
+    def __init__(self, dispatcher: Any, announce: bool) -> None:
         self._dispatcher = dispatcher
+        self._announce = announce
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
         try:
-            payload = _read(self._path(signature, context.codegen()))
+            payload = _read(_path(self._dispatcher, signature, context.codegen()))
             # This is the form in which Numba caches code, and it is trusted as the code itself is.
             return compiler.CompileResult._rebuild(context, *pickle.loads(payload))  # noqa: S301
         except Exception as error:
             _log.debug("Compiling %s, which the cache could not give: %r", self._dispatcher, error)
-            return None
+        if self._announce:
+            module = self._dispatcher.__module__
+            _log.warning("Karush is compiling %s. That takes some seconds, once: the result is cached.", module)
+        return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
         try:
             if result.library.has_dynamic_globals:  # It holds addresses in this process.
                 return
-            path = self._path(signature, result.codegen)
+            path = _path(self._dispatcher, signature, result.codegen)
             _write(path, serialize.dumps(result._reduce()))
             _evict(path.parent)
         except Exception as error:
             _log.debug("Could not cache %s: %r", self._dispatcher, error)
 
-    def _path(self, signature: Any, codegen: Any) -> Path:
-        arguments, result = numba.core.sigutils.normalize_signature(signature)
-        settings = (repr(numba.config.OPT), numba.config.BOUNDSCHECK, codegen.magic_tuple())
-        return cache_folder() / (fingerprint(self._dispatcher, arguments, result, settings) + _SUFFIX)
+
+def _path(dispatcher: Any, signature: Any, codegen: Any) -> Path:
+    arguments, result = numba.core.sigutils.normalize_signature(signature)
+    settings = (repr(numba.config.OPT), numba.config.BOUNDSCHECK, codegen.magic_tuple())
+    return cache_folder() / (fingerprint(dispatcher, arguments, result, settings) + _SUFFIX)
 
 
 def _read(path: Path) -> bytes:

@@ -23,6 +23,8 @@ from numba.core import extending, imputils
 from numba.core.dispatcher import Dispatcher
 from numba.core.typing import templates
 
+from karush.toolkit.jit.linking import names_in
+
 _LIBRARIES = {"numba": numba.__version__, "llvmlite": llvmlite.__version__, "numpy": np.__version__}
 """Their code is not followed: the version stands for it, as Python's does for the standard library."""
 _LITERALS = (int, float, complex, str, bytes, slice, range, np.generic, np.dtype)
@@ -111,7 +113,7 @@ class _Walk:
     def _add_function(self, function: FunctionType) -> None:
         self._add_code(function.__code__, function.__doc__)
         self.add((function.__defaults__, _items(function.__kwdefaults__ or {})))
-        names = _names(function.__code__)
+        names = names_in(function.__code__)
         free_values = [cell.cell_contents for cell in function.__closure__ or ()]
         global_values = [function.__globals__[name] for name in names if name in function.__globals__]
         for value in free_values + global_values:
@@ -174,15 +176,6 @@ def _is_library(value: object) -> bool:
 
 def _module_source(definition: Any) -> str:
     return inspect.getsource(sys.modules[definition.__module__])
-
-
-def _names(code: CodeType) -> list[str]:
-    """The global and attribute names in some code, and in the functions nested in it."""
-    names = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names.update(_names(constant))
-    return sorted(names)
 
 
 def _items(mapping: dict[str, object]) -> tuple[tuple[str, object], ...]:

@@ -2,42 +2,58 @@
 
 Compiled code may not allocate: the caller passes in its results and its scratch space. So it counts no references,
 which would cost more than the arithmetic on a small matrix. Named tuples of arrays may be passed.
+
+A kernel is plain Python too, and runs as such until compiling pays: see `tiers`. Only then is Numba imported.
 """
 
 import ctypes
 import math
+import os
+import sys
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import cast
+from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
 from numpy.typing import DTypeLike
 
 from karush.core.arrays import Array
-from karush.toolkit.jit.cache import Function, compile_with_cache
-from karush.toolkit.jit.llvm import CACHE_LINE
+from karush.toolkit.jit.linking import COMPILER_OPTIONS, FORMULAS, INTRINSICS
 from karush.toolkit.jit.threads import map_blocks
+from karush.toolkit.jit.tiers import TieredKernel
 
-__all__ = ["allocate", "allocate_aligned", "as_kernel_array", "inlined", "inner", "kernel", "run_on_all_cores"]
+__all__ = [
+    "allocate",
+    "allocate_aligned",
+    "as_kernel_array",
+    "compiled_from",
+    "inlined",
+    "inner",
+    "kernel",
+    "run_on_all_cores",
+    "with_formula",
+]
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+CACHE_LINE = 64
+"""Bytes in a line of the processor's cache, and in the widest vector register."""
 _OPERATIONS_WORTH_A_THREAD = 2_000_000
 _BYTES_WORTH_ALIGNING = 100_000
-_OPTIONS = {"no_cfunc_wrapper": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}, "_nrt": False}
-"""`_nrt` is Numba's runtime, which allocates and counts references. The two flags allow reordering and fused adds."""
 
 
 def kernel(function: Function) -> Function:
-    """Compile a function that Python calls, on first use, and cache its machine code on disk.
+    """Compile a function that Python calls, once that pays, and cache its machine code on disk.
 
-    It releases the GIL. Sums may be reordered, but NaN and infinity keep their meaning, and division by zero gives
-    them as in NumPy. Indices are not checked.
+    Compiled, it releases the GIL. Sums may be reordered, but NaN and infinity keep their meaning, and division by
+    zero gives them as in NumPy. Indices are not checked. A call that takes too long uncompiled is undone and made
+    again, so meanwhile no other code may write to its arrays.
 
     Args:
         function: Numba's subset of Python. It may call functions marked `inner` or `inlined`.
 
     Returns:
-        The compiled function.
+        A function that takes the same arguments, by position.
 
     Example:
         >>> import numpy as np
@@ -51,17 +67,42 @@ def kernel(function: Function) -> Function:
         >>> x
         array([0., 2., 4.])
     """
-    return compile_with_cache(function, _OPTIONS)
+    return cast("Function", TieredKernel(function))
 
 
 def inner(function: Function) -> Function:
     """Compile a function that only kernels call."""
-    return cast("Function", numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    COMPILER_OPTIONS[function] = {}
+    return function
 
 
 def inlined(function: Function) -> Function:
     """Like `inner`, for a function so short that passing its arrays would cost more than its work."""
-    return cast("Function", numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    COMPILER_OPTIONS[function] = {"forceinline": True}
+    return function
+
+
+def with_formula(formula: Function) -> Callable[[Function], Function]:
+    """Run `formula`, which does the same in NumPy, in place of a function's loops until they are compiled.
+
+    It goes beneath `kernel`, `inner` or `inlined`.
+    """
+
+    def note(function: Function) -> Function:
+        FORMULAS[function] = formula
+        return function
+
+    return note
+
+
+def compiled_from(module: str) -> Callable[[Function], Function]:
+    """Let kernels call a Python function, for which compiled code takes the Numba intrinsic of its name in `module`."""
+
+    def note(function: Function) -> Function:
+        INTRINSICS[function] = module
+        return function
+
+    return note
 
 
 def as_kernel_array(array: Array, dtype: DTypeLike = float) -> Array:
@@ -117,9 +158,17 @@ def run_on_all_cores(
     def run(first: int, last: int) -> None:
         function(first, last, *arguments, *map(np.empty, scratch))
 
-    threads = min(numba.config.NUMBA_NUM_THREADS, samples, samples * operations // _OPERATIONS_WORTH_A_THREAD)
+    threads = min(samples, samples * operations // _OPERATIONS_WORTH_A_THREAD)
+    if threads >= 2:
+        threads = min(threads, _max_threads())
     if threads < 2:
         run(0, samples)
         return
     ranges = list(pairwise(samples * part // threads for part in range(threads + 1)))
     list(map_blocks(lambda bounds: run(*bounds), ranges, threads))
+
+
+def _max_threads() -> int:
+    """As Numba counts them, which is slow to import."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return int(os.environ.get("NUMBA_NUM_THREADS") or cores or 1)

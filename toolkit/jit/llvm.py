@@ -1,4 +1,4 @@
-"""The Numba type of a SIMD vector, and the LLVM instructions that `vector_rows` and `vector_math` both emit.
+"""The Numba type of a SIMD vector, and the LLVM instructions that `row_intrinsics` and `vector_math` both emit.
 
 LLVM splits a vector into as many registers as the processor needs, so the same code serves AVX-512, AVX2 and NEON.
 """
@@ -10,8 +10,7 @@ from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, types
 
-CACHE_LINE = 64
-"""Bytes in a line of the processor's cache, and in the widest vector register."""
+from karush.toolkit.jit.kernels import CACHE_LINE
 
 # Neither llvmlite nor Numba's internals are typed, so these names only tell the reader what is passed.
 Builder = Any

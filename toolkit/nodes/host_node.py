@@ -19,6 +19,7 @@ from karush.core.dispatch import get_backend
 from karush.core.errors import InputError, SolveError, check_choice, check_options
 from karush.core.node import Node, Solution, Status, is_ok
 from karush.toolkit.jit.kernels import as_kernel_array
+from karush.toolkit.jit.tiers import note_node_call
 from karush.toolkit.nodes.batching import NodeBatch, NodeInputs, Shape
 from karush.toolkit.nodes.jacobian import jacobian
 
@@ -87,6 +88,9 @@ class HostNode(Node):
     """The rank of each input for one sample. Any further leading axes are batch axes."""
     advice: Mapping[Status, str] = ADVICE
     """What an error says of a sample with each failed status."""
+    quick_start: bool = False
+    """Whether a process's first call leaves even cached kernels for the second to load, which takes some tenths of a
+    second."""
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
         check_options(cls.__init__, options)
@@ -195,6 +199,7 @@ class HostNode(Node):
         if not all(map(len, inputs)):
             outputs = (*_CODE_AND_RESIDUAL, *plan.outputs)
             return [np.zeros((0, *(length or 0 for length in shape)), dtype) for shape, dtype in outputs]
+        note_node_call(self.quick_start)
         with np.errstate(all="ignore"):
             code, residual, *found = plan.search(*map(as_kernel_array, inputs))
         ok = is_ok(code)

@@ -15,7 +15,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.plugins.models.tabular.columns import MIN_ROWS_TO_STORE, count_levels, quantile_edges
 from karush.plugins.models.tabular.forest import NOT_CATEGORICAL, Forest
-from karush.toolkit.jit.kernels import as_kernel_array, kernel
+from karush.toolkit.jit.kernels import as_kernel_array, kernel, with_formula
 
 _MAX_BINS = 250
 _STOPPING_SHARE = 0.15
@@ -93,7 +93,12 @@ def _bin_edges(column: Array, bins: int) -> Array:
     return edges[:: max(_MAX_BINS // bins, 1)] if is_continuous else edges
 
 
+def _bins_formula(values: Array, edges: Array, codes: Array) -> None:
+    codes[:] = np.where(np.isnan(values), np.nan, np.searchsorted(edges, values) + 1)
+
+
 @kernel
+@with_formula(_bins_formula)
 def _find_bins(values: Array, edges: Array, codes: Array) -> None:
     """Each value's bin from 1, or NaN, by a binary search with no branch among exactly 255 edges."""
     for row in range(len(values)):

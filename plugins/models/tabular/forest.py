@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import attrs
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError
-from karush.toolkit.jit.kernels import as_kernel_array, kernel
+from karush.toolkit.jit.kernels import as_kernel_array, compiled_from, kernel
 
 MAX_LEAVES = 63
 """The leaves that are still possible are the bits of one integer."""
@@ -155,6 +154,12 @@ class Forest:
             and (range_steps > 0).all()
             and np.isfinite(self.leaf_values).all()
         )
+
+
+@compiled_from("numba.cpython.unsafe.numbers")
+def trailing_zeros(bits: int) -> int:
+    """The place of the lowest bit that is set."""
+    return int(bits & -bits).bit_length() - 1
 
 
 @kernel

@@ -51,6 +51,8 @@ class Convex(SolverNode, Saveable):
         array([0.6, 0.8])
     """
 
+    quick_start = True
+
     def __init__(
         self,
         problem: Any,

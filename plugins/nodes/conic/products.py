@@ -9,7 +9,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.cone_problem import SparseMatrices
-from karush.toolkit.jit.kernels import as_kernel_array, kernel
+from karush.toolkit.jit.kernels import as_kernel_array, inlined, kernel, with_formula
 
 ONE = np.ones((1, 1))
 """The right operand that makes a `BilinearMap` linear."""
@@ -41,19 +41,40 @@ def _add_terms(
     places: Array, lefts: Array, rights: Array, coefficients: Array, left: Array, right: Array, result: Array
 ) -> None:
     for b in range(max(len(left), len(right), len(result))):
-        sums = result[b % len(result)]
         first = left[b % len(left)]
         second = right[b % len(right)]
-        for k in range(len(places)):
-            sums[places[k]] += coefficients[k] * first[lefts[k]] * second[rights[k]]
+        _add_sample_terms(result[b % len(result)], places, coefficients, first, lefts, second, rights)
 
 
 @kernel
 def _matvec(rows: Array, columns: Array, values: Array, x: Array, absolute: bool, products: Array) -> None:
     for b in range(len(products)):
-        sums = products[b]
-        entries = values[b % len(values)]
-        vector = x[b % len(x)]
-        for k in range(len(rows)):
-            term = entries[k] * vector[columns[k]]
-            sums[rows[k]] += abs(term) if absolute else term
+        _add_product(products[b], rows, columns, values[b % len(values)], x[b % len(x)], absolute)
+
+
+def _sample_terms_formula(
+    sums: Array, places: Array, coefficients: Array, first: Array, lefts: Array, second: Array, rights: Array
+) -> None:
+    np.add.at(sums, places, coefficients * first[lefts] * second[rights])
+
+
+@inlined
+@with_formula(_sample_terms_formula)
+def _add_sample_terms(
+    sums: Array, places: Array, coefficients: Array, first: Array, lefts: Array, second: Array, rights: Array
+) -> None:
+    for k in range(len(places)):
+        sums[places[k]] += coefficients[k] * first[lefts[k]] * second[rights[k]]
+
+
+def _product_formula(sums: Array, rows: Array, columns: Array, entries: Array, vector: Array, absolute: bool) -> None:
+    terms = entries * vector[columns]
+    np.add.at(sums, rows, abs(terms) if absolute else terms)
+
+
+@inlined
+@with_formula(_product_formula)
+def _add_product(sums: Array, rows: Array, columns: Array, entries: Array, vector: Array, absolute: bool) -> None:
+    for k in range(len(rows)):
+        term = entries[k] * vector[columns[k]]
+        sums[rows[k]] += abs(term) if absolute else term

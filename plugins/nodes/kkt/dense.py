@@ -6,9 +6,10 @@ No function allocates. Each works on the first `count` entries of its vectors, `
 import numpy as np
 
 from karush.core.arrays import Array
+from karush.plugins.nodes.kkt import dense_formulas as formulas
 from karush.plugins.nodes.kkt.tolerances import MIN_INDEPENDENT_SQUARE, MIN_PIVOT
 from karush.toolkit.jit import vector_rows as simd
-from karush.toolkit.jit.kernels import inlined, inner
+from karush.toolkit.jit.kernels import inlined, inner, with_formula
 from karush.toolkit.jit.vector_rows import WIDE, WIDTH, absolute, load, load_wide, multiply_add, store
 
 _SECOND_PASS_BELOW = 0.3
@@ -16,6 +17,7 @@ _SECOND_PASS_BELOW = 0.3
 
 
 @inlined
+@with_formula(formulas.dot)
 def dot(a: Array, b: Array, count: int) -> float:
     sums = simd.zeros()
     for i in range(0, count, WIDTH):
@@ -25,6 +27,7 @@ def dot(a: Array, b: Array, count: int) -> float:
 
 
 @inlined
+@with_formula(formulas.abs_dot)
 def abs_dot(row: Array, x: Array, count: int) -> tuple[float, float]:
     """|row| · |x|, and the sum of |row|."""
     products = simd.zeros()
@@ -37,6 +40,7 @@ def abs_dot(row: Array, x: Array, count: int) -> tuple[float, float]:
 
 
 @inlined
+@with_formula(formulas.add_multiple)
 def add_multiple(target: Array, factor: float, source: Array, count: int) -> None:
     """target += factor * source"""
     for i in range(0, count, WIDTH):
@@ -44,6 +48,7 @@ def add_multiple(target: Array, factor: float, source: Array, count: int) -> Non
 
 
 @inlined
+@with_formula(formulas.add_abs)
 def add_abs(target: Array, factor: float, source: Array, count: int) -> None:
     """target += |factor * source|"""
     for i in range(0, count, WIDTH):
@@ -51,6 +56,7 @@ def add_abs(target: Array, factor: float, source: Array, count: int) -> None:
 
 
 @inlined
+@with_formula(formulas.set_multiple)
 def set_multiple(target: Array, factor: float, source: Array, count: int) -> None:
     """target = factor * source"""
     for i in range(0, count, WIDTH):
@@ -58,12 +64,14 @@ def set_multiple(target: Array, factor: float, source: Array, count: int) -> Non
 
 
 @inlined
+@with_formula(formulas.clear)
 def clear(target: Array, count: int) -> None:
     for i in range(0, count, WIDTH):
         store(target, i, count, simd.zeros())
 
 
 @inlined
+@with_formula(formulas.max_abs)
 def max_abs(vector: Array, count: int) -> float:
     sizes = simd.zeros()
     for i in range(0, count, WIDTH):
@@ -101,6 +109,7 @@ def max_abs_diagonal(matrix: Array) -> float:
 
 
 @inlined
+@with_formula(formulas.multiply)
 def multiply(target: Array, matrix: Array, rows: int, x: Array, count: int, lower: bool) -> None:
     """target = M x, for the first `rows` rows, four at a time. `lower` says that M is zero above its diagonal."""
     last = rows - 1
@@ -121,6 +130,7 @@ def multiply(target: Array, matrix: Array, rows: int, x: Array, count: int, lowe
 
 
 @inlined
+@with_formula(formulas.add_rows)
 def add_rows(target: Array, sign: float, weights: Array, matrix: Array, count: int, lower: int) -> None:
     """target += sign * Mᵀ weights. In its first `lower` columns, M is zero above the diagonal."""
     for j in range(0, count, WIDE):

@@ -4,14 +4,16 @@ A regular matrix is inverted by blocked Gauss-Jordan elimination. Unlike LAPACK 
 mostly made: with `np.linalg.inv`, a whole `Convex` call takes 1.4 to 2 times as long. The others get an SVD.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.nodes.kkt.dense import abs_dot, add_multiple, add_rows, clear, max_abs, set_multiple
+from karush.plugins.nodes.kkt.scaling import one_if_zero
 from karush.plugins.nodes.kkt.tolerances import MAX_INVERSE, NULL_COMPONENT, TINY
-from karush.toolkit.jit.kernels import inlined, inner, kernel, run_on_all_cores
+from karush.toolkit.jit.kernels import inlined, inner, kernel, run_on_all_cores, with_formula
 
 _PANEL_WIDTH = 12
 _POWER_STEPS = 3
@@ -97,7 +99,23 @@ def _pseudo_invert(matrix: Array, units: Array) -> tuple[Array, Array]:
     return inverse * row_scales * units[:, None], undetermined
 
 
+def _inverse_formula(first: int, last: int, matrices: Array, units: Array, out: Inverses, work: _Workspace) -> None:
+    """What `_invert_regular` computes, by LAPACK."""
+    for b in range(first, last):
+        unused = ~matrices[b].any(axis=0)
+        scaled = matrices[b] * units[b]
+        row_scales = 1 / one_if_zero(np.abs(scaled).max(axis=1, initial=0))
+        scaled *= row_scales[:, None]
+        scaled[unused, unused] = 1.0
+        out.undetermined[b] = unused
+        with suppress(np.linalg.LinAlgError):
+            inverse = np.linalg.inv(scaled)
+            out.regular[b] = (np.abs(inverse) < MAX_INVERSE).all()
+            out.matrices[b] = inverse * units[b, :, None] * row_scales
+
+
 @kernel
+@with_formula(_inverse_formula)
 def _invert_regular(first: int, last: int, matrices: Array, units: Array, out: Inverses, work: _Workspace) -> None:
     size = units.shape[1]
     for b in range(first, last):

@@ -12,7 +12,7 @@ from karush.plugins.nodes.kkt.dense import add_multiple, dot, multiply
 from karush.plugins.nodes.kkt.scaling import nearest_power_of_two, units_from_constraints, variable_units
 from karush.plugins.nodes.kkt.smooth.point import Derivatives
 from karush.plugins.nodes.kkt.tolerances import ASYMMETRY, MAX_UNIT_SPREAD
-from karush.toolkit.jit.kernels import inner, kernel
+from karush.toolkit.jit.kernels import as_kernel_array, inner, kernel
 
 
 @attrs.frozen(eq=False)
@@ -37,7 +37,7 @@ class QuadraticProblem(NodeProblem):
         linear = _repeat_if_shared(data["q"], samples)
         jacobian = _stack_rows([data[name] for name in ("A", "G") if name in data] or [np.zeros((1, 0, size))])
         limits = _stack_rows([data[name] for name in ("b", "h") if name in data] or [np.zeros((1, 0))])
-        limits = _repeat_if_shared(limits, samples)
+        limits = as_kernel_array(_repeat_if_shared(limits, samples))
 
         is_symmetric, has_even_diagonal, has_infinite_limit = _inspect(hessian, limits, equalities)
         if not is_symmetric:
@@ -51,7 +51,8 @@ class QuadraticProblem(NodeProblem):
             hessian = hessian * units[:, None] * units[..., None]
             jacobian = jacobian * units[:, None]
             linear = linear * units
-        at_zero = Expansion(np.zeros(samples), linear, -limits, jacobian, hessian)
+        # NumPy lays out a concatenation or a product like its operands, which need not be in C order.
+        at_zero = Expansion(np.zeros(samples), *map(as_kernel_array, (linear, -limits, jacobian, hessian)))
         return cls(np.zeros((samples, size)), *NO_BOUNDS, limits.shape[1], equalities, at_zero, units)
 
     @property
