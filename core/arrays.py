@@ -1,4 +1,4 @@
-"""Type names for arrays and their axes."""
+"""Type names for arrays and their axes, and the limits of their dtypes."""
 
 from typing import Any, TypeAlias
 
@@ -12,3 +12,9 @@ Tensor: TypeAlias = Any
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 """One axis, several, or None for all."""
+
+HALF_PRECISION = ("float16", "bfloat16")
+"""The dtypes with too few digits to count rows or to solve equations in."""
+
+MAX_EXACT_INTEGER = 2**53
+"""Above this, float64 rounds neighbouring integers to one value."""

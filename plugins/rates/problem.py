@@ -33,7 +33,7 @@ from karush.plugins.rates.language.parser import FUNCTIONS, parse
 from karush.plugins.rates.language.score_terms import loss
 from karush.plugins.rates.train.bound_problem import BoundProblem, bind_model
 from karush.plugins.rates.train.logits_problem import LogitsProblem
-from karush.toolkit.data import Dataset, as_vector, named_columns
+from karush.toolkit.data import Dataset, as_vector, group_column, named_columns
 from karush.toolkit.training import gather_dataset
 
 _LARGEST_PLAUSIBLE = {"<=": 1, ">=": 2}
@@ -277,9 +277,7 @@ class RateProblem:
         groups = {**stand_ins, **named_columns(data.groups)}
         amounts = {}
         for column in (column for rate in rates for column in rate.amount_columns):
-            if column not in groups:
-                raise InputError(f"{unknown('group column', column, groups)} Pass it as groups={{{column!r}: values}}.")
-            amounts[column] = groups[column]
+            amounts[column] = group_column(groups, column)
         rows = CodedRows(
             reader(data.replace(groups=groups, amounts=amounts), _distinct(categories)).data.drop_weightless()
         )

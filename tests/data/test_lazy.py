@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from karush.toolkit.data import Lazy, as_lazy, concatenate, first_true, representative_rows, true_positions
+from karush.toolkit.data import Lazy, Spool, as_lazy, concatenate, first_true, representative_rows, true_positions
 from karush.toolkit.data.spool import spool_pieces
 from karush.toolkit.training.batches import HostColumn, minibatches
 
@@ -68,3 +68,11 @@ def test_a_sample_shows_rare_levels_extremes_and_fractions():
     assert set(shown[:, 0]) == {0, 1, 2}
     np.testing.assert_array_equal([shown.min(0), shown.max(0)], [table.min(0), table.max(0)])
     assert 777.5 in shown[:, 2]
+
+
+def test_a_spool_takes_more_rows_after_some_were_read():
+    spool = Spool()
+    spool.append(np.arange(5))
+    assert spool.column()[:1].tolist() == [0]
+    spool.append(np.arange(5, 10))
+    assert np.asarray(spool.column()).tolist() == list(range(10))

@@ -199,3 +199,22 @@ def test_a_precision_mixes_as_a_ratio_of_expected_counts(backend):
     candidates = bound.candidates(measurements)
     assert -candidates.mix(np.array([0.5, 0.5]))[0] == pytest.approx(chances @ y / chances.sum())
     assert -candidates.objectives == pytest.approx(safe_divide(candidates.numerators, candidates.denominators)[:, 0])
+
+
+def test_data_sets_that_share_their_features_stay_apart(backend):
+    scores = np.array([-2.0, -1.0, 1.0, 2.0])
+    y = np.array([0, 0, 1, 1])
+    data_sets = [
+        rates.Dataset(scores, y),
+        rates.Dataset(scores, 1 - y),
+        rates.Dataset(scores, [1, 0, 0, 1]),
+        rates.Dataset(scores, [1, 0, 0, 1], weights=[1, 1, 1, 3]),
+        rates.Dataset(scores, [1, 0, 0, 1], counts=[3, 1, 1, 1]),
+    ]
+    constraints = [rates.recall(on=each) >= 0 for each in data_sets]
+    for first in ("a", "b"):
+        grouped = rates.Dataset(scores, np.ones(4), {"site": [first, "b", "a", "b"]})
+        constraints.append(rates.recall(on=grouped, where={"site": "a"}) >= 0)
+    bound = rates.RateProblem("error()", constraints).bind(identity(), scores, y)
+    recalls = -bound.measure(bound.data).violations
+    assert recalls == pytest.approx([1, 0, 0.5, 0.75, 0.25, 0.5, 1])

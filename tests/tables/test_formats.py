@@ -135,3 +135,9 @@ def test_fixed_days_of_the_month_are_not_taken_for_years(days):
     cells = [f"{day:02}-{month:02}-24" for month in range(1, 13) for day in days]
     values, _ = DateFormat.fit(column(cells), "a")
     assert moments(values)[-1] == f"2024-12-{days[-1]}T00:00"
+
+
+@pytest.mark.parametrize("cell", ["10²", "12¹", "1,5₂", "④"])
+def test_a_superscript_or_a_footnote_mark_is_no_digit(cell):
+    with pytest.raises(ks.InputError, match="is not a number"):
+        NumberFormat.fit(Table.of({"area": np.array(["7", cell], object)}), "area")

@@ -11,6 +11,7 @@ from karush.toolkit.data.dataset import STREAM_FIELDS, Dataset
 from karush.toolkit.data.foreign import (
     check_aligned,
     column_names,
+    group_column,
     is_dict,
     is_frame,
     is_sparse,
@@ -84,6 +85,7 @@ __all__ = [
     "dictionary_codes",
     "first_true",
     "full_column",
+    "group_column",
     "is_dict",
     "is_frame",
     "is_on_host",

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from karush.core.arrays import MAX_EXACT_INTEGER
 from karush.core.errors import InputError, unknown
 from karush.toolkit.data.categorical import CodedColumn
-from karush.toolkit.data.foreign import column_names, is_frame, is_sparse, named_columns, select_columns
+from karush.toolkit.data.foreign import column_names, group_column, is_frame, is_sparse, named_columns, select_columns
 from karush.toolkit.data.host import as_values, as_vector, to_array
 from karush.toolkit.data.lazy import Values, first_true, is_large, is_lazy, row_blocks
 from karush.toolkit.data.spool import as_lazy
@@ -20,8 +21,6 @@ Names = Sequence[str] | None
 """The names of a table's columns, if it has any."""
 
 _NUMBER_KINDS = "biuf"
-_MAX_COUNT = 2**53
-"""Above this, float64 cannot count rows."""
 
 
 def column_label(column: int, names: Names) -> str:
@@ -95,7 +94,7 @@ def check_weights(weights: Any, rows: int, name: str = "weights") -> Values:
 
 def check_categories(name: str, groups: Mapping[str, Any], x: Any) -> CodedColumn:
     """The group column `name` as codes, with one for each row of x."""
-    column = _group_column(name, groups)
+    column = group_column(groups, name)
     if not isinstance(column, CodedColumn):
         column = CodedColumn.of(f"The column {name!r}", column, np.shape(x)[0])
     return CodedColumn(match_storage(column.codes, x), column.values)
@@ -104,7 +103,7 @@ def check_categories(name: str, groups: Mapping[str, Any], x: Any) -> CodedColum
 def check_amounts(name: str, groups: Mapping[str, Any], x: Any) -> Values:
     """The group column `name` as finite floats."""
     label = f"The column {name!r}"
-    values = as_vector(label, _as_real_numbers(label, _group_column(name, groups)), np.shape(x)[0]).astype(float)
+    values = as_vector(label, _as_real_numbers(label, group_column(groups, name)), np.shape(x)[0]).astype(float)
     check_finite_values(label, values)
     return match_storage(values, x)
 
@@ -143,19 +142,13 @@ def _as_real_numbers(name: str, data: Any, advice: str = "") -> Values:
     return np.asarray(values) if is_lazy(values) and not is_large(values) else values
 
 
-def _group_column(name: str, groups: Mapping[str, Any]) -> Any:
-    if name not in groups:
-        raise InputError(f"{unknown('group column', name, groups)} Pass it as groups={{{name!r}: values}}.")
-    return groups[name]
-
-
 def _check_labels(y: Any, rows: int) -> Values:
     return _vector_or_matrix("y", as_values(y), rows)
 
 
 def _check_counts(counts: Any, rows: int) -> Values:
     values = check_weights(counts, rows, "counts")
-    row = first_true((values % 1 != 0) | (values > _MAX_COUNT))
+    row = first_true((values % 1 != 0) | (values > MAX_EXACT_INTEGER))
     if row is not None:
         raise InputError(
             f"counts must be whole numbers of rows, but row {row} is {values[row]}. For importance, use weights."

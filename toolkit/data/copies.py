@@ -11,6 +11,7 @@ Rows are compared by 64-bit hashes, in blocks, so that the table need not fit in
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -40,6 +41,13 @@ _MAX_PARTITIONS = 16
 """Hashes are sorted in partitions of about 64 blocks, each of which costs a pass over all of them."""
 
 
+class RepeatedRows(NamedTuple):
+    hashes: Array
+    """The hashes that occur more than once, sorted."""
+    sizes: Array
+    """How often each does."""
+
+
 @attrs.frozen(eq=False, slots=False)
 class Copies:
     """The repeated rows of a table.
@@ -64,24 +72,23 @@ class Copies:
         return map_once(_hash_rows, *self.columns, *self.tags)
 
     @cached_property
-    def repeated(self) -> tuple[Array, Array]:
-        """The sorted hashes that occur more than once, and how often each does."""
+    def repeated(self) -> RepeatedRows:
         rows_per_partition = _PARTITION_BLOCKS * lazy.BLOCK_ROWS
         partitions = min(len(self.hashes) // rows_per_partition + 1, _MAX_PARTITIONS)
         found = [_repeated_in_partition(self.hashes, index, partitions) for index in range(partitions)]
         hashes, sizes = map(np.concatenate, zip(*found, strict=True))
         order = np.argsort(hashes)
-        return hashes[order], sizes[order]
+        return RepeatedRows(hashes[order], sizes[order])
 
     @property
     def exist(self) -> bool:
         """Whether some rows are equal, beyond what chance explains."""
-        return len(self.repeated[0]) > 0 and not self.is_coarse
+        return len(self.repeated.hashes) > 0 and not self.is_coarse
 
     @cached_property
     def is_coarse(self) -> bool:
         """Whether independent rows could well be equal."""
-        sizes = self.repeated[1]
+        sizes = self.repeated.sizes
         distinct_rows = len(self.hashes) - int(sizes.sum()) + len(sizes)
         sample = np.r_[sample_positions(self.hashes)][:: self._stride]
         # Sorted by their hashes, the first of the distinct rows are a random choice.
@@ -101,7 +108,7 @@ class Copies:
     @property
     def times_pasted(self) -> int:
         """The common divisor of the equal rows' numbers, by which even a coarse table shows that it was copied."""
-        sizes = self.repeated[1]
+        sizes = self.repeated.sizes
         is_all_repeated = sizes.sum() == len(self.hashes) and len(sizes) >= _MIN_ROWS_FOR_DIVISOR
         return int(np.gcd.reduce(sizes)) if is_all_repeated else 1
 
@@ -125,7 +132,7 @@ class Copies:
 
     def total_over_copies(self, values: Values) -> Values:
         """For each row, the sum of `values` over the row and its copies."""
-        hashes = self.repeated[0]
+        hashes = self.repeated.hashes
         if not self.exist:
             return values if self.times_pasted == 1 else values * self.times_pasted
 

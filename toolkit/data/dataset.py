@@ -246,14 +246,11 @@ class Dataset:
         data = self.drop_weightless()
         if data.weights is not None and not (data.total_weights % 1).any():
             is_small = data.total_weights.sum() <= _MAX_EXPANDED_ROWS
-            if is_small or (data.copies.is_coarse and not len(data.copies.repeated[0])):
+            if is_small or (data.copies.is_coarse and not len(data.copies.repeated.hashes)):
                 data = data.replace(weights=None, counts=data.total_weights)
         columns = [each for each in (data.weights, data.x, data.context, data.y, data.offset) if each is not None]
         data = data.take(np.lexsort(np.column_stack(columns).T))
-        if data.counts is None:
-            return data
-        lines, counts = splits.spread_counts(data.counts.astype(np.int64), rows_in_memory(data.x))
-        return data.take(lines).replace(counts=None if (counts == 1).all() else counts.astype(float))
+        return data._spread_counts(rows_in_memory(data.x))
 
     def in_memory(self) -> Self:
         """With every lazy column read."""
@@ -277,10 +274,7 @@ class Dataset:
             return data.take(first_rows[line_order]).replace(weights=weights, counts=None)
         tie_breakers = [] if data.weights is None else [data.weights]
         data = data.take(np.lexsort([*tie_breakers, np.argsort(line_order)[line_of_row]]))
-        if data.counts is None:
-            return data
-        lines, counts = splits.spread_counts(data.counts.astype(np.int64), max(_MAX_INDEPENDENT_ROWS, len(data)))
-        return data.take(lines).replace(counts=None if (counts == 1).all() else counts.astype(float))
+        return data._spread_counts(max(_MAX_INDEPENDENT_ROWS, len(data)))
 
     def split(self, share: float, random: np.random.Generator) -> tuple[Self, Self]:
         """Hold out each independent row with the probability `share`, so that the two parts are independent samples.
@@ -380,6 +374,13 @@ class Dataset:
         if self.counts is None:
             return self.copies
         return attrs.evolve(self.copies, tags=[*self.copies.tags, self.counts])
+
+    def _spread_counts(self, max_lines: int) -> Self:
+        """With each line repeated as often as its count says, or in fewer and heavier repeats if there is no room."""
+        if self.counts is None:
+            return self
+        lines, counts = splits.spread_counts(self.counts.astype(np.int64), max_lines)
+        return self.take(lines).replace(counts=None if (counts == 1).all() else counts.astype(float))
 
     def _with_counts(self, counts: Values) -> Self:
         counted = self if self.counts is None else self.replace(counts=counts.astype(float))

@@ -1,9 +1,9 @@
-"""Recognises other libraries' containers by their shape of interface, so that none of them has to be imported."""
+"""Recognises other libraries' containers by their attributes, so that none of them has to be imported."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
-from karush.core.errors import InputError
+from karush.core.errors import InputError, unknown
 from karush.toolkit.data.lazy import Lazy
 
 
@@ -51,6 +51,13 @@ def named_columns(groups: Any) -> Mapping[str, Any]:
     if not is_frame(groups):
         raise InputError(f"groups must be a dict of named columns or a data frame, but got {type(groups).__name__}.")
     return {name: groups[name] for name in groups.columns}
+
+
+def group_column(groups: Mapping[str, Any], name: str) -> Any:
+    """One of the `named_columns`, or an `InputError` that says how to pass it."""
+    if name not in groups:
+        raise InputError(f"{unknown('group column', name, groups)} Pass it as groups={{{name!r}: values}}.")
+    return groups[name]
 
 
 def take_rows(table: Any, rows: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from karush.core import ops
-from karush.core.arrays import Array
+from karush.core.arrays import MAX_EXACT_INTEGER, Array
 from karush.core.errors import InputError
 from karush.toolkit.data.foreign import is_sparse
 from karush.toolkit.data.lazy import Lazy, Values, is_large
@@ -18,9 +18,6 @@ from karush.toolkit.data.spool import as_lazy
 
 Scalar: TypeAlias = str | int | float | bool | None
 """One cell as a Python value. None is a missing one."""
-
-_MAX_EXACT_INTEGER = 2**53
-"""Above this, float64 rounds neighbouring integers to one value."""
 
 
 def as_values(data: Any) -> Values:
@@ -98,7 +95,7 @@ def _unmask(masked: "np.ma.MaskedArray[Any, Any]") -> Array:
     if not np.ma.is_masked(masked):
         return values
     is_number = values.dtype.kind in "biuf"
-    has_large_integers = values.dtype.kind in "iu" and np.abs(masked.compressed()).max(initial=0) > _MAX_EXACT_INTEGER
+    has_large_integers = values.dtype.kind in "iu" and np.abs(masked.compressed()).max(initial=0) > MAX_EXACT_INTEGER
     if is_number and not has_large_integers:
         return np.where(masked.mask, np.nan, values)
     objects = values.astype(object)
@@ -110,7 +107,7 @@ def _may_have_rounded_integers(array: Array) -> bool:
     """A column of integers with a gap reaches NumPy as floats."""
     if array.ndim != 1 or array.dtype != np.float64:
         return False
-    return bool(np.isnan(array).any() and (np.abs(array) >= _MAX_EXACT_INTEGER).any())
+    return bool(np.isnan(array).any() and (np.abs(array) >= MAX_EXACT_INTEGER).any())
 
 
 def _exact_values(column: Any, rounded: Array) -> Array:

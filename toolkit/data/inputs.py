@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from karush.core import ops
-from karush.core.arrays import Array, Tensor
+from karush.core.arrays import HALF_PRECISION, Array, Tensor
 from karush.core.dispatch import backend_of
 from karush.core.errors import InputError
 from karush.core.glm import GLM
@@ -23,7 +23,6 @@ from karush.toolkit.data.lazy import Values, first_true, full_column, is_lazy, m
 CACHE_BLOCK_ROWS = 4000
 """A small network's activations on this many rows stay in the processor's cache."""
 
-_HALF_PRECISION = ("float16", "bfloat16")
 _MAX_NAMES_SHOWN = 20
 
 
@@ -40,7 +39,7 @@ def as_numbers(name: str, values: Any) -> Tensor:
     if is_lazy(values):
         return map_lazily(partial(as_numbers, name), values)
     if ops.is_tensor(values):
-        return ops.astype(values, "float32") if ops.dtype(values) in _HALF_PRECISION else ops.floating(values)
+        return ops.astype(values, "float32") if ops.dtype(values) in HALF_PRECISION else ops.floating(values)
     try:
         array = to_array(values) if isinstance(values, np.ndarray) else np.asarray(values)
         if array.dtype == np.float32:

@@ -11,14 +11,12 @@ import attrs
 import numpy as np
 
 from karush.core import ops
-from karush.core.arrays import Tensor
+from karush.core.arrays import MAX_EXACT_INTEGER, Array, Tensor
 from karush.core.errors import InputError
 from karush.core.network import Inputs
 from karush.toolkit.data.foreign import check_aligned, is_dict
 from karush.toolkit.data.host import as_values
 from karush.toolkit.data.lazy import Values, map_lazily
-
-_MAX_EXACT_INTEGER = 2**53
 
 
 @attrs.frozen
@@ -70,7 +68,7 @@ class InputLayout:
         layout = cls(names, tuple(part.shape[1:] for part in parts.values()), dtypes)
         dtype = np.float32 if set(dtypes) <= {"bool", "float32"} else np.float64
 
-        def side_by_side(*blocks: Any) -> Any:
+        def side_by_side(*blocks: Array) -> Array:
             widths = map(math.prod, layout.shapes)
             matrices = [block.reshape(-1, width) for block, width in zip(blocks, widths, strict=True)]
             return np.hstack(matrices, dtype=dtype)
@@ -97,7 +95,7 @@ def _stored_dtype(name: str, part: Values) -> str:
     kind = part.dtype.kind
     if kind not in "biuf":
         raise InputError(f"{name} must hold numbers in rows of one shape, but has the dtype {part.dtype}.")
-    if kind in "iu" and len(part) and max(int(part.max()), -int(part.min())) > _MAX_EXACT_INTEGER:
+    if kind in "iu" and len(part) and max(int(part.max()), -int(part.min())) > MAX_EXACT_INTEGER:
         raise InputError(f"{name} has integers above 2^53, which cannot be held exactly. Number its values from 0.")
     if kind == "f":
         return "float32" if part.dtype.itemsize <= np.dtype(np.float32).itemsize else "float64"

@@ -143,11 +143,14 @@ class _RowFile:
     def append(self, block: Array) -> None:
         if self.dtype.hasobject:
             block = dictionary_codes(block, self._dictionary)
-        size = self._file.tell()
+        size = self._rows * row_bytes(block)
         enters_next_block = (size + block.nbytes) // lazy.BLOCK_BYTES > size // lazy.BLOCK_BYTES
         if enters_next_block:
             _require_free_disk()
-        self._file.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
+        with self._lock:
+            # A read may have moved the position.
+            self._file.seek(size)
+            self._file.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
         self._rows += len(block)
 
     def column(self) -> Values:

@@ -13,18 +13,17 @@ from narwhals.dependencies import get_pandas, is_pandas_dataframe
 from narwhals.exceptions import DuplicateError
 from scipy import sparse
 
-from karush.core.arrays import Array
+from karush.core.arrays import MAX_EXACT_INTEGER, Array
 from karush.core.errors import InputError
 from karush.toolkit.data import is_dict
 from karush.toolkit.tables import coded
 from karush.toolkit.tables.table import Table, part_rows
 
-EXACT_FLOAT_LIMIT = 2**53
-"""A float holds every whole number below this."""
-
+EXACT_FLOAT_LIMIT = MAX_EXACT_INTEGER  # ALIAS
 _SHORT_FRAME_ROWS = 2000
 """Up to this, a call into the frame's library costs more than the cells that it returns."""
 _FEW_COLUMNS = 8
+"""Above this, columns of floats are quicker to copy in one call than one by one."""
 _FEW_ROWS = 8
 """Up to this, it is quicker to make every cell of a pandas frame an object than to ask pandas for each column."""
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
@@ -119,7 +118,7 @@ def narrow_type(values: Array) -> Array:
         return values.astype("datetime64[D]")
     if not filled_types or not all(kind is int or issubclass(kind, float | np.floating) for kind in filled_types):
         return values
-    if any(type(cell) is int and abs(cell) >= EXACT_FLOAT_LIMIT for cell in cells):
+    if any(type(cell) is int and abs(cell) >= MAX_EXACT_INTEGER for cell in cells):
         return values
     return values.astype(np.int64 if types == {int} else float)
 
@@ -255,4 +254,4 @@ def _is_text(arrow_type: pa.DataType) -> bool:
 
 def _has_inexact_integers(values: Array) -> bool:
     """A library gives whole numbers with a gap as floats, which would merge long identifiers."""
-    return bool((np.abs(values) >= EXACT_FLOAT_LIMIT).any())
+    return bool((np.abs(values) >= MAX_EXACT_INTEGER).any())

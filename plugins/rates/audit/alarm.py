@@ -165,21 +165,22 @@ class _Bettor:
     def _describe(self, rate: RateTerm, index: int) -> _RateSeries:
         rule = self._rule
         ratio = rule.compiled.cells.ratio(rate)
-        above, below = rule.compiled.cells.measures_of(rate)
-        extremes = ratio.outcomes.T[..., None] * rule.heaviest[:, below]
+        numerator_measure, denominator_measure = rule.compiled.cells.measures_of(rate)
+        extremes = ratio.outcomes.T[..., None] * rule.heaviest[:, denominator_measure]
         values = (ratio.outcomes[:, 0] / ratio.outcomes[:, 1])[:, None] * np.ones(len(rule.tables))
         if ratio.amount is not None:
             at_largest = np.stack([extremes[0] * rule.largest[ratio.amount], extremes[1]])
             at_zero = np.stack([np.zeros_like(extremes[0]), extremes[1]])
             extremes = np.concatenate([at_largest, at_zero], 1)
-            products = rule.products.sum(-1)
-            values = values * safe_divide(products[:, above, above], products[:, above, below])
+            products = rule.products[:, numerator_measure].sum(-1)
+            typical_amount = safe_divide(products[:, numerator_measure], products[:, denominator_measure])
+            values = values * typical_amount
 
         denominator = self._denominators[:, index]
         least = values.min(0)
         most = values.max(0)
         # One imaginary row in the middle of the range gives the first period a forecast too.
-        one_row = rule.heaviest[:, below]
+        one_row = rule.heaviest[:, denominator_measure]
         earlier_numerator = _sum_of_earlier(self._numerators[:, index]) + one_row * (least + most) / 2
         forecast = safe_divide(earlier_numerator, _sum_of_earlier(denominator) + one_row)
         inverse_rows = safe_divide(self._squared_denominators[:, index], denominator**2)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from karush.core.errors import InputError, unknown
+from karush.core.errors import InputError
 from karush.plugins.rates.audit.count_table import DECISION, LABEL, PERIOD, CountTable
 from karush.plugins.rates.audit.judging import judge_counts
 from karush.plugins.rates.audit.result import Audit
+from karush.plugins.rates.compile.cells import require_not_negative
 from karush.plugins.rates.compile.rows import with_comparisons
 from karush.plugins.rates.evaluate.certificate import check_confidence
 from karush.plugins.rates.problem import RateProblem
@@ -18,7 +19,7 @@ from karush.toolkit.data import (
     Dataset,
     as_vector,
     check_aligned,
-    first_true,
+    group_column,
     named_columns,
     take_rows,
 )
@@ -108,9 +109,7 @@ def _read_blocks(problem: RateProblem, given: Dataset, period: str | None) -> It
     if given.y is not None:
         columns[LABEL] = "y", given.y
     for key, name in names.items():
-        if name not in data.groups:
-            raise InputError(f"{unknown('group column', name, groups)} Pass it as groups={{{name!r}: values}}.")
-        columns[key] = f"The column {name!r}", data.groups[name]
+        columns[key] = f"The column {name!r}", group_column(data.groups, name)
     for name, values in columns.values():
         if _length(name, values) != rows:
             raise InputError(f"{name} needs one value for each of the {rows} rows, but has {len(values)}.")
@@ -130,7 +129,5 @@ def _length(name: str, column: object) -> int:
 def _check_amounts(data: Dataset, names: list[str]) -> Dataset:
     checked = data.check(features="as given", amounts=names)
     for name, amounts in checked.amounts.items():
-        row = first_true(amounts < 0)
-        if row is not None:
-            raise InputError(f"A column of costs or weights cannot be negative, but {name!r} has {amounts[row]}.")
+        require_not_negative(name, amounts)
     return checked

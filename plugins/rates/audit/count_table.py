@@ -13,11 +13,13 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError
-from karush.plugins.rates.compile.cells import MAX_GROUPS, Measure
+from karush.plugins.rates.compile.cells import MAX_GROUPS, Measure, measures_for
 from karush.plugins.rates.language.expressions import RateTerm
 from karush.toolkit.data import CodedColumn, Dataset, Scalar, number_combinations, sort_values
 
-DECISION, LABEL, PERIOD = "<decision>", "<label>", "<period>"
+DECISION = "<decision>"
+LABEL = "<label>"
+PERIOD = "<period>"
 """The names of these columns in a table, which cannot clash with a group column's."""
 
 MAX_LINES = 1_000_000
@@ -57,8 +59,7 @@ class CountTable:
     @classmethod
     def from_blocks(cls, blocks: Iterable[Dataset], rates: Sequence[RateTerm]) -> Self:
         """Count checked rows, whose `groups` hold all of the table's columns, in the measures that `rates` need."""
-        needed = (Measure(rate.weight, each) for rate in rates for each in (None, *rate.definition.amount_columns()))
-        measures = list(dict.fromkeys([Measure(), *needed]))
+        measures = measures_for(rates)
         total = None
         for block in blocks:
             counted = block.drop_weightless()

@@ -25,8 +25,9 @@ from karush.plugins.rates.audit.result import (
     AuditedRule,
     AuditFinding,
 )
-from karush.plugins.rates.compile.arithmetic import Intervals, interval
+from karush.plugins.rates.compile.arithmetic import Intervals, interval, safe_divide
 from karush.plugins.rates.compile.rows import MAX_CLASSES, label_array
+from karush.plugins.rates.evaluate.certificate import assumptions_on_weights
 from karush.plugins.rates.evaluate.disclosure import is_small, public_names
 from karush.plugins.rates.evaluate.intervals import rate_intervals
 from karush.plugins.rates.evaluate.melding import bound_expression
@@ -57,7 +58,7 @@ def judge_counts(
     date_order: str | None = None,
 ) -> Audit:
     """The audit of some counted rows. `date_order` says whether "day" or "month" is first in a period's name."""
-    assumptions = [_INDEPENDENCE, *_assumptions_on_weights(table)]
+    assumptions = [_INDEPENDENCE, *assumptions_on_weights(table.largest, is_weighted=table.is_weighted)]
     if positive_label is None:
         classes = _find_classes(table, python_value(positive))
     else:
@@ -93,7 +94,7 @@ def _judge_rule(
     evidence = rule.evidence()
     # The first table is that of all rows, and those of the periods follow.
     numerators, denominators = compiled.counts(np.vstack([evidence.table, rule.tables[:periods]]))
-    values = numerators / np.where(denominators > 0, denominators, 1)
+    values = safe_divide(numerators, denominators)
     is_defined = denominators > 0
     exact = compiled.as_intervals(values)
     by_period = _period_intervals(rule, periods)
@@ -168,15 +169,6 @@ def _period_intervals(rule: CountedRule, periods: int) -> Intervals:
         found = rate_intervals(rule.evidence(slice(period, period + 1)), rates, tail, worst_case=False)
         bounds[..., period] = list(found.values())
     return {rate: (low, high) for rate, (low, high) in zip(rates, bounds, strict=True)}
-
-
-def _assumptions_on_weights(table: CountTable) -> list[str]:
-    """No sample can rule out a rare row that outweighs all others."""
-    limited = ["weight"] if table.is_weighted else []
-    limited += map(repr, table.largest)
-    if not limited:
-        return []
-    return [f"It assumes that no row of the population has a larger {' or '.join(limited)} than the largest here."]
 
 
 def _find_classes(table: CountTable, positive: Scalar) -> Array:

@@ -104,7 +104,8 @@ def _times_in_one_year(parts: Sequence[_PartOfYear], names: list[str]) -> Array:
     times = np.array([part.time for part in parts])
     gap_at_new_year = _PARTS_IN_YEAR[parts[0].unit] - np.ptp(times)
     if np.diff(np.sort(times)).max() > gap_at_new_year:
-        first, last = names[times.argmin()], names[times.argmax()]
+        first = names[times.argmin()]
+        last = names[times.argmax()]
         raise InputError(f"The period {first!r} may come before or after {last!r}, as they name no year. {_ADVICE}")
     return times
 

@@ -11,7 +11,9 @@ from karush.plugins.rates.audit.count_table import CountTable
 from karush.plugins.rates.evaluate.disclosure import WITHHELD_NOTE
 from karush.plugins.rates.evaluate.text_table import format_table
 
-CERTIFIED, VIOLATED, INCONCLUSIVE = "certified", "violated", "inconclusive"
+CERTIFIED = "certified"
+VIOLATED = "violated"
+INCONCLUSIVE = "inconclusive"
 WITHIN_NOISE = "past the limit, but within the noise"
 ALARM_NOTE = "An alarm is a test of its own, period by period. The value and its bounds are of all periods pooled."
 

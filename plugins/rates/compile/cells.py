@@ -9,7 +9,7 @@ stands for one group and one ratio, as `recall(where={"sex": "F"})` does and `re
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -21,10 +21,11 @@ from karush.core.errors import InputError, unknown
 from karush.core.rate import Confusion
 from karush.plugins.rates.compile.ratios import RatioWeights, evaluate_ratios
 from karush.plugins.rates.compile.rows import CodedRows
-from karush.plugins.rates.language.expressions import RateTerm, Value
+from karush.plugins.rates.language.expressions import RateTerm
 from karush.toolkit.data import (
     ABSENT,
     CodedColumn,
+    Scalar,
     Values,
     first_true,
     full_column,
@@ -36,7 +37,7 @@ from karush.toolkit.data import (
 
 MAX_GROUPS = 5000
 
-Group: TypeAlias = tuple[Value, ...]
+Group: TypeAlias = tuple[Scalar, ...]
 
 
 class Measure(NamedTuple):
@@ -46,6 +47,12 @@ class Measure(NamedTuple):
     """A rate's `weight=`. It is scaled to a mean of 1, which leaves ratios alone and keeps denominators in rows."""
     amount: str | None = None
     """A ratio's `amount`."""
+
+
+def measures_for(rates: Iterable[RateTerm]) -> list[Measure]:
+    """The distinct measures that the rates read, after that of the rows' own weights."""
+    needed = (Measure(rate.weight, amount) for rate in rates for amount in (None, *rate.definition.amount_columns()))
+    return list(dict.fromkeys([Measure(), *needed]))
 
 
 class Cells:
@@ -77,8 +84,7 @@ class Cells:
         self._slices: dict[object, Array] = {}
         self._ratios: dict[object, list[RatioWeights]] = {}
 
-        needed = (Measure(rate.weight, each) for rate in rates for each in (None, *rate.definition.amount_columns()))
-        self.measures = list(dict.fromkeys([Measure(), *needed]))
+        self.measures = measures_for(rates)
         self._weight_scales = {name: _mean_amount(rows, name) for name in rows.data.amounts}
         self.table_size = len(self.measures) * self.cell_count * len(classes)
         self.weights = self.in_each_measure(rows.weights)
@@ -118,6 +124,15 @@ class Cells:
     def table(self, decisions: Values) -> Array:
         """The table of counts for a decision on each row."""
         return sum_by_place(self.places(decisions), self.weights, self.cell_count * len(self.classes))
+
+    def constant_tables(self) -> Array:
+        """For each class, the table of the classifier that gives it to every row, (classes, table size)."""
+        return np.array([np.outer(self.totals, one_hot).ravel() for one_hot in np.eye(len(self.classes))])
+
+    def has_one_decision(self, table: Array) -> bool:
+        """Whether all rows of a table got the same decision."""
+        by_decision = table.reshape(-1, len(self.classes)).sum(0)
+        return bool(np.count_nonzero(by_decision) == 1)
 
     def places(self, decisions: Values) -> Values:
         """Where each row goes within one layer of the table."""
@@ -253,10 +268,15 @@ def _sum_block(size: int, places: Array, weights: Array) -> Array:
     return np.concatenate([np.bincount(places, column, size) for column in weights.T])
 
 
-def _mean_amount(rows: CodedRows, name: str) -> float:
-    amounts = rows.data.amounts[name]
+def require_not_negative(name: str, amounts: Values) -> None:
+    """Refuse a negative entry in a column that weighs or prices the rows."""
     row = first_true(amounts < 0)
     if row is not None:
         raise InputError(f"A column of costs or weights cannot be negative, but {name!r} has {amounts[row]}.")
+
+
+def _mean_amount(rows: CodedRows, name: str) -> float:
+    amounts = rows.data.amounts[name]
+    require_not_negative(name, amounts)
     mean = float((amounts * rows.weights).sum() / rows.weights.sum())
     return mean if mean > 0 else 1.0

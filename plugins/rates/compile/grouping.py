@@ -15,12 +15,13 @@ import attrs
 
 from karush.core.errors import InputError
 from karush.plugins.rates.compile.cells import Cells, Group
-from karush.plugins.rates.language.expressions import Comparison, Expression, Extreme, Quotient, RateTerm, Sum, Value
+from karush.plugins.rates.language.expressions import Comparison, Expression, Extreme, Quotient, RateTerm, Sum
+from karush.toolkit.data import Scalar
 
 KnownGroups: TypeAlias = Mapping[str, list[Group]]
 """The groups that each expression, by its text, had in the training rows."""
 
-Assignment: TypeAlias = Mapping[str | None, Value]
+Assignment: TypeAlias = Mapping[str | None, Scalar]
 """A value for each `by` column. With `per_class`, the key None holds the class."""
 
 

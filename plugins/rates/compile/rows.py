@@ -12,15 +12,16 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError, unknown
 from karush.plugins.rates.language.conditions import Condition, parse_conditions
-from karush.plugins.rates.language.expressions import Value
 from karush.toolkit.data import (
     ABSENT,
     CodedColumn,
     Dataset,
+    Scalar,
     Values,
     as_vector,
     first_true,
     full_column,
+    group_column,
     map_once,
     named_columns,
     python_value,
@@ -149,7 +150,7 @@ def find_classes(y: Any, positive: Any = None) -> Array:
     return classes if labels[1] == python_value(positive) else classes[::-1].copy()
 
 
-def label_array(labels: Sequence[Value]) -> Array:
+def label_array(labels: Sequence[Scalar]) -> Array:
     """The labels as an array. NumPy by itself would turn a mix of numbers and text into text."""
     is_mixed = len({isinstance(label, str) for label in labels}) > 1
     return np.array(labels, object if is_mixed else None)
@@ -183,8 +184,6 @@ def with_comparisons(data: Dataset, columns: Collection[str]) -> Dataset:
 
 def _evaluate(condition: Condition, groups: Mapping[str, Any]) -> Values:
     name = condition.column
-    if name not in groups:
-        raise InputError(f"{unknown('group column', name, groups)} Pass it as groups={{{name!r}: values}}.")
 
     def evaluate_block(block: Array) -> Array:
         try:
@@ -195,4 +194,4 @@ def _evaluate(condition: Condition, groups: Mapping[str, Any]) -> Values:
             raise InputError(f"where={str(condition)!r} needs numbers in the column {name!r} ({error}).") from error
         return condition.holds_for(numbers)
 
-    return map_once(evaluate_block, as_vector(f"The column {name!r}", groups[name], None))
+    return map_once(evaluate_block, as_vector(f"The column {name!r}", group_column(groups, name), None))

@@ -25,8 +25,10 @@ _MAX_ENTRIES = 2**22
 _MIN_DRAWS = 500
 _MAX_DOUBLINGS = 14
 """A chance that 2^14 times the rows would not give is taken to be beyond reach."""
+_DOUBLINGS_TOLERANCE = 0.1
+"""The rows that are needed are found to within 7%, which is more exact than their estimate."""
 _REFUTED = 0.01
-"""A constraint with less chance than this fails by more than chance."""
+"""A constraint that is less likely than this to hold fails by more than sampling noise explains."""
 
 
 @attrs.frozen
@@ -160,7 +162,7 @@ class Outlook:
         high = float(_MAX_DOUBLINGS)
         if _joint_chance(self._draw(2**high)) < target:
             return None
-        while high - low > 0.1:
+        while high - low > _DOUBLINGS_TOLERANCE:
             middle = (low + high) / 2
             if _joint_chance(self._draw(2**middle)) < target:
                 low = middle

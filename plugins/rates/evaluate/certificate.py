@@ -6,7 +6,7 @@ the answer "violated", so the lower bounds do share the level.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import attrs
@@ -24,7 +24,9 @@ from karush.plugins.rates.evaluate.melding import bound_expression
 from karush.plugins.rates.evaluate.text_table import format_table
 from karush.plugins.rates.language.expressions import Expression, rates_of
 
-CERTIFIED, VIOLATED, TOO_FEW_ROWS = "certified", "violated", "too few rows"
+CERTIFIED = "certified"
+VIOLATED = "violated"
+TOO_FEW_ROWS = "too few rows"
 OUTSIDE_MODEL = "It assumes that the model was not trained on these rows before this fit, which Karush cannot check."
 
 _MAX_GROWTH = 1e6
@@ -171,7 +173,7 @@ def certify(evidence: Evidence, confidence: float, *alternatives: Evidence) -> C
         if status == TOO_FEW_ROWS:
             needed = _rows_needed(readings[int(np.argmax(highs))], tree, estimate, high, tail, rows)
         findings.append(Finding(name, estimate, low, high, own_rows, status, needed, withheld.get(name)))
-    return Certificate(float(confidence), rows, tuple(findings), _assumptions_on_weights(compiled))
+    return Certificate(float(confidence), rows, tuple(findings), _assumptions_of(compiled))
 
 
 def excess_bounds(evidence: Evidence, confidence: float) -> Array:
@@ -200,21 +202,25 @@ def _rows_needed(
     # The power is 1/2 for large counts, and nears 1 for a rate with no failure yet.
     power = np.clip(math.log(trial_shrinkage) / math.log(trial), 0.5, 1)
     growth = shrinkage ** (1 / power)
-    return _round_up(rows * growth) if growth <= _MAX_GROWTH else None
+    return round_rows_up(rows * growth) if growth <= _MAX_GROWTH else None
 
 
-def _assumptions_on_weights(compiled: CompiledProblem) -> tuple[str, ...]:
-    """No sample can rule out a rare row that outweighs all others, so a weighted rate needs a limit."""
+def _assumptions_of(compiled: CompiledProblem) -> tuple[str, ...]:
     rates = rates_of(*(comparison.violation for comparison in compiled.comparisons.values()))
-    limited = [repr(name) for name in dict.fromkeys(name for rate in rates for name in rate.amount_columns)]
-    if rates and compiled.rows.data.weights is not None:
-        limited.insert(0, "weight")
+    columns = dict.fromkeys(name for rate in rates for name in rate.amount_columns)
+    return assumptions_on_weights(columns, is_weighted=bool(rates) and compiled.rows.data.weights is not None)
+
+
+def assumptions_on_weights(amount_columns: Iterable[str], *, is_weighted: bool) -> tuple[str, ...]:
+    """No sample can rule out a rare row that outweighs all others, so a weighted rate needs a limit."""
+    limited = ["weight"] if is_weighted else []
+    limited += map(repr, amount_columns)
     if not limited:
         return ()
     return (f"It assumes that no row of the population has a larger {' or '.join(limited)} than the largest here.",)
 
 
-def _round_up(rows: float) -> int:
+def round_rows_up(rows: float) -> int:
     """To two significant digits."""
     unit = 10 ** max(int(math.log10(max(rows, 1))) - 1, 0)
     return int(math.ceil(rows / unit) * unit)

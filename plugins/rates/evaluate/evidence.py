@@ -19,6 +19,9 @@ from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.language.expressions import RateTerm
 from karush.toolkit.data import Values, full_column, map_lazily, row_blocks
 
+_SUM_TOLERANCE = 1e-9
+"""The relative rounding error of a sum over many rows."""
+
 
 @attrs.frozen(eq=False, slots=False)
 class Evidence:
@@ -107,7 +110,7 @@ class Evidence:
         """Whether all units weigh the same, in each measure."""
         measures = len(self.heaviest)
         if_equal = self.table.reshape(measures, -1) * self.heaviest[:, None]
-        return np.asarray(np.isclose(self.squares.reshape(measures, -1), if_equal, rtol=1e-9, atol=0).all(1))
+        return np.asarray(np.isclose(self.squares.reshape(measures, -1), if_equal, rtol=_SUM_TOLERANCE, atol=0).all(1))
 
     def fewest_rows(self, rates: Sequence[RateTerm]) -> float:
         """The least of the `effective_rows` of some rates."""

@@ -41,7 +41,9 @@ _MIN_ROWS_TO_SHOW_ROUNDING = 20
 _MAX_MISSED_SHARE = 0.02
 """Rounding may move this share of a fit's rows to another cell of the grid before a table is refused for it."""
 _TEXT_BITS = 20
+"""Text becomes this many bits of its hash, which float32 holds exactly."""
 _MISSING = -1e300
+"""The cell of the grid for NaN, whose own bits may vary."""
 
 
 @attrs.frozen(eq=False)

@@ -29,7 +29,8 @@ _DRAWS_IN_TAIL = 800
 _MAX_DRAWS = 2**17
 _SIMULATION_ERRORS = 3
 """The quantile is taken this many standard errors of the simulation too far out, so that the draws cannot flatter."""
-_MAX_CASES, _MAX_RATES = 2500, 100
+_MAX_CASES = 2500
+_MAX_RATES = 100
 """A gap between 50 groups. Beyond these, the closed form is used, which is wider but costs nothing."""
 _MAX_VALUES_DRAWN = 2**25
 
@@ -57,7 +58,8 @@ def bound_expression(evidence: Evidence, tree: Expression, lower_tail: float, up
     drawn = _draw_rates(evidence, rates, draws) if upper_rank >= 0 and len(rates) <= _MAX_RATES else None
     if drawn is None:
         return low, high
-    lows, highs = [], []
+    lows = []
+    highs = []
     for case in cases:
         low_draws, high_draws = (np.broadcast_to(each, draws) for each in interval(case, drawn))
         highs.append(-np.partition(-high_draws, upper_rank)[upper_rank])

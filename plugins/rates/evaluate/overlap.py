@@ -40,6 +40,7 @@ _MAX_HASH = 2**64 - 1
 _MAX_CHANCE_MATCHES = 0.5
 """If more new rows than this equal a row of the fit by chance, a match says too little to leave a row out."""
 _MOSTLY = 0.5
+"""A table is refused if more than this share of its rows come from the fit."""
 _SIGNIFICANCE = 5.0
 """In standard errors, so that new rows are refused less than once in a million times."""
 _TAG_BITS = 16

@@ -206,8 +206,7 @@ def judge(compiled: CompiledProblem, tables: Array, criteria: Array, goal: str, 
         _describe(name, comparison, known, evidence, bool(worst <= TOLERANCE), withheld.get(name))
         for (name, comparison), worst in zip(compiled.comparisons.items(), worst_in_units, strict=True)
     )
-    by_decision = drawn_table.reshape(-1, len(compiled.cells.classes)).sum(0)
-    is_constant = bool(np.count_nonzero(by_decision) == 1)
+    is_constant = compiled.cells.has_one_decision(drawn_table)
     rows = compiled.rows.data.row_count
     return Verdict(expected.objective, expected.violations, decided, requirements, goal, rows, is_constant)
 

@@ -18,11 +18,9 @@ from karush.core.arrays import Tensor
 from karush.core.errors import InputError
 from karush.core.rate import Rate
 from karush.plugins.rates.language.conditions import Condition, format_number
+from karush.toolkit.data import Scalar
 
 MAX_DEPTH = 32
-
-Value: TypeAlias = str | int | float | bool | None
-"""A label, or an entry of a group column. None stands for a missing one."""
 
 
 class Expression:
@@ -115,12 +113,12 @@ class RateTerm(Expression):
     """The arguments of `definition` that differ from their defaults."""
     by: tuple[str, ...] = ()
     """Group columns. The term stands for one rate for each combination of their values."""
-    where: tuple[tuple[str, tuple[Value, ...]], ...] = ()
+    where: tuple[tuple[str, tuple[Scalar, ...]], ...] = ()
     """Columns, each with the values that it may have."""
     conditions: tuple[Condition, ...] = ()
     on: str | None = None
     """The name of the data set whose rows it counts, or None for the main one."""
-    label: Value = None
+    label: Scalar = None
     """The class that counts as positive. With `per_class`, each does in turn."""
     per_class: bool = False
     weight: str | None = None

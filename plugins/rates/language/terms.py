@@ -13,12 +13,13 @@ from typing import Any, TypedDict
 import numpy as np
 
 from karush.core import registry
+from karush.core.arrays import Array
 from karush.core.errors import InputError, check_choice
 from karush.core.rate import Rate
 from karush.core.storage import arguments_of
 from karush.plugins.rates.language.conditions import Condition, parse_conditions
-from karush.plugins.rates.language.expressions import RateTerm, Value
-from karush.toolkit.data import Dataset, as_vector, python_value
+from karush.plugins.rates.language.expressions import RateTerm
+from karush.toolkit.data import Dataset, Scalar, as_vector, named_columns, python_value, to_array
 
 
 class Slice(TypedDict, total=False):
@@ -115,7 +116,7 @@ def _as_literal(option: str, value: object) -> object:
     raise InputError(f"{option} must be a finite number, text, a boolean or a list of those, but got {value!r:.80}.")
 
 
-def _as_value(option: str, value: object) -> Value:
+def _as_value(option: str, value: object) -> Scalar:
     if isinstance(value, list | tuple | set | dict):
         raise InputError(f"{option} needs a single value here, but got {value!r:.80}.")
     found = python_value(value)
@@ -142,12 +143,12 @@ def _weight_column(given: object) -> str | None:
 
 def _read_where(
     where: Any, attached: dict[str, Any]
-) -> tuple[tuple[tuple[str, tuple[Value, ...]], ...], tuple[Condition, ...]]:
+) -> tuple[tuple[tuple[str, tuple[Scalar, ...]], ...], tuple[Condition, ...]]:
     """The values that each named column may have, and the comparisons that must hold."""
     if where is None:
         return (), ()
     is_list = isinstance(where, list | tuple) and any(isinstance(each, str | Mapping) for each in where)
-    allowed: dict[str, tuple[Value, ...]] = {}
+    allowed: dict[str, tuple[Scalar, ...]] = {}
     conditions: list[Condition] = []
     for each in where if is_list else [where]:
         comparisons = parse_conditions(each) if isinstance(each, str) else []
@@ -160,7 +161,7 @@ def _read_where(
     return tuple(allowed.items()), tuple(dict.fromkeys(conditions))
 
 
-def _allowed_values(where: Any, attached: dict[str, Any]) -> dict[str, tuple[Value, ...]]:
+def _allowed_values(where: Any, attached: dict[str, Any]) -> dict[str, tuple[Scalar, ...]]:
     if isinstance(where, str):
         return {where: (True,)}
     if isinstance(where, Mapping):
@@ -173,7 +174,7 @@ def _allowed_values(where: Any, attached: dict[str, Any]) -> dict[str, tuple[Val
     return {_attach("mask", mask, attached): (True,)}
 
 
-def _listed_values(column: str, values: Any) -> tuple[Value, ...]:
+def _listed_values(column: str, values: Any) -> tuple[Scalar, ...]:
     listed = values if isinstance(values, list | tuple | set | np.ndarray) else [values]
     if not len(listed):
         raise InputError(f"where has no value for {column!r}.")
@@ -185,17 +186,29 @@ def _dataset_name(on: object, attached: dict[str, Any]) -> str | None:
         return on
     if not isinstance(on, Dataset):
         raise InputError(f"on takes a rates.Dataset or the name of one, but got {type(on).__name__}.")
-    name = _name_by_content("data", np.asarray(Dataset(on.x).check().x, np.float32).tobytes())
+    name = _name_by_content("data", _dataset_content(on))
     attached[name] = on
     return name
 
 
-def _attach(prefix: str, array: Any, attached: dict[str, Any]) -> str:
+def _dataset_content(data: Dataset) -> bytes:
+    """All of its columns, since two data sets may share their features and differ in labels, groups or weights."""
+    columns = {"y": data.y, "weights": data.weights, "counts": data.counts, "key": data.key}
+    columns |= {f"groups[{name!r}]": column for name, column in named_columns(data.groups).items()}
+    features = np.asarray(Dataset(data.x).check().x, np.float32).tobytes()
+    others = (name.encode() + _content(to_array(column)) for name, column in columns.items() if column is not None)
+    return b"".join([features, *others])
+
+
+def _attach(prefix: str, array: Array, attached: dict[str, Any]) -> str:
     """Keep an array as a group column, and return the name that it gets."""
-    content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-    name = _name_by_content(prefix, content)
+    name = _name_by_content(prefix, _content(array))
     attached[name] = array.copy()
     return name
+
+
+def _content(array: Array) -> bytes:
+    return repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
 
 
 def _name_by_content(prefix: str, content: bytes) -> str:

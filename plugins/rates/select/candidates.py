@@ -92,11 +92,9 @@ class RateCandidates(Candidates):
 
     def is_constant(self, index: int) -> bool:
         """Whether a candidate has the counts of a classifier that gives every row one class."""
-        classes = len(self.program.cells.classes)
-        tables = np.array([np.outer(self.program.cells.totals, one_hot).ravel() for one_hot in np.eye(classes)])
-        rates = len(self.program.rates)
-        numerators = self.program.counts(tables)[0][:, :rates]
-        return bool(np.isclose(numerators, self.numerators[index, :rates]).all(1).any())
+        numerators, _ = self.program.counts(self.program.cells.constant_tables())
+        rates = slice(len(self.program.rates))
+        return bool(np.isclose(numerators[:, rates], self.numerators[index, rates]).all(1).any())
 
     def first(self, count: int) -> "RateCandidates":
         """The first `count` snapshots, which keep their own shifted copies."""

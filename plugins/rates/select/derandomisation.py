@@ -31,7 +31,7 @@ _SLOW_PROGRESS = 0.9
 _PATIENCE = 20
 """A sweep ends after this many batches of buckets in a row that did not help."""
 _MAX_ENTRIES = 2**16
-"""Of the dense array that holds one batch of buckets."""
+"""The size of the dense array that holds one batch of buckets."""
 _MIN_GAIN = 1e-9
 """A smaller relative gain is rounding."""
 _OBJECTIVE_WEIGHT = 1e-4

@@ -1,4 +1,4 @@
-"""Finds the boldest classifier that the held-out rows certify, by testing a fixed sequence from safe to bold.
+"""Finds the least conservative classifier that the held-out rows certify, by testing ever smaller margins in turn.
 
 The sequence is made without those rows, and the tests stop at the first that fails. A false certificate then needs the
 first false candidate to pass its own test, so each is tested at the full level (Learn then Test: Angelopoulos and
@@ -65,6 +65,8 @@ def _after_selection(certificate: Certificate) -> Certificate:
 
 
 class _Sequence:
+    """Classifiers under ever smaller margins. `free` is the one with none, whose counts set the margins' scale."""
+
     def __init__(self, strategy: Strategy, free: Trial, confidence: float) -> None:
         assert strategy.splits.certifying is not None
         self._strategy = strategy
@@ -85,25 +87,27 @@ class _Sequence:
             level = max(level - max(_STEP, _RELATIVE_STEP * level), 0.0)
             if np.array_equal(self.margins(level), trial.selection.margins):
                 continue
-            bolder = self._trial(selection, level)
-            if bolder.is_feasible and bolder.objective < trial.objective:
-                trial = bolder
+            looser = self._trial(selection, level)
+            if looser.is_feasible and looser.objective < trial.objective:
+                trial = looser
                 yield trial
 
     def _first_trial(self, selection: Selection) -> tuple[float, Trial]:
         # With no held-out scores, the estimates flatter the model by an unknown amount.
         needed = _SAFE if selection.splits.unseen else 3 * _SAFE
-        best = -np.inf, 0.0, self._trial(selection, 0.0)
+        best_safety = -np.inf
+        best = 0.0, self._trial(selection, 0.0)
         for level in _FIRST_LEVELS:
             trial = self._trial(selection, level)
             if trial.is_feasible and not trial.is_constant:
                 errors = trial.evidence.standard_errors() * np.sqrt(1 + 1 / self._growth)
                 safety = float(np.min(-self._expected_bounds(trial) / (errors + TOLERANCE), initial=np.inf))
-                if safety > best[0]:
-                    best = safety, level, trial
+                if safety > best_safety:
+                    best_safety = safety
+                    best = level, trial
                 if safety >= needed:
                     break
-        return best[1:]
+        return best
 
     def _trial(self, selection: Selection, level: float) -> Trial:
         return Trial(self._strategy.retighten(selection, self.margins(level)), self._selector)

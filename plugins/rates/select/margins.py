@@ -4,7 +4,6 @@ Each constraint's margin is the same quantile of its estimate's error, chosen so
 The errors depend on the rates, so the margins and the classifier are found in turns.
 """
 
-import math
 from functools import cached_property
 
 import attrs
@@ -16,6 +15,7 @@ from karush.core.selector import TOLERANCE, CandidateSelector
 from karush.plugins.rates.classifier import Classifier
 from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.evaluate.assurance import Assurance, Outlook, Prospect
+from karush.plugins.rates.evaluate.certificate import round_rows_up
 from karush.plugins.rates.evaluate.disclosure import public_names
 from karush.plugins.rates.evaluate.evidence import Evidence
 from karush.plugins.rates.select.selection import MixtureChoice, Selection
@@ -23,6 +23,8 @@ from karush.plugins.rates.strategy import Strategy
 
 _ROUNDS = 5
 _HALVINGS = 4
+_MARGIN_TOLERANCE = 0.01
+"""Margins that change by less than this share have converged."""
 _CLOSE_ENOUGH = 0.15
 """A risk that is below the allowed one by at most this share ends the search. It aims at half of that."""
 _MIN_GAIN_KEPT = 0.4
@@ -77,8 +79,7 @@ class Trial:
 
     @property
     def is_constant(self) -> bool:
-        by_decision = self.evidence.table.reshape(-1, len(self.program.cells.classes)).sum(0)
-        return bool(np.count_nonzero(by_decision) == 1)
+        return self.program.cells.has_one_decision(self.evidence.table)
 
     @property
     def is_feasible(self) -> bool:
@@ -95,8 +96,7 @@ def largest_margins(program: CompiledProblem) -> Array:
 
 def _constant_outcomes(program: CompiledProblem) -> tuple[Array, Array]:
     """The objective and the excess of giving every row each class."""
-    one_hots = np.eye(len(program.cells.classes))
-    return program.excess(program.values(np.array([np.outer(program.cells.totals, each).ravel() for each in one_hots])))
+    return program.excess(program.values(program.cells.constant_tables()))
 
 
 @attrs.frozen(eq=False)
@@ -151,18 +151,18 @@ class AssuredFit:
         last = free
         for _ in range(_ROUNDS):
             margins = self._next_margins(last, outlooks[last])
-            if np.allclose(margins, last.selection.margins, rtol=0.01, atol=0):
+            if np.allclose(margins, last.selection.margins, rtol=_MARGIN_TOLERANCE, atol=0):
                 break
             trial = attempt(margins)
             if trial is None:
-                # Look between the last margins that could be borne and these.
-                borne = last.selection.margins
+                # Bisect between the last margins that left a useful classifier, and these.
+                usable = last.selection.margins
                 for _ in range(_HALVINGS):
-                    middle = (borne + margins) / 2
+                    middle = (usable + margins) / 2
                     if attempt(middle) is None:
                         margins = middle
                     else:
-                        borne = middle
+                        usable = middle
                 break
             last = trial
             if 0 <= outlooks[trial].chance - self.target <= _CLOSE_ENOUGH * (1 - self.target):
@@ -223,5 +223,4 @@ class AssuredFit:
         if growth is None:
             return assurance
         rows = growth * chosen.selection.splits.given.rows.data.row_count
-        unit = 10 ** max(int(math.log10(rows)) - 1, 0)
-        return attrs.evolve(assurance, rows_needed=math.ceil(rows / unit) * unit)
+        return attrs.evolve(assurance, rows_needed=round_rows_up(rows))

@@ -33,12 +33,13 @@ _OVERSHOOT = 1.25
 _MIN_TIGHTENING = 1e-4
 """A failed constraint is tightened by a little more than it missed by, since the next draws differ."""
 _MARGIN_SHARES = (1.0, 0.75, 0.5, 0.25, 0.15, 0.08, 0.0)
-"""Where no mixture bears the whole margins, it gets the largest of these shares that one does."""
+"""Where no mixture meets the whole margins, they are cut to the largest of these shares that one does meet."""
 _NOTABLE_LOSS = 1e-3
 """Draws that cost this much of the objective are compared with the best single candidate."""
 _MAX_SINGLES = 16
 """Trying a candidate costs a pass over the rows."""
 _WEIGHT_TOLERANCE = 1e-6
+"""How far from 1 a selector's weights may sum, as those from a linear program do."""
 
 
 @attrs.frozen(eq=False)
@@ -228,7 +229,7 @@ class Selection:
                 yield self._assess(pool, candidates.only(index))
 
     def _select_with_margins(self, selector: CandidateSelector, candidates: RateCandidates) -> tuple[Array, Array]:
-        """The weights under as much of the margins as the candidates can bear, and those margins."""
+        """The weights under as much of the margins as the candidates can meet, and those margins."""
         shares = _MARGIN_SHARES if self.margins.any() else (0.0,)
         for share in shares:
             tightened = candidates.with_margins(share * self.margins)

@@ -26,7 +26,7 @@ from operator import add
 import numpy as np
 
 from karush.core import ops, registry
-from karush.core.arrays import Array, Tensor
+from karush.core.arrays import HALF_PRECISION, Array, Tensor
 from karush.core.backend import Backend
 from karush.core.dispatch import get_backend
 from karush.core.errors import InputError
@@ -53,7 +53,6 @@ from karush.toolkit.training import HostColumn, across_workers, minibatches, pla
 
 _EXAMPLE_ROWS = 16
 """How many rows the model's last layer is probed with."""
-_HALF_PRECISION = ("float16", "bfloat16")
 _HELD_OUT = "held_out"
 """A batch of validation rows has a column of this name."""
 WARM_UP = "warm_up"
@@ -234,7 +233,14 @@ class BoundProblem(Problem):
         return RateCandidates.of(self._judged_program, numerators, denominators, shifted=gather_shifted(counted))
 
     def _inspect_model(self) -> int | None:
-        return _inspect(self.network, self.program)
+        """Check the model's outputs, and return the position of a bias that may move its threshold."""
+        score(self.network, self.program.rows.x, len(self.program.cells.classes))
+        example = self.program.rows.x[:_EXAMPLE_ROWS]
+        bias = find_output_bias(self.network, example)
+        if bias is None:
+            require_logits(self.network, example)
+        # Moving the bias would change the model's own loss.
+        return None if Criterion("model_loss") in self.program.criteria else bias
 
     def _scores(self, x: Tensor, training: bool) -> Tensor:
         return ops.asarray(as_scores(self.network(x, training), self._classes), self.variables[0])
@@ -328,28 +334,17 @@ def _require_trainable(network: Network) -> None:
     if not network.variables:
         raise InputError("The model has nothing to train. To constrain its scores, use solver='thresholds'.")
     dtype = ops.dtype(network.variables[0])
-    if dtype in _HALF_PRECISION:
+    if dtype in HALF_PRECISION:
         raise InputError(
             f"Rows cannot be counted in {dtype}. Keep the model's parameters in float32, and for mixed precision "
             "use torch.autocast or a Keras policy."
         )
 
 
-def _inspect(network: Network, program: CompiledProblem) -> int | None:
-    """Check the model's outputs, and return the position of a bias that may move its threshold."""
-    score(network, program.rows.x, len(program.cells.classes))
-    example = program.rows.x[:_EXAMPLE_ROWS]
-    bias = find_output_bias(network, example)
-    if bias is None:
-        require_logits(network, example)
-    # Moving the bias would change the model's own loss.
-    return None if Criterion("model_loss") in program.criteria else bias
-
-
 def _criterion_factors(program: CompiledProblem) -> dict[Criterion, float]:
-    """An AUC or a loss is a linear part of the objective, so it has one factor, which the first piece holds."""
-    first_piece = program.slopes[[0]].toarray()[0]
-    factors = dict(zip(program.criteria, first_piece[len(program.rates) :].tolist(), strict=True))
+    """An AUC or a loss is a linear part of the objective, so the first affine function holds its factor."""
+    first_function = program.slopes[[0]].toarray()[0]
+    factors = dict(zip(program.criteria, first_function[len(program.rates) :].tolist(), strict=True))
     for criterion, factor in factors.items():
         if ((program.rows.labels < 0) & program.rows.own).any():
             raise InputError(f"{criterion} needs labels, but y is None.")

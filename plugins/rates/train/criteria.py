@@ -23,6 +23,7 @@ _BINS = 32
 _CROSS_ENTROPY_WEIGHT = 0.01
 """An AUC ignores the threshold, so this much cross-entropy is added to place it."""
 _TINY = 1e-12
+"""Keeps a denominator above 0 when a batch or a bin has no row of a class."""
 
 
 def ignores_threshold(criteria: Sequence[Criterion]) -> bool:

@@ -64,7 +64,8 @@ def training_settings(problem: BoundProblem, options: FitOptions, length: int = 
     training = attrs.evolve(options.training, batch_size=batch_size, validation=problem.validation)
     steps = options.steps
     if steps is None:
-        length *= 1 if problem.needs_warm_up else _COLD_START_LENGTH
+        if not problem.needs_warm_up:
+            length *= _COLD_START_LENGTH
         steps = length * int(np.clip(_EPOCHS * rows // batch_size, _MIN_STEPS, _MAX_STEPS))
     training = attrs.evolve(training, steps=steps)
     snapshots = options.snapshots

@@ -39,6 +39,7 @@ _MAX_DISTANCE = 0.1
 """Thresholds stay within this of the best one's true and false positive rates. Far ones would mostly fit noise."""
 _MAX_CORNERS = 8
 _TINY = 1e-300
+"""Isotonic regression needs positive weights, also where no row lies between two thresholds."""
 
 
 @attrs.frozen(eq=False, kw_only=True)

@@ -1,13 +1,13 @@
 """A rate problem inside a training step: from counts of decisions to the objective and the violations, and back.
 
-The way forward has four stages: counts to numerators and denominators, those to rates, rates to linear pieces, and
-pieces to outputs. Decisions have no derivative, so each stage also gives its vector-Jacobian product (VJP). Chained
+The way forward has four stages: counts to numerators and denominators, those to rates, rates to affine functions,
+and those to outputs. Decisions have no derivative, so each stage also gives its vector-Jacobian product (VJP). Chained
 backwards, those turn the solver's multipliers into a cost for each cell of rows and each decision, as in Narasimhan,
 Cotter and Gupta, "Optimizing generalized rate metrics with three players" (2019).
 
 `program` is the rate problem compiled for the rows. A cell is the set of rows with one label and one value of every
-group column. A piece is an affine function of the rates, a block is the maximum of some pieces, and an output is a sum
-of blocks. Output 0 is the objective, and each other one must be at most 0.
+group column. An output is a sum of maxima of affine functions of the rates. Output 0 is the objective, and each other
+one must be at most 0.
 """
 
 from collections.abc import Callable
@@ -28,12 +28,14 @@ VJP: TypeAlias = Callable[[Tensor], Tensor]
 _MAX_DENSE_ENTRIES = 2**16
 """Up to this size, one dense product is faster than a gather and a scatter."""
 _RATIO_DECAY = 0.9
-"""Of the running mean at which a ratio is linearised."""
+"""The decay of the running mean at which a ratio is linearised."""
 _MIN_DENOMINATOR = 0.002
 """Bounds a ratio's slope while there are hardly any positive decisions."""
 _TINY = 1e-12
+"""Stands in for a denominator of 0, so that 0 / 0 is 0."""
+
 _SQUARE_DECAY = 0.99
-"""Of the running mean square that scales the steps of a maximum's dual weights."""
+"""The decay of the running mean square that scales the steps of a maximum's dual weights."""
 _OBJECTIVE_STEP = 0.006
 _CONSTRAINT_STEP = 0.01
 """A dual weight's usual step, on a log scale."""
@@ -41,7 +43,7 @@ _OBJECTIVE_DAMPING = 0.08
 _CONSTRAINT_DAMPING = 0.005
 """The lead below which those steps shrink. It is small for a constraint, which has to be met exactly."""
 _MIN_DUAL_SHARE = 1e-3
-"""The least part of an even share that a piece keeps, so that it can soon come back."""
+"""The least part of an even share that a function keeps, so that it can soon come back."""
 
 
 class RunningState:
@@ -151,7 +153,7 @@ class Ratios:
 
 
 class Maxima:
-    """Outputs from pieces. Each maximum is a weighted mean whose dual weights move towards its larger pieces.
+    """Outputs from affine functions. A maximum is a weighted mean whose dual weights move towards the larger ones.
 
     That is the dual of a slack variable. It stays linear in a minibatch's estimates, where a plain maximum of noisy
     values would be biased. The weights take exponentiated-gradient steps, scaled as in RMSProp, because rates swing
@@ -160,17 +162,17 @@ class Maxima:
     """
 
     def __init__(self, program: CompiledProblem, like: Tensor, state: RunningState) -> None:
-        blocks = program.max_of_affine
-        outputs = program.output_of_max[blocks]
+        max_of_affine = program.max_of_affine
+        outputs = program.output_of_max[max_of_affine]
         self._state = state
-        self._blocks = ops.asarray(blocks, like, "int64")
+        self._max_of_affine = ops.asarray(max_of_affine, like, "int64")
         self._outputs = ops.asarray(outputs, like, "int64")
-        self._block_count = int(blocks[-1]) + 1
+        self._maximum_count = int(max_of_affine[-1]) + 1
         self._output_count = int(outputs[-1]) + 1
 
         is_objective = outputs == 0
-        block_ends = np.cumsum(np.bincount(blocks[is_objective])).tolist()
-        self._objective_blocks = list(pairwise([0, *block_ends]))
+        maximum_ends = np.cumsum(np.bincount(max_of_affine[is_objective])).tolist()
+        self._objective_maxima = list(pairwise([0, *maximum_ends]))
         # The sum of squares is their mean divided by 1 - decay, which saves an operation in each step.
         rescaling = (1 - _SQUARE_DECAY) ** 0.5
         steps = np.where(is_objective, _OBJECTIVE_STEP, _CONSTRAINT_STEP) / rescaling
@@ -178,16 +180,16 @@ class Maxima:
         self._steps = ops.asarray(steps, like)
         self._damping = ops.asarray(damping**2, like)
 
-        even_shares = 1 / np.bincount(blocks)[blocks]
+        even_shares = 1 / np.bincount(max_of_affine)[max_of_affine]
         self._floor = ops.asarray(even_shares * _MIN_DUAL_SHARE, like)
         self._duals = state.add(even_shares)
         self._squares = state.add(np.ones_like(even_shares))
 
-    def __call__(self, pieces: Tensor, updates: bool) -> tuple[Tensor, Tensor, VJP]:
-        weighted = self._duals * pieces
+    def __call__(self, functions: Tensor, updates: bool) -> tuple[Tensor, Tensor, VJP]:
+        weighted = self._duals * functions
         if updates:
-            self._update_duals(pieces - self._block_sums(weighted))
-        first, *others = (ops.max(pieces[start:stop]) for start, stop in self._objective_blocks)
+            self._update_duals(functions - self._sums_by_maximum(weighted))
+        first, *others = (ops.max(functions[start:stop]) for start, stop in self._objective_maxima)
         violations = ops.segment_sum(weighted, self._outputs, self._output_count)[1:]
         return sum(others, first), violations, self._vjp
 
@@ -195,17 +197,17 @@ class Maxima:
         return ops.take(weights, self._outputs) * self._duals
 
     def _update_duals(self, leads: Tensor) -> None:
-        """`leads` is how far each piece is above the weighted mean of its block."""
+        """`leads` is how far each function is above the weighted mean of those in its maximum."""
         self._state.assign(self._squares, self._squares * _SQUARE_DECAY + leads * leads)
         growth = ops.exp(leads * (self._squares + self._damping) ** -0.5 * self._steps)
         grown = ops.maximum(self._duals * growth, self._floor)
-        self._state.assign(self._duals, grown / self._block_sums(grown))
+        self._state.assign(self._duals, grown / self._sums_by_maximum(grown))
 
-    def _block_sums(self, values: Tensor) -> Tensor:
-        """For each piece, the sum over its block."""
-        if self._block_count == 1:
+    def _sums_by_maximum(self, values: Tensor) -> Tensor:
+        """For each function, the sum over those in its maximum."""
+        if self._maximum_count == 1:
             return ops.sum(values)
-        return ops.take(ops.segment_sum(values, self._blocks, self._block_count), self._blocks)
+        return ops.take(ops.segment_sum(values, self._max_of_affine, self._maximum_count), self._max_of_affine)
 
 
 class ViolationMap:
@@ -214,7 +216,7 @@ class ViolationMap:
     def __init__(
         self, program: CompiledProblem, start: Array, margins: Array, like: Tensor, state: RunningState
     ) -> None:
-        self._pieces = LinearMap(program.slopes[:, : len(program.rates)], like)
+        self._functions = LinearMap(program.slopes[:, : len(program.rates)], like)
         self._offsets = ops.asarray(program.offsets_with_margins(margins), like)
         self._ratios = Ratios(program, start, like, state) if program.denominator_varies.any() else None
         has_maxima = len(program.offsets) > len(program.constraint_of_output)
@@ -226,16 +228,16 @@ class ViolationMap:
         rates_vjp: VJP = _identity
         if self._ratios:
             rates, rates_vjp = self._ratios(statistics, is_exact, updates)
-        pieces = self._pieces(rates) + self._offsets
+        functions = self._functions(rates) + self._offsets
         if self._maxima:
-            objective, violations, outputs_vjp = self._maxima(pieces, updates)
+            objective, violations, outputs_vjp = self._maxima(functions, updates)
         else:
-            objective = pieces[0]
-            violations = pieces[1:]
+            objective = functions[0]
+            violations = functions[1:]
             outputs_vjp = _identity
 
         def vjp(weights: Tensor) -> Tensor:
-            return rates_vjp(self._pieces.vjp(outputs_vjp(weights)))
+            return rates_vjp(self._functions.vjp(outputs_vjp(weights)))
 
         return objective, violations, vjp
 

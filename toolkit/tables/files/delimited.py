@@ -34,7 +34,7 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 """What spreadsheets write, in order of preference. Among more code pages, a few accents would be a coin toss."""
 _BLOCK_BYTES = 2**18
 _MAX_SHARE_OF_STRAY_BYTES = 0.5
-"""Of the characters beyond ASCII. In the other encodings, few of them are valid UTF-8 by chance."""
+"""Text is UTF-8 if fewer than this share of its characters beyond ASCII are invalid. In other encodings most are."""
 _MIN_SEPARATORS_IN_STRAY_QUOTES = 6
 """Lines in quotes that each look like a row, and have this many separators in all, are rows and not one cell."""
 
@@ -146,7 +146,8 @@ class _RowSplitter:
             if '"' in line or self._has_spaced_quotes:
                 cells, lines_used = self._split_quoted(line, place, width)
             else:
-                cells, lines_used = self._split(line), 1
+                cells = self._split(line)
+                lines_used = 1
             yield place, cells
             place += lines_used
             width = width or len(cells)

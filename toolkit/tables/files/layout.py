@@ -158,7 +158,7 @@ def _without_footer(rows: list[NumberedRow], source: TableSource, are_all_rows: 
     cells = [row for _, row in rows]
     end = len(rows)
     while end > max(len(rows) - _MAX_FOOTER_ROWS, 1):
-        last, above = cells[end - 1], cells[: end - 1]
+        *above, last = cells[:end]
         if not (_is_labelled_summary(last, above) or (are_all_rows and _holds_a_sum(last, above))):
             break
         end -= 1

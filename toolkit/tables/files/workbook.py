@@ -13,11 +13,11 @@ import attrs
 import fastexcel
 import numpy as np
 
-from karush.core.arrays import Array
+from karush.core.arrays import MAX_EXACT_INTEGER, Array
 from karush.core.errors import InputError
 from karush.toolkit.tables.files.chunk import Chunk
 from karush.toolkit.tables.files.layout import MAX_TITLE_LINES, HeaderScore, chunks_of_rows, find_header, fold_names
-from karush.toolkit.tables.frames import EXACT_FLOAT_LIMIT, narrow_type
+from karush.toolkit.tables.frames import narrow_type
 from karush.toolkit.tables.table import Notation, TableSource
 
 MAX_UNPACKED_BYTES = 2**30
@@ -118,7 +118,7 @@ def _cell(text: str | None, number: float | None, flag: bool | None) -> str | in
         return ""
     if number is None or flag is None or text in ("true", "false"):
         return text.removeprefix(_DAY_OF_A_BARE_TIME)
-    return int(number) if number.is_integer() and abs(number) < EXACT_FLOAT_LIMIT else number
+    return int(number) if number.is_integer() and abs(number) < MAX_EXACT_INTEGER else number
 
 
 def _with_own_type(cells: Array) -> Array:

@@ -7,6 +7,7 @@ file in another unit is refused, and not misread by a factor of 100 or 60. Plain
 
 import math
 import re
+import unicodedata
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from karush.toolkit.tables.table import Table
 MAX_CELL_LENGTH = 64
 """Longer text is no number or date, and is not worth a search."""
 
+_OTHER_NUMERALS = "No"
+"""Unicode's category of superscripts and the like. `fold` makes plain digits of them, so 10² would be read as 102."""
 _CURRENCIES = frozenset("$€£¥₹")
 _SHORT_CLOCK = "h:mm"
 _LONG_CLOCK = "h:mm:ss"
@@ -225,7 +228,10 @@ def read_number(cell: object) -> NumberCell:
         # By way of text, an integer that no float can hold becomes infinite and does not raise.
         value = float(str(cell)) if isinstance(cell, int) else float(cell)
         return NumberCell(value, value)
-    text = fold(str(cell)).replace("\N{MINUS SIGN}", "-").replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    text = str(cell)
+    if not text.isascii() and any(unicodedata.category(character) == _OTHER_NUMERALS for character in text):
+        return NumberCell()
+    text = fold(text).replace("\N{MINUS SIGN}", "-").replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     if len(text) > MAX_CELL_LENGTH:
         return NumberCell()
     if ":" in text:
