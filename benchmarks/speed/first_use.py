@@ -42,7 +42,7 @@ def first_calls(run):
         yield wait_for_compiler(case, run, set_up)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.karush"
-        ks.save(jobs.constrained_fit()(), path)
+        jobs.constrained_fit()().save(path)
         yield wait_for_compiler("Loading those trees and predicting a row", run, partial(jobs.load_and_predict, path))
 
     for case, problem in CONVEX_JOBS.items():

@@ -1,5 +1,6 @@
 """When a kernel is interpreted and when it is compiled."""
 
+import gc
 import threading
 
 import numba
@@ -53,6 +54,7 @@ def test_a_long_call_is_undone_and_made_again_in_machine_code(automatic, monkeyp
     assert run.is_compiled
     assert (counts == 10**7).all()
     assert threading.enumerate() == threads_before
+    assert gc.isenabled()
 
 
 def test_a_division_by_zero_gives_infinity_as_it_does_compiled(automatic):

@@ -5,12 +5,13 @@ Each kernel and signature is one file, named by its `fingerprint`. The files lie
 goes wrong with the cache, the kernel is compiled instead.
 """
 
+import gc
 import hashlib
 import logging
 import pickle
 import uuid
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -38,6 +39,7 @@ def compile_with_cache(function: Function, options: Mapping[str, object], announ
     dispatcher = numba.njit(function, nogil=True, **options)
     # Numba has no public way to give one function a cache. Should it drop this attribute, only time is lost.
     dispatcher._cache = _KernelCache(dispatcher, announce)
+    dispatcher.compile = _without_garbage_collection()(dispatcher.compile)
     return cast("Function", dispatcher)
 
 
@@ -55,6 +57,18 @@ def cache_folder() -> Path:
     if numba.config.CACHE_DIR:
         return Path(numba.config.CACHE_DIR) / "karush"
     return platformdirs.user_cache_path("karush", appauthor=False) / "kernels"
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Numba makes many objects, and with a framework loaded, the collections that they set off add a fifth."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _KernelCache(caching.NullCache):  # type: ignore[misc]
