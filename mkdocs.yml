@@ -3,6 +3,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer]
+extra_css: [style.css]
 plugins:
   - search
   - mkdocstrings:

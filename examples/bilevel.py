@@ -22,7 +22,8 @@ class MinKL(nodes.DeclarativeNode):
 
 
 def main():
-    backend, node = ks.get_backend(), MinKL()
+    backend = ks.get_backend()
+    node = MinKL()
 
     def loss_and_gradient(point):
         x = backend.variable(point)

@@ -11,7 +11,9 @@ from scipy import stats
 import karush as ks
 from karush import nodes, ops
 
-SHORTAGE, LEFTOVER, SHELF = np.array([9.0, 4.0, 2.0, 1.0]), 1.0, 22.0
+SHORTAGE_COSTS = np.array([9.0, 4.0, 2.0, 1.0])
+LEFTOVER_COST = 1.0
+SHELF = 22.0
 SENSITIVITY = np.random.default_rng(0).normal(size=(3, 4)) * 0.7
 
 
@@ -24,20 +26,24 @@ def draw_days(count, seed):
 
 def order(forecast):
     """The nearest order with u >= 0 and sum(u) <= SHELF."""
-    return nodes.QP()(np.eye(4), -forecast, G=np.vstack([-np.eye(4), np.ones(4)]), h=np.array([0, 0, 0, 0, SHELF]))
+    return nodes.QP()(np.eye(4), -forecast, G=np.ones((1, 4)), h=np.array([SHELF]), lower=0.0)
 
 
 def cost(stock, demand):
-    return ops.mean(ops.sum(ops.multiply(ops.relu(demand - stock), SHORTAGE) + LEFTOVER * ops.relu(stock - demand), -1))
+    shortage = ops.multiply(ops.relu(demand - stock), SHORTAGE_COSTS)
+    leftover = LEFTOVER_COST * ops.relu(stock - demand)
+    return ops.mean(ops.sum(shortage + leftover, -1))
 
 
 def main(steps=300):
-    (features, demand), (new_features, new_demand) = draw_days(2000, seed=1), draw_days(5000, seed=2)
+    features, demand = draw_days(2000, seed=1)
+    new_features, new_demand = draw_days(5000, seed=2)
 
     design = np.column_stack([features, np.ones(len(features))])
     fitted = np.linalg.lstsq(design, demand)[0]
     forecast = new_features @ fitted[:-1] + fitted[-1]
-    safety = (demand - design @ fitted).std(axis=0) * stats.norm.ppf(SHORTAGE / (SHORTAGE + LEFTOVER))
+    critical_fractile = SHORTAGE_COSTS / (SHORTAGE_COSTS + LEFTOVER_COST)
+    safety = (demand - design @ fitted).std(axis=0) * stats.norm.ppf(critical_fractile)
 
     model = ks.MLP(hidden=(), inputs=3, outputs=4).build(dtype="float64")
     model.load_state({"weight0": fitted[:-1], "bias0": fitted[-1]})
@@ -46,10 +52,8 @@ def main(steps=300):
         lambda batch: cost(order(model(batch["features"])), batch["demand"]),
         data={"features": features, "demand": demand},
     )
-    optimizer = ks.Optimizer("adam", 0.02)
-    ks.create("solver", "gradient").solve(
-        problem, ks.Training(steps=steps, batch_size=256, optimizer=optimizer, snapshots=1, seed=0)
-    )
+    training = ks.Training(steps=steps, batch_size=256, optimizer=ks.Optimizer("adam", 0.02), snapshots=1, seed=0)
+    ks.create("solver", "gradient").solve(problem, training)
 
     forecasts = {
         "predict, then optimise": forecast,

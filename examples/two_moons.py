@@ -1,4 +1,7 @@
-"""Two moons with 10 labels. The flow learns the moons' shape from 1,000 unlabelled rows, and the labels follow it."""
+"""Semi-supervised learning with a DIGLM, on two moons with 10 labels.
+
+The flow learns the moons' shape from 1,000 unlabelled rows, and the decision boundary follows it.
+"""
 
 import numpy as np
 
@@ -16,8 +19,9 @@ def moons(rows, random):
 def accuracies(seed):
     """On fresh rows: from the labels alone, and with the unlabelled rows as well."""
     random = np.random.default_rng(seed)
-    (x, y), (test_x, test_y) = moons(1010, random), moons(2000, random)
-    y = np.where(np.arange(1010) < 10, y, np.nan)
+    x, y = moons(1010, random)
+    test_x, test_y = moons(2000, random)
+    y = np.where(np.arange(1010) < 10, y, np.nan)  # NaN marks an unlabelled row.
     models = [ks.DIGLM(flows.SplineFlow(features=2)).fit(x[:rows], y[:rows], seed=seed) for rows in (10, 1010)]
     return [((model.predict(test_x) > 0.5) == test_y).mean() for model in models]
 

@@ -15,6 +15,7 @@ target = "income"
 
 [model]
 kind = "constrained"
+model = "network"
 positive = ">50K"
 subject_to = ["recall(by='sex') >= recall() - 0.05"]
 """

@@ -18,14 +18,14 @@ training = ks.Training(steps=2000, optimizer=ks.Optimizer("adam", 0.02, ks.sched
 by_karush = ks.create("solver", "augmented_lagrangian").solve(problem, training).snapshots[-1][0]
 
 
-def measured(point):
+def measure_at(point):
     backend.assign(u, point)
     return problem.measure({})
 
 
 constraints = [
-    {"type": "ineq", "fun": lambda point: -measured(point).violations[0]},
-    {"type": "eq", "fun": lambda point: measured(point).violations[1]},
+    {"type": "ineq", "fun": lambda point: -measure_at(point).violations[0]},
+    {"type": "eq", "fun": lambda point: measure_at(point).violations[1]},
 ]
-by_scipy = minimize(lambda point: measured(point).objective, np.zeros(3), constraints=constraints, tol=1e-12).x
+by_scipy = minimize(lambda point: measure_at(point).objective, np.zeros(3), constraints=constraints, tol=1e-12).x
 print(by_karush, by_scipy)
