@@ -25,6 +25,7 @@ from karush.plugins.rates.evaluate.verdict import Verdict, judge
 from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.records import read_record, write_record
 from karush.plugins.rates.select.stochastic_classifier import DecisionCounts, StochasticClassifier
+from karush.plugins.rates.trade_off.curves import TradeOffs
 from karush.toolkit.data import Dataset, is_stream
 from karush.toolkit.training import gather_dataset
 
@@ -60,9 +61,12 @@ class Classifier(Saveable):
     """The objective and the violations of all that the selector chose among."""
     weights: Array
     """One for each candidate."""
+    trade_offs: TradeOffs | None = None
+    """What each constraint costs, from `with_trade_offs`."""
     _mixture: StochasticClassifier
     _provenance: Provenance
     _reselect: Callable[[CandidateSelector], "Classifier"] | None = None
+    _trace_trade_offs: Callable[[StochasticClassifier], TradeOffs] | None = None
 
     @property
     def classes(self) -> Array:
@@ -143,14 +147,26 @@ class Classifier(Saveable):
             probabilities = probabilities[:, 1]
         return ops.asarray(probabilities, ops.floating(x)) if _is_tensor(x) else probabilities
 
-    def decision_function(self, x: Any, *, groups: Any = None, key: Any = None) -> Array:
-        """The scores of the member that decides each row. The arguments are those of `predict`.
+    def decision_function(self, x: Any, *, groups: Any = None, key: Any = None, members_of: Any = None) -> Array:
+        """The scores of the member that decides each row. The first arguments are those of `predict`.
+
+        Args:
+            members_of: Other features for the same rows, whose hashes choose the members. With the original rows here,
+                a score shows what a change to x does, and not that of a new draw.
 
         Returns:
             (n,), and above 0 exactly where the decision is positive. With k > 2 classes (n, k), and the highest wins.
         """
         rows = self._features(Dataset(x, groups=groups, key=key))
+        if members_of is not None and len(self._mixture.members) > 1:
+            hashes = self._features(Dataset(members_of, groups=groups, key=key)).hashes
+            rows = CodedRows(rows.data.replace(hashes=hashes))
         return self._mixture.by_member(rows, self._mixture.scorer.scores)
+
+    def group_effect(self, x: Any, *, groups: Any = None, key: Any = None) -> Array:
+        """What each row's own threshold adds to `decision_function`, beside the mean of all groups', (n,)."""
+        rows = self._features(Dataset(x, groups=groups, key=key))
+        return self._mixture.by_member(rows, self._mixture.scorer.group_effects)
 
     def label_probability(self, x: Any) -> Array:
         """For a model that fits itself, a calibrated probability of the label, which the constraints do not move.
@@ -247,6 +263,15 @@ class Classifier(Saveable):
         if found is not None:
             raise InfeasibleError(found.message, found.constraints, self)
         return self
+
+    def with_trade_offs(self) -> Self:
+        """The same classifier with its `trade_offs`, which take a few more searches on the rows of the fit.
+
+        A file or a copy has none of those rows, so it keeps `trade_offs` only if they were traced before it was made.
+        """
+        if self._trace_trade_offs is None:
+            return self
+        return attrs.evolve(self, trade_offs=self._trace_trade_offs(self._mixture), trace_trade_offs=None)
 
     def with_notes(self, *notes: str) -> Self:
         """The same classifier, with further sentences in its verdict."""

@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from os import PathLike
 from typing import Any
 
+import attrs
 import numpy as np
 
 from karush.core import registry
@@ -24,6 +26,7 @@ from karush.plugins.rates.select.fixed_sequence import fit_certified
 from karush.plugins.rates.select.margins import AssuredFit, check_assurance
 from karush.plugins.rates.splits import FitData
 from karush.plugins.rates.strategy import FitOptions, Strategy
+from karush.plugins.rates.trade_off.tracing import trace_trade_offs
 from karush.plugins.rates.train.strategy import NetworkTraining
 from karush.toolkit.data import Dataset
 from karush.toolkit.training import distributed_fit, gather_dataset
@@ -153,6 +156,8 @@ def fit(
             strategy = (NetworkTraining if trains_network else Thresholding).start(model, data, options)
         classifier = _find_classifier(strategy, selector, data)
         strategy.finish(classifier)
+    if problem.subject_to:
+        classifier = attrs.evolve(classifier, trace_trade_offs=cache(partial(trace_trade_offs, strategy)))
     certificate = classifier.certificate
     if certificate and not certificate.certified and classifier.verdict.feasible:
         warnings.warn(f"The classifier meets its constraints on these rows, but:\n{certificate}", stacklevel=2)

@@ -19,6 +19,7 @@ from karush.plugins.rates.postprocess.fixed_scores import ThresholdScorer
 from karush.plugins.rates.problem import RateProblem
 from karush.plugins.rates.scorer import Scorer
 from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
+from karush.plugins.rates.trade_off.curves import TradeOffs
 from karush.plugins.rates.train.network_scorer import NetworkScorer
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def write_record(classifier: "Classifier", mixture: StochasticClassifier, proven
         "verdict": classifier.verdict.to_record(),
         "validation_verdict": validation and validation.to_record(),
         "certificate": classifier.certificate and classifier.certificate.to_record(),
+        "trade_offs": classifier.trade_offs and attrs.asdict(classifier.trade_offs),
         "history": dict(classifier.history),
         "candidates": {name: getattr(classifier.candidates, name) for name in attrs.fields_dict(Candidates)},
         "provenance": provenance.to_record(),
@@ -64,11 +66,13 @@ def read_record(record: Record, architecture: Any) -> dict[str, Any]:
     scorer = _read_scorer(record["scorer"], record["classes"], heaviest, architecture)
     validation = record["validation_verdict"]
     certificate = record["certificate"]
+    trade_offs = record.get("trade_offs")
     return {
         "problem": RateProblem(**record["problem"]),
         "verdict": Verdict.from_record(record["verdict"]),
         "validation_verdict": validation and Verdict.from_record(validation),
         "certificate": certificate and Certificate.from_record(certificate),
+        "trade_offs": trade_offs and TradeOffs.from_record(trade_offs),
         "history": record["history"],
         "candidates": Candidates(**record["candidates"]),
         "weights": weights,

@@ -50,6 +50,10 @@ class Scorer(ABC):
         """What each column, and last an intercept, adds to one candidate's `scores`, along a new last axis."""
         raise InputError("Only a model that fits itself, such as 'trees', says what each column contributes.")
 
+    def group_effects(self, values: Snapshot, rows: CodedRows) -> Values:
+        """What each row's group adds to one candidate's `scores`, beside the average group, (n,)."""
+        return np.zeros(len(rows))
+
     @abstractmethod
     def criteria(self, values: Snapshot, rows: CodedRows, criteria: Sequence[Criterion]) -> list[float]:
         """One candidate's value of each AUC or loss."""

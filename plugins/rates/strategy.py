@@ -10,7 +10,10 @@ A strategy splits the rows, and gives candidates along with a `Scorer` that can 
 selection, the verdict, the certificate and the file.
 """
 
+import copy
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar, Self, cast
 
 import attrs
@@ -24,6 +27,7 @@ from karush.core.solver import Solver, Training
 from karush.core.surrogate import Surrogate
 from karush.plugins.rates.classifier import Classifier
 from karush.plugins.rates.select.selection import Selection
+from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
 from karush.plugins.rates.splits import Splits
 
 DEFAULT_SOLVER = "proxy_lagrangian"
@@ -80,6 +84,11 @@ class Strategy(ABC):
     def pilot(self) -> Self:
         """The same strategy, with only enough effort to learn roughly what the rates will be."""
         return self
+
+    @contextmanager
+    def aside(self, fitted: StochasticClassifier) -> Iterator[Self]:
+        """A quick copy for a further search near `fitted`, which leaves this one and the user's model as they were."""
+        yield copy.copy(self)
 
     def finish(self, classifier: Classifier) -> None:  # noqa: B027
         """Leave the user's model as it should be once `classifier` has been selected."""

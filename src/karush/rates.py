@@ -9,7 +9,6 @@ from karush.plugins.rates.evaluate.assurance import Assurance, Prospect
 from karush.plugins.rates.evaluate.certificate import Certificate, Finding
 from karush.plugins.rates.evaluate.verdict import Outcome, Requirement, Verdict
 from karush.plugins.rates.fitting import fit
-from karush.plugins.rates.frontier import Frontier, frontier
 from karush.plugins.rates.language.combinators import between, maximum, minimum
 from karush.plugins.rates.language.expressions import Constraint, Expression
 from karush.plugins.rates.language.fairness import (
@@ -44,6 +43,8 @@ from karush.plugins.rates.language.vocabulary import (
     wins,
 )
 from karush.plugins.rates.problem import RateProblem
+from karush.plugins.rates.trade_off.curves import TradeOff, TradeOffs
+from karush.plugins.rates.trade_off.frontier import Frontier, frontier
 from karush.plugins.rates.train.bound_problem import BoundProblem
 from karush.plugins.rates.train.logits_problem import LogitsProblem
 from karush.toolkit.data import Dataset
@@ -71,6 +72,8 @@ __all__ = [
     "Ratio",
     "Requirement",
     "Surrogate",
+    "TradeOff",
+    "TradeOffs",
     "Verdict",
     "accuracy",
     "audit",

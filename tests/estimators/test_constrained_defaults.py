@@ -48,7 +48,8 @@ def test_scores_decisions_and_reasons_agree(fitted):
     reasons = fitted.explain(FRESH[5:50])
     assert (list(reasons), reasons.index[0]) == ([*X, "(intercept)"], 5)
     np.testing.assert_allclose(reasons.sum(axis=1), scores[5:50], atol=1e-5)
-    assert (reasons["sex"] == 0).all()
+    # A withheld column acts only by way of a threshold for each group.
+    assert reasons["sex"].any() == bool(fitted.model_.columns)
     assert reasons[list(X)].std().idxmax() in ("test", "height")
     assert fitted.label_probability(FRESH).mean() == pytest.approx(np.mean(Y == "yes"), abs=0.04)
     assert fitted.verdict_.lot_share == 0

@@ -91,6 +91,9 @@ class ThresholdScorer(Scorer):
     def scores(self, values: Snapshot, rows: CodedRows) -> Values:
         return self.source_scores(rows) - values[0][self.group_numbers(rows)]
 
+    def group_effects(self, values: Snapshot, rows: CodedRows) -> Values:
+        return (values[0].mean() - values[0])[self.group_numbers(rows)]
+
     def decide(self, values: Snapshot, rows: CodedRows, chosen: Array | None = None) -> Array:
         thresholds = values[0][self.group_numbers(rows)]
         decisions: Array = (self.source_scores(rows) > thresholds).astype(np.uint8)

@@ -1,5 +1,7 @@
 """The strategy for a differentiable model: train it against the multipliers, and keep snapshots as candidates."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -14,13 +16,14 @@ from karush.core.surrogate import Surrogate
 from karush.plugins.rates.classifier import Classifier
 from karush.plugins.rates.select.selection import Selection
 from karush.plugins.rates.select.snapshot_sweeps import SnapshotSweeps
+from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
 from karush.plugins.rates.splits import FitData, Splits
 from karush.plugins.rates.strategy import FitOptions, Strategy
 from karush.plugins.rates.train.bound_problem import BoundProblem
 from karush.plugins.rates.train.defaults import multiplier_pace, training_settings
 from karush.plugins.rates.train.network_scorer import NetworkScorer
 from karush.plugins.rates.train.rounds import train_in_rounds
-from karush.toolkit.training import assign_values
+from karush.toolkit.training import assign_values, current_values
 
 _PILOT_STEPS = 300
 _PILOT_SNAPSHOTS = 10
@@ -80,6 +83,17 @@ class NetworkTraining(Strategy):
             snapshots=_PILOT_SNAPSHOTS,
         )
         return attrs.evolve(self, options=options)
+
+    @contextmanager
+    def aside(self, fitted: StochasticClassifier) -> Iterator[Self]:
+        network = self.scorer.network
+        options = attrs.evolve(self.options, training=attrs.evolve(self.options.training, checkpoint=None))
+        before = current_values(network)
+        assign_values(network, fitted.members[int(fitted.weights.argmax())][: self.scorer.size])
+        try:
+            yield attrs.evolve(self, options=options).pilot()
+        finally:
+            assign_values(network, before)
 
     def finish(self, classifier: Classifier) -> None:
         assign_values(self.scorer.network, classifier.heaviest[: self.scorer.size])

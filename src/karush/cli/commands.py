@@ -51,7 +51,7 @@ def predict(
     data: Data,
     output: Output = None,
     column: Annotated[str, Option(metavar="NAME", help="The name of the new column.")] = "prediction",
-    details: Annotated[bool, Option("--details", help="Add probabilities or an interval, and outlier flags.")] = False,
+    details: Annotated[bool, Option("--details", help="Add the score or an interval, and reason codes.")] = False,
     backend: Backend = None,
     decimal: Decimal = None,
     date_order: DateOrder = None,

@@ -81,7 +81,7 @@ def run_job(path: Path, backend: str | None, as_json: bool) -> int:
         show_json({"feasible": infeasibility is None, "model": model, "report": str(files.report), **summaries})
     else:
         outcome = "No model was saved" if infeasibility else f"The model is {files.model}"
-        show(f"{estimator.describe()}\n\n{report}\n\n{outcome}. The report is {files.report}.")
+        show(f"{report}\n\n{outcome}. The report is {files.report}.")
     for problem in filter(None, (infeasibility, test_error)):
         tell(f"error: {problem}")
     if infeasibility:

@@ -38,7 +38,7 @@ def predict(
         table = parse(estimator, chunk.table)
         added = {column: estimator.predict(table)}
         if details:
-            added |= estimator.details(table)
+            added |= estimator.details(table) | estimator.reason_codes(table)
         taken = added.keys() & {name.strip() for name, _ in chunk.cells}
         if taken:
             raise InputError(f"{data} already has a column {min(taken)!r}. Rename it, or pass --column.")

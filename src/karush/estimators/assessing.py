@@ -6,6 +6,7 @@ import numpy as np
 
 from karush import rates
 from karush.core.errors import InputError
+from karush.core.module import Module
 from karush.report import ClassifierAssessment, ModelFacts, group_rates
 
 if TYPE_CHECKING:
@@ -37,4 +38,16 @@ def assess_classifier(
     fitted = classifier.verdict
     unchecked = [name for name in fitted.violations if name not in verdict.violations]
     model = ModelFacts(estimator.describe(), fitted.rows, **origin)
-    return ClassifierAssessment(title, verdict, certificate, remark, by_group, unconstrained, unchecked, fitted, model)
+    return ClassifierAssessment(
+        title,
+        verdict,
+        certificate,
+        remark,
+        by_group,
+        unconstrained,
+        unchecked,
+        fitted,
+        model,
+        trade_offs=classifier.with_trade_offs().trade_offs,
+        is_network=isinstance(classifier.scoring_model, Module),
+    )

@@ -17,6 +17,7 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.solver import History
 from karush.core.storage import Record, Saveable, encode
+from karush.estimators.explaining import REASONS
 from karush.estimators.rows import LabelledRows, TrainingRows
 from karush.report import Assessment, Report
 from karush.toolkit.data import is_stream
@@ -127,6 +128,10 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
     @abstractmethod
     def details(self, X: Any) -> dict[str, Array]:
         """Named columns that say more of each prediction."""
+
+    def reason_codes(self, X: Any, count: int = REASONS) -> dict[str, Array]:
+        """Named columns with the `count` columns that moved each prediction most. A model with no label has none."""
+        return {}
 
     def report(self, X: Any, y: Any, sample_weight: Any = None, *, counts: Any = None) -> Report:
         """A page about these labelled rows. It shows in a notebook, and its `save` writes one HTML file."""

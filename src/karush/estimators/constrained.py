@@ -17,7 +17,7 @@ from karush.core.storage import Record
 from karush.estimators import wrapping
 from karush.estimators.assessing import assess_classifier
 from karush.estimators.base import TableClassifier, TableEstimator
-from karush.estimators.explaining import column_shares, like_given, probe_contributions
+from karush.estimators.explaining import REASONS, ClassifierExplainer, like_given, reason_codes, reference_inputs
 from karush.estimators.features import ModelInputs, seen_columns, withheld_columns
 from karush.estimators.label_model import fit_label_model
 from karush.estimators.model_choice import InputForm, calls_for_network, choose_model, named_models
@@ -27,7 +27,7 @@ from karush.estimators.upgrade import upgrade_version_1
 from karush.plugins.rates.compile.rows import find_classes
 from karush.plugins.rates.crossfit.estimates import RowEstimates
 from karush.report import ClassifierAssessment, fit_origin
-from karush.toolkit.tables import Table
+from karush.toolkit.tables import Table, fold
 from karush.toolkit.training.workers import is_launched
 
 _PASSED_TO_FIT = (
@@ -63,7 +63,7 @@ class ConstrainedClassifier(TableClassifier):
         hidden: The widths of a network's hidden layers. With none, it is linear in the encoded columns.
         bins: How many quantile bins each numeric column adds to the inputs of a network or of the linear model.
         columns: Kinds by name, where the values mislead: "number", "date" or "categorical".
-        compare: Whether to fit `unconstrained_` too, from which a report gives the cost of the constraints.
+        compare: Whether to fit `unconstrained_` too, and to keep each constraint's trade-off curve in the saved file.
         solver: "thresholds" gives each group a threshold of its own, so that `predict` needs the group columns.
         selector: "best" draws no lots, and "shrink" gives the best mixture.
         validation: A share of the rows, or later rows as (X, y) or (X, y, sample_weight). The model is not fitted on
@@ -99,12 +99,15 @@ class ConstrainedClassifier(TableClassifier):
         "_inputs",
         "_label_model",
         "_origin",
+        "_reference_inputs",
     )
     _inputs: InputForm
     _label_model: RowEstimates | None
     """A network's own scores are moved by the constraints, so this gives `label_probability`."""
     _origin: dict[str, str]
     """For a report, the "date" of the fit in UTC, and the name of its "data" if that was a file."""
+    _reference_inputs: Array | None
+    """The average row's, from which `explain` probes a model that does not know its contributions."""
 
     def __init__(
         self,
@@ -219,38 +222,29 @@ class ConstrainedClassifier(TableClassifier):
     def explain(self, X: Any) -> Any:
         """What each column of the fit, and last "(intercept)", adds to `decision_function`. A row sums to its score.
 
-        With more than two classes, that is the score of the class that the row gets.
+        A contribution is the change from an average row. With more than two classes, the score is that of the class
+        that the row gets. Where each group has its own threshold, the group's column gets that threshold's effect.
 
         Returns:
             A data frame if X is one, and else an array of the shape (rows, columns + 1).
         """
-        check_is_fitted(self)
-        if self.encoder_ is None:
-            raise InputError("Karush cannot look into an estimator that encodes the columns by itself.")
-        sources = self.encoder_.feature_sources
-        if self._inputs == "ordinal":
-            sources = [column.sources for column in self.encoder_.ordinal_columns]
-        shares = column_shares(sources, self._names_in())
+        return like_given(self._contributions(X), self._names_in(), X)
 
-        def explain_rows(table: Table, features: Array) -> Array:
-            if self._inputs != "network":
-                by_input = self.model_.explain(features, groups=self._named.read(table, self.model_.columns))
-            elif np.count_nonzero(self.model_.weights) == 1:
-                by_input = probe_contributions(self.model_.decision_function, features, sources)
-            else:
-                raise InputError("A mixture of networks has no one explanation. Fit with selector='best'.")
-            if by_input.ndim == 3:
-                by_input = by_input[np.arange(len(by_input)), by_input.sum(2).argmax(1)]
-            return np.asarray(by_input @ shares)
+    def reason_codes(self, X: Any, count: int = REASONS) -> dict[str, Array]:
+        """Each row's "decision_score", and the columns that add most to it or take most from it, as in `explain`.
 
-        return like_given(self._map_features(explain_rows, X), self._names_in(), X)
+        Returns:
+            Named columns. "reason 1" has the name of the strongest column, and "reason 1 effect" its contribution.
+        """
+        scores = self.decision_function(X)
+        reasons = reason_codes(self._contributions(X), self._names_in(), count)
+        return {"decision_score": scores if scores.ndim == 1 else scores.max(axis=1), **reasons}
 
     def details(self, X: Any) -> dict[str, Array]:
         columns = {"decision_probability": self.decision_probability(X)}
         # A file of format version 1 has no probabilities of labels, and gives the columns that it always gave.
         with suppress(InputError):
             columns["label_probability"] = self.label_probability(X)
-            columns["decision_function"] = self.decision_function(X)
         if len(self.classes_) == 2:
             return columns
         return {
@@ -277,9 +271,16 @@ class ConstrainedClassifier(TableClassifier):
         return assess_classifier(self, self._arguments(parts), title, self._origin)
 
     def describe(self) -> str:
-        if self._inputs == "network" or self.estimator is not None:
-            return super().describe()
-        return f"{super().describe()}, on {type(self.model_.scoring_model.label.models[0]).__name__}"
+        if self._inputs == "network":
+            kind = f"a network with hidden layers of {list(self.hidden)}" if len(self.hidden) else "a linear network"
+        elif isinstance(self.estimator, str):
+            kind = f"the scores in the column {self.estimator!r}"
+        elif self.estimator is not None:
+            kind = type(self.estimator).__name__
+        else:
+            kind = type(self.model_.scoring_model.label.models[0]).__name__
+        thresholds = f", with a threshold for each {' and '.join(self.model_.columns)}" if self.model_.columns else ""
+        return f"{super().describe()}, on {kind}{thresholds}"
 
     def to_record(self) -> Record:
         record = super().to_record()
@@ -338,6 +339,9 @@ class ConstrainedClassifier(TableClassifier):
         self.withheld_columns_ = withheld_columns(sample, self.withhold, by_default, self.estimator)
         labels = find_classes(self.classes_, positive_label(self.positive, problem, self.classes_))
         model, self._inputs, self.encoder_ = choose_model(self, rows.survey, labels)
+        self._reference_inputs = None
+        if self.encoder_ is not None:
+            self._reference_inputs = reference_inputs(self.encoder_, sample, self._inputs == "ordinal")
 
         def parts_noting_groups() -> Iterator[LabelledRows]:
             for part in rows.parts():
@@ -352,6 +356,8 @@ class ConstrainedClassifier(TableClassifier):
             self.unconstrained_ = self._train(copy.deepcopy(model), free, data, seed)
         validation = self._validation_rows()
         classifier = self._train(model, problem, data, seed, validation=validation, confidence=self.confidence)
+        if self.compare:
+            classifier = classifier.with_trade_offs()
         self._label_model = None
         if self._inputs == "network" and self.encoder_ is not None:
             models = named_models("auto" if self.hidden else "linear", self.bins)
@@ -392,6 +398,23 @@ class ConstrainedClassifier(TableClassifier):
             return np.asarray(getattr(self.model_, method)(features, groups=groups))
 
         return self._map_features(apply, X)
+
+    def _contributions(self, X: Any) -> Array:
+        check_is_fitted(self)
+        if self.encoder_ is None:
+            raise InputError("Karush cannot look into an estimator that encodes the columns by itself.")
+        sources = self.encoder_.feature_sources
+        if self._inputs == "ordinal":
+            sources = [column.sources for column in self.encoder_.ordinal_columns]
+        names = self._names_in()
+        explainer = ClassifierExplainer(self.model_, names, sources, self._reference_inputs)
+        by_folded = {fold(name): name for name in names}
+        group_columns = [by_folded[fold(name)] for name in self.model_.columns]
+
+        def explain_rows(table: Table, features: Array) -> Array:
+            return explainer.contributions(features, self._named.read(table, self.model_.columns), group_columns)
+
+        return self._map_features(explain_rows, X)
 
     def _parts(self, rows: LabelledRows) -> Iterable[LabelledRows]:
         """An outside estimator takes all of its rows at once."""

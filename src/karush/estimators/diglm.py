@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from karush.core.arrays import Array
 from karush.estimators.base import TableClassifier, TableEstimator
+from karush.estimators.explaining import REASONS, like_given, reason_codes, table_contributions
 from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
 from karush.plugins.flows.tabular.spline_flow import SplineFlow
 from karush.plugins.models.diglm import DIGLM
@@ -21,6 +23,7 @@ from karush.toolkit.tables.frames import EXACT_FLOAT_LIMIT
 
 _MAX_LEVELS = 500
 """Of all categories together. A flow models each level given the others, so they cost more than in a classifier."""
+_ROWS_TO_FIND_TYPICAL_LEVELS = 1000
 _ROWS_TO_FIND_COMMON_LEVELS = 20_000
 _MIN_SHARE_OF_COMMON_LEVEL = 0.005
 """A file of format version 1 has no counts. A level that its flow draws less often than this may be one row's."""
@@ -108,6 +111,20 @@ class DIGLMEstimator(TableEstimator):
             columns[name] = np.full(rows, offset)
         return columns, self._decode_labels(y)
 
+    def explain(self, X: Any) -> Any:
+        """What each column, and last "(intercept)", adds to a row's mean, beside a row of typical values.
+
+        For two classes that is the probability of the second, and for more it is that of the likeliest.
+
+        Returns:
+            A data frame if X is one, and else an array of the shape (rows, columns + 1).
+        """
+        return like_given(self._contributions(X), self._names_in(), X)
+
+    def reason_codes(self, X: Any, count: int = REASONS) -> dict[str, Array]:
+        """As in `explain`. "reason 1" has the name of the strongest column, and "reason 1 effect" its contribution."""
+        return reason_codes(self._contributions(X), self._names_in(), count)
+
     def assess_parts(self, parts: Iterable[LabelledRows], title: str) -> DensityAssessment:
         rows = self._arguments(parts)
         weights = Dataset(rows["x"], weights=rows["weights"], counts=rows["counts"]).total_weights
@@ -178,6 +195,11 @@ class DIGLMEstimator(TableEstimator):
 
     def _mean(self, X: Any) -> Array:
         return self._by_blocks(lambda table: self.model_.predict(**self._inputs(table)), X)
+
+    def _contributions(self, X: Any) -> Array:
+        columns, _ = self.sample(_ROWS_TO_FIND_TYPICAL_LEVELS, offset=0.0 if self.offset else None, random_state=0)
+        explain = partial(table_contributions, self._mean, self.encoder_, Table.of(columns), self._names_in())
+        return self._by_blocks(explain, X)
 
     def _outlier_column(self, X: Any) -> dict[str, Array]:
         return {"outlier": self.is_outlier(X)} if self.model_.flow.calibration else {}

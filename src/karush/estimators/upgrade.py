@@ -20,6 +20,7 @@ def upgrade_version_1(record: Record) -> Record:
         "_inputs": inputs,
         "_label_model": None,
         "_origin": {},
+        "_reference_inputs": None,
     }
     return {
         **record,

@@ -1,7 +1,7 @@
 """One self-contained HTML page about a model or an audit, for a reader who made neither. It gives away no row."""
 
 from karush.report.audit import AuditAssessment, audit_report
-from karush.report.classifier import ClassifierAssessment
+from karush.report.classifier.assessment import ClassifierAssessment
 from karush.report.density import DensityAssessment
 from karush.report.groups import group_rates
 from karush.report.model_facts import ModelFacts, fit_origin

@@ -1,8 +1,9 @@
 """What a report says of an audit. Its page, its text and its summary hold the same figures, and withhold the same."""
 
 import math
-from functools import cached_property
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -11,21 +12,40 @@ from karush.core.arrays import Array
 from karush.plugins.rates.audit.count_table import DECISION, LABEL, PERIOD, CountTable
 from karush.plugins.rates.audit.result import (
     ALARM_NOTE,
+    CERTIFIED,
     FINDING_HEADER,
+    INCONCLUSIVE,
+    VIOLATED,
     Audit,
     AuditedRule,
     AuditFinding,
     format_figure,
 )
-from karush.plugins.rates.evaluate.text_table import format_table
+from karush.plugins.rates.evaluate.disclosure import WITHHELD_NOTE
+from karush.report import charts
 from karush.report.confusion import ConfusionMatrix
 from karush.report.disclosure import MIN_ROWS, choose_shown
+from karush.report.document import (
+    Bullets,
+    Cell,
+    Chart,
+    Charts,
+    Document,
+    FigureTable,
+    Look,
+    Note,
+    Paragraph,
+    ReportBlock,
+    Section,
+)
 from karush.report.groups import POSITIVE_DECISIONS, GroupRates, GroupTable, Share, group_rates
 from karush.report.page import Assessment, Report
 from karush.toolkit.data import python_value
 
 _MAX_WATCHED = 8
 """So many findings get a chart, and a column in the table by period."""
+_MAX_ALARMS_IN_SUMMARY = 5
+_LOOKS: dict[str, Look] = {CERTIFIED: "good", INCONCLUSIVE: "unsure", VIOLATED: "bad"}
 
 
 def audit_report(audit: Audit, title: str = "the table") -> Report:
@@ -48,12 +68,6 @@ def audit_report(audit: Audit, title: str = "the table") -> Report:
 class AuditAssessment(Assessment):
     """An audit, with its rates by period and by group, and its confusion matrix."""
 
-    template: ClassVar[str] = "audit.html"
-    finding_header: ClassVar[tuple[str, ...]] = FINDING_HEADER
-    alarm_note: ClassVar[str] = ALARM_NOTE
-    period_note: ClassVar[str] = (
-        f"A period is blank if a rate has no rows in it, or if it may give away a group of fewer than {MIN_ROWS} rows."
-    )
     audit: Audit
 
     @cached_property
@@ -67,30 +81,6 @@ class AuditAssessment(Assessment):
         findings = [each for rule in self.rules.values() if not rule.is_withheld for each in rule.findings]
         urgent = sorted(findings, key=lambda each: (each.alarm is None, -_reach_past_limit(each)))[:_MAX_WATCHED]
         return [each for each in findings if each in urgent] if self.audit.periods else []
-
-    @property
-    def withholds_periods(self) -> bool:
-        return any(np.isnan(each.by_period).any() for each in self.watched)
-
-    @property
-    def period_keys(self) -> list[str]:
-        """What each numbered column of the table by period stands for."""
-        return [f"({number}) {each.public_name}" for number, each in enumerate(self.watched, 1)]
-
-    def format_periods(self) -> tuple[list[str], list[list[str]]]:
-        """The header and the cells of the table by period."""
-        header = ["Period", *(f"({number})" for number in range(1, len(self.watched) + 1)), ""]
-        lines = []
-        for position, period in enumerate(self.audit.periods):
-            values = [each.by_period[position, 0] for each in self.watched]
-            alarms = [
-                f"({number})"
-                for number, each in enumerate(self.watched, 1)
-                if each.alarm and each.alarm.period == period
-            ]
-            remark = f"alarm for {', '.join(alarms)}" if alarms else ""
-            lines.append([period, *("" if math.isnan(value) else format_figure(value) for value in values), remark])
-        return header, lines
 
     @cached_property
     def groups(self) -> GroupTable | None:
@@ -125,16 +115,67 @@ class AuditAssessment(Assessment):
             "assumptions": audit.assumptions,
         }
 
-    def __repr__(self) -> str:
-        sections = [str(self.audit)]
+    def document(self, earlier: Sequence[Self] = ()) -> Document:
+        audit = self.audit
+        alarmed = [each for each in audit.findings if each.alarm][:_MAX_ALARMS_IN_SUMMARY]
+        summary = [Paragraph(f"This is the audit of {self.title}. {audit.scope}")]
+        summary += [Paragraph(f"{each.remark}.", lead=f"{each.public_name}:") for each in alarmed]
+        if alarmed:
+            summary.append(Paragraph(ALARM_NOTE))
+        sections = [self._rules_section()]
         if self.watched:
-            notes = [self.period_note] if self.withholds_periods else []
-            sections.append("\n".join([*format_table(*self.format_periods()), *self.period_keys, *notes]))
-        if self.groups:
-            sections.append(str(self.groups))
-        if self.audit.labelled_rows:
-            sections.append(str(self.confusion))
-        return "\n\n".join(sections)
+            sections.append(self._periods_section())
+        if self.groups is not None:
+            sections.append(self.groups.section(self.title))
+        if audit.labelled_rows:
+            sections.append(self.confusion.section(self.title))
+        return Document(_LOOKS[audit.status], audit.headline, summary, sections)
+
+    def _rules_section(self) -> Section:
+        audit = self.audit
+        lines: list[list[str | Cell]] = [
+            [*figures, Cell(status, _LOOKS[status], remark)]
+            for rule in audit.rules.values()
+            for *figures, status, remark in rule.format_findings()
+        ]
+        blocks: list[ReportBlock] = [FigureTable([name.capitalize() for name in FINDING_HEADER], lines)]
+        if any(rule.is_withheld for rule in audit.rules.values()):
+            blocks.append(Paragraph(WITHHELD_NOTE))
+        by_alarm = " or if its alarm has gone off" if audit.periods else ""
+        over_time = ", over all periods together and however often someone looks" if audit.periods else ""
+        note = (
+            'The value is counted on these rows. On the population that they came from, it lies between "at least" and '
+            '"at most". A rule is certified if that whole range is within its limit, violated if none of it is'
+            f"{by_alarm}, and otherwise inconclusive. If all rules hold, the chance that any is called violated is "
+            f"at most {100 * (1 - audit.confidence):g}%{over_time}."
+        )
+        return Section("Rules", [*blocks, Note(note), *map(Paragraph, audit.assumptions)])
+
+    def _periods_section(self) -> Section:
+        periods = self.audit.periods
+        numbered = {f"({number})": finding for number, finding in enumerate(self.watched, 1)}
+        lines = []
+        for position, period in enumerate(periods):
+            cells = []
+            for finding in self.watched:
+                value = finding.by_period[position, 0]
+                text = "" if math.isnan(value) else format_figure(value)
+                is_alarm = finding.alarm is not None and finding.alarm.period == period
+                cells.append(Cell(f"{text} alarm".strip(), "bad") if is_alarm else Cell(text))
+            lines.append([Cell(period), *cells])
+        blocks: list[ReportBlock] = [
+            Note(
+                "Each bar is a 95% interval for its period alone. Among many periods some miss by chance, so only the "
+                "alarm makes a miss a violation."
+            ),
+            Charts([Chart(each.public_name, partial(charts.chart_by_period, each, periods)) for each in self.watched]),
+            Bullets([f"{number} {finding.public_name}" for number, finding in numbered.items()]),
+            FigureTable(["Period", *numbered], lines, "series"),
+        ]
+        if any(np.isnan(each.by_period).any() for each in self.watched):
+            reason = f"a rate has no rows in it, or if it may give away a group of fewer than {MIN_ROWS} rows"
+            blocks.append(Paragraph(f"A period is blank if {reason}."))
+        return Section("By period", blocks)
 
     @cached_property
     def _labelled_groups(self) -> GroupTable | None:

@@ -5,8 +5,8 @@ from typing import Self
 import attrs
 
 from karush.core.arrays import Array
-from karush.plugins.rates.evaluate.text_table import format_table
 from karush.report.disclosure import MIN_ROWS, is_small
+from karush.report.document import FigureTable, Note, Paragraph, Section, format_count
 from karush.toolkit.data import Scalar, python_value
 
 MAX_CLASSES_SHOWN = 12
@@ -30,12 +30,12 @@ class ConfusionMatrix:
             return cls([], None, f"It is withheld, as a label has fewer than {MIN_ROWS} rows.")
         return cls([python_value(label) for label in classes], rows.tolist())
 
-    def __str__(self) -> str:
+    def section(self, title: str) -> Section:
         if self.rows is None:
-            return f"Confusion matrix. {self.remark}"
-        header = ["Confusion matrix", *(f"Decision: {name}" for name in self.classes), ""]
+            return Section("Confusion matrix", [Paragraph(self.remark)])
+        note = Note(f"On {title}, the number of rows with each label and each decision, whatever their weights.")
+        header = ["", *(f"Decision: {name}" for name in self.classes)]
         lines = [
-            [f"Label: {name}", *(f"{each:,.0f}" for each in rows), ""]
-            for name, rows in zip(self.classes, self.rows, strict=True)
+            [f"Label: {name}", *map(format_count, rows)] for name, rows in zip(self.classes, self.rows, strict=True)
         ]
-        return "\n".join(format_table(header, lines))
+        return Section("Confusion matrix", [note, FigureTable(header, lines, "grid")])

@@ -1,9 +1,9 @@
 """What a report says of a DIGLM. No bar or point of its charts stands for only a few rows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 import numpy as np
@@ -13,6 +13,7 @@ from karush.core.glm import GLM
 from karush.plugins.flows.tabular import diagnostics
 from karush.plugins.models.diglm import DIGLM
 from karush.report.disclosure import MIN_ROWS, is_small
+from karush.report.document import Chart, Charts, Document, FigureTable, Paragraph, Section
 from karush.report.page import Assessment
 from karush.toolkit.data import Values, full_column, map_once, sample_positions, sum_blocks
 from karush.toolkit.tables import Category, Quantity, TableEncoder
@@ -46,7 +47,6 @@ class DensityAssessment(Assessment):
         encoder: What the columns mean, for the charts' axes.
     """
 
-    template: ClassVar[str] = "density.html"
     rows: int
     charted: int
     figures: dict[str, float]
@@ -102,21 +102,27 @@ class DensityAssessment(Assessment):
         distances = {marginal.name: marginal.distance for marginal in self.marginals}
         return {"rows": self.rows, **self.figures, "kolmogorov_smirnov": distances}
 
-    def column_charts(self) -> dict[str, "Figure"]:
-        """The columns whose samples are least like the data, worst first."""
-        columns = {column.name: column for column in self.encoder.columns}
-        drawable = [marginal for marginal in self.marginals if marginal.data.any()]
-        charts = {}
-        for marginal in sorted(drawable, key=lambda each: -each.distance)[:MAX_COLUMNS_DRAWN]:
-            # The caption has the name already.
-            figure = attrs.evolve(marginal, name="").plot()
-            _label_axis(figure.axes[0], columns.get(marginal.name))
-            charts[marginal.name] = figure
-        return charts
+    def document(self, earlier: Sequence[Self] = ()) -> Document:
+        assessments = [*earlier, self]
+        metric = self.rejection.metric
+        lines = [[name.capitalize(), *(f"{each.figures[name]:.4g}" for each in assessments)] for name in self.figures]
+        sections = [Section("Figures", [FigureTable(["Figure", *(f"On {each.title}" for each in assessments)], lines)])]
+        if self.has_curves:
+            curves = [Chart("Calibration", self.reliability.plot), Chart("Abstaining", self.rejection.plot)]
+            sections.append(Section("Does it know when it is unsure?", [Charts(curves)]))
+        drawable = sorted((each for each in self.marginals if each.data.any()), key=lambda each: -each.distance)
+        columns = [Chart(each.name, partial(self._column_chart, each)) for each in drawable[:MAX_COLUMNS_DRAWN]]
+        sections.append(Section("Do its samples look like the data?", [Charts(columns)]))
+        headline = f"The model's {metric} is {self.figures[metric]:.4g} on {self.title}"
+        text = f"That is counted on {self.rows:,} rows. The charts come from {self.charted:,} evenly spread rows."
+        return Document("plain", headline, [Paragraph(text)], sections)
 
-    def __repr__(self) -> str:
-        lines = [f"  {name}: {value:.4g}" for name, value in self.figures.items()]
-        return "\n".join([f"On {self.title} ({self.rows:,} rows):", *lines])
+    def _column_chart(self, marginal: diagnostics.Marginal) -> "Figure":
+        columns = {column.name: column for column in self.encoder.columns}
+        # The caption has the name already.
+        figure = attrs.evolve(marginal, name="").plot()
+        _label_axis(figure.axes[0], columns.get(marginal.name))
+        return figure
 
 
 @attrs.frozen(eq=False)

@@ -10,10 +10,10 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.rates.evaluate.intervals import clopper_pearson
-from karush.plugins.rates.evaluate.text_table import format_table
 from karush.plugins.rates.evaluate.verdict import CONFIDENCE
 from karush.report.confusion import ConfusionMatrix
 from karush.report.disclosure import MIN_ROWS, choose_shown, is_small
+from karush.report.document import Cell, FigureTable, Note, Paragraph, ReportBlock, Section, format_count
 from karush.toolkit.data import CodedColumn, Scalar, Values, full_column, map_lazily, sum_blocks
 
 MAX_GROUPS_SHOWN = 50
@@ -75,20 +75,39 @@ class GroupTable(Sequence[GroupRates]):
         """The lines as plain values."""
         return [{**attrs.asdict(line), "impact_ratio": self.impact_ratio(line)} for line in self.lines]
 
-    def __str__(self) -> str:
+    def section(self, title: str) -> Section:
         if not self.lines:
-            return "There are too few rows to show any group."
+            return Section("Rates by group", [Paragraph("There are too few rows to show any group.")])
+        header = ["Group", "Rows", *self.lines[0].rates]
+        cells: list[list[str | Cell]] = [
+            [line.name, format_count(line.rows), *map(_share_cell, line.rates.values())] for line in self.lines
+        ]
+        note = (
+            f"On {title}, for up to {MAX_GROUPS_SHOWN} of the largest groups of each column. "
+            "Each bar is a 95% interval on a scale from 0 to 1."
+        )
+        if "Recall" in header:
+            note += (
+                " Recall is the share of rows with the positive label that get a positive decision."
+                " The false positive rate is that share among the other rows."
+            )
         ratios = [self.impact_ratio(line) for line in self.lines]
-        has_ratio = any(ratio is not None for ratio in ratios)
-        header = ["Group", "Rows", *self.lines[0].rates, "Impact ratio" if has_ratio else ""]
-        cells = []
-        for line, ratio in zip(self.lines, ratios, strict=True):
-            shares = map(_format_share, line.rates.values())
-            cells.append([line.name, f"{line.rows:,.0f}", *shares, "" if ratio is None else f"{ratio:.3f}"])
-        text = format_table(header, cells)
+        if any(ratio is not None for ratio in ratios):
+            header.append("Impact ratio")
+            for line_cells, ratio in zip(cells, ratios, strict=True):
+                line_cells.append("" if ratio is None else f"{ratio:.3f}")
+            note += (
+                " The impact ratio is a group's share of positive decisions, divided by the highest that is shown"
+                " for its column."
+            )
+        blocks: list[ReportBlock] = [Note(note), FigureTable(header, cells)]
         if self.small_columns:
-            text.append(f"Groups of fewer than {MIN_ROWS} rows are left out, with enough others to hide them.")
-        return "\n".join(text)
+            left_out = (
+                f"Groups of fewer than {MIN_ROWS} rows are left out, and so are enough others that theirs cannot be "
+                f"found by subtraction. That concerns: {', '.join(self.small_columns)}."
+            )
+            blocks.append(Paragraph(left_out))
+        return Section("Rates by group", blocks)
 
 
 @attrs.frozen(eq=False)
@@ -211,10 +230,12 @@ def _rates(totals: Array, squares: Array, classes: int, has_label_rates: bool) -
     return rates
 
 
-def _format_share(share: Share | None) -> str:
+def _share_cell(share: Share | None) -> Cell:
     if share is None:
-        return "withheld"
-    return "no rows" if math.isnan(share.value) else f"{share.value:.3f}"
+        return Cell("withheld", small_print="to hide a few rows")
+    if math.isnan(share.value):
+        return Cell("no rows")
+    return Cell(f"{share.value:.3f}", small_print=f"{share.low:.3f} to {share.high:.3f}", bar=(share.low, share.high))
 
 
 def _share(part: float, totals: Array, squares: Array) -> Share:

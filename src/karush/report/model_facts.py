@@ -5,6 +5,7 @@ import datetime
 import attrs
 
 from karush.report.disclosure import is_small
+from karush.report.document import Bullets, Paragraph, Section
 from karush.toolkit.tables import Table
 from karush.toolkit.tables.table import TableSource
 
@@ -32,6 +33,10 @@ class ModelFacts:
         data = f" of {self.data}" if self.data else ""
         date = f", on {self.date}" if self.date else ""
         return f"It was fitted on {rows}{data}{date}."
+
+    def section(self) -> Section:
+        text = f"{self.origin} This is how it reads each column, and what kind of model it is:"
+        return Section("The model", [Paragraph(text), Bullets(self.description.splitlines())])
 
 
 def fit_origin(table: Table) -> dict[str, str]:

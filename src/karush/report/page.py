@@ -1,8 +1,8 @@
-"""Puts assessments and training curves into the page's template."""
+"""A report: some assessments of one model, as a web page or as text."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import attrs
 import jinja2
@@ -11,15 +11,15 @@ from markupsafe import Markup
 from karush import __version__
 from karush.core.solver import History
 from karush.core.storage import FilePath, replacing
-from karush.report.disclosure import MIN_ROWS
+from karush.report import charts
+from karush.report.document import Charts, Document, Section
 from karush.toolkit.terminal import printable
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, repr=False)
 class Assessment(ABC):
     """What a model does on one set of rows, which `title` names."""
 
-    template: ClassVar[str]
     title: str
 
     @property
@@ -29,16 +29,19 @@ class Assessment(ABC):
 
     @property
     def allows_training_curves(self) -> bool:
-        """Whether the fit's history can be drawn without giving away a small group."""
+        """Whether the fit's history is one of training, and can be drawn without giving away a small group."""
         return True
-
-    def redact(self) -> Self:
-        """A copy with only the figures that may be published."""
-        return self
 
     @abstractmethod
     def summary(self) -> dict[str, Any]:
         """The figures as plain values."""
+
+    @abstractmethod
+    def document(self, earlier: Sequence[Self] = ()) -> Document:
+        """All that may be published of it, and of `earlier` assessments of the same model, such as on its own rows."""
+
+    def __repr__(self) -> str:
+        return str(self.document())
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -59,23 +62,12 @@ class Report:
 
     def html(self) -> str:
         """The page, with its pictures and styles inside it."""
-        # matplotlib takes long to import, and only a page needs it.
-        from karush.report import charts
-
         loader = jinja2.PackageLoader("karush.report")
         environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
         environment.filters["picture"] = charts.data_url
-        environment.filters["chart_by_period"] = charts.chart_by_period
-        template = environment.get_template(self.assessments[0].template)
-        has_curves = all(assessment.allows_training_curves for assessment in self.assessments)
+        template = environment.get_template("page.html")
         with charts.plain_text():
-            page = template.render(
-                subject=self.subject,
-                assessments=[assessment.redact() for assessment in self.assessments],
-                curves=charts.training_curves(self.history, self.constraints) if has_curves else {},
-                min_rows=MIN_ROWS,
-                version=__version__,
-            )
+            page = template.render(subject=self.subject, document=self._document(), version=__version__)
         return printable(page)
 
     def save(self, path: FilePath) -> None:
@@ -85,7 +77,15 @@ class Report:
             temporary.write_text(page, encoding="utf-8")
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(str, self.assessments))
+        return str(self._document())
+
+    def _document(self) -> Document:
+        *earlier, last = self.assessments
+        document = last.document(earlier)
+        curves = charts.training_curves(self.history, self.constraints)
+        if not curves or not all(each.allows_training_curves for each in self.assessments):
+            return document
+        return attrs.evolve(document, sections=[*document.sections, Section("Training", [Charts(curves)])])
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles out of the notebook.

@@ -104,7 +104,7 @@ class TableEncoder:
             for column in self.columns
             if isinstance(column, Quantity) and table.column(column.name).dtype.kind == "O"
         }
-        return attrs.evolve(table, parsed=parsed) if parsed else table
+        return attrs.evolve(table, parsed=table.parsed | parsed) if parsed else table
 
     @cached_property
     def width(self) -> int:

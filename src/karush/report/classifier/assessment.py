@@ -1,4 +1,4 @@
-"""What a report says of a constrained classifier.
+"""The figures of a classifier on one set of rows, and those of them that may be published.
 
 An assessment holds the exact verdict. Its page, its text and its summary all come from `redact`, which takes out the
 figures that would give away a few rows, but never the fact that a requirement fails.
@@ -6,25 +6,22 @@ figures that would give away a few rows, but never the fact that a requirement f
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import attrs
 
-from karush.plugins.rates.audit.result import INCONCLUSIVE, WITHIN_NOISE
 from karush.plugins.rates.evaluate.assurance import Assurance
 from karush.plugins.rates.evaluate.certificate import TOO_FEW_ROWS, Certificate, Finding
 from karush.plugins.rates.evaluate.verdict import Requirement, Verdict
-from karush.report.disclosure import MIN_ROWS, is_small
+from karush.plugins.rates.trade_off.curves import TradeOffs
+from karush.report.classifier.sections import classifier_document
+from karush.report.disclosure import is_small
+from karush.report.document import Document
 from karush.report.groups import GroupTable
 from karush.report.model_facts import ModelFacts
 from karush.report.page import Assessment
 
 _Line = TypeVar("_Line", Requirement, Finding)
-
-WITHHELD_NOTE = (
-    f"Some figures are withheld, because they would give away a group of fewer than {MIN_ROWS} rows. "
-    "The model's `evaluate` method gives them."
-)
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -41,10 +38,11 @@ class ClassifierAssessment(Assessment):
         fit_verdict: The verdict on the training rows, which shows the groups that were small there.
         model: What the model is.
         assurance: The fit's estimate of the chance that each requirement holds on new data.
+        trade_offs: What each requirement cost in the fit.
+        is_network: Whether the fit's history is one of training steps.
         is_redacted: Whether figures have been replaced by NaN.
     """
 
-    template: ClassVar[str] = "classifier.html"
     verdict: Verdict
     certificate: Certificate | None
     remark: str
@@ -54,6 +52,8 @@ class ClassifierAssessment(Assessment):
     fit_verdict: Verdict | None = None
     model: ModelFacts | None = None
     assurance: Assurance | None = attrs.field(kw_only=True)
+    trade_offs: TradeOffs | None = attrs.field(default=None, kw_only=True)
+    is_network: bool = attrs.field(default=True, kw_only=True)
     is_redacted: bool = False
 
     @assurance.default
@@ -66,7 +66,7 @@ class ClassifierAssessment(Assessment):
 
     @property
     def allows_training_curves(self) -> bool:
-        return not _small_requirements(self.fit_verdict or self.verdict)
+        return self.is_network and not _small_requirements(self.fit_verdict or self.verdict)
 
     @property
     def noisy_misses(self) -> list[str]:
@@ -82,6 +82,7 @@ class ClassifierAssessment(Assessment):
         return 0 < len(self.noisy_misses) == len(self.verdict.broken)
 
     def redact(self) -> Self:
+        """A copy with only the figures that may be published."""
         small_here = _small_requirements(self.verdict)
         small_in_fit = _small_requirements(self.fit_verdict or self.verdict)
         names = _anonymous_names(list(dict.fromkeys([*small_here, *small_in_fit])))
@@ -103,6 +104,7 @@ class ClassifierAssessment(Assessment):
             unchecked=[names.get(name, name) for name in self.unchecked],
             fit_verdict=None,
             assurance=None if hides_chances else self.assurance,
+            trade_offs=None if hides_chances or hides_objective else self.trade_offs,
             is_redacted=hides_figures,
         )
 
@@ -115,6 +117,7 @@ class ClassifierAssessment(Assessment):
             "unchecked": shown.unchecked,
             "certificate": certificate and {"status": certificate.status, **attrs.asdict(certificate)},
             "unconstrained_objective": shown.unconstrained,
+            "trade_offs": shown.trade_offs and attrs.asdict(shown.trade_offs),
             "inconclusive": shown.noisy_misses,
             "groups": shown.groups.summary(),
             "confusion_matrix": attrs.asdict(shown.groups.confusion),
@@ -122,16 +125,8 @@ class ClassifierAssessment(Assessment):
             "figures_withheld": shown.is_redacted,
         }
 
-    def __repr__(self) -> str:
-        shown = self.redact()
-        lines = [f"On {shown.title}:"]
-        lines += [f"NOT CHECKED, because its group has no row here: {name}" for name in shown.unchecked]
-        lines += _lines_without_figures(shown.verdict) if shown.is_redacted else [str(shown.verdict)]
-        if shown.certificate and shown.certificate.findings:
-            text = str(shown.certificate)
-            lines.append(text.splitlines()[0] if shown.is_redacted else text)
-        lines += [f"{name}: {INCONCLUSIVE}: {WITHIN_NOISE}" for name in shown.noisy_misses]
-        return "\n\n".join(["\n".join(lines), str(shown.groups), str(shown.groups.confusion)])
+    def document(self, earlier: Sequence[Self] = ()) -> Document:
+        return classifier_document([each.redact() for each in (*earlier, self)])
 
 
 def _small_requirements(verdict: Verdict) -> list[str]:
@@ -173,10 +168,3 @@ def _redact_verdict(verdict: Verdict, names: Mapping[str, str], hides_figures: b
         # These are the names of groups whose sizes the verdict does not know.
         unchecked=() if names else verdict.unchecked,
     )
-
-
-def _lines_without_figures(verdict: Verdict) -> list[str]:
-    headline, objective, *_ = str(verdict).splitlines()
-    lines = [headline] if math.isnan(verdict.objective) else [headline, objective]
-    lines += [f"  {each.name}: {'holds' if each.holds else 'FAILS'}" for each in verdict.requirements]
-    return [*lines, WITHHELD_NOTE]
