@@ -6,7 +6,7 @@ WORKERS ?= 1
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 PYTEST_OPTIONS := --numprocesses auto --maxprocesses 4 --dist loadfile --quiet
 
-.PHONY: venv demo test quick lowest lint docs bench
+.PHONY: venv demo test quick lowest lint docs pictures bench
 
 venv: .venv/installed
 
@@ -26,6 +26,9 @@ lint: venv
 
 docs: venv
 	$(BIN)/mkdocs build --strict --quiet
+
+pictures: venv
+	KARUSH_UPDATE_PICTURES=1 $(BIN)/pytest tests/manual/test_docs.py --quiet -k torch
 
 test: lint docs
 	$(ONE_THREAD) $(BIN)/pytest $(PYTEST_OPTIONS)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import karush as ks
-from benchmarks.harness import Row, duration, time_calls
+from benchmarks.harness import Row, duration, time_calls, warm_up
 from benchmarks.problems import convex
 from benchmarks.problems.flows import normal_rows
 from benchmarks.problems.nodes import MinKL, planted_qps, training_step
@@ -82,18 +82,18 @@ GROWING = [
 
 def ten_times(run):
     for name, size, make_call in GROWING:
-        small = _median_seconds(make_call(size))
+        small_call = make_call(size)
+        warm_up(small_call)
+        small = _median_seconds(small_call)
         large_call = make_call(GROWTH * size)
         peak = _peak_bytes(large_call)
-        large = _median_seconds(large_call, is_warm=True)
+        large = _median_seconds(large_call)
         growth = round(large / small, 1)
         value = f"{growth:.1f}\N{MULTIPLICATION SIGN}, to {duration(large)} and {peak / 1e6:,.0f} MB"
         yield Row(name.format(f"{size:,} to {GROWTH * size:,}"), value, misses=growth > GOAL)
 
 
-def _median_seconds(call, is_warm=False):
-    if not is_warm:
-        call()
+def _median_seconds(call):
     times = [time_calls(call)[0]]
     while len(times) < ROUNDS and times[0] < LONG_SECONDS:
         times.append(time_calls(call)[0])
