@@ -6,7 +6,7 @@ a coefficient means what it does for an array.
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 import attrs
@@ -37,6 +37,11 @@ _SURVEY_ROWS = 4096
 """Enough to tell each column's kind and format. Rare levels are counted in all rows."""
 _MIN_COMMON_SAMPLE_ROWS = 4 * MIN_ROWS_TO_STORE
 _NUMBER_IN_TEXT = re.compile(r"((?:(?<![\w.%])-)?(?:\d+(?:\.\d+)?|\binf\b))")
+_GROUPED_DIGITS = re.compile(r"[^(\[]*\d,\d{3}")
+"""A comma between digits groups thousands, except in an interval such as [0,100)."""
+_WORD = re.compile(r"[^\W\d]+")
+_NOT_UNITS = {"and", "or", "plus", "more", "less", "over", "under", "above", "below", "older", "st", "nd", "rd", "th"}
+"""Words that may follow a number without changing its size, as in "65 and over" and "3rd"."""
 
 
 @attrs.frozen(eq=False)
@@ -67,7 +72,7 @@ class FrameTerms:
     """For each column of numbers or dates, its column in the design matrix."""
     factors: dict[str, Factor]
     names: tuple[str, ...]
-    """Of the design matrix's columns, such as "age" and "fuel[diesel]"."""
+    """The names of the design matrix's columns, such as "age" and "fuel[diesel]"."""
 
     @classmethod
     def fit(cls, table: Table, declared_orders: Mapping[str, Sequence[str]], intercept: bool) -> Self:
@@ -244,14 +249,26 @@ def _order_levels(category: Category, declared: Sequence[str] | None) -> tuple[l
     if declared is not None:
         ranks = {fold(level): rank for rank, level in enumerate(declared)}
         return sorted(levels, key=lambda code: ranks[levels[code]]), True
-    pieces = {code: _NUMBER_IN_TEXT.split(level) for code, level in levels.items()}
-    numbers = {code: tuple(map(float, parts[1::2])) for code, parts in pieces.items()}
+    numbers = {code: tuple(map(float, _NUMBER_IN_TEXT.findall(level))) for code, level in levels.items()}
     if all(numbers.values()) and len(set(numbers.values())) == len(numbers):
         order = sorted(levels, key=numbers.__getitem__)
-        # Bands in mixed units, such as "500-1k", show themselves by numbers that fall somewhere.
         in_turn = [number for code in order for number in numbers[code]]
-        return order, in_turn == sorted(in_turn)
+        is_numbered_list = in_turn in (list(range(len(order))), list(range(1, len(order) + 1)))
+        # Bands such as "500-1k" show their mixed units by numbers that fall somewhere.
+        return order, in_turn == sorted(in_turn) and (is_numbered_list or _have_one_unit(levels.values()))
     return list(levels), all(len(level) == 1 for level in levels.values())
+
+
+def _have_one_unit(levels: Collection[str]) -> bool:
+    """Whether their numbers can be compared, as those of "6 months" and "1 year", or of "900" and "1,200", cannot."""
+    if any(_GROUPED_DIGITS.match(level) for level in levels):
+        return False
+    units = set()
+    for level in levels:
+        after_last_number = _NUMBER_IN_TEXT.split(level)[-1]
+        words = [word for word in _WORD.findall(after_last_number) if word not in _NOT_UNITS]
+        units.add(tuple(word.removesuffix("s") for word in words))
+    return len(units) == 1
 
 
 def _term_labels(category: Category, order: list[int], table: Table, has_reference: bool) -> dict[int, str]:

@@ -182,7 +182,31 @@ def test_bad_requirements_are_named(text, message):
         fit(text)
 
 
-@pytest.mark.parametrize("levels", [["low", "medium", "high", "top"], ["0-500", "500-1k", "1k-2k", "2k+"]])
+@pytest.mark.parametrize(
+    "levels",
+    [
+        ["under 25", "25 to 34", "35 to 64", "65 and over"],
+        ["<1 year", "2-4 years", "5-9 years", "10+ years"],
+        ["[0,100)", "[100,200)", "[200,500)", "[500,900)"],
+        ["1 low", "2 medium", "3 high", "4 top"],
+        ["5th", "21st", "22nd", "103rd"],
+    ],
+)
+def test_numbers_in_one_unit_order_the_levels(levels):
+    result = glm.fit(FRAME.assign(band=np.take(levels, BAND)), Y, "poisson", subject_to="increasing('band')")
+    assert_allclose(result.estimates, fit("increasing('band')").estimates)
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        ["low", "medium", "high", "top"],
+        ["0-500", "500-1k", "1k-2k", "2k+"],
+        ["3 months", "6 months", "1 year", "2 years"],
+        ["500", "1k", "10k", "2m"],
+        ["300 km", "600 km", "900 km", "1,200 km"],
+    ],
+)
 def test_a_trend_needs_a_known_order(levels):
     with pytest.raises(ks.InputError, match="no known order"):
         glm.fit(FRAME.assign(band=np.take(levels, BAND)), Y, "poisson", subject_to="increasing('band')")
