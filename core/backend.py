@@ -34,6 +34,13 @@ class Backend(ABC):
     Its tensors have Python's arithmetic, comparison and bitwise operators, NumPy's basic indexing, and the attributes
     `shape`, `dtype` and `device`. The derivative transforms nest, and their results are differentiable in turn.
     `karush.testing.check_backend` checks all of this.
+
+    Example:
+        >>> import karush as ks
+        >>> backend = ks.get_backend()
+        >>> (gradient,) = backend.vjp(ks.ops.square, [backend.tensor([3.0])], backend.tensor([1.0]))
+        >>> ks.ops.to_numpy(gradient).tolist()
+        [6.0]
     """
 
     name: ClassVar[str]

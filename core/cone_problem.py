@@ -129,6 +129,13 @@ class ConeProblem:
         matrix: A.
         b: The shape is (samples, rows).
         cones: The cone that each row belongs to.
+
+    Example:
+        >>> import numpy as np
+        >>> at_least_one = {"A": -np.ones((1, 1, 1)), "b": -np.ones((1, 1)), "cones": ConeSizes(nonnegative=1)}
+        >>> problem = ConeProblem(P=np.ones((1, 1, 1)), c=np.zeros((1, 1)), **at_least_one)
+        >>> problem.matrix.values.tolist(), problem.cones.rows
+        ([[-1.0]], 1)
     """
 
     hessian: SparseMatrices = attrs.field(alias="P", converter=_as_sparse)

@@ -11,19 +11,53 @@ _MAX_CHOICES_LISTED = 20
 
 
 class KarushError(Exception):
-    """The base of every error that Karush raises on purpose."""
+    """The base of every error that Karush raises on purpose.
+
+    Example:
+        >>> import karush as ks
+        >>> issubclass(ks.InputError, ks.KarushError), issubclass(ks.SolveError, ks.KarushError)
+        (True, True)
+    """
 
 
 class InputError(KarushError, ValueError):
-    """An argument, a setting or the data is not valid."""
+    """An argument, a setting or the data is not valid.
+
+    Example:
+        >>> import karush as ks
+        >>> try:
+        ...     ks.Training(steps=0)
+        ... except ks.InputError as error:
+        ...     print(error)
+        steps must be a whole number of at least 1, but got 0.
+    """
 
 
 class PluginError(KarushError):
-    """A component is registered but cannot be loaded."""
+    """A component is registered but cannot be loaded.
+
+    Example:
+        >>> import karush as ks
+        >>> try:
+        ...     ks.Spec("selector", "mine", "mine:Mine", requires=["absent"]).load()
+        ... except ks.PluginError as error:
+        ...     print(error)
+        The selector 'mine' is unavailable. It needs what is not installed: absent. Run: pip install absent
+    """
 
 
 class SolveError(KarushError):
-    """A solver did not reach an answer."""
+    """A solver did not reach an answer.
+
+    Example:
+        >>> import karush as ks
+        >>> from karush import nodes
+        >>> try:
+        ...     nodes.L2Ball()([float("nan"), 0.0])
+        ... except ks.SolveError:
+        ...     print("no answer")
+        no answer
+    """
 
 
 class InfeasibleError(SolveError):
@@ -32,6 +66,15 @@ class InfeasibleError(SolveError):
     Attributes:
         constraints: The names of those that do not hold.
         classifier: The closest one that the fit found.
+
+    Example:
+        >>> import karush as ks
+        >>> from karush import glm
+        >>> try:
+        ...     glm.fit([0, 1, 2], [1.0, 2.0, 4.0], subject_to="1 <= coefficient('x0') <= 0")
+        ... except ks.InfeasibleError as error:
+        ...     print(error.constraints)
+        ("1 <= coefficient('x0') <= 0",)
     """
 
     def __init__(self, message: str, constraints: Iterable[str] = (), classifier: Any = None) -> None:

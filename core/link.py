@@ -55,7 +55,7 @@ class Link(ABC):
             return self.log_mean(-eta)
         return ops.log(ops.clip(1 - self.to_mean(eta), MIN_MEAN))
 
-    def chances(self, eta: Array) -> tuple[Array, Array]:
+    def probabilities(self, eta: Array) -> tuple[Array, Array]:
         """The probabilities of success and of failure, mean and 1 - mean, in NumPy and each with all its digits."""
         return np.exp(self.log_mean(eta)), np.exp(self.log_complement(eta))
 

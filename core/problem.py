@@ -34,6 +34,13 @@ class Evaluation:
         loss: Maps weights of shape (1 + m,), for the objective and each constraint, to the scalar that the variables
             should descend. The weights come in the form of `violations`. It is a function so that a problem can merge
             its terms before it applies a proxy.
+
+    Example:
+        >>> import numpy as np
+        >>> terms = np.array([4.0, 0.5])  # The objective, and one violation.
+        >>> evaluation = Evaluation(terms[0], terms[1:], loss=lambda weights: weights @ terms)
+        >>> float(evaluation.loss(np.array([1.0, 2.0])))
+        5.0
     """
 
     objective: Tensor
@@ -49,6 +56,12 @@ class Measurement:
         objective: Lower is better.
         violations: Shape (m,), with inequalities before equalities.
         metrics: Further numbers, which go into the history.
+
+    Example:
+        >>> import numpy as np
+        >>> measurement = Measurement(0.12, violations=np.array([-0.01]), metrics={"recall": 0.81})
+        >>> bool((measurement.violations <= 0).all())
+        True
     """
 
     objective: float

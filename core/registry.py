@@ -84,6 +84,9 @@ def providers() -> Iterator[Provider]:
 def register(*specs: Spec) -> None:
     """Add components in this process, under the provider "local". A later one replaces its namesake.
 
+    Args:
+        specs: One `Spec` for each component. None may have the name of a built-in one of its kind.
+
     Example:
         >>> import karush as ks
         >>> class First(ks.CandidateSelector):
@@ -115,6 +118,9 @@ def components(kind: str) -> dict[str, Spec]:
 
 def available(kind: str) -> list[str]:
     """The names of the components of a kind whose requirements are installed.
+
+    Args:
+        kind: Such as "solver", "node" or "glm".
 
     Example:
         >>> "shrink" in available("selector")

@@ -36,6 +36,13 @@ class Progress:
         step: The number of steps done.
         steps: The number of steps planned.
         measurement: The exact objective and violations, on the validation rows if there are any.
+
+    Example:
+        >>> import karush as ks
+        >>> def is_good_enough(progress):
+        ...     return progress.measurement.objective < 0.1
+        >>> is_good_enough(Progress(step=50, steps=1000, measurement=ks.Measurement(0.08)))
+        True
     """
 
     step: int
@@ -103,6 +110,14 @@ class Run:
         candidates: The objective and violations of each of k snapshots, from the problem's `candidates` method.
         snapshots: For each candidate, the values of the problem's variables and then of its buffers.
         history: Named series of length k, such as "step", "objective", "violations" and "multipliers".
+
+    Example:
+        >>> import numpy as np
+        >>> import karush as ks
+        >>> candidates = ks.Candidates(objectives=[3.0, 1.0], violations=[[-0.5], [-0.1]])
+        >>> run = Run(candidates, snapshots=[[np.zeros(1)], [np.ones(1)]], history={"step": np.array([10, 20])})
+        >>> run.snapshots[ks.create("selector", "best").select(run.candidates).argmax()]
+        [array([1.])]
     """
 
     candidates: Candidates

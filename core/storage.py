@@ -26,7 +26,7 @@ from safetensors.numpy import save
 from karush.core import registry
 from karush.core.arrays import Array
 from karush.core.backend import Backend
-from karush.core.dispatch import backend_of, get_backend, use_backend
+from karush.core.dispatch import backend_in_block, backend_of, get_backend
 from karush.core.errors import InputError, KarushError, PluginError
 from karush.core.module import parameter_budget
 
@@ -270,7 +270,7 @@ def _read(path: FilePath) -> tuple[Any, dict[str, Array]]:
 
 def _rebuild(model: Any, arrays: Mapping[str, Array], backend: str | Backend | None, architecture: Any) -> Saveable:
     if backend or backend_of(architecture):
-        with use_backend(get_backend(architecture, backend=backend)):
+        with backend_in_block(get_backend(architecture, backend=backend)):
             rebuilt = decode(model, arrays, architecture)
     else:
         rebuilt = decode(model, arrays, architecture)

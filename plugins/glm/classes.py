@@ -83,7 +83,7 @@ class Binomial(Family):
     def working(self, eta: Array, y: Array) -> tuple[Array, Array]:
         successes, failures = self._outcomes(y)
         trials = successes + failures
-        probability, complement = self.link.chances(eta)
+        probability, complement = self.link.probabilities(eta)
         # This is successes - trials * probability, in a form that does not cancel near 0 or 1.
         residual = successes * complement - failures * probability
         if self.link.acts_as(self.canonical):

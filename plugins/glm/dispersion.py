@@ -62,6 +62,8 @@ def _pearson_statistic(rows: GLMRows, family: Dispersed, result: IRLSResult) -> 
 def _log_likelihood(rows: GLMRows, family: GLM, result: IRLSResult) -> float:
     """A variance weight divides its row's dispersion. In a family with none, it multiplies the log-likelihood."""
     design = rows.design
+    # With the standard formula, the known deviance leaves only the terms in y alone to be summed.
+    deviance_is_known = type(family).log_likelihood is Family.log_likelihood
 
     def block_sum(block: slice) -> float:
         weights = design.weights[block]
@@ -73,8 +75,6 @@ def _log_likelihood(rows: GLMRows, family: GLM, result: IRLSResult) -> float:
             return float((weights * weighted.saturated(design.y[block])).sum())
         return float((weights * weighted.log_likelihood(result.eta[block], design.y[block])).sum())
 
-    # The known deviance leaves the terms in y alone.
-    deviance_is_known = type(family).log_likelihood is Family.log_likelihood
     total = float(design.sum_blocks(block_sum))
     if isinstance(family, Family) and deviance_is_known:
         return total - float(result.deviance / 2 / family.scale(np.zeros(())))

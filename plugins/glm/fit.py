@@ -27,6 +27,7 @@ _MIN_SEPARATION_LOADING = 0.05
 _BOUNDARY_PROBE = 1e-5
 """How far beyond the fitted linear predictors to look for the end of the means, as a share of their range."""
 _NEGLIGIBLE = 1e-20
+"""A variance or a deviance below this is that of a mean on the edge of its range."""
 
 
 def fit(

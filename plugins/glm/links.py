@@ -120,7 +120,7 @@ class Logit(Link):
     def log_mean(self, eta: Tensor) -> Tensor:
         return -ops.softplus(-eta)
 
-    def chances(self, eta: Array) -> tuple[Array, Array]:
+    def probabilities(self, eta: Array) -> tuple[Array, Array]:
         odds = np.exp(np.clip(eta, -_MAX_LOG_ODDS, _MAX_LOG_ODDS))
         failure = 1 / (1 + odds)
         return odds * failure, failure
@@ -148,7 +148,7 @@ class Probit(Link):
         in_body = ops.log(self.to_mean(ops.clip(eta, _PROBIT_TAIL - 1)))
         return ops.where(eta < _PROBIT_TAIL, in_tail, in_body)
 
-    def chances(self, eta: Array) -> tuple[Array, Array]:
+    def probabilities(self, eta: Array) -> tuple[Array, Array]:
         return special.ndtr(eta), special.ndtr(-eta)
 
 

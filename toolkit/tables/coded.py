@@ -16,7 +16,13 @@ from karush.toolkit.data.lazy import Lazy, Where
 
 @attrs.frozen(eq=False)
 class CodedText:
-    """Text as each row's position among the distinct `values`, so that no Python object is made for a row."""
+    """Text as each row's position among the distinct `values`, so that no Python object is made for a row.
+
+    Example:
+        >>> import numpy as np
+        >>> np.asarray(CodedText(values=np.array(["no", "yes"], object), codes=np.array([1, 1, 0]))).tolist()
+        ['yes', 'yes', 'no']
+    """
 
     values: Array
     codes: Array

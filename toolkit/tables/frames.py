@@ -62,6 +62,9 @@ def as_table(data: Any) -> Table:
 def as_column(data: Any) -> Array:
     """A series, list or array as a NumPy array in which a missing value is None, NaN or NaT.
 
+    Args:
+        data: One value for each row, from any library.
+
     Example:
         >>> as_column(np.ma.array([1.0, 2.0], mask=[False, True])).tolist()
         [1.0, nan]
@@ -77,6 +80,10 @@ def as_column(data: Any) -> Array:
 
 def without_columns(data: Any, positions: Collection[int]) -> Any:
     """A frame or array of the same type, less the columns at `positions`.
+
+    Args:
+        data: A data frame, an array or a sparse matrix, (rows, columns).
+        positions: The columns to leave out, counted from 0.
 
     Example:
         >>> without_columns(np.array([[1, 2, 3]]), [1]).tolist()

@@ -9,7 +9,7 @@ from karush.plugins.glm.newton.constrained_step import LinearConstraints
 from karush.plugins.glm.newton.design import Design
 
 _RELATIVE_STEP = 1e-5
-"""Of the differences that give the mean's derivatives. It leaves the slope ten digits, and the curvature five."""
+"""The step of the finite differences of the mean. It leaves the slope ten digits, and the curvature five."""
 
 
 @attrs.frozen(eq=False)

@@ -28,6 +28,7 @@ _MAX_HALVINGS = 40
 _SCALE_SAMPLE_ROWS = 4096
 _DEVIANCE_ROUNDING = 1e-12
 _MIN_SLOPE_REDUCTION = 0.99
+"""A step may raise the deviance by that rounding error if it leaves less than this share of the slope."""
 _LENGTH_WEIGHT = 1e-4
 """Convergence also bounds the step's length in the first information, to 100 times the tolerance."""
 _MAX_STALLED_DECREMENT = 1e-6
@@ -36,6 +37,7 @@ _VANISHED_INFORMATION = 1e-9
 _LONG_STEP = 1e-3
 """Under separation, the information along a step falls to that share of the first, while the step stays long."""
 _MAX_START_DEVIANCE_RATIO = 1e3
+"""A first regression whose deviance is this many times that of its targets has left the link's domain."""
 
 _MIN_SUBSAMPLE_STRIDE = 4
 _MAX_SUBSAMPLE_STRIDE = 16
@@ -51,6 +53,7 @@ _QUADRATIC_DECREMENT = 0.02
 _MAX_BFGS_CONTRACTION = 0.1
 """A step that leaves more than this share of the decrement shows that the information is out of date."""
 _BFGS_SAFETY = 4
+"""The steps go on until the next decrement is expected to be this many times below the goal."""
 
 
 @attrs.frozen(eq=False)
@@ -73,7 +76,7 @@ class IRLSResult:
     eta: Array
     deviance: float
     condition: float
-    """Of an information matrix on the way."""
+    """The condition number of an information matrix on the way."""
     null_loadings: Array
     """Each coefficient's part in the directions along which the likelihood is constant: collinearity."""
     separation_loadings: Array
@@ -120,7 +123,7 @@ class IRLS:
         self._eta_spread = predictor_spread(design, family)
         self._terms = likelihood_terms(family, self._eta_spread)
         self._constant_information: Array | None = None
-        """That of least squares, which is computed once."""
+        """The information of least squares, which is computed once."""
 
     def solve(self, warm_start: Array | None = None) -> IRLSResult:
         """Find the coefficients, from `warm_start` if those are given and have a finite likelihood."""

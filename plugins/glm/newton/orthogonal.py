@@ -13,7 +13,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.plugins.glm.newton.design import Design
 from karush.plugins.glm.newton.irls import IRLSResult
-from karush.plugins.glm.newton.whitening import RANK_TOLERANCE
+from karush.plugins.glm.newton.whitening import RANK_TOLERANCE, column_norms
 from karush.toolkit.data import as_lazy, is_sparse, map_lazily, map_widening, to_array
 
 MAX_CONDITION = 1e8
@@ -30,7 +30,7 @@ def is_ill_conditioned(design: Design) -> bool:
     gram = design.gram()
     if not np.isfinite(gram).all():
         return False
-    norms = _nonzero(np.sqrt(np.diag(gram)))
+    norms = column_norms(gram)
     values, vectors = np.linalg.eigh(gram / np.outer(norms, norms))
     is_null = values <= RANK_TOLERANCE * values.max()
     if (values[~is_null] < values.max() / MAX_CONDITION).any():
@@ -64,7 +64,8 @@ class OrthonormalBasis:
         centred = triangle[design.first_feature :, design.first_feature :]
         # A cell's rounding error follows its size before centring, and so does that of a dependence.
         total_weight = np.abs(design.weights).sum()
-        sizes = _nonzero(np.sqrt(np.square(centred).sum(0) + total_weight * (design.centre + means) ** 2))
+        sizes = np.sqrt(np.square(centred).sum(0) + total_weight * (design.centre + means) ** 2)
+        sizes[sizes == 0] = 1
         _, singular_values, directions = np.linalg.svd(centred / sizes)
         precision = np.finfo(np.float32 if design.x.dtype == np.float32 else np.float64).eps
         rank = int((singular_values > _ROUNDING_MARGIN * precision * np.sqrt(len(sizes))).sum())
@@ -100,8 +101,8 @@ class OrthonormalBasis:
         null_loadings = np.append(np.zeros(design.first_feature), self.null_loadings)
         outputs = design.outputs or 1
         to_original = self.to_original(design)
-        column_norms = np.tile(np.sqrt(np.diag(design.gram())), outputs)
-        separation = np.abs(to_original) @ result.separation_loadings * column_norms
+        norms = np.tile(np.sqrt(np.diag(design.gram())), outputs)
+        separation = np.abs(to_original) @ result.separation_loadings * norms
         return attrs.evolve(
             result,
             coefficients=to_original @ result.coefficients,
@@ -125,7 +126,3 @@ def _triangular_factor(design: Design) -> Array:
         stacked = np.vstack([triangle, block * np.sqrt(np.abs(design.weights[rows, None]))])
         triangle = np.asarray(np.linalg.qr(stacked, mode="r"))
     return triangle
-
-
-def _nonzero(norms: Array) -> Array:
-    return np.where(norms > 0, norms, 1.0)

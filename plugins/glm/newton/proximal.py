@@ -24,12 +24,13 @@ from karush.plugins.glm.newton.irls import (
     shows_separation,
 )
 from karush.plugins.glm.newton.lasso import minimise_lasso
-from karush.plugins.glm.newton.whitening import whiten
+from karush.plugins.glm.newton.whitening import column_norms, whiten
 from karush.toolkit.families import initial_predictor, likelihood_terms
 
 _MAX_STEPS = 200
 _MAX_HALVINGS = 40
 _MERIT_ROUNDING = 1e-12
+"""A rise in the objective by this share of it is rounding error."""
 _DAMPING = 1e-11
 """This share of its diagonal makes the information positive definite. It changes the steps, and not the answer."""
 _MULTIPLIER_MARGIN = 1.5
@@ -42,6 +43,7 @@ _MIN_ROWS_PER_COLUMN_FOR_BFGS = 100
 """With fewer, a step's own linear algebra costs more than the information does."""
 _MAX_BFGS_STEPS = 20
 _MIN_FREE_LOADING = 1e-9
+"""In a null space of rows of unit length, a smaller singular value or entry is rounding error."""
 
 
 @attrs.frozen(eq=False)
@@ -82,7 +84,7 @@ class ProximalIRLS:
         first = point.sums
         scale = first.shift_information * self._eta_spread**2
         multipliers = np.zeros(len(self._constraints.owners))
-        prices = np.zeros_like(multipliers)
+        merit_weights = np.zeros_like(multipliers)
         for steps in range(1, _MAX_STEPS + 1):
             step, multipliers = self._step(point, multipliers)
             decrement = abs(step @ point.sums.information @ step) / scale
@@ -95,13 +97,15 @@ class ProximalIRLS:
                 scaled_step = np.abs(step) * np.sqrt(np.abs(np.diag(first.information)))
                 separation = scaled_step / scaled_step.max() if is_separated else np.zeros_like(step)
                 return self._result(point, multipliers, separation, steps, scale)
-            least_prices = _MULTIPLIER_MARGIN * np.abs(multipliers)
-            prices = np.maximum(least_prices, (prices + least_prices) / 2)
+            least_weights = _MULTIPLIER_MARGIN * np.abs(multipliers)
+            merit_weights = np.maximum(least_weights, (merit_weights + least_weights) / 2)
             next_point = None
             if self._suits_bfgs:
-                next_point = self._line_search(point, self._bfgs_steps(point, step, scale), prices, scale, halvings=1)
+                next_point = self._line_search(
+                    point, self._bfgs_steps(point, step, scale), merit_weights, scale, halvings=1
+                )
             if next_point is None:
-                next_point = self._line_search(point, step, prices, scale)
+                next_point = self._line_search(point, step, merit_weights, scale)
             if next_point is None:
                 break
             point = next_point
@@ -175,12 +179,12 @@ class ProximalIRLS:
         return np.asarray(coefficients - point.coefficients)
 
     def _line_search(
-        self, point: _ConstrainedIterate, step: Array, prices: Array, scale: float, halvings: int = _MAX_HALVINGS
+        self, point: _ConstrainedIterate, step: Array, merit_weights: Array, scale: float, halvings: int = _MAX_HALVINGS
     ) -> _ConstrainedIterate | None:
-        """Halve the step until the objective falls, with each violation added at its price."""
+        """Halve the step until the objective falls, with each violation added at its weight."""
 
         def merit(at: _ConstrainedIterate) -> float:
-            penalties = self._lassos @ np.abs(at.coefficients) + prices @ at.constraints.violations
+            penalties = self._lassos @ np.abs(at.coefficients) + merit_weights @ at.constraints.violations
             return float(at.sums.deviance / 2 + penalties)
 
         limit = merit(point) + _MERIT_ROUNDING * (abs(point.sums.deviance) + scale)
@@ -200,7 +204,7 @@ class ProximalIRLS:
 
     def _unmet(self, point: _ConstrainedIterate, sums: NewtonSums) -> list[str]:
         """The requirements that do not hold. The `sums` say how far each coefficient moves the linear predictor."""
-        typical_changes = self._eta_spread * np.sqrt(sums.shift_information) / _column_norms(sums.information)
+        typical_changes = self._eta_spread * np.sqrt(sums.shift_information) / column_norms(sums.information)
         tolerances = _FEASIBILITY_TOLERANCE * np.abs(point.constraints.jacobian) @ typical_changes
         unmet = np.flatnonzero(~(point.constraints.violations <= tolerances))
         return list(dict.fromkeys(self._constraints.owners[row] for row in unmet))
@@ -212,7 +216,7 @@ class ProximalIRLS:
         information = point.sums.information
         is_active = self._constraints.is_equality | (multipliers > 0)
         support = np.flatnonzero((point.coefficients != 0) | (self._lassos == 0))
-        norms = _column_norms(information)
+        norms = column_norms(information)
         free = np.zeros((len(norms), 0))
         null_loadings = np.zeros(len(norms))
         directions = _null_space((point.constraints.jacobian[is_active] / norms)[:, support])
@@ -265,14 +269,9 @@ def _failure(unmet: Sequence[str]) -> SolveError:
     return InfeasibleError(f"No coefficients were found that meet: {'; '.join(unmet)}.", unmet)
 
 
-def _column_norms(information: Array) -> Array:
-    norms = np.sqrt(np.abs(np.diag(information)))
-    return np.where(norms > 0, norms, 1.0)
-
-
 def _positive_definite(matrix: Array) -> Array:
-    """With a little damping. Negative weights or the constraints' curvature may also need eigenvalues flipped."""
-    norms = _column_norms(matrix)
+    """The matrix with a little damping, and with any negative eigenvalues flipped, as signed weights can cause."""
+    norms = column_norms(matrix)
     scales = np.outer(norms, norms)
     damped = matrix / scales + _DAMPING * np.eye(len(matrix))
     try:

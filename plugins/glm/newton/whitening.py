@@ -11,7 +11,9 @@ RANK_TOLERANCE = 1e-13
 _MAX_CHOLESKY_CONDITION = 0.01 / RANK_TOLERANCE
 _MIN_RELATIVE_EIGENVALUE = 1e-15
 _MIN_EIGENVALUE = 1e-280
+"""Floors on the eigenvalues, which keep a step finite where the information has vanished."""
 _MAX_INVERTED_WHOLE = 48
+"""Up to this many rows, NumPy's inverse of a triangle is faster than inverting it by halves."""
 
 
 @attrs.frozen(eq=False)
@@ -33,10 +35,16 @@ class Whitening:
         return float(np.square(self.basis * self.column_norms[:, None]).sum())
 
 
-def whiten(information: Array) -> Whitening:
-    """By Cholesky's method if the matrix is far from singular, and else by its eigenvectors."""
+def column_norms(information: Array) -> Array:
+    """The square roots of the diagonal, with 1 in place of 0."""
     norms = np.sqrt(np.abs(np.diag(information)))
     norms[norms == 0] = 1
+    return np.asarray(norms)
+
+
+def whiten(information: Array) -> Whitening:
+    """By Cholesky's method if the matrix is far from singular, and else by its eigenvectors."""
+    norms = column_norms(information)
     scaled = information / np.outer(norms, norms)
     root = _cholesky_inverse_root(scaled)
     if root is not None:

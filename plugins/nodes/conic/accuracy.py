@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.nodes.conic.conditions import ConeConditions
+from karush.plugins.nodes.conic.conditions import ConeConditions, evaluate_at
 from karush.plugins.nodes.conic.cones.base import NO_SLACK
 from karush.plugins.nodes.conic.factors import ConeJacobians
 from karush.plugins.nodes.conic.products import matvec
@@ -45,7 +45,7 @@ def assess_accuracy(here: ConeConditions, jacobians: ConeJacobians) -> EntryErro
     if not doubtful.any():
         return EntryErrors(relative_step, np.zeros_like(here.near_kink), here.near_kink)
 
-    _, s, y = here.evaluate(here.point + step)
+    _, s, y = evaluate_at(problem, here.point + step)
     slack_bound = matvec(problem.matrix, bound[:, : here.size], absolute=True) + np.abs(problem.b)
     is_active = here.cases == NO_SLACK
     free_value = np.where(is_active, y, s)

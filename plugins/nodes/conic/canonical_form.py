@@ -112,7 +112,11 @@ class ConeForm:
             return False
         if self.coefficients.ndim != 1 or self.coefficients.dtype != float:
             return False
-        limits = [(self.rows, self.unknowns - 1), (self.columns, self.unknowns), (self.sources, self._firsts[-1])]
+        limits = [
+            (self.rows, self.unknowns - 1),
+            (self.columns, self.unknowns),
+            (self.sources, self._parameter_starts[-1]),
+        ]
         for indices, most in limits:
             if indices.shape != self.coefficients.shape or indices.dtype != np.int64:
                 return False
@@ -192,7 +196,7 @@ class ConeForm:
     def pullbacks(self) -> list[BilinearMap]:
         """For each parameter, the map from a cotangent of `apply` and from (z, 1) to its gradient."""
         maps = []
-        for position, first in enumerate(self._firsts[:-1]):
+        for position, first in enumerate(self._parameter_starts[:-1]):
             own = self._owners == position
             maps.append(
                 BilinearMap(self.sources[own] - first, self.rows[own], self.columns[own], self.coefficients[own])
@@ -220,17 +224,17 @@ class ConeForm:
         return self._data.pattern
 
     @cached_property
-    def _firsts(self) -> Array:
+    def _parameter_starts(self) -> Array:
         """Where each parameter begins in θ, and where the 1 stands."""
         return np.cumsum([0, *(math.prod(parameter.shape) for parameter in self.parameters)])
 
     @cached_property
     def _owners(self) -> Array:
         """For each term, the position of its parameter. That of a constant is one past the last."""
-        return np.searchsorted(self._firsts, self.sources, side="right") - 1
+        return np.searchsorted(self._parameter_starts, self.sources, side="right") - 1
 
     @cached_property
-    def _data(self) -> "_Data":
+    def _data(self) -> "_DataMaps":
         size = self.size
         in_gradient = self.rows < size
         has_x = self.columns < size
@@ -241,7 +245,7 @@ class ConeForm:
         in_b = ~in_gradient & is_constant
         c = self._affine_map(in_c, self.rows[in_c], size, 1.0)
         b = self._affine_map(in_b, self.rows[in_b] - size, self.cones.rows, 1.0)
-        return _Data(P, c, A, b, ConeProblem(hessian, c.constant, matrix, b.constant, self.cones))
+        return _DataMaps(P, c, A, b, ConeProblem(hessian, c.constant, matrix, b.constant, self.cones))
 
     def _matrix_map(self, terms: Array, first: int, height: int, sign: float) -> tuple[SparseMatrices, "_AffineMap"]:
         entries, places = np.unique(self.columns[terms] * height + self.rows[terms] - first, return_inverse=True)
@@ -255,7 +259,7 @@ class ConeForm:
     def _affine_map(self, terms: Array, places: Array, length: int, sign: float) -> "_AffineMap":
         """The map to a vector of `length`, in which the terms in the mask go to `places`."""
         owners = self._owners[terms]
-        sources = self.sources[terms] - self._firsts[owners]
+        sources = self.sources[terms] - self._parameter_starts[owners]
         coefficients = sign * self.coefficients[terms]
         affine = _AffineMap(np.zeros((1, length)), [])
         for position in np.unique(owners):
@@ -269,6 +273,8 @@ class ConeForm:
 
 
 class _AffineMap(NamedTuple):
+    """From the flattened parameters to a vector."""
+
     constant: Array
     parts: list[tuple[int, BilinearMap]]
     """The position of each parameter that enters, and its terms."""
@@ -282,7 +288,9 @@ class _AffineMap(NamedTuple):
         return result
 
 
-class _Data(NamedTuple):
+class _DataMaps(NamedTuple):
+    """The maps from the parameters to the data of a problem."""
+
     P: _AffineMap
     c: _AffineMap
     A: _AffineMap

@@ -17,6 +17,8 @@ from karush.core.errors import InputError, PluginError
 from karush.plugins.nodes.conic.canonical_form import ConeForm, DeclaredParameter, check_size
 from karush.plugins.nodes.conic.epigraph import bound_linear_part, restore_linear_part
 
+_ROUNDING = 1e-12
+"""What cvxpy may change a number of unit size by, when it only moves and scales it."""
 _NOT_CONTINUOUS = "Convex takes continuous real problems, but this has integer, boolean, FiniteSet or complex parts."
 
 
@@ -116,7 +118,7 @@ def _reduce_to_cone_program(problem: Any, gp: bool) -> _Reduced:
     import cvxpy
     from cvxpy.reductions.solvers.conic_solvers.clarabel_conif import CLARABEL
 
-    class Target(CLARABEL):  # type: ignore[misc]
+    class ClarabelLayout(CLARABEL):  # type: ignore[misc]
         """Clarabel's layout, but cvxpy must state a power cone of many dimensions by several of three."""
 
         SUPPORTED_CONSTRAINTS = [kind for kind in CLARABEL.SUPPORTED_CONSTRAINTS if kind is not cvxpy.PowConeND]  # noqa: RUF012
@@ -127,7 +129,7 @@ def _reduce_to_cone_program(problem: Any, gp: bool) -> _Reduced:
     # A copy, because cvxpy keeps what it compiles on the problem.
     copy = cvxpy.Problem(problem.objective, problem.constraints)
     try:
-        data, chain, inverse_data = copy.get_problem_data(Target(), gp=gp, enforce_dpp=True, solver_opts={})
+        data, chain, inverse_data = copy.get_problem_data(ClarabelLayout(), gp=gp, enforce_dpp=True, solver_opts={})
     except cvxpy.error.DPPError as error:
         raise InputError(
             "The problem is not DPP: its data must be affine in the parameters. Compute a product or another function "
@@ -227,7 +229,7 @@ def _dual_places(reduced: _Reduced, problem: Any, dual: Any) -> tuple[Array, Arr
     numbers = size + np.arange(1.0, reduced.cones.rows + 1)
     scales = read(np.ones_like(numbers))
     places = np.round(read(numbers) / np.where(scales == 0, 1, scales))
-    if not np.allclose(read(np.cos(numbers)), scales * np.cos(places), rtol=0, atol=1e-12):
+    if not np.allclose(read(np.cos(numbers)), scales * np.cos(places), rtol=0, atol=_ROUNDING):
         raise InputError(f"Convex cannot return the dual variables of {constraint}, which cvxpy rewrites.")
     return np.asarray(places, np.int64), scales
 
@@ -238,8 +240,8 @@ def _dense(places: Any, shape: tuple[int, ...]) -> Array:
 
 def _describe(parameter: Any) -> DeclaredParameter:
     declared = parameter.attributes
-    sign = 1 if parameter.is_nonneg() else -1 if parameter.is_nonpos() else 0
-    definiteness = 1 if declared["PSD"] else -1 if declared["NSD"] else 0
+    sign = _declared_sign(parameter.is_nonneg(), parameter.is_nonpos())
+    definiteness = _declared_sign(declared["PSD"], declared["NSD"])
     zeros = None
     if declared["diag"]:
         zeros = np.broadcast_to(~np.eye(parameter.shape[-1], dtype=bool), parameter.shape).copy()
@@ -247,3 +249,9 @@ def _describe(parameter: Any) -> DeclaredParameter:
         zeros = np.ones(parameter.shape, bool)
         zeros[parameter.sparse_idx] = False
     return DeclaredParameter(parameter.name(), parameter.shape, sign, definiteness, zeros)
+
+
+def _declared_sign(is_positive: bool, is_negative: bool) -> int:
+    if is_positive:
+        return 1
+    return -1 if is_negative else 0

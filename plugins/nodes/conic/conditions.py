@@ -31,7 +31,7 @@ class ConeConditions:
         self.size = problem.c.shape[1]
         x = point[:, : self.size]
         self.blocks = cone_blocks(problem.cones)
-        gradient, s, y = self.evaluate(point)
+        gradient, s, y = evaluate_at(problem, point)
         self.slacks = s
         objective_size, row_sizes = problem.units
         x_size = np.maximum(np.abs(x).max(axis=1, keepdims=True), tol.CONE_MIN_SIZE)
@@ -57,17 +57,9 @@ class ConeConditions:
         if released is not None:
             self.cases[self.near_kink & released] = NO_MULTIPLIER
 
-    def evaluate(self, point: Array) -> tuple[Array, Array, Array]:
-        """The Lagrangian's gradient, s and y at any point."""
-        problem = self.problem
-        x = point[:, : self.size]
-        y = point[:, self.size :]
-        gradient = matvec(problem.hessian, x) + problem.c + matvec(problem.matrix, y, transpose=True)
-        return gradient, problem.b - matvec(problem.matrix, x), y
-
     def equations(self, point: Array) -> Array:
         """The values of the equations at any point, with the cases held fixed."""
-        gradient, s, y = self.evaluate(point)
+        gradient, s, y = evaluate_at(self.problem, point)
         for cone, rows in self.blocks:
             s[:, rows] = cone.equations(s[:, rows], y[:, rows], self.cases[:, rows[:, :1]])
         return np.concatenate([gradient, s], axis=1)
@@ -85,6 +77,15 @@ class ConeConditions:
         return np.concatenate(in_s, axis=1), np.concatenate(in_y, axis=1)
 
 
+def evaluate_at(problem: ConeProblem, point: Array) -> tuple[Array, Array, Array]:
+    """The Lagrangian's gradient, s and y at a point (x, y)."""
+    size = problem.c.shape[1]
+    x = point[:, :size]
+    y = point[:, size:]
+    gradient = matvec(problem.hessian, x) + problem.c + matvec(problem.matrix, y, transpose=True)
+    return gradient, problem.b - matvec(problem.matrix, x), y
+
+
 def _slack_sizes(problem: ConeProblem, row_terms: Array, x_size: Array) -> Array:
     """What each slack is measured against: x, unless a constant such as a radius shows that its cone is smaller."""
     _, row_sizes = problem.units
@@ -98,7 +99,7 @@ def _slack_sizes(problem: ConeProblem, row_terms: Array, x_size: Array) -> Array
 
 
 def _duality_gap(problem: ConeProblem, x: Array, gradient: Array, s: Array, y: Array, row_terms: Array) -> Array:
-    """As a share of its terms. Far along -log(x) the slope vanishes, but the slope times the distance does not."""
+    """The gap as a share of its terms. Far along -log(x) the slope vanishes, but not the slope times the distance."""
     gap = np.vecdot(np.abs(x), np.abs(gradient)) + np.abs(np.vecdot(s, y))
     x = np.abs(x)
     y = np.abs(y)

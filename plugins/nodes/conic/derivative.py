@@ -81,7 +81,7 @@ class ConeDerivative:
         z = np.concatenate([z, np.ones((len(z), 1))], axis=1)
         gradients = [np.zeros(saved[index].shape) for index in wanted]
         for index, gradient in zip(wanted, gradients, strict=True):
-            if index:  # The cases come first.
+            if index > 0:  # The cases come first, and have no gradient.
                 self._form.pullbacks[index - 1].add_to(gradient.reshape(len(gradient), -1), weights, z)
         return gradients
 

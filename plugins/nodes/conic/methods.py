@@ -10,9 +10,9 @@ from karush.core.cone_problem import ConeProblem
 from karush.core.node import Status
 from karush.core.node_solver import Attempt, NodeSolver
 from karush.plugins.nodes.conic.canonical_form import ConeForm
+from karush.plugins.nodes.conic.conditions import evaluate_at
 from karush.plugins.nodes.conic.factors import ConeFactors
 from karush.plugins.nodes.conic.jacobian import JacobianPattern
-from karush.plugins.nodes.conic.products import matvec
 from karush.plugins.nodes.conic.quadratic import QuadraticPath
 from karush.plugins.nodes.conic.solve import ConeVerifier, solve_conic
 from karush.plugins.nodes.conic.substitution import Substitution
@@ -96,15 +96,15 @@ class _Methods:
 
 
 _METHODS: WeakKeyDictionary[ConeForm, _Methods] = WeakKeyDictionary()
-"""Not on the node, which must stay plain data to be copied or pickled."""
+"""They are not kept on the node, which must stay plain data to be copied or pickled."""
 
 
 def _has_lost_digits(problem: ConeProblem, found: Verified[ConeFactors]) -> Array:
     """FᵀF has the square of F's condition number. Newton's step on the whole problem shows what that has cost."""
     size = problem.c.shape[1]
     x = found.point[:, :size]
-    gradient = matvec(problem.hessian, x) + problem.c + matvec(problem.matrix, found.point[:, size:], transpose=True)
-    conditions = np.concatenate([gradient, problem.b - matvec(problem.matrix, x)], axis=1)
+    gradient, slacks, _ = evaluate_at(problem, found.point)
+    conditions = np.concatenate([gradient, slacks], axis=1)
     step = found.factorization.apply(lambda each, rows: each.solve(rows, transpose=False), conditions, found.ok)
     is_accurate: Array = np.abs(step[:, :size]).max(axis=1) <= CONE_ACCURACY * np.abs(x).max(axis=1)
     return ~is_accurate

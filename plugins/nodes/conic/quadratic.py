@@ -7,7 +7,7 @@ from karush.core.arrays import Array
 from karush.core.cone_problem import ConeProblem
 from karush.core.node_solver import Pattern
 from karush.plugins.nodes.conic.factors import BatchFactors, ConeFactors
-from karush.plugins.nodes.conic.substitution import Block
+from karush.plugins.nodes.conic.substitution import Submatrix
 from karush.plugins.nodes.kkt.verified import Verified
 from karush.plugins.nodes.qp.layout import QPLayout
 from karush.plugins.nodes.qp.program import QuadraticProgram
@@ -21,12 +21,12 @@ class QuadraticPath:
         cones = pattern.cones
         size = P.shape[0]
         self._is_dense = len(P.rows) == size**2
-        self._blocks: list[tuple[Block, slice]] = []
+        self._blocks: list[tuple[Submatrix, slice]] = []
         names = ["Q", "q"]
         patterns = {} if self._is_dense else {"Q": Pattern(P.rows, P.columns, P.shape)}
         for matrix, limits, first, last in (("A", "b", 0, cones.zero), ("G", "h", cones.zero, cones.linear)):
             if last > first:
-                block = Block.of(pattern.matrix, np.arange(first, last), np.arange(size))
+                block = Submatrix.of(pattern.matrix, np.arange(first, last), np.arange(size))
                 self._blocks.append((block, slice(first, last)))
                 names += [matrix, limits]
                 patterns[matrix] = Pattern(block.rows, block.columns, block.shape)

@@ -25,8 +25,9 @@ from karush.plugins.nodes.kkt.verified import AnyVerified, Verified
 
 _FIRST_ORDER_SIDE = 20
 """An interior-point step costs the sixth power of a semidefinite cone's side, and one of SCS only the third."""
-_FIRST_ORDER_SOLVE = 1e-5
-"""From this, polishing finds the ranks. If SCS is slow to reach it, Clarabel takes over."""
+_FIRST_ORDER_TOLERANCE = 1e-5
+_FIRST_ORDER_ITERATIONS = 500
+"""From that tolerance, polishing finds the ranks. If SCS does not reach it in these steps, Clarabel takes over."""
 
 
 def solve_conic(verifier: "ConeVerifier", solver: str | NodeSolver | None) -> AnyVerified:
@@ -41,7 +42,8 @@ def solve_conic(verifier: "ConeVerifier", solver: str | NodeSolver | None) -> An
     ]
     first = rough
     if max(verifier.problem.cones.semidefinite, default=0) >= _FIRST_ORDER_SIDE:
-        first = TrySolver("cvxpy", {"method": "scs", "tolerance": _FIRST_ORDER_SOLVE, "max_iterations": 500})
+        options = {"method": "scs", "tolerance": _FIRST_ORDER_TOLERANCE, "max_iterations": _FIRST_ORDER_ITERATIONS}
+        first = TrySolver("cvxpy", options)
         retries.insert(0, rough)
     return fall_back(verifier, verifier.solve_with(first.make_solver()), retries)
 

@@ -53,10 +53,10 @@ class Substitution:
         self.outputs = np.searchsorted(self.kept, outputs)
         self.kept_rows = rows
         self._cones = attrs.evolve(original.cones, zero=original.cones.zero - len(pivots))
-        self._hessian = Block.of(P, variables, variables)
-        self._curvatures = Block.of(P, self.substituted, self.substituted)
-        self._definitions = Block.of(A, A.rows[pivots], variables)
-        self._matrix = Block.of(A, rows, variables)
+        self._hessian = Submatrix.of(P, variables, variables)
+        self._curvatures = Submatrix.of(P, self.substituted, self.substituted)
+        self._definitions = Submatrix.of(A, A.rows[pivots], variables)
+        self._matrix = Submatrix.of(A, rows, variables)
 
         width = self.variables
         own = self._hessian.columns * width + self._hessian.rows
@@ -162,7 +162,7 @@ class _SubstitutedFactors(BatchFactors):
 
 
 @attrs.frozen(eq=False)
-class Block:
+class Submatrix:
     """The pattern of some rows and columns of a matrix, and where its `entries` stand among those of the whole."""
 
     entries: Array
@@ -171,7 +171,7 @@ class Block:
     shape: tuple[int, int]
 
     @classmethod
-    def of(cls, matrix: SparseMatrices, rows: Array, columns: Array) -> "Block":
+    def of(cls, matrix: SparseMatrices, rows: Array, columns: Array) -> "Submatrix":
         own_rows = _places_in(rows, matrix.shape[0])[matrix.rows]
         own_columns = _places_in(columns, matrix.shape[1])[matrix.columns]
         (entries,) = ((own_rows >= 0) & (own_columns >= 0)).nonzero()

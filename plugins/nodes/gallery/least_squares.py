@@ -100,7 +100,7 @@ class LeastSquares(ClosedFormNode):
 
 
 def _pseudo_inverse(triangles: Array, tolerance: float) -> tuple[Array, Array]:
-    """And whether each has full rank. That is judged on columns of unit length, so that their units do not matter."""
+    """Each triangle's pseudo-inverse, and whether it has full rank, which is judged on columns of unit length."""
     lengths = np.linalg.norm(triangles, axis=1, keepdims=True)
     lengths[lengths == 0] = 1
     scaled = triangles / lengths

@@ -33,7 +33,7 @@ class L2Ball(Projection):
     The multiplier is max(|x| - radius, 0).
 
     Args:
-        radius: That of the ball.
+        radius: The radius of the ball.
         on_failure: "raise" or "mask".
 
     Example:
@@ -66,7 +66,7 @@ class LInfBall(Projection):
     The multipliers are |x - u|.
 
     Args:
-        radius: That of the ball.
+        radius: The radius of the ball.
         on_failure: "raise" or "mask".
 
     Example:
@@ -94,7 +94,7 @@ class L2Sphere(Projection):
     The multiplier is |x| - radius. Every point is nearest to x = 0, which is degenerate and gives the first axis.
 
     Args:
-        radius: That of the sphere.
+        radius: The radius of the sphere.
         on_failure: "raise" or "mask".
 
     Example:
@@ -125,7 +125,7 @@ class LInfSphere(Projection):
     tie is degenerate. The multipliers are |x| - |u|.
 
     Args:
-        radius: That of the sphere.
+        radius: The radius of the sphere.
         on_failure: "raise" or "mask".
 
     Example:

@@ -9,6 +9,8 @@ from karush.core.arrays import Array
 _MAX_STEPS = 200
 _ROUNDING = 1e-15
 """A relative step this small changes only the last digits."""
+_NARROW_BRACKET = _ROUNDING / 10
+"""A bisection step this small changes no digit."""
 _SMALL_VALUE = 1e-13
 _CLEAR_SLOPE = 1e-3
 """With a slope above this, a small value means a small step too, even at a root of zero."""
@@ -34,7 +36,7 @@ def rising_root(
         in_bracket = (low < z + step) & (z + step < high)
         step = np.where(arrived | in_bracket, step, (low + high) / 2 - z)
         z = np.where(done, z, z + np.clip(step, -longest_step, longest_step))
-        done |= arrived | ~(np.abs(step) > _ROUNDING / 10 * np.abs(z))
+        done |= arrived | ~(np.abs(step) > _NARROW_BRACKET * np.abs(z))
         if done.all():
             break
     return z

@@ -103,7 +103,7 @@ class BasisEquations:
         return self.backend.host_call(on_host, [right, *factors], [(tuple(right.shape), "float64")])[0]
 
     def _jacobian(self, roles: Array, matrices: Mapping[str, Array | sparse.csr_array]) -> sparse.csr_array:
-        """Of `residual` in z."""
+        """The Jacobian of `residual` in z."""
         matrix = stack_matrices(matrices, self.size).tocoo()
         rows = np.concatenate([matrix.col, self.size + matrix.row])
         columns = np.concatenate([self.size + matrix.row, matrix.col])

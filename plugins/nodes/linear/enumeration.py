@@ -10,7 +10,10 @@ from karush.core.arrays import Array
 from karush.plugins.nodes.linear.program import SOLVER_MARGIN, Constraints, Limits
 
 _MAX_ENTRIES = 2**22
-"""In the list, and in the objectives of one block of costs. A solve then takes at most about as long as a search."""
+"""The size of the list, and of the objectives of one block of costs. A solve is then no slower than a search."""
+_MAX_ENTRIES_IN_A_STEP = 2 * _MAX_ENTRIES
+_MAX_ENTRIES_IN_ALL_STEPS = 20 * _MAX_ENTRIES
+"""These bound the memory and the time that a failed attempt takes."""
 
 
 def list_feasible_points(constraints: Constraints, limits: Limits) -> Array | None:
@@ -36,7 +39,7 @@ def list_feasible_points(constraints: Constraints, limits: Limits) -> Array | No
     for variable in range(size):
         entries = len(points) * max(upper[variable] - lower[variable] + 1, 0) * (variable + 1 + rows)
         work += entries
-        if entries > 2 * _MAX_ENTRIES or work > 20 * _MAX_ENTRIES:
+        if entries > _MAX_ENTRIES_IN_A_STEP or work > _MAX_ENTRIES_IN_ALL_STEPS:
             return None
         values = np.arange(lower[variable], upper[variable] + 1)
         extended = sums[:, None] + values[:, None] * matrix[:, variable]

@@ -71,7 +71,7 @@ class HighsModel:
             self._highs.changeColsIntegrality(size, self._columns, constraints.integer.astype(np.uint8))
 
     def set_limits(self, limits: Limits) -> None:
-        """Those of one sample."""
+        """Change the right sides and the bounds to those of one sample."""
         if all(map(np.array_equal, limits, self._limits)):
             return
         unit = float(variable_units(self._constraints, limits))

@@ -17,7 +17,7 @@ from karush.core.node_solver import take_rows
 from karush.plugins.nodes.kkt.solver_node import SolverNode
 from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE
 from karush.plugins.nodes.linear.derivative import PAIRS, BasisEquations, assign_roles, stack_matrices
-from karush.plugins.nodes.linear.program import Constraints, Limits
+from karush.plugins.nodes.linear.program import Constraints, Limits, group_samples
 from karush.plugins.nodes.linear.solving import LinearSolver
 from karush.toolkit.nodes import (
     ADVICE,
@@ -33,6 +33,8 @@ from karush.toolkit.nodes import (
 )
 
 _SparseMatrices = Mapping[str, sparse.csr_array]
+_FLOAT32_TOLERANCE = 4 * FLOAT32_ROUNDING
+"""Rows that meet exactly may come apart by this much when they are rounded to float32."""
 
 
 class LP(SolverNode):
@@ -106,8 +108,8 @@ class LP(SolverNode):
         matrices = sparse_matrices or {}
         shapes = dict(zip(batch.names, batch.sample_shapes, strict=True))
         size, rows = _sizes(shapes | {name: matrix.shape for name, matrix in matrices.items()}, np.shape(self.integer))
-        # Rows that meet exactly may come apart when they are rounded to float32.
-        tolerance = 4 * FLOAT32_ROUNDING if batch.low_precision - {"c"} else KKT_TOLERANCE
+        has_rounded_constraints = bool(batch.low_precision - {"c"})
+        tolerance = _FLOAT32_TOLERANCE if has_rounded_constraints else KKT_TOLERANCE
         integer = np.broadcast_to(self.integer, size)
         equations = BasisEquations(batch.backend, batch.names, matrices, size)
 
@@ -145,7 +147,7 @@ class LP(SolverNode):
         usable = np.flatnonzero(is_finite)
         shares_matrix = all(len(x) == 1 for x in dense.values())
         equalities = data["b"].shape[1] if "b" in data else 0
-        for group in [usable] if shares_matrix and len(usable) else usable[:, None]:
+        for group in group_samples(usable, together=shares_matrix):
             matrices = {**sparse_matrices, **{name: x[group[0] % len(x)] for name, x in dense.items()}}
             key = (tuple(map(_content, matrices.items())), integer.tobytes(), tolerance, self.max_nodes)
             make = partial(_new_solver, matrices, equalities, integer, tolerance, self.max_nodes)
@@ -190,7 +192,7 @@ def _content(named: tuple[str, Array | sparse.csr_array]) -> tuple[object, ...]:
 
 
 def _limits(data: Mapping[str, Array], size: int) -> Limits:
-    """Each with a row for each sample, or one that they share."""
+    """The right sides and the bounds, each with a row for each sample or one row that they share."""
     rights = [data[name] for _, name in PAIRS if name in data] or [np.zeros((1, 0))]
     rows = max(map(len, rights))
     right = np.concatenate([np.broadcast_to(x, (rows, x.shape[1])) for x in rights], axis=1)

@@ -32,7 +32,7 @@ class Perturbed(OracleNode):
             take negative costs too.
         noise: The standard deviation of the noise, in the units of the costs.
         samples: The number of draws for each sample of the batch.
-        seed: That of the node's sequence of draws.
+        seed: The seed of the node's sequence of draws.
         batched: False for an oracle that takes one vector (n,) at a time.
         on_failure: "raise" for a `SolveError` that names the failed samples, or "mask" to give them zeros.
 

@@ -77,6 +77,13 @@ class VertexStatus(NamedTuple):
     reduced_costs: Array
 
 
+def group_samples(samples: Array, *, together: bool) -> list[Array]:
+    """The samples that one solve serves: all of them `together` if they share their constraints, or else each alone."""
+    if together and len(samples):
+        return [samples]
+    return list(samples[:, None])
+
+
 def cost_units(costs: Array) -> Array:
     """The median size of each sample's costs that are not zero. The largest may be a big-M that forbids a choice."""
     ordered = np.sort(np.abs(costs), axis=1)

@@ -16,7 +16,15 @@ from karush.core.arrays import Array
 from karush.core.node import Status, is_ok
 from karush.plugins.nodes.linear.enumeration import cheapest_points, list_feasible_points
 from karush.plugins.nodes.linear.highs import HighsModel
-from karush.plugins.nodes.linear.program import Constraints, Limits, Vertex, VertexStatus, cost_units, verify
+from karush.plugins.nodes.linear.program import (
+    Constraints,
+    Limits,
+    Vertex,
+    VertexStatus,
+    cost_units,
+    group_samples,
+    verify,
+)
 from karush.plugins.nodes.linear.tableau import MAX_TABLEAU_ENTRIES, Tableau, pivot_to_optima, tableau_at
 
 _REMEMBERED_ENTRIES = 2**22
@@ -59,9 +67,10 @@ class LinearSolver:
         unit_costs = costs / units
         vertices = self._blank_vertices(len(costs))
         causes = np.empty(len(costs), int)
+        shares_limits = max(map(len, limits)) == 1
 
         def attempt(samples: Array, warm: bool) -> VertexStatus:
-            for group in [samples] if max(map(len, limits)) == 1 else samples[:, None]:
+            for group in group_samples(samples, together=shares_limits):
                 region = self._region_within(Limits(*(x[group[0] % len(x)] for x in limits)))
                 found, causes[group] = self._solve_in(region, unit_costs[group], warm)
                 _copy_into(vertices, group, found)

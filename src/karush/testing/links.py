@@ -48,8 +48,9 @@ def _check(link: Link, means: Sequence[float], backend: Backend) -> None:
     complement = 1 - mean[is_probability]
     promise = "log_complement is log(1 - mean)"
     require_close(link.log_complement(eta[is_probability]), np.log(complement), _TOLERANCE, promise)
-    probabilities = np.array(link.chances(eta[is_probability]))
-    require_close(probabilities, np.array([1 - complement, complement]), _TOLERANCE, "chances gives mean and 1 - mean")
+    probabilities = np.array(link.probabilities(eta[is_probability]))
+    expected = np.array([1 - complement, complement])
+    require_close(probabilities, expected, _TOLERANCE, "probabilities gives mean and 1 - mean")
     require_tensors(backend, partial(_formulas, link), [eta])
 
 

@@ -16,7 +16,14 @@ CHUNK_CELLS = 400_000
 
 @attrs.frozen(eq=False)
 class Chunk:
-    """Some rows of a file: a `table` for a model to read, and its `cells` to copy."""
+    """Some rows of a file: a `table` for a model to read, and its `cells` to copy.
+
+    Example:
+        >>> import numpy as np
+        >>> ages = np.array(["36", "41"], object)
+        >>> Chunk(Table.of({"age": ages}), cells=[(" age", ages)]).table.rows
+        2
+    """
 
     table: Table
     cells: list[tuple[str, Array | pa.ChunkedArray]] = attrs.Factory(list)

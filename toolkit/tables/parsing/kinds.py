@@ -32,6 +32,10 @@ _MIN_SHARE_PADDED_TO_ONE_WIDTH = 0.01
 def kind_of(table: Table, name: str) -> str:
     """The kind of a column: "number", "date" or "categorical".
 
+    Args:
+        table: The rows to judge by.
+        name: The column.
+
     Example:
         >>> table = Table.of({"zip": np.array(["01234", "99950"], object), "day": np.array(["31.01.24", ""], object)})
         >>> kind_of(table, "zip"), kind_of(table, "day")

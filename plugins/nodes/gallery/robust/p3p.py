@@ -90,7 +90,7 @@ def _depths(rays: Array, points: Array) -> Array:
 
 
 def _product(first: Array, second: Array) -> Array:
-    """Of two quadratics."""
+    """The product of two quadratics."""
     result = np.zeros((*first.shape[:-1], 5))
     for power in range(3):
         result[..., power : power + 3] += first[..., power, None] * second
@@ -110,7 +110,7 @@ def _frames(triangles: Array) -> Array:
 
 
 def _squared_errors(pixels: Array, points: Array, camera: Array, rotations: Array, translations: Array) -> Array:
-    """Of each point under each pose. A point behind the camera is as far off as the whole image is wide."""
+    """The error of each point under each pose. One behind the camera is as far off as the whole image is wide."""
     samples, poses, _ = translations.shape
     matrices = (camera[:, None] @ rotations).reshape(samples, 3 * poses, 3)
     images = (matrices @ points.mT).reshape(samples, poses, 3, -1) + (translations @ camera.mT)[..., None]

@@ -18,9 +18,11 @@ from karush.plugins.nodes.gallery.scalar_roots import rising_root
 from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE
 from karush.toolkit.nodes import ClosedFormNode, ForwardResult, Shape
 
-_ORDER_STATISTICS = 129
-"""How many entries the search for a start looks at. Every fourth one is tried as a start."""
-_MEAN_SHIFT_STEPS = 3
+SEARCH_SAMPLE_SIZE = 129
+"""How many entries or points, evenly spaced, the search for a start looks at."""
+START_STRIDE = 4
+"""One in this many of those is tried as a start."""
+MEAN_SHIFT_STEPS = 3
 
 
 class RobustPoolBase(ClosedFormNode):
@@ -120,13 +122,13 @@ def _best_start(x: Array, penalty: Penalty) -> Array:
     The steps look at the order statistics, among them the starts. The judging looks at every entry.
     """
     ordered = np.sort(x, axis=1)
-    ranks = np.linspace(0, x.shape[1] - 1, _ORDER_STATISTICS).astype(int)
+    ranks = np.linspace(0, x.shape[1] - 1, SEARCH_SAMPLE_SIZE).astype(int)
     thinned = ordered[:, np.unique(ranks)]
-    starts = ordered[:, np.unique(ranks[::4])]
+    starts = ordered[:, np.unique(ranks[::START_STRIDE])]
     objectives = np.empty_like(starts)
     for column in range(starts.shape[1]):
         u = starts[:, column]
-        for _ in range(_MEAN_SHIFT_STEPS):
+        for _ in range(MEAN_SHIFT_STEPS):
             weights = penalty.weight(np.square(u[:, None] - thinned))
             u = np.vecdot(weights, thinned) / weights.sum(axis=1)
         starts[:, column] = u

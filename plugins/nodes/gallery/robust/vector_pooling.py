@@ -17,15 +17,17 @@ from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
 from karush.plugins.nodes.gallery.projections import KINK
 from karush.plugins.nodes.gallery.robust.penalties import Penalty, penalty_named
-from karush.plugins.nodes.gallery.robust.pooling import RobustPoolBase
+from karush.plugins.nodes.gallery.robust.pooling import (
+    MEAN_SHIFT_STEPS,
+    SEARCH_SAMPLE_SIZE,
+    START_STRIDE,
+    RobustPoolBase,
+)
 from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE, POLISH_GOAL, TINY
 from karush.plugins.nodes.solvers.anderson import accelerate
 from karush.toolkit.nodes import Equation, ForwardResult, Shape, solve_by_inverse, vecmat
 
 _MAX_ITERATIONS = 2000
-_POINTS_FOR_THE_START = 129
-"""How many points, evenly spaced, the search for a start looks at. Every fourth one is tried as a start."""
-_MEAN_SHIFT_STEPS = 3
 _FLAT = 1e-9
 """A curvature below this share of the total weight is no curvature."""
 
@@ -98,21 +100,21 @@ class RobustVectorPool(RobustPoolBase):
         offsets = x - ops.expand_dims(u, 1)
         squares = ops.einsum("bpn,bpn->bp", offsets, offsets) / float(self.scale) ** 2
         weights = penalty.weight(squares)
-        bends = 2 * penalty.weight_slope(squares) / float(self.scale) ** 2
+        radial_weights = 2 * penalty.weight_slope(squares) / float(self.scale) ** 2
         equation = Equation(get_backend(u), _hessian_residual, solve_by_inverse)
-        z = equation.root(vecmat(cotangent, inverse), [inverse], [offsets, weights, bends, cotangent])
-        along_offsets = bends * vecmat(z, ops.matrix_transpose(offsets))
+        z = equation.root(vecmat(cotangent, inverse), [inverse], [offsets, weights, radial_weights, cotangent])
+        along_offsets = radial_weights * vecmat(z, ops.matrix_transpose(offsets))
         return ops.expand_dims(weights) * ops.expand_dims(z, 1) + ops.expand_dims(along_offsets) * offsets
 
 
-def _hessian_residual(z: Tensor, offsets: Tensor, weights: Tensor, bends: Tensor, right: Tensor) -> Tensor:
+def _hessian_residual(z: Tensor, offsets: Tensor, weights: Tensor, radial_weights: Tensor, right: Tensor) -> Tensor:
     """H z - right"""
-    along_offsets = bends * vecmat(z, ops.matrix_transpose(offsets))
+    along_offsets = radial_weights * vecmat(z, ops.matrix_transpose(offsets))
     return ops.sum(weights, -1, keepdims=True) * z + vecmat(along_offsets, offsets) - right
 
 
 def _invert_hessian(penalty: Penalty, errors: Array, squares: Array) -> tuple[Array, Array]:
-    """Its pseudo-inverse, and a bound under its least eigenvalue over the total weight. It overwrites `errors`."""
+    """The pseudo-inverse, and a bound under the least eigenvalue over the total weight. It overwrites `errors`."""
     total_weight = penalty.weight(squares).sum(axis=1)[:, None, None] + TINY
     # No penalty's weight rises with the distance, so H = total_weight (I - BᵀB).
     errors *= np.sqrt(-2 * penalty.weight_slope(squares)[..., None] / total_weight)
@@ -133,15 +135,15 @@ def _start(x: Array, penalty: Penalty, scale: float) -> Array:
 
     Each start takes a few mean-shift steps, so that it is judged near the bottom of its valley.
     """
-    thinned = x[:, np.unique(np.linspace(0, x.shape[1] - 1, _POINTS_FOR_THE_START).astype(int))]
+    thinned = x[:, np.unique(np.linspace(0, x.shape[1] - 1, SEARCH_SAMPLE_SIZE).astype(int))]
     median: Array = np.median(thinned, axis=1)
     if penalty.is_convex:
         return median
     points = (thinned - median[:, None]) / scale
     lengths = np.vecdot(points, points)
-    stride = math.ceil(4 * points.shape[1] / _POINTS_FOR_THE_START)
+    stride = math.ceil(START_STRIDE * points.shape[1] / SEARCH_SAMPLE_SIZE)
     starts = np.concatenate([points[:, ::stride], np.zeros_like(points[:, :1])], axis=1)
-    for _ in range(_MEAN_SHIFT_STEPS):
+    for _ in range(MEAN_SHIFT_STEPS):
         weights = penalty.weight(_squared_distances(points, lengths, starts))
         totals = weights.sum(axis=2, keepdims=True)
         starts = np.where(totals > 0, weights @ points / totals, starts)
