@@ -59,7 +59,7 @@ def _register(function: Any, library: Mapping[str, Any]) -> str:
 
 
 def _digest(function: Any) -> str:
-    """Of the operations and how they connect, whatever they are called."""
+    """A digest of the operations and how they connect, whatever they are called."""
     arguments = function.signature.input_arg
     numbers = {each.name: number for number, each in enumerate([*arguments, *function.node_def])}
 

@@ -28,7 +28,8 @@ class TensorFlowKernels(Backend):
         if can_use_host and not private.may_be_watched(inputs):
             outputs, _ = kernel.forward(_arrays(inputs), False)
             return _tensors(outputs)
-        backward, pullback = kernel.backward, kernel.pullback
+        backward = kernel.backward
+        pullback = kernel.pullback
         if backward is None or pullback is None:
             return kernel.formula(*inputs)
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from karush.backends.tensorflow import private, serialization
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
-from karush.core.dispatch import use_backend
+from karush.core.dispatch import backend_in_block, load_backend
 from karush.core.layers import ModuleLayer, held_by
 from karush.core.module import Module
 from karush.core.node import Node
@@ -75,7 +75,7 @@ class KarushLayer(keras.layers.Layer, ModuleLayer):  # type: ignore[misc]
     def from_config(cls, config: dict[str, Any]) -> Self:
         options = dict(config)
         arrays = safetensors.numpy.load(base64.b64decode(options.pop("arrays")))
-        with use_backend("tensorflow"):
+        with backend_in_block(load_backend("tensorflow")):
             return cls(serialization.rebuild(json.loads(options.pop("module")), arrays), **options)
 
     def _run(self, inputs: Any, options: dict[str, Any]) -> Any:

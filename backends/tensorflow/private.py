@@ -77,7 +77,7 @@ def register_function(definition: Any) -> None:
 
 
 def forget_custom_gradients() -> None:
-    """Those of the graph being traced. TensorFlow would keep each, and with it the graph and its data, for ever."""
+    """Unregister those of the graph being traced. TensorFlow would keep each for ever, and so the graph's data."""
     if _gradient_registry is None:
         return
     for operation in tf.compat.v1.get_default_graph().get_operations():

@@ -56,7 +56,8 @@ class _Fused(torch.autograd.Function):
         kernel = context.kernel
         count = context.input_count
         saved = context.saved_tensors
-        inputs, kept = saved[:count], saved[count:]
+        inputs = saved[:count]
+        kept = saved[count:]
         # Recording is on during a backward pass only when a higher derivative is wanted.
         if torch.is_grad_enabled() or not modes.are_plain(gradients):
             pull_back = torch.func.vjp(lambda *tensors: tuple(kernel.formula(*tensors)), *inputs)[1]

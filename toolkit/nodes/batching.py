@@ -43,6 +43,13 @@ class NodeBatch:
         like: A tensor on the device of the results.
         low_precision: The names of the inputs that came in floats shorter than float64.
         integral: The names of the inputs that came as integers or booleans.
+
+    Example:
+        >>> import numpy as np
+        >>> import karush as ks
+        >>> batch = NodeBatch(ks.get_backend(), {"x": (np.ones((4, 5, 3)), 1), "radius": (2.0, 0)})
+        >>> batch.shape, batch.samples, batch.sample_shapes, batch.shared
+        ((4, 5), 20, [(3,), ()], [False, True])
     """
 
     def __init__(self, backend: Backend, inputs: NodeInputs) -> None:
@@ -117,7 +124,13 @@ def as_array(name: str, value: Any) -> Tensor:
 
 
 def find_nan(inputs: Sequence[Array], samples: int) -> Array:
-    """Whether each sample has a NaN in any input. An input has a row for each sample, or one that they share."""
+    """Whether each sample has a NaN in any input. An input has a row for each sample, or one that they share.
+
+    Example:
+        >>> import numpy as np
+        >>> find_nan([np.array([[1.0], [np.nan]]), np.zeros((1, 3))], samples=2).tolist()
+        [False, True]
+    """
     has_nan = np.zeros(samples, bool)
     for x in inputs:
         # The sum of squares is a quick test that allocates nothing.
@@ -126,11 +139,17 @@ def find_nan(inputs: Sequence[Array], samples: int) -> Array:
     return has_nan
 
 
-def replace_samples(inputs: Sequence[Array], spoilt: Array) -> Sequence[Array]:
-    """The inputs with a copy of a good sample for each spoilt one. A library may refuse a batch over one NaN."""
-    if not spoilt.any() or spoilt.all():
+def replace_samples(inputs: Sequence[Array], is_bad: Array) -> Sequence[Array]:
+    """The inputs with a copy of a good sample for each bad one. A library may refuse a batch over one NaN.
+
+    Example:
+        >>> import numpy as np
+        >>> replace_samples([np.array([np.nan, 2.0, 3.0])], np.array([True, False, False]))
+        [array([2., 2., 3.])]
+    """
+    if not is_bad.any() or is_bad.all():
         return inputs
-    rows = np.where(spoilt, spoilt.argmin(), np.arange(len(spoilt)))
+    rows = np.where(is_bad, is_bad.argmin(), np.arange(len(is_bad)))
     return [x[rows] if len(x) > 1 else x for x in inputs]
 
 

@@ -37,6 +37,18 @@ class ForwardResult(NamedTuple):
         code: Each sample's `Status`. By default a finite answer is optimal.
         residual: How far each answer is from optimal, which `Solution.residual` reports. By default it is 0.
         saved: Constants for the derivative, in the shapes of `saved_shapes`.
+
+    Example:
+        >>> import numpy as np
+        >>> from karush import nodes
+        >>> class SquareRoot(nodes.ClosedFormNode):
+        ...     def forward(self, x):
+        ...         code = np.where((x < 0).any(axis=1), nodes.Status.INFEASIBLE, nodes.Status.OPTIMAL)
+        ...         return ForwardResult(np.sqrt(np.abs(x)), code)
+        ...     def vjp(self, x, u, cotangent):
+        ...         return cotangent / (2 * u)
+        >>> SquareRoot(on_failure="mask").solve([[4.0], [-1.0]]).status.tolist()
+        ['optimal', 'infeasible']
     """
 
     value: Array
@@ -136,7 +148,7 @@ class ClosedFormNode(HostNode):
         # The backward pass, or a trace, runs later, and must see the attributes as they are now.
         node = object.__new__(type(self))
         vars(node).update(vars(self), low_precision=batch.low_precision)
-        call = _Call(node, batch)
+        call = _ClosedFormCall(node, batch)
         if self.residual is not None:
             return call.plan_by_residual()
         if self.backend is not None and self.parameters():
@@ -149,11 +161,11 @@ class ClosedFormNode(HostNode):
 
 @lru_cache(256)
 def _signature_of(forward: Callable[..., object]) -> inspect.Signature:
-    """That of a class's `forward`, without `self`."""
+    """The signature of a class's `forward`, without `self`."""
     return inspect.signature(partial(forward, None))
 
 
-class _Call:
+class _ClosedFormCall:
     """One call of a `ClosedFormNode`."""
 
     def __init__(self, node: Any, batch: NodeBatch) -> None:

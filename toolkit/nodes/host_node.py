@@ -82,6 +82,17 @@ class HostNode(Node):
 
     Args:
         on_failure: "raise" for a `SolveError` that names the failed samples, or "mask" to give them zeros.
+
+    Example:
+        >>> import numpy as np
+        >>> class Rounded(HostNode):
+        ...     def plan(self, batch):
+        ...         def search(x):
+        ...             return np.zeros(len(x), int), np.zeros(len(x)), x.round()
+        ...         outputs = [(batch.sample_shapes[0], "float64")]
+        ...         return Plan(batch.inputs, search, outputs, attach=lambda inputs, found: (found[0], None))
+        >>> Rounded()([0.2, 1.7])
+        array([0., 2.])
     """
 
     input_ranks: Sequence[int] = (1,)
@@ -150,10 +161,10 @@ class HostNode(Node):
         return result
 
     def _value(self, batch: NodeBatch, **settings: Any) -> Any:
-        return self._carry_out(batch, settings, with_status=False).value
+        return self._run_plan(batch, settings, with_status=False).value
 
     def _solution(self, batch: NodeBatch, **settings: Any) -> Solution:
-        outcome = self._carry_out(batch, settings, with_status=True)
+        outcome = self._run_plan(batch, settings, with_status=True)
         return Solution(
             outcome.value,
             ok=batch.restore(is_ok(outcome.code), "bool"),
@@ -163,7 +174,7 @@ class HostNode(Node):
             objective=outcome.objective,
         )
 
-    def _carry_out(self, batch: NodeBatch, settings: Mapping[str, Any], with_status: bool) -> _Outcome:
+    def _run_plan(self, batch: NodeBatch, settings: Mapping[str, Any], with_status: bool) -> _Outcome:
         check_choice("on_failure", self.on_failure, _ON_FAILURE)
         if self.unbuilt:
             self.build(batch.like)

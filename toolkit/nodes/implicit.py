@@ -6,6 +6,7 @@ of an equation, whose matrix is Kᵀ, so the same rule gives derivatives of ever
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -15,7 +16,8 @@ from karush.core.arrays import Tensor
 from karush.core.backend import Backend
 from karush.core.derivatives import Pullback
 
-Solve = Callable[[Sequence[Tensor], Tensor, bool], Tensor]
+LinearSolve: TypeAlias = Callable[[Sequence[Tensor], Tensor, bool], Tensor]
+"""From the factors of K, a right side and whether to transpose K, to the solution."""
 
 
 @attrs.frozen
@@ -29,11 +31,21 @@ class Equation:
             differentiated, so it may call the host.
         sensitivities: From z, w, the inputs and the positions wanted to (dF/dx)ᵀ w, where that is faster than autodiff.
         on_host: The whole backward pass in compiled code, where there is one.
+
+    Example:
+        >>> import karush as ks
+        >>> backend = ks.get_backend()
+        >>> equation = Equation(backend, lambda z, x: z * z - x, solve_by_inverse)
+        >>> def square_root(x):  # At x = 4, where z = 2 and K = 2 z = 4.
+        ...     return equation.root(backend.tensor([[2.0]]), [backend.tensor([[[0.25]]])], [x])
+        >>> (gradient,) = backend.vjp(square_root, [backend.tensor([[4.0]])], backend.tensor([[1.0]]))
+        >>> ks.ops.to_numpy(gradient).tolist()
+        [[0.25]]
     """
 
     backend: Backend
     residual: Callable[..., Tensor]
-    solve: Solve
+    solve: LinearSolve
     sensitivities: Callable[[Tensor, Tensor, Sequence[Tensor], Sequence[int]], Sequence[Tensor]] | None = None
     on_host: Pullback | None = None
 
@@ -46,7 +58,7 @@ class Equation:
             factors = saved[count:]
             w = self.solve(factors, -cotangent, True)
             w = self._adjoint().root(w, factors, [z, cotangent, *inputs])
-            return (self.sensitivities or self._pull)(z, w, inputs, wanted)
+            return (self.sensitivities or self._input_vjp)(z, w, inputs, wanted)
 
         return self.backend.with_pullback(z, inputs, pullback, factors, self.on_host)
 
@@ -55,14 +67,14 @@ class Equation:
 
         @cache
         def traced_vjp(wanted: tuple[int, ...]) -> Callable[..., Sequence[Tensor]]:
-            return self.backend.trace(lambda z, w, *inputs: self._pull(z, w, inputs, wanted), 1)
+            return self.backend.trace(lambda z, w, *inputs: self._input_vjp(z, w, inputs, wanted), 1)
 
         def sensitivities(z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> Sequence[Tensor]:
             return traced_vjp(tuple(wanted))(z, w, *inputs)
 
         return attrs.evolve(self, sensitivities=sensitivities)
 
-    def _pull(self, z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+    def _input_vjp(self, z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
         def residual(*chosen: Tensor) -> Tensor:
             replaced = dict(zip(wanted, chosen, strict=True))
             return self.residual(z, *(replaced.get(index, x) for index, x in enumerate(inputs)))
@@ -82,7 +94,17 @@ class Equation:
 
 
 def vecmat(rows: Tensor, matrices: Tensor) -> Tensor:
-    """Each row times its matrix, or times the one that they share."""
+    """Each row times its matrix, or times the one that they share.
+
+    Args:
+        rows: (samples, n).
+        matrices: (samples, n, m), or (1, n, m).
+
+    Example:
+        >>> import numpy as np
+        >>> vecmat(np.array([[1.0, 2.0], [0.0, 1.0]]), np.array([[[1.0], [10.0]]])).tolist()
+        [[21.0], [10.0]]
+    """
     if matrices.shape[0] == 1:
         return ops.matmul(rows, matrices[0])
     if isinstance(rows, np.ndarray):
@@ -96,7 +118,13 @@ def sum_if_shared(gradient: Tensor, x: Tensor) -> Tensor:
 
 
 def solve_by_inverse(factors: Sequence[Tensor], right: Tensor, transpose: bool) -> Tensor:
-    """An `Equation.solve` whose one factor is the inverse of K."""
+    """An `Equation.solve` whose one factor is the inverse of K.
+
+    Args:
+        factors: The inverses, (samples, n, n) or (1, n, n), as the only entry.
+        right: (samples, n).
+        transpose: Whether to solve with Kᵀ.
+    """
     inverse = factors[0] if transpose else ops.matrix_transpose(factors[0])
     return vecmat(right, inverse)
 

@@ -15,7 +15,7 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError
 from karush.core.node import Status
-from karush.toolkit.nodes.implicit import Equation, Solve, vecmat
+from karush.toolkit.nodes.implicit import Equation, LinearSolve, vecmat
 from karush.toolkit.nodes.recording import Recording
 
 ResidualAndJacobian: TypeAlias = Callable[[Array], Sequence[Array]]
@@ -25,6 +25,11 @@ MAX_DENSE_UNKNOWNS = 4096
 """One sample's K then takes 134 MB."""
 ROOT_TOLERANCE = 1e-9
 """The largest backward error of a verified root."""
+_FLOOR_SHARE = 1e-4
+_MIN_SCALE = 0.1
+"""In the backward error, each unknown counts as at least that share of the largest one, or of this size."""
+_DAMPING_FACTOR = 4
+"""A rejected step is shortened by this factor, and the step after an accepted one is lengthened by it."""
 _CONVERGED_STEP = 1e-14
 """A step this small, relative to each unknown, is rounding."""
 _SHORTEST_STEP = 1e-10
@@ -69,7 +74,7 @@ def _linearize(residual: Recording, u: Tensor, *inputs: Tensor) -> list[Tensor]:
 
 
 @lru_cache(128)
-def root_equation(residual: Recording, shared: tuple[bool, ...], solve: Solve) -> Equation:
+def root_equation(residual: Recording, shared: tuple[bool, ...], solve: LinearSolve) -> Equation:
     """The `Equation` of such a recording. It is kept, so that its backward pass is traced once."""
 
     def of_sample(u: Tensor, *inputs: Tensor) -> Tensor:
@@ -80,7 +85,19 @@ def root_equation(residual: Recording, shared: tuple[bool, ...], solve: Solve) -
 
 
 def find_roots(linearize: ResidualAndJacobian, start: Array, max_evaluations: int) -> Roots:
-    """Damped Newton steps from `start`, for each sample until they are rounding, and then the verdict."""
+    """Damped Newton steps from `start`, for each sample until they are rounding, and then the verdict.
+
+    Args:
+        linearize: From u to the residual and its Jacobian.
+        start: (samples, unknowns).
+        max_evaluations: The most trial steps.
+
+    Example:
+        >>> import numpy as np
+        >>> found = find_roots(lambda u: (u**2 - 2, 2 * u[..., None]), np.ones((1, 1)), max_evaluations=20)
+        >>> found.value.round(6).tolist()
+        [[1.414214]]
+    """
     u = start.copy()
     values, jacobian = (np.array(each) for each in linearize(u))
     began_finite = _is_finite(values, jacobian)
@@ -104,7 +121,7 @@ def find_roots(linearize: ResidualAndJacobian, start: Array, max_evaluations: in
         # There, a step that helps by neither measure has met the rounding of F.
         can_shorten = ~is_near & (damping * _longest(step) > _SHORTEST_STEP * _longest(u))
         running &= accepted | can_shorten
-        damping = np.where(accepted, np.minimum(4 * damping, 1), damping / 4)
+        damping = np.where(accepted, np.minimum(_DAMPING_FACTOR * damping, 1), damping / _DAMPING_FACTOR)
         u[accepted] = trial[accepted]
         values[accepted] = trial_values[accepted]
         jacobian[accepted] = trial_jacobian[accepted]
@@ -123,7 +140,7 @@ def find_roots(linearize: ResidualAndJacobian, start: Array, max_evaluations: in
 
 def backward_error(u: Array, values: Array, jacobian: Array) -> Array:
     """The largest |F| over the size of its terms |K| |u|. A small floor under |u| lets a root be zero."""
-    floor = 1e-4 * np.maximum(np.abs(u).max(axis=1, keepdims=True), 0.1)
+    floor = _FLOOR_SHARE * np.maximum(np.abs(u).max(axis=1, keepdims=True), _MIN_SCALE)
     terms = vecmat(np.abs(u) + floor, np.abs(jacobian).mT)
     errors: Array = (np.abs(values) / (terms + np.finfo(float).tiny)).max(axis=1)
     return errors

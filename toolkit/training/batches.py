@@ -28,7 +28,13 @@ _WINDOWS_IN_MEMORY = 4
 
 @attrs.frozen(eq=False)
 class HostColumn:
-    """A column that stays off the device. Indexing it gives a tensor in the dtype and on the device of `like`."""
+    """A column that stays off the device. Indexing it gives a tensor in the dtype and on the device of `like`.
+
+    Example:
+        >>> import numpy as np
+        >>> HostColumn(np.arange(5), like=np.zeros(0, np.float32))[1:3]
+        array([1., 2.], dtype=float32)
+    """
 
     values: Values
     like: Tensor
@@ -50,6 +56,13 @@ def place_columns(columns: Mapping[str, tuple[Values, Tensor]]) -> Batch:
 
     Returns:
         Each column as a tensor, or each as a `HostColumn` if they are on disk and together too large for memory.
+
+    Example:
+        >>> import numpy as np
+        >>> import karush as ks
+        >>> data = place_columns({"x": (np.arange(3), ks.get_backend().tensor(0.0, "float32"))})
+        >>> ks.ops.dtype(data["x"])
+        'float32'
     """
     on_host = {name: HostColumn(values, like) for name, (values, like) in columns.items()}
     all_values = [column.values for column in on_host.values()]

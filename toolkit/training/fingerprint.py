@@ -111,7 +111,7 @@ class Fingerprinter:
         return None
 
     def _device_digest(self) -> Array:
-        """Of the device's kind, without its number."""
+        """A digest of the device's kind, without its number."""
         device = str(self._problem.variables[0].device)
         return _text_digest(device.rpartition("/")[2].rstrip(":0123456789"))
 

@@ -13,7 +13,7 @@ from karush.core.errors import InputError, check_choice, check_positive
 from karush.core.problem import Batch, Evaluation, Problem
 from karush.toolkit.training.scaling import estimate_units
 
-Function: TypeAlias = Callable[[Batch], Tensor]
+BatchFunction: TypeAlias = Callable[[Batch], Tensor]
 
 
 @attrs.frozen
@@ -32,8 +32,8 @@ class Proxied:
         0.5
     """
 
-    value: Function
-    proxy: Function
+    value: BatchFunction
+    proxy: BatchFunction
 
 
 class FunctionProblem(Problem):
@@ -64,10 +64,10 @@ class FunctionProblem(Problem):
     def __init__(
         self,
         variables: Sequence[Tensor],
-        objective: Function | Proxied,
+        objective: BatchFunction | Proxied,
         *,
-        inequalities: Mapping[str, Function | Proxied] | None = None,
-        equalities: Mapping[str, Function | Proxied] | None = None,
+        inequalities: Mapping[str, BatchFunction | Proxied] | None = None,
+        equalities: Mapping[str, BatchFunction | Proxied] | None = None,
         data: Batch | None = None,
         units: Mapping[str, float] | None = None,
     ) -> None:
@@ -108,7 +108,7 @@ class FunctionProblem(Problem):
         if self._given_units is not None:
             return np.array([self._given_units.get(name, 1.0) for name, _ in self._terms], float)
 
-        def smooth_term(name: str, term: Function | Proxied) -> Callable[[], Tensor]:
+        def smooth_term(name: str, term: BatchFunction | Proxied) -> Callable[[], Tensor]:
             function = term.proxy if isinstance(term, Proxied) else term
             return lambda: self._call(name, function, batch)
 
@@ -118,7 +118,7 @@ class FunctionProblem(Problem):
         """`column` on the variables' device, in its own dtype."""
         return ops.asarray(column, self.variables[0], ops.dtype(column)) if self.variables else column
 
-    def _call(self, name: str, function: Function, batch: Batch) -> Tensor:
+    def _call(self, name: str, function: BatchFunction, batch: Batch) -> Tensor:
         value = ops.asarray(function(batch), self.variables[0])
         if any(length != 1 for length in value.shape):
             raise InputError(f"{name!r} must give one number, but gave the shape {tuple(value.shape)}.")

@@ -111,6 +111,13 @@ def as_network(
         seed: Fixes those parameters.
         like: A tensor whose dtype and device the new parameters of a `Module` follow.
         layout: If the model takes several inputs, how the rows pack them.
+
+    Example:
+        >>> import numpy as np
+        >>> import karush as ks
+        >>> network = as_network(ks.MLP(hidden=(), inputs=2), np.zeros((1, 2)), ks.get_backend(), seed=0)
+        >>> [tuple(variable.shape) for variable in network.variables]
+        [(2, 1), (1,)]
     """
     if layout is not None:
         inputs = layout.unpack(example)

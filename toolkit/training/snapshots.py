@@ -25,6 +25,15 @@ def take_snapshot(problem: Problem, earlier: Sequence[Snapshot] = ()) -> Snapsho
         problem: Whose values to copy.
         earlier: The fit's snapshots so far. A buffer that has not changed is shared with the last of them, and the copy
             is mapped from a temporary file once they fill the memory budget.
+
+    Example:
+        >>> import numpy as np
+        >>> import karush as ks
+        >>> u = ks.get_backend().variable(np.zeros(1))
+        >>> problem = ks.FunctionProblem([u], lambda batch: u[0] ** 2)
+        >>> restore(problem, [np.array([3.0])])
+        >>> take_snapshot(problem)
+        [array([3.])]
     """
     arrays = [ops.to_numpy(variable) for variable in (*problem.variables, *problem.buffers)]
     unchanged = {}

@@ -17,7 +17,7 @@ import numpy as np
 from karush.core import ops, registry
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
-from karush.core.dispatch import backend_of, get_backend, load_backend, use_backend
+from karush.core.dispatch import backend_in_block, backend_of, get_backend, load_backend
 from karush.core.errors import InputError, KarushError
 from karush.core.workers import Workers
 from karush.toolkit.data import is_stream
@@ -83,10 +83,18 @@ def distributed_fit(
         x: The features, or a stream of batches.
         backend: The backend that the user named.
         trains: False for a fit that needs no framework, so that none is imported for it.
+
+    Example:
+        >>> import numpy as np
+        >>> with distributed_fit():
+        ...     rows_in_all = all_reduce(np.array([100]))
+        >>> rows_in_all.tolist()
+        [100]
     """
     with ExitStack() as stack:
-        if is_stream(x) and backend_of(x):
-            stack.enter_context(use_backend(backend_of(x)))
+        stream_backend = backend_of(x) if is_stream(x) else None
+        if stream_backend:
+            stack.enter_context(backend_in_block(stream_backend))
         backends = []
         if trains:
             backends.append(get_backend(model, None if is_stream(x) else x, backend=backend))
@@ -99,8 +107,9 @@ def distributed_fit(
         token = _launched.set(launched)
         stack.callback(_launched.reset, token)
         stack.enter_context(_use_workers(enclosing or launched))
-        if current_workers().size > 1:
-            stack.enter_context(use_backend(current_workers().backend))
+        team = current_workers()
+        if team.size > 1 and team.backend is not None:
+            stack.enter_context(backend_in_block(load_backend(team.backend)))
         yield
 
 
