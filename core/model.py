@@ -120,6 +120,10 @@ class SelfFittingModel(Saveable):
         """A copy for tables with gaps whose columns at `categorical` hold codes, or None if it needs one-hot inputs."""
         return None
 
+    def fold_fitter(self, x: Array, folds: Array) -> "FoldFitter | None":
+        """What fits all folds of the rows x at once, or None if each is to be fitted by itself. `folds` is (n,)."""
+        return None
+
     def quicker(self) -> Self:
         """A copy that gives up a little accuracy for speed. A large fit that promises nothing of new data uses it."""
         return self
@@ -127,6 +131,27 @@ class SelfFittingModel(Saveable):
     def auxiliary_models(self) -> Sequence["SelfFittingModel"]:
         """What estimates the groups and amounts that a constraint needs. The best on held-out rows is used."""
         return [self]
+
+
+class FoldFitter(ABC):
+    """Fits a model for each fold of one table, on the rows of the other folds, for one target after another.
+
+    The fits may share what needs no target, such as bins. They may also tune a number or two, such as when to stop, on
+    all held-out rows together. More than that would flatter the held-out scores.
+    """
+
+    @abstractmethod
+    def fit_classifiers(
+        self, rows: Array, labels: Array, *, classes: int, weights: Array, seed: int
+    ) -> Sequence[SelfFittingModel]:
+        """The fitted models, by rising fold. The arguments are as in `SelfFittingModel.fit_classifier`.
+
+        Only the `rows` at these rising positions count, and every fold has some. The other arrays cover all rows.
+        """
+
+    @abstractmethod
+    def fit_regressors(self, rows: Array, targets: Array, *, weights: Array, seed: int) -> Sequence[SelfFittingModel]:
+        """The same for `SelfFittingModel.fit_regressor`."""
 
 
 class ForeignModel(SelfFittingModel):

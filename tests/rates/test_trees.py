@@ -10,7 +10,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import karush as ks
-from karush.plugins.models.tabular import boosting
+from karush.plugins.models.tabular import binning, boosting
 
 RANDOM = np.random.default_rng(0)
 X = np.column_stack([RANDOM.normal(size=(1500, 2)), RANDOM.integers(0, 40, 1500)])
@@ -25,18 +25,54 @@ def fit(model, x=WITH_GAPS, y=Y, classes=2):
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_the_arrays_score_as_lightgbm_does(classes, monkeypatch):
-    grown, boost = [], boosting._boost
+    texts = []
+    read_forest = boosting.read_forest
 
-    def recording(codes, *rest):
-        grown.append((codes, boost(codes, *rest)))
-        return grown[-1][1]
+    def recording(text, *rest):
+        texts.append(text)
+        return read_forest(text, *rest)
 
-    monkeypatch.setattr(boosting, "_boost", recording)
+    monkeypatch.setattr(boosting, "read_forest", recording)
     fitted = fit(ks.BoostedTrees(categorical=[2]), y=Y + (classes > 2) * (X[:, 1] > 1), classes=classes)
-    ((codes, text),) = grown
+    (text,) = texts
+    codes = binning.BinnedTable.of(WITH_GAPS, (2,), 125).codes
     expected = lightgbm.Booster(model_str=text).predict(codes, raw_score=True)
     assert "cat_threshold" in text
     np.testing.assert_allclose(fitted.scores(WITH_GAPS), expected, atol=1e-12)
+
+
+def test_a_fold_learns_from_the_counted_rows_of_the_other_folds_alone():
+    folds = np.arange(len(X)) % 3
+    counted = np.flatnonzero(X[:, 1] < 1)
+    fitter = ks.BoostedTrees(rounds=8).fold_fitter(X, folds)
+
+    def scores(labels):
+        return [each.scores(X) for each in fitter.fit_classifiers(counted, labels, classes=2, weights=ONES, seed=0)]
+
+    before = scores(Y)
+    after = scores(np.where((folds == 1) | (X[:, 1] >= 1), 1 - Y, Y))
+    assert [np.array_equal(*pair) for pair in zip(before, after, strict=True)] == [False, True, False]
+
+
+def test_the_folds_stop_together_and_soon_on_noise():
+    fitter = ks.BoostedTrees().fold_fitter(X, np.arange(len(X)) % 5)
+
+    def lengths(labels):
+        fitted = fitter.fit_classifiers(np.arange(len(X)), labels, classes=2, weights=ONES, seed=0)
+        return {len(each.to_record()["forest"]["tree_ends"]) for each in fitted}
+
+    (on_signal,) = lengths(Y)
+    (on_noise,) = lengths(np.random.default_rng(1).permutation(Y))
+    assert on_noise < 20 < 40 < on_signal
+
+
+def test_a_rare_value_and_a_rare_missing_value_get_their_own_bins():
+    x = np.zeros((20_000, 2))
+    x[1:200:2, 0] = 1
+    x[201:400:2, 1] = np.nan
+    y = (x != 0).any(1).astype(int)
+    fitted = ks.BoostedTrees().fit_classifier(x, y, classes=2, weights=np.ones(len(x)), seed=0)
+    np.testing.assert_array_equal(fitted.scores(x) > 0, y)
 
 
 def test_the_linear_model_is_a_ridge_logistic_regression():

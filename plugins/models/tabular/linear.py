@@ -85,7 +85,7 @@ class _Design:
         positions = x.copy()
         for position, edges in enumerate(self.edges):
             if not self.levels[position]:
-                positions[:, position] = edges.searchsorted(x[:, position])
+                positions[:, position] = _count_edges_below(edges, x[:, position])
         is_known = (positions >= 0) & (positions < self.widths - 1) & ~np.isnan(x)
         ends = np.cumsum(self.widths)
         return np.asarray(np.where(is_known, positions + (ends - self.widths), ends - 1), np.int32)
@@ -94,6 +94,12 @@ class _Design:
         penalties = np.repeat(np.where(self.levels > 0, _LEVEL_PENALTY, _BIN_PENALTY), self.widths)
         penalties[np.cumsum(self.widths) - 1] = _LEVEL_PENALTY
         return np.asarray(penalties)
+
+
+def _count_edges_below(edges: Array, values: Array) -> Array:
+    """With so few edges, comparing with each is several times quicker than a binary search."""
+    is_above = np.ascontiguousarray(values) > edges[:, None]
+    return np.asarray(is_above.view(np.uint8).sum(0, dtype=np.min_scalar_type(len(edges))))
 
 
 @attrs.frozen(eq=False, kw_only=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError, check_count, check_positive
-from karush.core.model import SelfFittingModel
+from karush.core.model import FoldFitter, SelfFittingModel
 from karush.core.storage import Record
 from karush.plugins.models.tabular.columns import as_table, column_positions
 
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from karush.plugins.models.tabular.forest import Forest
 
 _MAX_LEAVES = 63
-_LEARNING_RATE = 0.1
+_LEAVES = 15
+_LEARNING_RATE = 0.125
 _QUICK_LEARNING_RATE = 0.25
 _BINS = 125
 _QUICK_BINS = 40
@@ -26,12 +27,15 @@ _MANY_ROWS = 50_000
 
 @attrs.frozen(eq=False, kw_only=True)
 class BoostedTrees(SelfFittingModel):
-    """Boosted trees that stop early on 15% of their rows. They take gaps as NaN, and need no framework.
+    """Boosted trees that stop early, on the held-out folds or else on 15% of their rows.
+
+    They take missing values as NaN, and need no framework.
 
     Args:
         categorical: The positions of the columns that hold the codes of categories, as whole numbers from 0.
-        leaves: The most leaves in a tree, up to 63. By default 15, or 31 from 50,000 rows on.
-        learning_rate: What each tree's values are multiplied by. By default 0.1, or 0.25 if `quicker`.
+        leaves: The most leaves in a tree, up to 63. By default 15, and 31 for the later trees of a long fit, or
+            twice those from 50,000 rows on.
+        learning_rate: What each tree's values are multiplied by. By default 0.125, or 0.25 if `quicker`.
         rounds: The most trees for each score.
         bins: About how many quantile bins a continuous column gets, up to 250. By default 125, or 40 if `quicker`.
 
@@ -72,18 +76,16 @@ class BoostedTrees(SelfFittingModel):
             self, learning_rate=self.learning_rate or _QUICK_LEARNING_RATE, bins=self.bins or _QUICK_BINS
         )
 
-    def fit_classifier(self, x: Array, labels: Array, *, classes: int, weights: Array, seed: int) -> Self:
-        objective = {"objective": "binary"} if classes == 2 else {"objective": "multiclass", "num_class": classes}
-        return attrs.evolve(self, forest=self._grow(x, labels, weights, seed, objective))
+    def fit_classifier(self, x: Array, labels: Array, *, classes: int, weights: Array, seed: int) -> "BoostedTrees":
+        fitter = _TreeFitter(self, x, folds=None)
+        return fitter.fit_classifiers(np.arange(len(x)), labels, classes=classes, weights=weights, seed=seed)[0]
 
-    def fit_regressor(self, x: Array, targets: Array, *, weights: Array, seed: int) -> Self:
-        # Early stopping has an absolute tolerance, and LightGBM's targets are float32.
-        mean = np.average(targets, weights=weights)
-        scale = np.sqrt(np.average((targets - mean) ** 2, weights=weights)) or 1.0
-        forest = self._grow(x, (targets - mean) / scale, weights, seed, {"objective": "regression"})
-        leaf_values = scale * forest.leaf_values
-        leaf_values[0] += mean
-        return attrs.evolve(self, forest=attrs.evolve(forest, leaf_values=leaf_values))
+    def fit_regressor(self, x: Array, targets: Array, *, weights: Array, seed: int) -> "BoostedTrees":
+        fitter = _TreeFitter(self, x, folds=None)
+        return fitter.fit_regressors(np.arange(len(x)), targets, weights=weights, seed=seed)[0]
+
+    def fold_fitter(self, x: Array, folds: Array) -> FoldFitter:
+        return _TreeFitter(self, x, folds)
 
     def scores(self, x: Array) -> Array:
         forest = self._fitted_forest()
@@ -106,16 +108,60 @@ class BoostedTrees(SelfFittingModel):
 
         return cls(**record["settings"], forest=None if record["forest"] is None else Forest(**record["forest"]))
 
-    def _grow(self, x: Array, targets: Array, weights: Array, seed: int, objective: dict[str, Any]) -> "Forest":
-        # Numba is slow to import, and most programs that import Karush grow no tree.
-        from karush.plugins.models.tabular.boosting import grow_forest
-
-        leaves = self.leaves or (15 if len(x) < _MANY_ROWS else 31)
-        learning_rate = self.learning_rate or _LEARNING_RATE
-        parameters = {**objective, "num_leaves": leaves, "learning_rate": learning_rate, "seed": seed % 2**31}
-        return grow_forest(as_table(x), targets, weights, self.categorical, parameters, self.rounds, self.bins or _BINS)
-
     def _fitted_forest(self) -> "Forest":
         if self._forest is None:
             raise InputError("These trees are not fitted. Use the model that a fit returns.")
         return self._forest
+
+
+class _TreeFitter(FoldFitter):
+    """With no `folds`, it fits one model, which sets rows aside to stop on."""
+
+    def __init__(self, model: BoostedTrees, x: Array, folds: Array | None) -> None:
+        # LightGBM is slow to import, and most programs that import Karush grow no tree.
+        from karush.plugins.models.tabular.binning import BinnedTable
+        from karush.plugins.models.tabular.boosting import Boosting
+
+        self._model = model
+        self._folds = folds
+        self._boosting = Boosting(BinnedTable.of(as_table(x), model.categorical, model.bins or _BINS))
+
+    def fit_classifiers(
+        self, rows: Array, labels: Array, *, classes: int, weights: Array, seed: int
+    ) -> list[BoostedTrees]:
+        objective = {"objective": "binary"} if classes == 2 else {"objective": "multiclass", "num_class": int(classes)}
+        forests = self._grow(rows, labels, weights, seed, objective)
+        return [attrs.evolve(self._model, forest=forest) for forest in forests]
+
+    def fit_regressors(self, rows: Array, targets: Array, *, weights: Array, seed: int) -> list[BoostedTrees]:
+        # LightGBM's targets are float32, and its penalty is absolute.
+        mean = np.average(targets[rows], weights=weights[rows])
+        scale = np.sqrt(np.average((targets[rows] - mean) ** 2, weights=weights[rows])) or 1.0
+        fitted = []
+        for forest in self._grow(rows, (targets - mean) / scale, weights, seed, {"objective": "regression"}):
+            leaf_values = scale * forest.leaf_values
+            leaf_values[0] += mean
+            fitted.append(attrs.evolve(self._model, forest=attrs.evolve(forest, leaf_values=leaf_values)))
+        return fitted
+
+    def _grow(
+        self, rows: Array, targets: Array, weights: Array, seed: int, objective: dict[str, Any]
+    ) -> list["Forest"]:
+        from karush.plugins.models.tabular.boosting import RowSplit, Settings, stopping_split
+
+        if self._folds is None:
+            splits = [stopping_split(rows, seed % 2**31)]
+        else:
+            folds = self._folds[rows]
+            splits = [RowSplit(rows[folds != fold], rows[folds == fold]) for fold in np.unique(folds)]
+        model = self._model
+        first_leaves = _LEAVES if len(rows) < _MANY_ROWS else 2 * _LEAVES + 1
+        settings = Settings(
+            objective=objective,
+            learning_rate=model.learning_rate or _LEARNING_RATE,
+            rounds=model.rounds,
+            first_leaves=model.leaves or first_leaves,
+            later_leaves=model.leaves or 2 * first_leaves + 1,
+            seed=seed,
+        )
+        return self._boosting.grow(splits, targets, weights, settings)

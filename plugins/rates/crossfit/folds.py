@@ -4,7 +4,9 @@ A model's scores on its own training rows flatter it. These do not, and they cos
 folds' models.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import attrs
@@ -12,7 +14,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError
-from karush.core.model import ForeignModel, SelfFittingModel
+from karush.core.model import FoldFitter, ForeignModel, SelfFittingModel
 from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.crossfit.calibration import fit_calibration, log_losses
 from karush.plugins.rates.crossfit.directions import Directions, Target, mean_amount
@@ -20,7 +22,7 @@ from karush.plugins.rates.crossfit.estimates import Estimate, RowEstimates, chec
 from karush.toolkit.jit.threads import map_blocks, single_threaded_blas
 
 _ROWS_TO_COMPARE = 2500
-"""Models are compared on as many folds as hold this many rows. Only the best is fitted on the others."""
+"""Models are compared on as many folds as hold this many rows. A loser need not be fitted on the others."""
 _MIN_GAIN_OF_MEAN = 0.002
 """The mean of several models costs all of their fits, so it must lower the loss by this share."""
 _SAME_COLUMN = 1e-5
@@ -33,7 +35,7 @@ class CrossFit(NamedTuple):
     """As from `estimates.scores`, but by models that never saw the row."""
 
 
-@attrs.frozen(eq=False, kw_only=True)
+@attrs.frozen(eq=False, slots=False, kw_only=True)
 class CrossFitter:
     """Fits estimates on the rows of `program`, which are independent of one another.
 
@@ -46,6 +48,8 @@ class CrossFitter:
     folds: Array
     label_inputs: Callable[[Array], Any]
     seed: int
+    _fold_fitters: dict[int, FoldFitter | None] = attrs.field(factory=dict, init=False)
+    """By the identity of a model, since one serves the label and every other target."""
 
     def fit(self, models: Sequence[SelfFittingModel], directions: Directions) -> CrossFit:
         """Each estimate gets whichever of the `models` does best on held-out rows."""
@@ -89,10 +93,13 @@ class CrossFitter:
                 inputs(chosen), labels[chosen], classes=classes, weights=weights[chosen], seed=seed
             )
 
+        def fit_together(fitter: FoldFitter, chosen: Array) -> Sequence[SelfFittingModel]:
+            return fitter.fit_classifiers(chosen, labels, classes=classes, weights=weights, seed=self.seed)
+
         def losses(scores: Array, chosen: Array) -> Array:
             return log_losses(scores, labels[chosen])
 
-        task = _Task(fit, inputs, losses, is_counted, 1 if classes == 2 else classes)
+        task = _Task(fit, fit_together, inputs, losses, is_counted, 1 if classes == 2 else classes)
         fitted, scores = self._fit_best(models, task)
         slope, intercepts = fit_calibration(scores[is_counted], labels[is_counted], weights[is_counted])
         return Estimate(kind=kind, models=fitted, slope=slope, intercepts=intercepts), scores
@@ -108,55 +115,90 @@ class CrossFitter:
         def fit(model: SelfFittingModel, chosen: Array, seed: int) -> SelfFittingModel:
             return model.fit_regressor(self._numbers(chosen), amounts[chosen], weights=rows.weights[chosen], seed=seed)
 
+        def fit_together(fitter: FoldFitter, chosen: Array) -> Sequence[SelfFittingModel]:
+            return fitter.fit_regressors(chosen, amounts, weights=rows.weights, seed=self.seed)
+
         def losses(scores: Array, chosen: Array) -> Array:
             return np.asarray((scores[:, 0] - amounts[chosen]) ** 2)
 
-        fitted, scores = self._fit_best(models, _Task(fit, self._numbers, losses, is_counted, 1))
+        fitted, scores = self._fit_best(models, _Task(fit, fit_together, self._numbers, losses, is_counted, 1))
         return Estimate(kind="amount", models=fitted), scores
 
     def _fit_best(self, models: Sequence[SelfFittingModel], task: "_Task") -> tuple[list[SelfFittingModel], Array]:
         """The fits for each fold of the best model, or of all if their mean is better, with the held-out scores."""
-        folds = np.unique(self.folds).tolist()
-        rows_per_fold = task.is_counted.sum() / len(folds)
-        compared_count = 0 if len(models) == 1 else int(np.ceil(_ROWS_TO_COMPARE / max(rows_per_fold, 1)))
         runs = [_Run(model, [], np.full((len(self.folds), task.outputs), np.nan)) for model in models]
-        for run in runs:
-            self._extend(run, task, folds[:compared_count])
-        best = min(runs, key=lambda run: self._loss(task, run.scores))
-        is_mean_better = self._loss(task, _mean_scores(runs)) < (1 - _MIN_GAIN_OF_MEAN) * self._loss(task, best.scores)
-        chosen = runs if is_mean_better else [best]
+        chosen = runs if len(runs) == 1 else self._compare(runs, task)
         for run in chosen:
-            self._extend(run, task, folds[compared_count:])
+            self._extend(run, task, len(self._fold_numbers))
         if isinstance(chosen[0].model, ForeignModel):
-            return [task.fit(run.model, np.flatnonzero(task.is_counted), self.seed) for run in chosen], _mean_scores(
-                chosen
-            )
-        return [fitted for run in chosen for fitted in run.fitted], _mean_scores(chosen)
+            fitted = [task.fit(run.model, np.flatnonzero(task.is_counted), self.seed) for run in chosen]
+        else:
+            fitted = [each for run in chosen for each in run.fitted]
+        return fitted, _mean_scores(chosen)
 
-    def _extend(self, run: "_Run", task: "_Task", folds: Sequence[int]) -> None:
+    def _compare(self, runs: list["_Run"], task: "_Task") -> list["_Run"]:
+        """The best run, or all of them if their mean is better."""
+        rows_per_fold = max(task.is_counted.sum() / len(self._fold_numbers), 1)
+        fold_count = math.ceil(_ROWS_TO_COMPARE / rows_per_fold)
+        for run in runs:
+            self._extend(run, task, fold_count)
+        compared = np.flatnonzero(task.is_counted & np.isin(self.folds, self._fold_numbers[:fold_count]))
+
+        def loss(scores: Array) -> float:
+            return float(self.program.rows.weights[compared] @ task.losses(scores[compared], compared))
+
+        best = min(runs, key=lambda run: loss(run.scores))
+        is_mean_better = loss(_mean_scores(runs)) < (1 - _MIN_GAIN_OF_MEAN) * loss(best.scores)
+        return runs if is_mean_better else [best]
+
+    def _extend(self, run: "_Run", task: "_Task", fold_count: int) -> None:
+        """Fit and score until the run has at least its first `fold_count` folds."""
+        pending = self._fold_numbers[len(run.fitted) : fold_count]
+        if not pending:
+            return
+
         def fit_fold(fold: int) -> SelfFittingModel:
-            is_held_out = self.folds == fold
-            is_trained_on = task.is_counted & ~is_held_out
+            is_trained_on = task.is_counted & (self.folds != fold)
             # All rows of a very rare class may be in one fold.
             training = np.flatnonzero(is_trained_on if is_trained_on.any() else task.is_counted)
-            fitted = task.fit(run.model, training, self.seed + fold)
+            return task.fit(run.model, training, self.seed + fold)
+
+        def score_fold(fold: int) -> None:
+            fitted = run.fitted[self._fold_numbers.index(fold)]
             if not isinstance(fitted, SelfFittingModel):
                 raise InputError(f"A fit of {type(run.model).__name__} must return a model, but gave {fitted!r:.100}.")
-            run.scores[is_held_out] = checked_scores(fitted, task.inputs(np.flatnonzero(is_held_out)), task.outputs)
-            return fitted
+            held_out = np.flatnonzero(self.folds == fold)
+            run.scores[held_out] = checked_scores(fitted, task.inputs(held_out), task.outputs)
 
         # Another library's estimator has its own threads, and need not be safe on ours.
-        run.fitted.extend(map_blocks(fit_fold, folds, threads=1 if isinstance(run.model, ForeignModel) else 0))
+        threads = 1 if isinstance(run.model, ForeignModel) else 0
+        fitter = self._fold_fitter(run.model, task)
+        if fitter is None:
+            run.fitted.extend(map_blocks(fit_fold, pending, threads))
+        else:
+            pending = self._fold_numbers
+            run.fitted.extend(task.fit_together(fitter, np.flatnonzero(task.is_counted)))
+        list(map_blocks(score_fold, pending, threads))
 
-    def _loss(self, task: "_Task", scores: Array) -> float:
-        scored = np.flatnonzero(task.is_counted & ~np.isnan(scores[:, 0]))
-        return float(self.program.rows.weights[scored] @ task.losses(scores[scored], scored))
+    def _fold_fitter(self, model: SelfFittingModel, task: "_Task") -> FoldFitter | None:
+        """None unless the model has one, and the task has rows in each of several folds."""
+        folds_with_rows = np.count_nonzero(np.bincount(self.folds[task.is_counted]))
+        if not 1 < folds_with_rows == len(self._fold_numbers):
+            return None
+        if id(model) not in self._fold_fitters:
+            self._fold_fitters[id(model)] = model.fold_fitter(np.asarray(self.program.rows.x), self.folds)
+        return self._fold_fitters[id(model)]
+
+    @cached_property
+    def _fold_numbers(self) -> list[int]:
+        return list(map(int, np.unique(self.folds)))
 
 
 class _Task(NamedTuple):
     """One thing to estimate. Its functions take the positions of some rows."""
 
     fit: Callable[[SelfFittingModel, Array, int], SelfFittingModel]
+    fit_together: Callable[[FoldFitter, Array], Sequence[SelfFittingModel]]
     inputs: Callable[[Array], Any]
     losses: Callable[[Array, Array], Array]
     is_counted: Array

@@ -22,7 +22,7 @@ from karush.plugins.rates.splits import FitData, Splits, deal_rows
 from karush.plugins.rates.strategy import FitOptions, Strategy
 from karush.toolkit.data import Dataset, take_rows
 
-_FOLDS = 4
+_FOLDS = 5
 _FOLD_STREAM = 3
 """With the seed, this keeps the folds' random numbers apart from those of the splits."""
 _ROWS_FOR_QUICK_FIT = 10_000
