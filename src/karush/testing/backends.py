@@ -22,6 +22,8 @@ from karush.testing.promises import require, require_close, require_tensors
 _X = np.array([0.5, -1.0, 2.0])
 _W = np.array([1.0, 3.0, -2.0])
 _EXACT = 1e-12
+_STEP_TOLERANCE = 1e-6
+"""An optimiser adds a small epsilon to its divisor, and may hold its rate in float32."""
 
 _SMOOTH_UNARY = (
     *("abs", "exp", "expm1", "log", "log1p", "sqrt", "square", "sin", "cos", "tan", "asin", "acos", "atan"),
@@ -203,17 +205,17 @@ def _check_updaters(backend: Backend) -> None:
     for name, step in first_steps.items():
         optimizer = Optimizer(name, 0.01)
         after_one, state = descend(optimizer, _X, 1)
-        require_close(after_one, _X - 0.01 * step, 1e-6, f"{name} takes the step that torch's defaults give")
+        require_close(after_one, _X - 0.01 * step, _STEP_TOLERANCE, f"{name} takes the step that torch's defaults give")
         resumed, _ = descend(optimizer, after_one, 2, state)
         require_close(resumed, descend(optimizer, _X, 3)[0], _EXACT, f"{name} resumes from its state")
     clipped, _ = descend(Optimizer("sgd", 1.0, clip_norm=0.5), _X, 1)
-    require_close(clipped, _X - 0.5 * _X / np.linalg.norm(_X), 1e-6, "clip_norm bounds the whole gradient")
+    require_close(clipped, _X - 0.5 * _X / np.linalg.norm(_X), _STEP_TOLERANCE, "clip_norm bounds the whole gradient")
 
     x = backend.variable(_X)
     updater = backend.updater(Optimizer("sgd"), [x], lambda gradients: [2 * each for each in gradients])
     extra = updater.descend(lambda: (ops.sum(x), "extra"), 0.25)
     require(extra == "extra", "descend returns the second result of the loss")
-    require_close(x, _X - 0.5, 1e-6, "descend applies `rate` and `combine`")
+    require_close(x, _X - 0.5, _STEP_TOLERANCE, "descend applies `rate` and `combine`")
 
 
 def _check_hooks(backend: Backend) -> None:

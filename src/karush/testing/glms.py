@@ -11,10 +11,17 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.glm import GLM
-from karush.testing.promises import fresh, on_every_backend, require, require_close, require_storable, require_tensors
+from karush.testing.promises import (
+    CHECKED_ROWS,
+    fresh,
+    on_every_backend,
+    require,
+    require_close,
+    require_storable,
+    require_tensors,
+)
 
 _DRAWS = 20_000
-_TENSOR_ROWS = 7
 _MASS_TOLERANCE = 1e-4
 _MOMENT_TOLERANCE = 1e-3
 _SAMPLING_TOLERANCE = 0.02
@@ -49,7 +56,7 @@ def _check(family: GLM, predictors: Sequence[float], backend: Backend) -> None:
         require(family.valid(y).all(), "every sample is a valid label")
         require_close(family.sample(eta, np.random.default_rng(0)), y, 0, "sample draws from the generator given")
         _check_distribution(family, eta, y)
-        require_tensors(backend, partial(_formulas, family, y[:_TENSOR_ROWS]), [eta[:_TENSOR_ROWS]])
+        require_tensors(backend, partial(_formulas, family, y[:CHECKED_ROWS]), [eta[:CHECKED_ROWS]])
     require(not family.valid(np.array([np.nan, np.inf])).any(), "a label that is not finite is not valid")
 
 

@@ -18,12 +18,21 @@ from karush.core.backend import Backend
 from karush.core.errors import InputError
 from karush.core.model import DifferentiableModel, SelfFittingModel
 from karush.core.storage import decode, encode
-from karush.testing.promises import on_every_backend, require, require_close, require_storable
+from karush.testing.promises import (
+    CHECKED_ROWS,
+    DIFFERENCE_STEP,
+    DIFFERENCE_TOLERANCE,
+    ROUNDING,
+    on_every_backend,
+    require,
+    require_close,
+    require_storable,
+    warn_if_hidden,
+)
 
 _ROWS = 600
 _COLUMNS = 3
-_DIFFERENCE_STEP = 1e-6
-_ROUNDING = 1e-5
+_FLOAT32_TOLERANCE = 1e-5
 """Allows for a model that computes in float32."""
 _MIN_ACCURACY = 0.7
 """The labels follow the first column, so that any model that learns at all passes this."""
@@ -48,6 +57,8 @@ def check_model(model: Any, /, **options: Any) -> None:
             return registry.create("model", model, **copy.deepcopy(options))
         return model(**copy.deepcopy(options)) if isinstance(model, type) else copy.deepcopy(model)
 
+    if isinstance(model, str):
+        warn_if_hidden("model", model)
     made = make()
     if isinstance(made, SelfFittingModel):
         _check_self_fitting(made)
@@ -69,7 +80,7 @@ def _check_differentiable(model: DifferentiableModel, backend: Backend) -> None:
     model.build(dtype="float64", seed=0)
     model.prepare(x, (targets > 0).astype(np.int64))
     require_storable(model)
-    rows = backend.tensor(x[:7])
+    rows = backend.tensor(x[:CHECKED_ROWS])
     model(rows)  # It may declare its parameters at its first call.
     parameters = model.parameters()
     require(parameters, "a differentiable model has parameters to train")
@@ -84,9 +95,10 @@ def _check_differentiable(model: DifferentiableModel, backend: Backend) -> None:
     logits = logits_at(values)
     require(ops.is_tensor(logits), "a tensor in gives a tensor out", f"it gave {type(logits).__name__}")
     shape = tuple(logits.shape)
-    require(shape[:1] == (7,) and len(shape) <= 2, "the logits are (n,) or (n, k)", f"7 rows gave {shape}")
+    has_row_shape = shape[:1] == (CHECKED_ROWS,) and len(shape) <= 2
+    require(has_row_shape, "the logits are (n,) or (n, k)", f"{CHECKED_ROWS} rows gave {shape}")
     require(np.isfinite(ops.to_numpy(logits)).all(), "the logits are finite")
-    require_close(model(rows[:1]), logits[:1], 1e-9, "a row's logits depend on no other row")
+    require_close(model(rows[:1]), logits[:1], ROUNDING, "a row's logits depend on no other row")
 
     output_weights = random.normal(size=shape)
 
@@ -102,8 +114,10 @@ def _check_differentiable(model: DifferentiableModel, backend: Backend) -> None:
         moved = [value + step * direction for value, direction in zip(values, directions, strict=True)]
         return float(np.sum(ops.to_numpy(logits_at(moved)) * output_weights))
 
-    difference = (sum_at(_DIFFERENCE_STEP) - sum_at(-_DIFFERENCE_STEP)) / (2 * _DIFFERENCE_STEP)
-    require_close(slope, difference, 1e-4, "the derivative in the parameters matches finite differences")
+    difference = (sum_at(DIFFERENCE_STEP) - sum_at(-DIFFERENCE_STEP)) / (2 * DIFFERENCE_STEP)
+    require_close(
+        slope, difference, DIFFERENCE_TOLERANCE, "the derivative in the parameters matches finite differences"
+    )
 
 
 def _check_self_fitting(model: SelfFittingModel) -> None:
@@ -147,7 +161,7 @@ def _check_fit(
     is_array = isinstance(scores, np.ndarray) and scores.shape == shape
     require(is_array, f"the scores are an array of the shape {shape}", f"their shape is {np.shape(scores)}")
     require(np.isfinite(scores).all(), "the scores are finite, even for a class with no row")
-    require_close(fitted.scores(x[:1]), scores[:1], _ROUNDING, "a row's scores depend on no other row")
+    require_close(fitted.scores(x[:1]), scores[:1], _FLOAT32_TOLERANCE, "a row's scores depend on no other row")
     require_close(fit().scores(x), scores, 0, "the same arguments give the same fit")
     require_close(_save_and_load(fitted).scores(x), scores, 0, "from_record gives a model with the same scores")
     try:
@@ -156,7 +170,7 @@ def _check_fit(
         return fitted
     wanted = (*shape, _COLUMNS + 1)
     require(contributions.shape == wanted, f"the contributions are {wanted}", f"they are {contributions.shape}")
-    require_close(contributions.sum(-1), scores, _ROUNDING, "the contributions sum to the scores")
+    require_close(contributions.sum(-1), scores, _FLOAT32_TOLERANCE, "the contributions sum to the scores")
     return fitted
 
 

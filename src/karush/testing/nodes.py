@@ -17,12 +17,22 @@ from karush.core import ops, registry
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.errors import InputError
-from karush.testing.promises import fresh, on_every_backend, require, require_close, require_tensors
+from karush.testing.promises import (
+    DIFFERENCE_STEP,
+    DIFFERENCE_TOLERANCE,
+    SOLVE_TOLERANCE,
+    fresh,
+    on_every_backend,
+    require,
+    require_close,
+    require_tensors,
+)
 
 _POINTS = np.array([[0.9, 0.5, 0.1], [0.3, 0.4, 0.5]])
 _PROJECTIONS = np.array([[0.7, 0.3, 0.0], [0.7, 1.0, 1.3]]) / [[1], [3]]
 """The nearest points of the simplex. They minimise the sum of cosh(u - x) there too."""
-_STEP = 1e-6
+_ATTEMPT_TOLERANCE = 1e-3
+"""How near a solver must come by itself, so that polishing can finish."""
 
 
 def check_node(node: Any, /, *inputs: Any, **options: Any) -> None:
@@ -53,10 +63,10 @@ def _check_node(node: nodes.Node, inputs: list[Array], backend: Backend) -> None
     batch = [np.stack(pair) for pair in zip(inputs, others, strict=True)]
     together = values(*batch)
     for batched, *apart in zip(together, values(*inputs), values(*others), strict=True):
-        require_close(batched, np.stack(apart), 1e-7, "a batch gives what its samples give one by one")
+        require_close(batched, np.stack(apart), SOLVE_TOLERANCE, "a batch gives what its samples give one by one")
     require_tensors(backend, values, inputs)
     for traced, expected in zip(backend.compile(values)(*map(backend.tensor, batch)), together, strict=True):
-        require_close(traced, expected, 1e-7, "a compiled call gives what an eager one does")
+        require_close(traced, expected, SOLVE_TOLERANCE, "a compiled call gives what an eager one does")
     _check_second_derivative(node, inputs, backend)
     _check_masking(node, batch, backend)
 
@@ -76,22 +86,22 @@ def _check_second_derivative(node: nodes.Node, inputs: list[Array], backend: Bac
         return backend.vjp(total, [length], one)[0]
 
     (curvature,) = backend.vjp(slope, [0 * one], one)
-    difference = (slope(_STEP * one) - slope(-_STEP * one)) / (2 * _STEP)
-    require_close(curvature, difference, 1e-4, "the second derivative matches finite differences")
+    difference = (slope(DIFFERENCE_STEP * one) - slope(-DIFFERENCE_STEP * one)) / (2 * DIFFERENCE_STEP)
+    require_close(curvature, difference, DIFFERENCE_TOLERANCE, "the second derivative matches finite differences")
 
 
 def _check_masking(node: nodes.Node, batch: list[Array], backend: Backend) -> None:
-    spoilt = np.stack([batch[0][0], np.full_like(batch[0][1], np.nan)])
+    with_nan = np.stack([batch[0][0], np.full_like(batch[0][1], np.nan)])
     masking = copy.copy(node)
     masking.on_failure = "mask"
-    solution = masking.solve(spoilt, *batch[1:])
+    solution = masking.solve(with_nan, *batch[1:])
     require(solution.ok.tolist() == [True, False], "a NaN fails its own sample alone", f"it gave {solution.status}")
     require(not any(part[1].any() for part in _parts(solution.value)), "a masked sample gives zeros")
 
     def total(x: Tensor) -> Tensor:
         return sum(ops.sum(part) for part in _parts(masking(x, *batch[1:])))
 
-    (gradient,) = map(ops.to_numpy, backend.vjp(total, [backend.tensor(spoilt)], backend.tensor(1.0, "float64")))
+    (gradient,) = map(ops.to_numpy, backend.vjp(total, [backend.tensor(with_nan)], backend.tensor(1.0, "float64")))
     require(np.isfinite(gradient).all() and not gradient[1].any(), "a masked sample adds no gradient")
 
 
@@ -127,8 +137,10 @@ def _check_node_solver(solver: nodes.NodeSolver) -> None:
         tried += 1
         # A conic solver's attempt is about the cone program, so only the node's answer can be compared.
         if name != "a cvxpy problem":
-            require_close(watched.attempts[0].value, expected, 1e-3, f"its attempt at {name} is near the minimiser")
-        require_close(solution.value, expected, 1e-7, f"{name} is solved")
+            require_close(
+                watched.attempts[0].value, expected, _ATTEMPT_TOLERANCE, f"its attempt at {name} is near the minimiser"
+            )
+        require_close(solution.value, expected, SOLVE_TOLERANCE, f"{name} is solved")
     require(tried, "a node solver supports a smooth problem, a quadratic program or a cvxpy problem")
 
 

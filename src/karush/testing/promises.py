@@ -20,8 +20,15 @@ from karush.core.storage import Saveable, arguments_of
 
 _TOLERANCES = {"float64": 1e-8, "float32": 2e-3}
 """How far tensors of each dtype may be from NumPy's float64. They allow for a formula that loses some digits."""
-_DIFFERENCE_STEP = 1e-6
-_DIFFERENCE_TOLERANCE = 1e-4
+ROUNDING = 1e-9
+"""How far two ways to compute one number in float64 may differ."""
+SOLVE_TOLERANCE = 1e-7
+"""The same, if one of them is an iteration that stops short of the last digits."""
+DIFFERENCE_STEP = 1e-6
+DIFFERENCE_TOLERANCE = 1e-4
+"""The step of a central difference, and how far that may be from the derivative."""
+CHECKED_ROWS = 7
+"""The rows of a batch: few, and a number that no other axis is likely to have."""
 
 
 def on_every_backend(check: Callable[[Backend], None]) -> None:
@@ -122,8 +129,8 @@ def _require_derivatives(
         direction = random.normal(size=inputs[index].shape)
         ahead = list(inputs)
         behind = list(inputs)
-        ahead[index] = inputs[index] + _DIFFERENCE_STEP * direction
-        behind[index] = inputs[index] - _DIFFERENCE_STEP * direction
-        difference = (weighted_sum(ahead) - weighted_sum(behind)) / (2 * _DIFFERENCE_STEP)
+        ahead[index] = inputs[index] + DIFFERENCE_STEP * direction
+        behind[index] = inputs[index] - DIFFERENCE_STEP * direction
+        difference = (weighted_sum(ahead) - weighted_sum(behind)) / (2 * DIFFERENCE_STEP)
         slope = np.sum(ops.to_numpy(gradient) * direction)
-        require_close(slope, difference, _DIFFERENCE_TOLERANCE, "the derivative matches finite differences")
+        require_close(slope, difference, DIFFERENCE_TOLERANCE, "the derivative matches finite differences")

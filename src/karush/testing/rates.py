@@ -20,10 +20,15 @@ from karush.plugins.models.mlp import MLP
 from karush.plugins.rates.compile.ratios import evaluate_ratios
 from karush.plugins.rates.language.expressions import RateTerm
 from karush.plugins.rates.language.parser import FUNCTIONS
-from karush.testing.promises import on_every_backend, require, require_close, warn_if_hidden
+from karush.testing.promises import (
+    ROUNDING,
+    on_every_backend,
+    require,
+    require_close,
+    warn_if_hidden,
+)
 
 _ROWS = 60
-_ROUNDING = 1e-9
 
 
 def check_rate(rate: str | type[Rate], /, *, classes: int = 2, **options: Any) -> None:
@@ -94,12 +99,12 @@ def _check_counts(term: RateTerm, classes: int, backend: Backend) -> None:
 
     for decisions in itertools.chain([random.permutation(labels), labels, (labels + 1) % classes], constants):
         expected = _count_by_hand(term.definition, classes, (baselines, labels, decisions), groups)
-        is_within = low - _ROUNDING <= expected <= high + _ROUNDING
+        is_within = low - ROUNDING <= expected <= high + ROUNDING
         require(is_within, f"it stays within its bounds, {low:g} to {high:g}", f"it can be {expected:.4g}")
         scores = decisions[:, None] - 0.5 if classes == 2 else np.eye(classes)[decisions]
         bound = rates.RateProblem(term).bind(model, scores, labels, groups=groups, backend=backend)
         (measured,) = bound.candidates([bound.measure(bound.data)]).as_stated().objectives
-        require_close(np.array(measured), np.array(expected), _ROUNDING, "a fit counts it as its ratios say")
+        require_close(np.array(measured), np.array(expected), ROUNDING, "a fit counts it as its ratios say")
 
 
 def _count_by_hand(rate: Rate, classes: int, cell_of_row: tuple[Array, ...], groups: dict[str, Array]) -> float:

@@ -18,11 +18,19 @@ from karush.core.optimizer import Optimizer
 from karush.core.problem import Problem
 from karush.core.selector import Candidates, CandidateSelector
 from karush.core.solver import Solver, StepRule, Training
-from karush.testing.promises import fresh, on_every_backend, require, require_close
+from karush.testing.promises import (
+    ROUNDING,
+    SOLVE_TOLERANCE,
+    fresh,
+    on_every_backend,
+    require,
+    require_close,
+)
 from karush.toolkit.training import Cosine, FunctionProblem
 
 _TARGET = np.array([1.0, 0.5])
 _ANSWERS = {"no constraint": _TARGET, "an inequality": _TARGET - 0.25, "an equality": _TARGET + 0.25}
+_EXACT = 1e-12
 _NEAR = 0.03
 """How near a solver must come to the answer, at its default settings."""
 _CANDIDATE_SETS = [(1, 0, 0), (1, 2, 0), (9, 0, 0), (9, 1, -1), (30, 3, 0), (9, 2, 9)]
@@ -49,7 +57,7 @@ def check_selector(selector: Any, /, **options: Any) -> None:
         weights = np.asarray(made.select(candidates))
         require(weights.shape == (count,), "there is a weight for each candidate", f"the shape is {weights.shape}")
         require((weights >= 0).all(), "no weight is negative or NaN", f"they are {weights}")
-        require_close(weights.sum(), 1.0, 1e-9, "the weights sum to 1")
+        require_close(weights.sum(), 1.0, ROUNDING, "the weights sum to 1")
         if made.picks_one:
             require(np.count_nonzero(weights) == 1, "with picks_one, one candidate has all the weight")
         require_close(candidates.objectives, before.objectives, 0, "select leaves the candidates unchanged")
@@ -90,11 +98,11 @@ def _check_training(solver: Solver, backend: Backend) -> None:
         run = solver.solve(problem, Training(steps=1000, optimizer=Optimizer("adam", 0.03, Cosine())))
         require(len(run.snapshots) == len(run.candidates), "there is a snapshot for each candidate")
         points = np.array([snapshot[0] for snapshot in run.snapshots])
-        require_close(problem.variables[0], points[-1], 1e-12, "the variables are left at the last candidate")
+        require_close(problem.variables[0], points[-1], _EXACT, "the variables are left at the last candidate")
         objectives, violations = _truth(name, points)
         truly = f"with {name}, each candidate is reported truly, so that no success is false"
-        require_close(run.candidates.objectives, objectives, 1e-7, truly)
-        require_close(run.candidates.violations, violations, 1e-7, truly)
+        require_close(run.candidates.objectives, objectives, SOLVE_TOLERANCE, truly)
+        require_close(run.candidates.violations, violations, SOLVE_TOLERANCE, truly)
         nearest = points[np.abs(points - _ANSWERS[name]).sum(axis=1).argmin()]
         require_close(nearest, _ANSWERS[name], _NEAR, f"with {name}, some candidate comes near the minimum")
 

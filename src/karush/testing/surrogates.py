@@ -10,11 +10,19 @@ import numpy as np
 from karush.core import ops
 from karush.core.backend import Backend
 from karush.core.surrogate import Surrogate
-from karush.testing.promises import fresh, on_every_backend, require, require_close, require_storable, require_tensors
+from karush.testing.promises import (
+    DIFFERENCE_STEP,
+    fresh,
+    on_every_backend,
+    require,
+    require_close,
+    require_storable,
+    require_tensors,
+)
 
 _FAR_LEAD = 1e4
 """Scores grow this large on separable rows, or where a threshold is shifted to a constant."""
-_DIFFERENCE_STEP = 1e-6
+_SLOPE_TOLERANCE = 1e-5
 
 
 def check_surrogate(surrogate: Any, /, **options: Any) -> None:
@@ -55,8 +63,8 @@ def _check_derivatives(surrogate: Surrogate, backend: Backend) -> None:
     # Random leads miss any kink.
     leads = np.random.default_rng(0).normal(0, 2, (20, 3))
     require_tensors(backend, lambda lead: [surrogate(lead)], [leads])
-    differences = (surrogate(leads + _DIFFERENCE_STEP) - surrogate(leads - _DIFFERENCE_STEP)) / (2 * _DIFFERENCE_STEP)
+    differences = (surrogate(leads + DIFFERENCE_STEP) - surrogate(leads - DIFFERENCE_STEP)) / (2 * DIFFERENCE_STEP)
     for given in (leads, backend.tensor(leads)):
         slope = surrogate.slope(given)
         if slope is not None:
-            require_close(slope, differences, 1e-5, "slope is the penalty's derivative")
+            require_close(slope, differences, _SLOPE_TOLERANCE, "slope is the penalty's derivative")
