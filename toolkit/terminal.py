@@ -13,6 +13,9 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
+_CONTROL_CHARACTERS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+"""All but the tab and the newline, and also those that turn the direction of the text that follows."""
+
 
 class Exit(IntEnum):
     """The exit codes other than 0."""
@@ -24,8 +27,8 @@ class Exit(IntEnum):
 
 
 def printable(text: str) -> str:
-    """Text with its control characters spelt out, so that a terminal does not obey them."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+    """Text with its control characters spelt out, so that a terminal or a browser does not obey them."""
+    return re.sub(_CONTROL_CHARACTERS, lambda found: repr(found[0])[1:-1], text)
 
 
 def show(text: object) -> None:

@@ -125,12 +125,13 @@ class Page(HTMLParser):
 
 def test_the_page_has_the_terminals_words_and_names_stay_text(audit):
     hostile = "<script>$\\frac{$</script>"
-    frame = loans().rename(columns={"sex": hostile}).replace({"F": f"{hostile}\x1b[2J"})
+    frame = loans().rename(columns={"sex": hostile}).replace({"F": f"{hostile}\x1b[2J\u202e"})
     frame["month"] = frame["month"].map({"Nov 2023": "<b>$_^ 1", "Dec 2023": "<b>$_^ 2", "Jan 2024": "<b>$_^ 3"})
     rules = ["positive_rate() <= 0.43", "recall() >= 0.95", f"positive_rate(by={hostile!r}) <= 0.9"]
     printed = audit(frame, "--report", "audit.html", rules=rules).out
     page = Page(Path("audit.html").read_text())
     assert (hostile in page.text, page.tags & {"script", "b"}, "\x1b" in page.text + printed) == (True, set(), False)
+    assert "\u202e" not in page.text + printed
     assert len(page.pictures) == 4
     assert not any("<b>" in picture for picture in page.pictures)
     words = ["past the limit, but within the noise", "alarm in <b>$_^ 1", "Impact ratio", "Confusion matrix"]
@@ -174,3 +175,28 @@ def test_labels_may_be_spelt_unlike_the_decisions(audit, labels, positive):
     assert "Unknown positive label" in audit(frame, "--positive-label", "fine").err
     apart = json.loads(audit(frame, "--json", "--positive-label", positive).out)
     assert {**apart, "assumptions": None} == {**alike, "assumptions": None}
+
+
+def test_a_group_that_is_small_in_some_periods_does_not_blank_the_large_ones():
+    sizes = {"large": [400, 400, 400], "middle": [50, 60, 70], "small": [20, 3, 30]}
+    town, period, decision = (each.ravel() for each in np.meshgrid(list(sizes), [1, 2, 3], [0, 1], indexing="ij"))
+    rows = np.ravel(list(sizes.values()))
+    counts = np.column_stack([rows - rows // 3, rows // 3]).ravel()
+    groups = {"town": town, "t": period}
+    result = rates.audit("positive_rate(by='town') <= 0.9", decision, groups=groups, counts=counts, period="t")
+    (rule,) = audit_report(result).assessments[0].summary()["rules"]
+    is_blank = np.isnan([finding["by_period"]["value"] for finding in rule["findings"]])
+    assert is_blank.tolist() == [[False, False, False], [False, True, False], [True, True, False]]
+
+
+def test_a_rule_and_the_table_of_groups_do_not_differ_by_one_row():
+    town = np.repeat(["a", "b", "c"], [60, 50, 40])
+    y = np.where(town == "c", 0, np.arange(150) % 2)
+    y[-1] = 1
+
+    def shown_towns(rule):
+        report = audit_report(rates.audit(rule, np.arange(150) % 3 == 0, y, groups={"town": town}))
+        return [line["group"] for line in report.assessments[0].summary()["groups"][1:]]
+
+    assert shown_towns("positive_rate(by='town') <= 0.9") == ["a", "b", "c"]
+    assert shown_towns("fpr(by='town') <= 0.9") == ["a"]

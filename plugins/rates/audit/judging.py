@@ -129,6 +129,7 @@ def _judge_rule(
                 status=status,
                 alarm=alarms.get(name),
                 by_period=np.column_stack([own_values[1:], *np.clip(interval(measured, by_period), *possible)]),
+                rows_by_period=rule.denominator_rows[:periods, own_rates].min(1),
             )
         )
 

@@ -60,6 +60,7 @@ class AuditFinding:
         status: "certified", "violated" or "inconclusive".
         alarm: Its alarm, if that has gone off. The status is then "violated", whatever the pooled rows show.
         by_period: Each period's value, and the ends of a 95% interval for that period alone, (periods, 3).
+        rows_by_period: `rows` for each period, (periods,).
 
     Example:
         >>> from karush import rates
@@ -79,6 +80,7 @@ class AuditFinding:
     status: str
     alarm: Alarm | None
     by_period: Array
+    rows_by_period: Array
 
     def is_past_limit(self, value: float) -> bool:
         """Whether this value would break the rule."""

@@ -24,7 +24,7 @@ from karush.plugins.rates.audit.result import (
 from karush.plugins.rates.evaluate.disclosure import WITHHELD_NOTE
 from karush.report import charts
 from karush.report.confusion import ConfusionMatrix
-from karush.report.disclosure import MIN_ROWS, choose_shown
+from karush.report.disclosure import MIN_ROWS, choose_shown, choose_shown_cells
 from karush.report.document import (
     Bullets,
     Cell,
@@ -78,9 +78,10 @@ class AuditAssessment(Assessment):
     @cached_property
     def watched(self) -> list[AuditFinding]:
         """The findings that are shown by period: if there are many, those with an alarm and then the least sure."""
-        findings = [each for rule in self.rules.values() if not rule.is_withheld for each in rule.findings]
+        findings = [each for rule in self.rules.values() for each in rule.findings]
+        findings = [each for each in findings if not np.isnan(each.by_period).all()]
         urgent = sorted(findings, key=lambda each: (each.alarm is None, -_reach_past_limit(each)))[:_MAX_WATCHED]
-        return [each for each in findings if each in urgent] if self.audit.periods else []
+        return [each for each in findings if each in urgent]
 
     @cached_property
     def groups(self) -> GroupTable | None:
@@ -91,7 +92,8 @@ class AuditAssessment(Assessment):
             return None
         of_all = self._group_rates(table, DECISION)
         lines = [attrs.evolve(line, rates=_join_rates(line, self._labelled_groups)) for line in of_all]
-        return attrs.evolve(of_all, lines=lines, confusion=self.confusion)
+        denominators = [each.rows for each in self.audit.findings]
+        return attrs.evolve(of_all, lines=lines, confusion=self.confusion).beside(denominators)
 
     @property
     def confusion(self) -> ConfusionMatrix:
@@ -123,7 +125,7 @@ class AuditAssessment(Assessment):
         if alarmed:
             summary.append(Paragraph(ALARM_NOTE))
         sections = [self._rules_section()]
-        if self.watched:
+        if audit.periods:
             sections.append(self._periods_section())
         if self.groups is not None:
             sections.append(self.groups.section(self.title))
@@ -152,6 +154,8 @@ class AuditAssessment(Assessment):
         return Section("Rules", [*blocks, Note(note), *map(Paragraph, audit.assumptions)])
 
     def _periods_section(self) -> Section:
+        if not self.watched:
+            return Section("By period", [Paragraph("The periods have too few rows for their figures to be shown.")])
         periods = self.audit.periods
         numbered = {f"({number})": finding for number, finding in enumerate(self.watched, 1)}
         lines = []
@@ -169,7 +173,7 @@ class AuditAssessment(Assessment):
                 "alarm makes a miss a violation."
             ),
             Charts([Chart(each.public_name, partial(charts.chart_by_period, each, periods)) for each in self.watched]),
-            Bullets([f"{number} {finding.public_name}" for number, finding in numbered.items()]),
+            *(Paragraph(finding.public_name, lead=number) for number, finding in numbered.items()),
             FigureTable(["Period", *numbered], lines, "series"),
         ]
         if any(np.isnan(each.by_period).any() for each in self.watched):
@@ -216,10 +220,9 @@ def _reach_past_limit(finding: AuditFinding) -> float:
 
 
 def _redact_rule(rule: AuditedRule) -> AuditedRule:
-    """Periods are withheld as groups are: the small ones, and enough others that the total does not reveal them."""
-    (is_shown,) = choose_shown([rule.subset_rows], {}, [np.full(len(rule.subset_rows), not rule.is_withheld)])
+    """Periods are withheld as groups are: the small ones, and enough others that no total reveals them."""
     findings = []
-    for finding in rule.findings:
+    for finding, is_shown in zip(rule.findings, _shown_periods(rule), strict=True):
         alarm = finding.alarm and attrs.evolve(finding.alarm, name=finding.public_name)
         by_period = np.where(is_shown[:, None] & ~np.isnan(finding.by_period[:, :1]), finding.by_period, np.nan)
         shown = attrs.evolve(finding, name=finding.public_name, alarm=alarm, by_period=by_period)
@@ -228,15 +231,33 @@ def _redact_rule(rule: AuditedRule) -> AuditedRule:
         findings.append(shown)
     if rule.is_withheld:
         return attrs.evolve(rule, findings=tuple(findings), rates={}, rates_by_period={})
-    rates_by_period = {name: np.where(is_shown, values, np.nan) for name, values in rule.rates_by_period.items()}
+    is_whole = np.all([~np.isnan(each.by_period[:, 0]) for each in findings], axis=0)
+    (has_rates,) = choose_shown([rule.subset_rows], {}, [is_whole])
+    rates_by_period = {name: np.where(has_rates, values, np.nan) for name, values in rule.rates_by_period.items()}
     return attrs.evolve(rule, findings=tuple(findings), rates_by_period=rates_by_period)
+
+
+def _shown_periods(rule: AuditedRule) -> Array:
+    """(findings, periods). The groups of one part of a rule, such as the recall in equalized odds, hide one another."""
+    rows = np.array([each.rows_by_period for each in rule.findings])
+    is_shown = np.zeros(rows.shape, bool)
+    if rule.is_withheld:
+        return is_shown
+    parts = np.array([each.name.rpartition(" [")[0] for each in rule.findings])
+    for part in np.unique(parts):
+        own_rows = rows[parts == part]
+        if len(own_rows) > 1:
+            is_shown[parts == part] = choose_shown_cells(own_rows)
+        else:
+            is_shown[parts == part] = choose_shown([own_rows.T], {}, [np.ones(own_rows.size, bool)])
+    return is_shown
 
 
 def _summarise_rule(name: str, rule: AuditedRule) -> dict[str, Any]:
     findings = []
     for finding in rule.findings:
         fields = attrs.asdict(finding)
-        del fields["public_name"]
+        del fields["public_name"], fields["rows_by_period"]
         fields["by_period"] = dict(zip(("value", "low", "high"), finding.by_period.T.tolist(), strict=True))
         findings.append(fields)
     return {

@@ -88,6 +88,9 @@ def trade_off_curve(trade_off: TradeOff, own_objective: float, objective_name: s
     """The best objective at each value of a requirement, with its limit and the fitted model."""
     figure, axes = new_chart()
     axes.plot(trade_off.values, trade_off.objectives, color=BLUE, marker=".", label="best found")
+    if trade_off.cost == 0:
+        # The curve is level from where the requirement stops binding.
+        axes.plot([trade_off.values[-1], trade_off.limit], [trade_off.objectives[-1]] * 2, color=BLUE)
     axes.plot(trade_off.value, own_objective, "D", color=_AMBER, label="this model")
     limit = f"limit, {trade_off.sense} {trade_off.limit:g}"
     axes.axvline(trade_off.limit, color="black", linewidth=0.9, linestyle="--", label=limit)

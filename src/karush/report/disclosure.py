@@ -53,6 +53,18 @@ def choose_shown(
     return masks
 
 
+def choose_shown_cells(rows: Array) -> Array:
+    """Which cells of a table of counts can be shown, if the sum of each of its lines and columns is known."""
+    is_shown = ~is_small(rows)
+    shown_before = is_shown.size
+    while np.count_nonzero(is_shown) < shown_before:
+        shown_before = np.count_nonzero(is_shown)
+        for counts, masks in ((rows, is_shown), (rows.T, is_shown.T)):
+            for line in np.flatnonzero(is_small((counts * ~masks).sum(axis=1))):
+                (masks[line],) = choose_shown([counts[line][:, None]], {}, [masks[line]])
+    return is_shown
+
+
 def _find_suspects(sizes: Array, shown: Array, earlier_overlaps: Sequence[Array]) -> Array | None:
     """None if the `shown` groups give nothing away, and otherwise a mask of those whose withholding could help."""
     small_strata = is_small(sizes[~shown].sum(axis=0))

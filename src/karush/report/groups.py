@@ -1,9 +1,9 @@
 """The report's table of rates by group, without the groups that are too small to hide a row."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -62,6 +62,18 @@ class GroupTable(Sequence[GroupRates]):
     def __len__(self) -> int:
         return len(self.lines)
 
+    def beside(self, denominators: Collection[float]) -> Self:
+        """The table for a report whose requirements are counted on so many rows.
+
+        A group's rows less those of its false positive rate are its positive labels. If that leaves a few, the groups
+        of its column whose rates by label are withheld lose their lines.
+        """
+        partly_shown = [line for line in self.lines if None in line.rates.values()]
+        at_risk = {line.column for line in partly_shown if any(is_small(line.rows - rows) for rows in denominators)}
+        lines = [line for line in self.lines if line.column not in at_risk or line not in partly_shown]
+        columns = [*self.small_columns, *sorted(filter(None, at_risk))]
+        return attrs.evolve(self, lines=lines, small_columns=list(dict.fromkeys(columns)))
+
     def impact_ratio(self, line: GroupRates) -> float | None:
         """A group's share of positive decisions over the highest that is shown for its column, if there is one."""
         shares = [each.rates.get(POSITIVE_DECISIONS) for each in self.lines if each.column == line.column]
@@ -91,6 +103,8 @@ class GroupTable(Sequence[GroupRates]):
                 " Recall is the share of rows with the positive label that get a positive decision."
                 " The false positive rate is that share among the other rows."
             )
+        if any(None in line.rates.values() for line in self.lines):
+            note += " A rate is withheld if it would tell of a few rows with one label."
         ratios = [self.impact_ratio(line) for line in self.lines]
         if any(ratio is not None for ratio in ratios):
             header.append("Impact ratio")
@@ -103,8 +117,8 @@ class GroupTable(Sequence[GroupRates]):
         blocks: list[ReportBlock] = [Note(note), FigureTable(header, cells)]
         if self.small_columns:
             left_out = (
-                f"Groups of fewer than {MIN_ROWS} rows are left out, and so are enough others that theirs cannot be "
-                f"found by subtraction. That concerns: {', '.join(self.small_columns)}."
+                f"Groups whose figures would tell of fewer than {MIN_ROWS} rows are left out, and so are enough others "
+                f"that those cannot be found by subtraction. That concerns: {', '.join(self.small_columns)}."
             )
             blocks.append(Paragraph(left_out))
         return Section("Rates by group", blocks)
@@ -232,7 +246,7 @@ def _rates(totals: Array, squares: Array, classes: int, has_label_rates: bool) -
 
 def _share_cell(share: Share | None) -> Cell:
     if share is None:
-        return Cell("withheld", small_print="to hide a few rows")
+        return Cell("withheld")
     if math.isnan(share.value):
         return Cell("no rows")
     return Cell(f"{share.value:.3f}", small_print=f"{share.low:.3f} to {share.high:.3f}", bar=(share.low, share.high))

@@ -100,6 +100,7 @@ class ClassifierAssessment(Assessment):
             self,
             verdict=_redact_verdict(self.verdict, names, hides_figures, hides_objective),
             certificate=certificate,
+            groups=self.groups.beside([each.rows for each in self.verdict.requirements]),
             unconstrained=None if hides_objective else self.unconstrained,
             unchecked=[names.get(name, name) for name in self.unchecked],
             fit_verdict=None,

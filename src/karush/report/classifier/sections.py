@@ -168,7 +168,7 @@ def _chances(assurance: Assurance) -> Section:
     # Adding 0.0 turns -0.0 into 0.0.
     lines = [[each.name, format_number(-each.violation + 0.0), _chance(each.chance)] for each in assurance.prospects]
     text = (
-        f"This is the fit's own estimate, from {format_count(assurance.rows)} rows that their scoring model never saw. "
+        f"This is the fit's own estimate, from {format_count(assurance.rows)} held-out rows. "
         f"It aimed for {_percent(assurance.target)} that all hold."
     )
     if assurance.rows_needed:
@@ -205,7 +205,7 @@ def _costs(assessments: Sequence["ClassifierAssessment"]) -> Section:
 
 
 def _trade_offs(trade_offs: TradeOffs, objective: str, assurance: Assurance | None) -> list[ReportBlock]:
-    rows = "rows that their scoring model never saw" if trade_offs.is_held_out else "training rows"
+    rows = "held-out rows" if trade_offs.is_held_out else "training rows"
     lines = [[each.name, format_number(each.cost, "could not be met")] for each in trade_offs.constraints]
     if assurance is not None:
         lines.append(["The margins for new data", format_number(assurance.cost)])
@@ -225,7 +225,8 @@ def _trade_offs(trade_offs: TradeOffs, objective: str, assurance: Assurance | No
     if curves:
         note = (
             "Each trade-off curve is the best that was found for each limit. The value is the requirement's left side "
-            "less any rates on its right, for the group that is worst off."
+            "less any rates on its right, for the group that is worst off. This model may lie off the curve: it keeps "
+            "margins on the other requirements too, and the curve may mix several decision rules."
         )
         blocks += [Note(note), Charts(curves)]
     return blocks
