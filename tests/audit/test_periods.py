@@ -105,7 +105,7 @@ def test_later_periods_do_not_move_an_alarm():
 
 
 def test_false_alarms_are_rare_and_changes_are_caught():
-    """benchmarks/audit.py has 500 histories of each kind."""
+    """benchmarks/quality/alarms.py has 500 histories of each kind."""
     assert sum(history([0.05] * 36, seed).status == "violated" for seed in range(20)) <= 1
     caught = [history([0.02] * 32 + [0.15] * 4, seed).alarms for seed in range(20)]
     assert sum(bool(found) and int(found[0].period) > 32 for found in caught) >= 17

@@ -26,7 +26,6 @@ from karush.report import charts
 from karush.report.confusion import ConfusionMatrix
 from karush.report.disclosure import MIN_ROWS, choose_shown, choose_shown_cells
 from karush.report.document import (
-    Bullets,
     Cell,
     Chart,
     Charts,
