@@ -72,7 +72,6 @@ square = np.square
 squeeze = np.squeeze
 stack = np.stack
 subtract = np.subtract
-take = np.take
 take_along_axis = np.take_along_axis
 tan = np.tan
 tanh = np.tanh
@@ -93,11 +92,12 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[[Tensor, Axes, bool]
     return lambda x, axis, keepdims: function(x, axis=axis, keepdims=keepdims)
 
 
-sum = _reduction(np.sum)
+# On a small array, `np.sum` and its kin take longer to reach their ufunc than that takes to run.
+sum = _reduction(np.add.reduce)
 mean = _reduction(np.mean)
-prod = _reduction(np.prod)
-max = _reduction(np.max)
-min = _reduction(np.min)
+prod = _reduction(np.multiply.reduce)
+max = _reduction(np.maximum.reduce)
+min = _reduction(np.minimum.reduce)
 any = _reduction(np.any)
 all = _reduction(np.all)
 logsumexp = _reduction(special.logsumexp)
@@ -123,6 +123,10 @@ def full(shape: Sequence[int], value: float, like: Tensor) -> Array:
 
 def arange(count: int, like: Tensor) -> Array:
     return np.arange(count, dtype=dtype(like))
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return np.asarray(x).take(indices, axis)
 
 
 def relu(x: Array) -> Tensor:

@@ -20,6 +20,7 @@ _NO_RANDOM_DRAWS = (
 )
 _MAX_TRACES = 32
 """How many sets of input shapes keep their trace, for each function."""
+_HOST = torch.device("cpu")
 _HOST_DTYPES = (torch.float32, torch.float64)
 
 
@@ -103,8 +104,10 @@ class TorchDerivatives(Backend):
 
         def run(*inputs: Tensor) -> Any:
             if isinstance(inputs[0], np.ndarray):
+                if not private.is_transforming() and not private.is_in_forward_mode():
+                    return trace_for(_HOST, *[x.shape for x in inputs]).on_host(inputs)
                 with torch.no_grad():
-                    results = run(*[torch.from_numpy(ops.shareable(x)) for x in inputs])
+                    results = function(*[torch.from_numpy(ops.shareable(x)) for x in inputs])
                     return [result.numpy() for result in results]
             # A trace holds first derivatives as plain operations, which cannot all be differentiated again.
             if modes.is_differentiating():

@@ -5,6 +5,7 @@ the same, but patches `torch.nn.Module` for all threads while it runs.
 """
 
 import contextvars
+import itertools
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -14,11 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from karush.backends.torch import modes, private
+from karush.backends.torch import modes, ops, private
+from karush.core.arrays import Array
 
 _aten = torch.ops.aten
-_ALIASES = {_aten.alias.default, _aten.detach.default}
 _TAKE_A_SHAPE = {_aten.view.default, _aten.expand.default, _aten.permute.default}
+_ALIASES = {_aten.alias.default, _aten.detach.default}
+_VIEWS = {*_TAKE_A_SHAPE, _aten._unsafe_view.default, _aten.slice.Tensor, _aten.transpose.int, _aten.t.default}
+_NEUTRAL_OPERANDS = {_aten.mul.Tensor: 1, _aten.add.Tensor: 0}
 _METHODS = {
     *_TAKE_A_SHAPE,
     *(getattr(_aten, name).default for name in ("exp", "log", "neg", "bmm", "unsqueeze")),
@@ -38,6 +42,12 @@ class TorchTrace:
         self._function = function
         self._eager_calls_left = after
         self._traced: Callable[..., Any] | None = None
+
+    def on_host(self, arrays: Sequence[Array]) -> list[Array]:
+        """The same for NumPy arrays. As no tensor escapes, a trace may run in inference mode, which is faster."""
+        with torch.no_grad() if self._traced is None else torch.inference_mode():
+            results = self(*[torch.from_numpy(ops.shareable(x)).contiguous() for x in arrays])
+            return [result.numpy() for result in results]
 
     def __call__(self, *inputs: Tensor) -> Any:
         if self._traced is not None:
@@ -79,6 +89,7 @@ def _trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[.
     writes_in_place = any(node.op == "call_function" and node.is_impure() for node in graph.nodes)
     if not writes_in_place:
         _fold_constants(graph, builder.constants)
+        _skip_needless_work(graph, builder.constants)
     for node in graph.nodes:
         _call_as_method(node)
     constants = {node.name: value for node, value in builder.constants.items() if node.op == "get_attr"}
@@ -124,13 +135,14 @@ class _GraphBuilder:
     def _bind(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Tensor):
             self._nodes[id(result)] = (node, result)
+            node.meta["layout"] = (result.shape, result.stride(), result.dtype, result.device)
         elif isinstance(result, list | tuple):
             for index, item in enumerate(result):
                 self._bind(item, self.graph.call_function(operator.getitem, (node, index)))
 
 
 def _fold_constants(graph: fx.Graph, constants: dict[fx.Node, Any]) -> None:
-    """Compute once what depends on no input, such as the basis vectors of a Jacobian, and skip mere aliases."""
+    """Compute once what depends on no input, such as the basis vectors of a Jacobian."""
     node: Any
     for node in graph.nodes:
         if node.op != "call_function":
@@ -138,8 +150,6 @@ def _fold_constants(graph: fx.Graph, constants: dict[fx.Node, Any]) -> None:
         if all(source in constants for source in node.all_input_nodes):
             arguments, options = fx.map_arg((node.args, node.kwargs), constants.__getitem__)
             constants[node] = node.target(*arguments, **options)
-        elif node.target in _ALIASES:
-            node.replace_all_uses_with(node.args[0])
     for node, value in constants.items():
         if node.op == "call_function" and isinstance(value, Tensor):
             node.op = "get_attr"
@@ -147,6 +157,36 @@ def _fold_constants(graph: fx.Graph, constants: dict[fx.Node, Any]) -> None:
             node.args = ()
             node.kwargs = {}
     graph.eliminate_dead_code()
+
+
+def _skip_needless_work(graph: fx.Graph, constants: dict[fx.Node, Any]) -> None:
+    """Drop the operations that change nothing or repeat an earlier one. `torch.func` leaves many of both."""
+    earlier: dict[tuple[object, str], fx.Node] = {}
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        first_of_its_kind = earlier.setdefault((node.target, repr((node.args, node.kwargs))), node)
+        same = _unchanged_operand(node, constants) or first_of_its_kind
+        if same is not node:
+            node.replace_all_uses_with(same)
+    graph.eliminate_dead_code()
+
+
+def _unchanged_operand(node: Any, constants: dict[fx.Node, Any]) -> fx.Node | None:
+    """The operand that equals the result and is laid out like it, as x does in `x.view(x.shape)` or `x * ones`."""
+
+    def has_same_layout(operand: object) -> bool:
+        return isinstance(operand, fx.Node) and operand.meta["layout"] == node.meta["layout"]
+
+    if node.target in _ALIASES or (node.target in _VIEWS and has_same_layout(node.args[0])):
+        source: fx.Node = node.args[0]
+        return source
+    if node.target in _NEUTRAL_OPERANDS and not node.kwargs:
+        for source, other in itertools.permutations(node.args):
+            is_neutral = other in constants and bool((constants[other] == _NEUTRAL_OPERANDS[node.target]).all())
+            if is_neutral and has_same_layout(source):
+                return source
+    return None
 
 
 def _call_as_method(node: Any) -> None:
