@@ -68,12 +68,12 @@ def check_finite_values(name: str, values: Values, names: Names = None, *, allow
         raise InputError(f"{name} must be finite, but {place} is {cells[row, *other_axes]}.")
 
 
-def check_row_columns(x: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def check_row_columns(x: Any, given: Mapping[str, Any], signed: bool = False) -> dict[str, Any]:
     """The checked x, and each other column that is given, with a row for each of its rows and stored as it is."""
     rows = np.shape(x)[0]
     readers: dict[str, Callable[[Any, int], Values]] = {
         "y": _check_labels,
-        "weights": check_weights,
+        "weights": _check_signed_weights if signed else check_weights,
         "counts": _check_counts,
         "key": _check_key,
         "offset": _check_offset,
@@ -125,6 +125,12 @@ def comparable_numbers(table: Any) -> Values:
     if values.ndim == 1:
         return match_storage(CodedColumn.of("A column", values).codes, values)
     return np.column_stack([comparable_numbers(column) for column in np.asarray(values).reshape(len(values), -1).T])
+
+
+def _check_signed_weights(weights: Any, rows: int) -> Values:
+    values = as_vector("weights", _as_real_numbers("weights", weights), rows).astype(float)
+    check_finite_values("weights", values)
+    return values
 
 
 def _as_real_numbers(name: str, data: Any, advice: str = "") -> Values:

@@ -119,6 +119,7 @@ class Dataset:
         names: Sequence[str] = (),
         categories: Collection[str] = (),
         amounts: Collection[str] = (),
+        signed: bool = False,
     ) -> Self:
         """Check that the columns are valid and line up, and bring them to one form.
 
@@ -127,6 +128,7 @@ class Dataset:
             names: The features of an earlier fit. A data frame with as many columns is put in this order.
             categories: The group columns to keep in `groups`, each as a `CodedColumn`.
             amounts: The group columns to keep in `amounts`, as finite floats.
+            signed: Whether weights may be negative, as those of simulated particle collisions are.
 
         Raises:
             InputError: It names the argument, and the row and column where there is one.
@@ -138,7 +140,7 @@ class Dataset:
         found_names = tuple(names or column_names(x) or ())
         if features != "as given":
             x = checks.check_features(x, found_names, allow_gaps=features == "gaps")
-        columns = checks.check_row_columns(x, given)
+        columns = checks.check_row_columns(x, given, signed)
         groups = named_columns(data.groups)
         return data.replace(
             **columns,
@@ -244,7 +246,7 @@ class Dataset:
         if is_lazy(self.x):
             return self
         data = self.drop_weightless()
-        if data.weights is not None and not (data.total_weights % 1).any():
+        if data.weights is not None and not (data.total_weights % 1).any() and (data.weights > 0).all():
             is_small = data.total_weights.sum() <= _MAX_EXPANDED_ROWS
             if is_small or (data.copies.is_coarse and not len(data.copies.repeated.hashes)):
                 data = data.replace(weights=None, counts=data.total_weights)
@@ -306,7 +308,7 @@ class Dataset:
         if size == 0:
             return self, None
         is_weighted = self.weights is not None or self.counts is not None
-        if is_weighted and not is_lazy(self.x) and self.copies.is_coarse:
+        if is_weighted and not is_lazy(self.x) and self.copies.is_coarse and (self.total_weights >= 0).all():
             field = "weights" if self.counts is None else "counts"
             whole = getattr(self, field)
             held = splits.draw_held_weights(whole, size / self.row_count, eligible)

@@ -40,15 +40,21 @@ class Calibration:
     def of(cls, log_probs: Array, dataset: Dataset, model: TableModel) -> Self:
         """From the log-densities of the rows in `dataset`, whose columns are those of `model`."""
         (log_units,) = map_in_blocks(lambda block: [model.log_units(block)], dataset.x)
+        return cls.from_scores(log_probs + log_units, dataset)
+
+    @classmethod
+    def from_scores(cls, scores: Array, dataset: Dataset) -> Self:
+        """From the log-densities of the rows in `dataset`, without their units."""
         rows = dataset.drop_weightless()
         count = min(int(rows.row_count), max(len(rows), _MAX_THRESHOLDS_FROM_COUNTS))
-        return cls.from_weighted(log_probs + log_units, np.asarray(dataset.total_weights), count, is_unit_free=True)
+        return cls.from_weighted(scores, np.asarray(dataset.total_weights), count, is_unit_free=True)
 
     @classmethod
     def from_weighted(cls, log_probs: Array, weights: Array, count: int, is_unit_free: bool) -> Self:
         """With `count` thresholds of equal weight, so that no row's weight is kept."""
         order = np.argsort(log_probs)
-        cumulative = np.cumsum(weights[order])
+        # Negative weights can make the sum fall.
+        cumulative = np.minimum(np.maximum.accumulate(np.cumsum(weights[order])), weights.sum())
         quantiles = log_probs[order][np.searchsorted(cumulative, (np.arange(count) + 0.5) / count * cumulative[-1])]
         return cls(_thresholds_below(quantiles), np.ones(count), is_unit_free)
 
@@ -65,6 +71,19 @@ def outliers(
     model: TableModel | None = None,
 ) -> Array:
     """Which rows of `x` have a p-value of at most `rate`, or a cell that is not finite."""
+    calibration = check_false_alarm_rate(calibration, rate)
+    values = to_float64(x)
+    is_broken = ~np.isfinite(values).all(1)
+    values = np.where(is_broken[:, None], 0, values)
+    with np.errstate(all="ignore"):
+        log_probs = log_prob(values)
+    if model and calibration.is_unit_free:
+        log_probs = log_probs + model.log_units(values)
+    return np.asarray(is_broken | ~np.isfinite(log_probs) | (calibration.p_values(log_probs) <= rate))
+
+
+def check_false_alarm_rate(calibration: Calibration | None, rate: float) -> Calibration:
+    """The calibration, if it has enough rows to test at this rate."""
     if calibration is None:
         raise InputError("is_outlier needs held-out rows. Fit with some as validation=, or pass some to calibrate.")
     if not isinstance(rate, Real) or not 0 < rate < 1:
@@ -74,14 +93,7 @@ def outliers(
             f"A false-alarm rate of {rate} needs {math.ceil(1 / rate) - 1} held-out rows, and there are "
             f"{len(calibration.scores)}. Give more as validation=, or to calibrate."
         )
-    values = to_float64(x)
-    is_broken = ~np.isfinite(values).all(1)
-    values = np.where(is_broken[:, None], 0, values)
-    with np.errstate(all="ignore"):
-        log_probs = log_prob(values)
-    if model and calibration.is_unit_free:
-        log_probs = log_probs + model.log_units(values)
-    return np.asarray(is_broken | ~np.isfinite(log_probs) | (calibration.p_values(log_probs) <= rate))
+    return calibration
 
 
 def _thresholds_below(scores: Array) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError, check_choice, unknown
 from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE, smooth_quantile
+from karush.plugins.flows.tabular.grid import Grid
 from karush.toolkit.data import MAX_LEVELS, Names
 
 DISCRETE = ("binary", "categorical", "constant")
@@ -48,10 +49,18 @@ class ColumnSpec:
     """The point mass of an inflated column."""
     step: float = 0.0
     """The width of the cell that a value stands for, over which it is dequantised."""
+    grid: tuple[int, int] | None = None
+    """The fields of the `Grid` that samples are rounded to, which keeps the column's decimals."""
 
     @classmethod
     def describe(cls, values: Array, kind: str | None, label: str) -> Self:
         """The column that holds `values`, which has one entry for each independent row. `label` is for messages."""
+        spec = cls._describe_kind(values, kind, label)
+        grid = None if spec.levels else Grid.find(values)
+        return attrs.evolve(spec, grid=attrs.astuple(grid)) if grid else spec
+
+    @classmethod
+    def _describe_kind(cls, values: Array, kind: str | None, label: str) -> Self:
         levels, counts = np.unique(values, return_counts=True)
         # Large floats are all whole, whatever they measure.
         whole = bool((levels == np.round(levels)).all() and np.spacing(np.abs(levels).max()) < 1)
@@ -75,7 +84,7 @@ class ColumnSpec:
             fractions = levels[levels != np.round(levels)]
             if len(fractions):
                 raise InputError(f"An integer column holds whole numbers, but {label} holds {fractions[0]}.")
-            low, high = _limits(levels, counts, whole=True)
+            low, high = private_limits(levels, counts, whole=True)
             return cls(kind, whole=True, low=low, high=high, step=max(_step(levels, counts), 1.0))
         low, high = natural_limits(levels[0], levels[-1])
         return cls(kind, low=low, high=high, step=_step(levels, counts))
@@ -99,11 +108,11 @@ class ColumnSpec:
             found = _find_spike(levels, counts)
             spike = float(levels[counts.argmax()]) if found is None else found
         else:
-            return cls.describe(np.repeat(levels, counts), "integer" if whole else "continuous", "")
+            return cls._describe_kind(np.repeat(levels, counts), "integer" if whole else "continuous", "")
         is_other = levels != spike
         if not is_other.any():
             return cls("constant", (spike,))
-        low, high = _limits(levels[is_other], counts[is_other], whole)
+        low, high = private_limits(levels[is_other], counts[is_other], whole)
         step = _step(levels[is_other], counts[is_other])
         return cls(kind, whole=whole, low=low, high=high, spike=spike, step=max(step, 1.0) if whole else step)
 
@@ -117,12 +126,14 @@ class ColumnSpec:
             draws = np.fmod(draws, 2 * (self.high - self.low))
             draws = np.maximum(draws, 2 * self.low - draws)
             draws = np.minimum(draws, 2 * self.high - draws)
-        elif self.whole:
-            rounded = np.round(draws)
-            hits_spike = (rounded == self.spike) & (self.kind in INFLATED)
-            draws = np.where(hits_spike, rounded + np.sign(draws - rounded), rounded)
-        # Adding zero turns -0.0 into 0.0.
-        return np.asarray(np.clip(draws, self.low, self.high) + 0.0)
+        if not (self.grid or self.whole):
+            # Adding zero turns -0.0 into 0.0.
+            return np.asarray(np.clip(draws, self.low, self.high) + 0.0)
+        grid = Grid(*self.grid) if self.grid else Grid(1, 1)
+        rounded = grid.round(draws)
+        if self.kind in INFLATED:
+            rounded = np.where(rounded == self.spike, rounded + grid.step * np.sign(draws - rounded), rounded)
+        return grid.round(np.clip(rounded, self.low, self.high))
 
 
 def declared_kinds(
@@ -208,7 +219,7 @@ def _median_gap(levels: Array) -> float:
     return float(np.quantile(np.diff(levels), 0.5, method="lower"))
 
 
-def _limits(levels: Array, counts: Array, whole: bool) -> tuple[float, float]:
+def private_limits(levels: Array, counts: Array, whole: bool) -> tuple[float, float]:
     """The range of the values, with each end moved inward unless enough rows hold it."""
     ordered = np.repeat(levels, counts)
     low = -_upper_limit(-ordered[::-1])

@@ -1,6 +1,7 @@
 """Maximum likelihood as a `Problem`, and the training with early stopping that flows and DIGLMs share."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from numbers import Real
@@ -19,7 +20,7 @@ from karush.core.optimizer import Optimizer
 from karush.core.problem import Batch, Evaluation, Measurement, Problem
 from karush.core.solver import Callback, History, Progress, Run, Training
 from karush.core.storage import FilePath
-from karush.plugins.flows.tabular.table_model import TableModel
+from karush.plugins.flows.tabular.table_model import LatentRows, TableModel
 from karush.toolkit.data import CACHE_BLOCK_ROWS, Dataset, Values
 from karush.toolkit.training import (
     Cosine,
@@ -33,6 +34,11 @@ from karush.toolkit.training import (
 )
 
 OPTIMIZER = Optimizer("adam", 0.01, Cosine(warmup=0.1), clip_norm=0.5)
+SIGNED_FLOOR = 0.01
+"""With signed weights a fit maximises log(p + SIGNED_FLOOR q), where q has independent columns and is not trained.
+
+Otherwise p could gain without end by falling to 0 at a row of negative weight. The optimum moves by about this share.
+"""
 _SNAPSHOTS = 30
 _PATIENCE = 12
 """Snapshots after the best one, before a fit may stop."""
@@ -65,41 +71,44 @@ class ParameterPlacement:
         model.build(self.like, backend=self.backend, dtype=self.dtype, seed=self.seed)
 
 
-class Likelihood(Problem):
-    """The weighted mean of -log p(x), plus `penalty` times the negative log of a prior over the number of rows.
+class MeanLoss(Problem):
+    """The weighted mean of each row's loss, plus `penalty` times the negative log of a prior over the number of rows.
 
-    Snapshots are judged without the prior. The variables are those of `owner`, which holds `model`.
+    Snapshots are judged without the prior, which keeps the `penalised` matrices small. The variables are `owner`'s.
     """
 
-    def __init__(self, owner: Module, model: TableModel, dataset: Dataset, penalty: float) -> None:
+    def __init__(self, owner: Module, penalised: Sequence[Tensor], dataset: Dataset, penalty: float) -> None:
         check_positive("penalty", penalty, or_zero=True)
         self.owner = owner
-        self.model = model
         self.variables = owner.parameters()
         self.row_count = dataset.row_count
+        self.is_signed = bool((dataset.total_weights < 0).any())
+        """Whether some weights are negative, so that a loss with no upper bound would leave the mean no minimum."""
         self.penalty = penalty / self.row_count
-        self.penalised = model.body.weight_matrices() if model.body else []
+        self.penalised = penalised
         self.dtype = ops.dtype(self.variables[0])
         self.data = self.place(dataset)
         self.description = f"penalty={float(penalty)!r}"
 
     def place(self, dataset: Dataset) -> Batch:
         """The columns of `dataset` in float64, where the variables are."""
-        weights = dataset.total_weights
         columns = {
             "x": dataset.x,
             "context": dataset.context,
             "y": dataset.y,
             "offset": dataset.offset,
-            "weights": weights / weights.mean(),
+            "weights": relative_weights(dataset),
         }
         like = ops.asarray(0, self.variables[0], "float64")
         return place_columns({name: (column, like) for name, column in columns.items() if column is not None})
 
+    @abstractmethod
     def terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         """Each row's "objective". Any other term goes into the history, as a mean over the rows where it is not NaN."""
-        latent = self.model.encode(batch["x"], batch.get("context"), batch["noise"], self.dtype)
-        return {"objective": -latent.log_prob}
+
+    def noise(self, x: Tensor, seed: Tensor = None) -> Tensor:
+        """What `terms` finds as the batch's "noise", with a column for each row. Without a seed it is fixed."""
+        return None
 
     def prior(self) -> Tensor:
         """The squares of the networks' weights, each scaled by the fan-in of its layer."""
@@ -118,7 +127,7 @@ class Likelihood(Problem):
             share = {**batch, **dict(zip(self.data, data_columns, strict=True)), "noise": _transpose(noise_by_row)}
             return self.terms(share, training=True)["objective"]
 
-        noise = self.model.noise(batch["x"], batch["seed"])
+        noise = self.noise(batch["x"], batch["seed"])
         losses = across_workers(row_losses, *(batch[name] for name in self.data), _transpose(noise))
         loss = ops.asarray(ops.mean(losses * ops.asarray(batch["weights"], losses)), self.variables[0])
         return Evaluation(
@@ -147,7 +156,7 @@ class Likelihood(Problem):
     def _sums(self, block: Batch) -> dict[str, tuple[float, float]]:
         """Each term's weighted sum, and the weight of the rows that have it."""
         sums = {}
-        for name, values in self.terms({**block, "noise": self.model.noise(block["x"])}, training=False).items():
+        for name, values in self.terms({**block, "noise": self.noise(block["x"])}, training=False).items():
             is_counted = ~np.isnan(values) | (name == "objective")
             weights = block["weights"][is_counted]
             sums[name] = float(values[is_counted] @ weights), float(weights.sum())
@@ -157,6 +166,39 @@ class Likelihood(Problem):
     def _relative_fan_ins(self) -> Array:
         shapes = [tuple(matrix.shape) for matrix in self.penalised]
         return np.repeat([shape[-1] / _USUAL_FAN_IN for shape in shapes], list(map(math.prod, shapes)))
+
+
+class Likelihood(MeanLoss):
+    """-log p(x) of a flow. `owner` holds the `model`."""
+
+    def __init__(self, owner: Module, model: TableModel, dataset: Dataset, penalty: float) -> None:
+        self.model = model
+        super().__init__(owner, model.body.weight_matrices() if model.body else [], dataset, penalty)
+
+    def terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
+        return {"objective": -self.encode(batch).log_prob}
+
+    def noise(self, x: Tensor, seed: Tensor = None) -> Tensor:
+        return self.model.noise(x, seed)
+
+    def encode(self, batch: Batch) -> LatentRows:
+        """The batch in the latent space. With signed weights, its `log_prob` has the floor of `SIGNED_FLOOR`."""
+        latent = self.model.encode(batch["x"], batch.get("context"), batch["noise"], self.dtype)
+        if self.is_signed:
+            floor = math.log(SIGNED_FLOOR) + self.model.independent_log_prob(batch["x"], batch["noise"], self.dtype)
+            latent.log_prob = ops.logaddexp(latent.log_prob, floor)
+        return latent
+
+
+def relative_weights(dataset: Dataset) -> Values:
+    """The rows' weights times their counts, with a mean of 1."""
+    weights = dataset.total_weights
+    if not weights.sum() > 0:
+        raise InputError(
+            f"The weights must have a sum above 0, in the training rows and in the held-out ones, but {len(dataset):,} "
+            f"such rows have {float(weights.sum()):g}."
+        )
+    return weights / weights.mean()
 
 
 def hold_out(dataset: Dataset, share: object, eligible: Values = None) -> tuple[Dataset, Dataset | None]:
@@ -176,7 +218,7 @@ def hold_out(dataset: Dataset, share: object, eligible: Values = None) -> tuple[
 
 
 def train(
-    problem: Likelihood,
+    problem: MeanLoss,
     held_out: Dataset | None,
     *,
     seed: int,
@@ -185,12 +227,16 @@ def train(
     optimizer: object,
     callback: Callback | Sequence[Callback] | None,
     checkpoint: FilePath | None,
+    default_steps: int | None = None,
 ) -> History:
-    """Solve `problem`, and leave its variables at their best on the `held_out` rows."""
+    """Solve `problem`, and leave its variables at their best on the `held_out` rows.
+
+    If `steps` is None, it takes `default_steps`, or fewer if the held-out loss keeps rising.
+    """
     callbacks = list(callback) if isinstance(callback, Sequence) else [callback]
     if steps is None:
         # More rows bear more training before they are overfitted.
-        steps = int(np.clip(10 * problem.row_count**0.5, 60, 10_000))
+        steps = default_steps or int(np.clip(10 * problem.row_count**0.5, 60, 10_000))
         if held_out is not None:
             callbacks.append(_EarlyStopping())
     if batch_size is None:

@@ -14,6 +14,8 @@ from karush.plugins.flows.tabular.relations import LinearRelation, find_relation
 from karush.toolkit.data import MAX_LEVELS, Names, column_label
 
 _FLOAT32_TOLERANCE = 1e-6
+_MAX_RELATIVE_RESIDUAL = 0.15
+"""A residual counts as small below this share of the column's spread, which is an R² of about 0.98."""
 
 
 class TableLayout:
@@ -52,7 +54,7 @@ class TableLayout:
             ColumnSpec.describe(values, kinds.get(position), column_label(position, names))
             for position, values in enumerate(x.T)
         ]
-        return cls(columns, find_relations(x, columns))
+        return cls(columns, _find_relations(x, columns))
 
     @property
     def needs_noise(self) -> bool:
@@ -147,6 +149,17 @@ class TableLayout:
             self._slopes[index, [index_of[parent] for parent in relation.parents]] = relation.slopes
             self._intercepts[index] = relation.intercept
             self.steps[index] = np.maximum(self.steps[index], relation.step)
+
+
+def _find_relations(x: Array, columns: Sequence[ColumnSpec]) -> list[LinearRelation]:
+    """An inflated column is never a parent, and is fitted on the rows that do not hold its point mass."""
+    plain = [position for position, column in enumerate(columns) if column.kind not in (*DISCRETE, *INFLATED)]
+    relations = find_relations(x, plain, _MAX_RELATIVE_RESIDUAL)
+    for position, column in enumerate(columns):
+        if column.kind in INFLATED:
+            rows = x[x[:, position] != column.spike]
+            relations += find_relations(rows, [*plain, position], _MAX_RELATIVE_RESIDUAL, first_child=len(plain))
+    return relations
 
 
 def _equals_either(values: Tensor, first: Array, second: Array) -> Tensor:

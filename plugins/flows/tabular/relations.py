@@ -6,15 +6,16 @@ the column's place. That map is triangular with a unit diagonal, and leaves the 
 """
 
 from collections.abc import Sequence
+from itertools import compress
 
 import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.flows.tabular.columns import DISCRETE, INFLATED, ColumnSpec
+from karush.plugins.flows.tabular.columns import ColumnSpec
 
-_MAX_RELATIVE_RESIDUAL = 0.15
-"""A residual counts as small below this share of the column's spread, which is an R² of about 0.98."""
+_MAX_RESIDUAL_OF_CLIPPED_FIT = 0.45
+"""Clipping and stray rows add to the residual while parents are chosen, so the test that counts comes later."""
 _MIN_RELATIVE_STEP = 1e-5
 """The residual is dequantised over at least this share of the spread. Of an exact relation, it is rounding error."""
 _MAX_PARENTS = 16
@@ -48,72 +49,98 @@ class LinearRelation:
 
     def restore(self, residuals: Array, rows: Array, spec: ColumnSpec) -> Array:
         """Valid values of the column, from draws of its residual and rows whose parents have been drawn already."""
-        floor = rows[:, list(self.not_below)].max(1, initial=-np.inf)
-        ceiling = rows[:, list(self.not_above)].min(1, initial=np.inf)
-        values = self.predict(rows) + residuals
-        values = np.maximum(values, 2 * floor - values)
-        values = np.minimum(values, 2 * ceiling - values)
-        values = spec.nearest_valid(values)
+        floor, ceiling = self._bounds(rows)
+        values = spec.nearest_valid(self.keep_order(self.predict(rows) + residuals, rows))
         if spec.whole:
             floor = np.ceil(floor)
             ceiling = np.floor(ceiling)
         return np.asarray(np.clip(values, floor, ceiling))
 
+    def keep_order(self, values: Array, rows: Array) -> Array:
+        """Values of the column, reflected at any parent in `rows` that they are on the wrong side of."""
+        floor, ceiling = self._bounds(rows)
+        values = np.maximum(values, 2 * floor - values)
+        return np.asarray(np.minimum(values, 2 * ceiling - values))
 
-def find_relations(x: Array, specs: Sequence[ColumnSpec]) -> list[LinearRelation]:
-    """The relations among the numeric columns of `x`, (n, features), in an order in which parents come first.
+    def _bounds(self, rows: Array) -> tuple[Array, Array]:
+        floor = rows[:, list(self.not_below)].max(1, initial=-np.inf)
+        return floor, rows[:, list(self.not_above)].min(1, initial=np.inf)
 
-    An inflated column is never a parent, and is fitted on the rows that do not hold its point mass.
+
+def find_relations(
+    x: Array, columns: Sequence[int], max_relative_residual: float, first_child: int = 1
+) -> list[LinearRelation]:
+    """The relations of some `columns` of `x` to those before them in that list.
+
+    Args:
+        x: Independent rows, (n, features), with NaN for a missing value.
+        columns: The positions of the columns that may take part.
+        max_relative_residual: The largest spread of a residual, as a share of that of its column.
+        first_child: The columns before this place in the list can only be parents.
     """
-    plain = [column for column, spec in enumerate(specs) if spec.kind not in (*DISCRETE, *INFLATED)]
-    inflated = [column for column, spec in enumerate(specs) if spec.kind in INFLATED]
-    sample = x[:: len(x) // _MAX_ROWS + 1]
-    clipped = np.clip(sample, *np.quantile(sample, (_CLIPPED_SHARE, 1 - _CLIPPED_SHARE), axis=0))
-    relations = []
-    for position, column in enumerate(plain + inflated):
-        candidates = plain[:position]
-        is_used = (sample[:, column] != specs[column].spike) | (column in plain)
-        target = clipped[is_used, column]
-        chosen = _select_parents(clipped[np.ix_(is_used, candidates)], target)
-        if chosen:
-            rows = x if column in plain else x[x[:, column] != specs[column].spike]
-            relations.append(_fit_relation(rows, column, [candidates[index] for index in chosen]))
-    return [relation for relation in relations if relation is not None]
-
-
-def _select_parents(candidates: Array, target: Array) -> list[int]:
-    """Forward stepwise regression. It gives no parent unless they explain most of the target."""
-    most = min(_MAX_PARENTS, len(target) // _MIN_ROWS_PER_PARENT - 1, candidates.shape[1])
-    if most < 1 or not np.ptp(target):
+    if len(x) < 2 * _MIN_ROWS_PER_PARENT or len(columns) <= first_child:
         return []
-    candidates = _standardise(candidates)
-    residual = _standardise(target)
+    sample = _complete_sample(x[:, columns])
+    clipped = np.clip(sample, *np.quantile(sample, (_CLIPPED_SHARE, 1 - _CLIPPED_SHARE), axis=0))
+    standard = _standardise(clipped)
+    correlations = standard.T @ standard / len(sample)
+    relations = []
+    for place in range(first_child, len(columns)):
+        parents = [columns[chosen] for chosen in _select_parents(correlations, place, len(sample))]
+        relation = _fit_relation(x, columns[place], parents, max_relative_residual) if parents else None
+        if relation is not None:
+            relations.append(relation)
+    return relations
+
+
+def _complete_sample(x: Array) -> Array:
+    """Some rows with no missing value. Where there are too few, means stand in for what is missing."""
+    is_known = ~np.isnan(x)
+    is_complete = is_known.all(1)
+    if is_complete.sum() >= min(_MAX_PARENTS * _MIN_ROWS_PER_PARENT, len(x) / 2):
+        x = x[is_complete]
+    else:
+        x = np.where(is_known, x, np.nansum(x, 0) / np.maximum(is_known.sum(0), 1))
+    return x[:: len(x) // _MAX_ROWS + 1]
+
+
+def _select_parents(correlations: Array, target: int, rows: int) -> list[int]:
+    """Forward stepwise regression on the columns before `target`. It gives none unless they explain most of it."""
+    most = min(_MAX_PARENTS, rows // _MIN_ROWS_PER_PARENT - 1, target)
+    # Each column's variance, and its covariance with the target, that the chosen ones leave unexplained.
+    variances = correlations.diagonal()[: target + 1].copy()
+    covariances = correlations[target, : target + 1].copy()
+    factor = np.zeros((0, target + 1))
     chosen: list[int] = []
-    while len(chosen) < most and residual.std() > _MIN_RELATIVE_STEP:
-        norms = np.maximum(np.linalg.norm(candidates, axis=0), _MIN_RELATIVE_STEP)
-        explained = np.square(residual @ candidates / norms) / (residual @ residual)
+    while len(chosen) < most and variances[target] > _MIN_RELATIVE_STEP**2:
+        explained = covariances[:target] ** 2 / np.maximum(variances[:target], _MIN_RELATIVE_STEP**2)
         best = int(explained.argmax())
-        if explained[best] < max(_MIN_EXPLAINED_SHARE, _MIN_CHI_SQUARED / len(target)):
+        if explained[best] < max(_MIN_EXPLAINED_SHARE, _MIN_CHI_SQUARED / rows) * variances[target]:
             break
         chosen.append(best)
-        direction = candidates[:, best] / norms[best]
-        residual = residual - direction * (direction @ residual)
-        candidates = candidates - np.outer(direction, direction @ candidates)
-    # Clipping and stray rows add to this residual, so the test that counts comes after the robust fit.
-    return chosen if residual.std() < 3 * _MAX_RELATIVE_RESIDUAL else []
+        # The next row of a pivoted Cholesky factor.
+        direction = (correlations[best, : target + 1] - factor[:, best] @ factor) / np.sqrt(variances[best])
+        factor = np.vstack([factor, direction])
+        variances -= direction**2
+        covariances -= direction * direction[target]
+    return chosen if variances[target] < _MAX_RESIDUAL_OF_CLIPPED_FIT**2 else []
 
 
-def _fit_relation(rows: Array, column: int, parents: list[int]) -> LinearRelation | None:
+def _fit_relation(x: Array, column: int, parents: list[int], max_relative_residual: float) -> LinearRelation | None:
     """Trimmed least squares, or None if the residual is not small."""
-    target = rows[:, column]
-    given = rows[:, parents]
+    rows = x[:, [column, *parents]]
+    rows = rows[~np.isnan(rows).any(1)]
+    if len(rows) < _MIN_ROWS_PER_PARENT * len(parents):
+        return None
+    target = rows[:, 0]
+    given = rows[:, 1:]
     centres = np.median(given, 0)
-    spreads = _spread(given)
+    spreads = central_width(given)
     if not spreads.all():
         return None
     design = np.column_stack([np.ones(len(rows)), (given - centres) / spreads])
     centred_target = target - np.median(target)
-    spread = float(_spread(target))
+    spread = float(central_width(target))
     step = _MIN_RELATIVE_STEP * spread
     is_central = (np.abs(design[:, 1:]) < _MAX_INLIER_SPREADS).all(1)
     is_central &= np.abs(centred_target) <= _MAX_INLIER_SPREADS * spread
@@ -123,10 +150,13 @@ def _fit_relation(rows: Array, column: int, parents: list[int]) -> LinearRelatio
             return None
         coefficients = np.linalg.lstsq(design[is_inlier], centred_target[is_inlier])[0]
         residuals = centred_target - design @ coefficients
-        reach = _MAX_INLIER_SPREADS * max(float(_spread(residuals)), step)
+        reach = _MAX_INLIER_SPREADS * max(float(central_width(residuals)), step)
         is_inlier = is_central & (np.abs(residuals - np.median(residuals)) <= reach)
-    if not _spread(residuals) < _MAX_RELATIVE_RESIDUAL * spread:
+    if not central_width(residuals) < max_relative_residual * spread:
         return None
+    is_needed = np.abs(coefficients[1:]) > step
+    if is_needed.any() and not is_needed.all():
+        return _fit_relation(x, column, list(compress(parents, is_needed)), max_relative_residual)
     slopes = coefficients[1:] / spreads
     return LinearRelation(
         column=column,
@@ -134,12 +164,12 @@ def _fit_relation(rows: Array, column: int, parents: list[int]) -> LinearRelatio
         slopes=tuple(slopes.tolist()),
         intercept=float(np.median(target) + coefficients[0] - centres @ slopes),
         step=step,
-        not_below=tuple(parent for parent in parents if (target >= rows[:, parent]).all()),
-        not_above=tuple(parent for parent in parents if (target <= rows[:, parent]).all()),
+        not_below=tuple(compress(parents, (target >= given.T).all(1))),
+        not_above=tuple(compress(parents, (target <= given.T).all(1))),
     )
 
 
-def _spread(values: Array) -> Array:
+def central_width(values: Array) -> Array:
     """The width of the middle 90%."""
     low, high = np.quantile(values, (0.05, 0.95), axis=0)
     return np.asarray(high - low)

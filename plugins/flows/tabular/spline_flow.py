@@ -193,7 +193,7 @@ class SplineFlow(Flow, Saveable):
         Args:
             x: Shape (n, features). It may be memory-mapped, or a stream of batches such as (x, context).
             context: Shape (n, context).
-            weights: How much each row matters, (n,).
+            weights: How much each row matters, (n,). Some may be negative, if the density that they add up to is not.
             counts: How many rows each line stands for, (n,).
             penalty: The strength of a prior that keeps a fit on few rows smooth.
             seed: Fixes the initial parameters, the batches and the noise.
@@ -250,11 +250,11 @@ class SplineFlow(Flow, Saveable):
             dataset = dataset.replace(x=select_columns(dataset.x, self.names))
         if self.context > 1 and len(np.shape(dataset.context)) == 1:
             dataset = dataset.replace(context=to_float64(dataset.context)[None])
-        dataset = dataset.check(names=self.names or ())
+        dataset = dataset.check(names=self.names or (), signed=True)
         x = to_float64(as_matrix(dataset.x, self.features, finite=False))
         if not len(dataset):
             raise InputError("x has no rows.")
-        if not dataset.total_weights.any():
+        if not (dataset.total_weights > 0).any():
             raise InputError("At least one row needs a weight above 0.")
         return dataset.replace(x=x, context=self._check_context(dataset.context, x))
 

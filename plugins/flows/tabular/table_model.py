@@ -123,6 +123,17 @@ class TableModel(Module):
         scores = [self.encode(x, context, point, dtype).log_prob for point in ops.unstack(points)]
         return ops.logsumexp(ops.stack(scores), 0) - math.log(_POINTS_PER_CELL)
 
+    def independent_log_prob(self, x: Tensor, noise: Tensor, dtype: str) -> Tensor:
+        """The log-density that `encode` gives before any training: of independent columns, normal once standardised."""
+        columns = ops.matrix_transpose(x)
+        log_prob = ops.zeros_like(columns[0])
+        if self.discrete:
+            log_prob = ops.sum(self.layout.one_hot(columns) * self.discrete.read("log_shares", columns), 1)
+        if self.body:
+            standard, log_slope = self._standardise(columns, noise)
+            log_prob = log_prob + log_slope - ops.sum(0.5 * ops.square(standard) + _LOG_ROOT_2_PI, 0)
+        return ops.astype(log_prob, dtype)
+
     def log_units(self, x: Array) -> Array:
         """For each row, the log of the spreads of those inflated columns that are not at their point mass, (n,).
 

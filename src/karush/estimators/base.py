@@ -49,6 +49,9 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
     }
     _saved: ClassVar[tuple[str, ...]] = ("model_", "n_features_in_", "roles_")
     """The fitted attributes that go into the file as they are."""
+    _has_target: ClassVar[bool] = True
+    _takes_signed_weights: ClassVar[bool] = False
+    """If so, `_fit` must read `LabelledRows.signed_weights`."""
 
     backend: str | None
     random_state: Any
@@ -209,9 +212,9 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
             raise InputError(str(error)) from error
 
     def _label(self, table: Table, X: Any, y: Any, sample_weight: Any, counts: Any) -> LabelledRows:
-        if y is None:
+        if y is None and self._has_target:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        return LabelledRows.of(table, X, y, sample_weight, counts)
+        return LabelledRows.of(table, X, y, sample_weight, counts, signed=self._takes_signed_weights)
 
     def _labelled_parts(self, X: Any, y: Any, sample_weight: Any, counts: Any) -> Iterable[LabelledRows]:
         """The arguments of a call after the fit."""

@@ -28,24 +28,40 @@ class LabelledRows:
     """A table, which holds any weights and counts, and a label for each of its rows."""
 
     table: Table
-    y: Array
+    y: Any
+    """The labels, of the shape (rows,), or None for an estimator that has no target."""
     given: Any = None
     """The table in the user's own form, for an outside estimator that encodes it by itself."""
+    signs: Array | None = None
+    """The sign of each weight, if some are negative. The table holds their sizes, which is what an encoder needs."""
 
     @classmethod
-    def of(cls, table: Table, X: Any, y: Any, sample_weight: Any, counts: Any) -> Self:
-        """Check a call's arguments against each other. `table` holds the columns of `X`."""
+    def of(cls, table: Table, X: Any, y: Any, sample_weight: Any, counts: Any, *, signed: bool = False) -> Self:
+        """Check a call's arguments against each other. `table` holds the columns of `X`.
+
+        With `signed`, weights may be negative.
+        """
         check_aligned(X=X, y=y, sample_weight=sample_weight, counts=counts)
-        labels = column_or_1d(as_column(y), warn=True)
-        if len(labels) != table.rows:
+        labels = None if y is None else column_or_1d(as_column(y), warn=True)
+        if labels is not None and len(labels) != table.rows:
             raise InputError(f"X has {table.rows} rows, but y has {len(labels)}.")
         if sample_weight is None and counts is None:
             return cls(table, labels, X)
         weights = None if sample_weight is None else as_column(sample_weight)
         if weights is not None and not weights.any():
             raise InputError("Every sample_weight is zero, so no row is left.")
-        checked = Dataset(table.places, weights=weights, counts=counts).check(features="as given")
-        return cls(attrs.evolve(table, weights=checked.weights, counts=checked.counts), labels, X)
+        checked = Dataset(table.places, weights=weights, counts=counts).check(features="as given", signed=signed)
+        if checked.weights is None or (checked.weights >= 0).all():
+            return cls(attrs.evolve(table, weights=checked.weights, counts=checked.counts), labels, X)
+        table = attrs.evolve(table, weights=np.abs(checked.weights), counts=checked.counts)
+        return cls(table, labels, X, np.sign(checked.weights))
+
+    @property
+    def signed_weights(self) -> Array | None:
+        """The weights as they were given."""
+        if self.table.weights is None or self.signs is None:
+            return self.table.weights
+        return np.asarray(self.signs * self.table.weights)
 
     @property
     def labels(self) -> Table:
@@ -58,7 +74,9 @@ class LabelledRows:
 
     def parts(self) -> Iterator["LabelledRows"]:
         for rows in self.table.part_slices():
-            yield LabelledRows(self.table.take(rows), self.y[rows])
+            labels = None if self.y is None else self.y[rows]
+            signs = None if self.signs is None else self.signs[rows]
+            yield LabelledRows(self.table.take(rows), labels, signs=signs)
 
 
 @attrs.frozen(eq=False)

@@ -63,6 +63,20 @@ class Category:
         spellings, positions = table.spellings(self.name)
         return np.array([self._code_of(fold(text)) for text in spellings], int)[positions]
 
+    @property
+    def missing_code(self) -> int | None:
+        """The code of an empty cell, if that is a level."""
+        return self._codes.get("")
+
+    @property
+    def has_missing(self) -> bool:
+        return self.missing_code is not None
+
+    def gaps(self, table: Table) -> Array:
+        """Which rows have an empty cell."""
+        spellings, positions = table.spellings(self.name)
+        return np.array([not fold(text) for text in spellings], bool)[positions]
+
     def unseen(self, codes: Array) -> Array:
         """Which rows hold a value of a kind that the fit hardly saw."""
         return np.zeros(len(codes), bool) if self.other_is_common else np.equal(codes, len(self.levels))

@@ -2,7 +2,8 @@
 
 - `features`, for linear models and networks: standardised numbers, with one-hot bins and categories.
 - `ordinal`, for trees: numbers with their gaps, and the codes of categories.
-- `matrix`, for flows: numbers in their own units and codes, from which `decode` gets the columns back.
+- `matrix`, for flows: numbers in their own units and codes, from which `decode` gets the columns back. It is
+  made from `values`, which has one column for each of the table's.
 
 `features` is a row of blocks, each of which is one number or a one-hot group. `compact` holds one entry for each block,
 so that a large table can be kept small and be expanded a batch at a time.
@@ -180,18 +181,58 @@ class TableEncoder:
         """The name of each column of `matrix`, with its kind where the flow is not to infer it."""
         return [entry for column in self.columns for entry in self._for_flow(column).layout().items()]
 
-    def matrix(self, table: Table) -> Array:
+    def matrix(self, table: Table, *, keep_gaps: bool = False) -> Array:
         """Inputs for a flow, as float64 of the shape (rows, len(layout())).
 
         A date that closely follows another is given as the days since that one, which leaves the density unchanged.
+        A column that had gaps at the fit has a flag or a level for them. In any other, a gap is NaN with `keep_gaps`,
+        and else the median or a new category.
         """
-        values = {column.name: column.read(table) for column in self.columns}
-        values |= {end: values[end] - values[interval.start] for end, interval in self._flow_intervals.items()}
-        encoded = [part for column in self.columns for part in self._for_flow(column).encode(values[column.name])]
-        return np.ascontiguousarray(np.array(encoded, float).T)
+        values = self.values(table)
+        is_unknown = self.gaps(table, values) & ~self.models_gaps if keep_gaps else np.zeros(values.shape, bool)
+        return self.encode(values, is_unknown)
 
     def decode(self, matrix: Array) -> dict[str, Array]:
         """The columns that rows of `matrix` stand for."""
+        return self.to_cells(self.decode_values(matrix))
+
+    def values(self, table: Table) -> Array:
+        """A column for each of `names`, in float64: a number, a date's days, NaN for a gap in either, or a code."""
+        return np.array([column.read(table) for column in self.columns], float).T
+
+    def gaps(self, table: Table, values: Array) -> Array:
+        """Which cells of the table's `values` are empty."""
+        is_gap = np.isnan(values)
+        for position, column in enumerate(self.columns):
+            if isinstance(column, Category):
+                is_gap[:, position] = column.gaps(table)
+        return is_gap
+
+    @property
+    def models_gaps(self) -> Array:
+        """For each of `names`, whether the fit saw gaps in it, so that a gap is an outcome like any other."""
+        return np.array([column.has_missing for column in self.columns])
+
+    def to_cells(self, values: Array) -> dict[str, Array]:
+        """The columns that rows of `values` stand for, in the types that a frame would have."""
+        return {column.name: column.to_cells(own) for column, own in zip(self.columns, values.T, strict=True)}
+
+    def encode(self, values: Array, is_unknown: Array) -> Array:
+        """The `matrix` for rows of `values`. Where `is_unknown`, it has NaN, and any flag says that there is a value."""
+        by_name = dict(zip(self.names, values.T, strict=True))
+        unknown = dict(zip(self.names, is_unknown.T, strict=True))
+        intervals = self._flow_intervals.items()
+        by_name |= {end: by_name[end] - by_name[interval.start] for end, interval in intervals}
+        unknown |= {end: unknown[end] | unknown[interval.start] for end, interval in intervals}
+        parts = []
+        for column in self.columns:
+            value, *flags = self._for_flow(column).encode(by_name[column.name])
+            parts.append(np.where(unknown[column.name], np.nan, value))
+            parts += [flag & ~unknown[column.name] for flag in flags]
+        return np.ascontiguousarray(np.array(parts, float).T)
+
+    def decode_values(self, matrix: Array) -> Array:
+        """The inverse of `encode`."""
         parts = iter(matrix.T)
         values = {}
         for column in self.columns:
@@ -199,7 +240,7 @@ class TableEncoder:
             values[column.name] = encoding.decode(*islice(parts, len(encoding.layout())))
         for end, interval in self._flow_intervals.items():
             values[end] = values[interval.start] + values[end]
-        return {column.name: column.to_cells(values[column.name]) for column in self.columns}
+        return np.column_stack(list(values.values()))
 
     def unseen(self, table: Table) -> dict[str, Array]:
         """For each column, a mask of the rows that hold what training hardly showed: another category, or a gap."""

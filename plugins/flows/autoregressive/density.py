@@ -1,0 +1,258 @@
+"""The density of a table's rows as a product of each cell's distribution given those before it.
+
+Half of the training steps take the columns in one fixed order, in which rows are scored and sampled. The others take a
+random order, which teaches the same network each cell given any set of the others.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import attrs
+import numpy as np
+
+from karush.core import ops
+from karush.core.arrays import Array, Tensor
+from karush.core.backend import Backend
+from karush.core.dispatch import backend_for_loading, get_backend
+from karush.core.errors import InputError, check_count
+from karush.core.module import Module
+from karush.core.optimizer import Optimizer
+from karush.core.problem import Batch
+from karush.core.solver import History
+from karush.core.storage import Record, Saveable
+from karush.plugins.flows.autoregressive.drawing import UNIFORMS_PER_CELL, RowDrawer
+from karush.plugins.flows.autoregressive.marginals import Cells
+from karush.plugins.flows.autoregressive.network import ConditionalNetwork, K
+from karush.plugins.flows.autoregressive.variables import Levels, Variables
+from karush.plugins.flows.bijectors.base import MAX_FEATURES
+from karush.plugins.flows.tabular.calibration import Calibration, check_false_alarm_rate
+from karush.plugins.flows.tabular.fitting import SIGNED_FLOOR, MeanLoss, hold_out, relative_weights, train
+from karush.plugins.flows.tabular.spline_flow import check_sample_size
+from karush.toolkit.data import Dataset, map_in_blocks, map_once, map_widening
+from karush.toolkit.training import Cosine, place_columns
+
+OPTIMIZER = Optimizer("adam", K("LR",0.01), Cosine(warmup=0.05), weight_decay=K("WD",0.05), clip_norm=K("CL",2.0))
+DEFAULT_HIDDEN = (64, 128, 128)
+
+_SHARE_IN_FIXED_ORDER = K("FX",0.5)
+_MAX_TRAINING_CELLS = 12_000_000
+"""How many cells a default fit trains on at most, which bounds its time."""
+_CELLS_PER_BATCH = 3000
+_BATCH_SIZES = (32, 256)
+_STEPS_PER_ROOT_OF_ROWS = 25
+_MIN_STEPS = 100
+_CELLS_AT_ONCE = 2**12
+"""Cells that are scored together, whose layers then fit in the cache."""
+_ROWS_DRAWN_AT_ONCE = 2048
+
+
+class AutoregressiveDensity(Module, Saveable):
+    """A density over rows of numbers and category codes, in which a number may be missing.
+
+    It is fitted in a framework, and gives all its answers with NumPy. `fit` makes one.
+
+    Attributes:
+        history: The fit's losses.
+        calibration: The thresholds of `is_outlier`, if the fit held out any rows.
+    """
+
+    def __init__(self, variables: Variables, hidden: Sequence[int]) -> None:
+        if not hidden:
+            raise InputError("hidden must have at least one width, such as (64, 128, 128).")
+        for width in hidden:
+            check_count("A hidden layer's width", width)
+        self.variables = variables
+        self.hidden = tuple(hidden)
+        self.network = ConditionalNetwork(variables.marginals, hidden)
+        self.history: History = {}
+        self.calibration: Calibration | None = None
+
+    @classmethod
+    def fit(
+        cls,
+        dataset: Dataset,
+        categories: Mapping[int, Levels],
+        *,
+        hidden: Sequence[int] | None = None,
+        steps: int | None = None,
+        batch_size: int | None = None,
+        optimizer: object = None,
+        validation: float | None = None,
+        backend: str | Backend | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """Maximise the likelihood, and keep the snapshot that is best on held-out rows.
+
+        Args:
+            dataset: Its x has NaN for a missing number. Its weights may be signed.
+            categories: By position, the columns that hold codes.
+
+        The other arguments are those of `TableDensity`.
+        """
+        dataset = dataset.check(features="gaps", signed=True).drop_weightless().canonical()
+        check_count("The number of columns", dataset.x.shape[1], most=MAX_FEATURES)
+        training, held_out = hold_out(dataset, validation)
+        # The held-out rows take no part in the marginals either, or they would score higher than new rows do.
+        model = cls(Variables.fit(training, categories), DEFAULT_HIDDEN if hidden is None else hidden)
+        model.build(backend=backend, seed=seed)
+        if batch_size is None:
+            batch_size = int(np.clip(_CELLS_PER_BATCH // len(model.variables), *_BATCH_SIZES))
+        check_count("batch_size", batch_size)
+        affordable_steps = _MAX_TRAINING_CELLS // (batch_size * len(model.variables))
+        useful_steps = int(_STEPS_PER_ROOT_OF_ROWS * math.sqrt(training.row_count))
+        model.history = train(
+            AnyOrderLikelihood(model, training),
+            held_out,
+            seed=seed,
+            steps=steps,
+            default_steps=max(min(affordable_steps, useful_steps), _MIN_STEPS),
+            batch_size=batch_size,
+            optimizer=OPTIMIZER.overridden_by(optimizer),
+            callback=None,
+            checkpoint=None,
+        )
+        if held_out is not None:
+            scores = map_once(lambda rows: model._log_densities(rows, np.zeros(rows.shape, bool))[1], held_out.x)
+            model.calibration = Calibration.from_scores(np.asarray(scores), held_out)
+        return model
+
+    def log_prob(self, x: Array, is_unknown: Array) -> Array:
+        """log p of the cells that are not unknown, (n,). Both arguments have the shape (n, features).
+
+        A NaN in a cell that is not unknown counts as the outcome "missing", which has a probability of its own.
+        """
+        return self._log_densities(x, is_unknown)[0]
+
+    def is_outlier(self, x: Array, is_unknown: Array, false_alarm_rate: float) -> Array:
+        """Which rows have a density that only this share of held-out rows fell to, or an unknown cell."""
+        calibration = check_false_alarm_rate(self.calibration, false_alarm_rate)
+        _, scores = self._log_densities(x, is_unknown)
+        return np.asarray(is_unknown.any(1) | ~np.isfinite(scores) | (calibration.p_values(scores) <= false_alarm_rate))
+
+    def sample(self, rows: int, given: Array, random: np.random.Generator) -> Array:
+        """New rows, (rows, features), with the cells of `given`, (features,), that are not NaN."""
+        check_sample_size(rows, self.variables.features)
+        network = self._host_network()
+        samples = np.empty((rows, self.variables.features))
+        for start in range(0, rows, _ROWS_DRAWN_AT_ONCE):
+            count = min(_ROWS_DRAWN_AT_ONCE, rows - start)
+            uniforms = random.random((len(self.variables), UNIFORMS_PER_CELL, count))
+            drawer = RowDrawer(self.variables, network, given[None], count)
+            samples[start : start + count] = drawer.draw(uniforms, needs_values=False)
+        return samples
+
+    def sample_missing(self, x: Array, draws: int, seed: int | np.random.Generator = 0) -> Array:
+        """Values for the NaN cells of `x` given the others, as (draws, n, features).
+
+        With a number as the seed, all rows share one stratified set of random numbers. So a row's draws depend on no
+        other row, and their mean is precise. With a generator, each row has its own.
+        """
+        network = self._host_network()
+        shape = len(self.variables), UNIFORMS_PER_CELL
+
+        def draw_block(block: Array) -> list[Array]:
+            if isinstance(seed, np.random.Generator):
+                uniforms = seed.random((*shape, len(block) * draws))
+            else:
+                uniforms = np.tile(_stratified_uniforms(draws, math.prod(shape), seed).reshape(*shape, draws), len(block))
+            rows = RowDrawer(self.variables, network, block, draws).draw(uniforms, needs_values=True)
+            return [rows.reshape(len(block), draws, x.shape[1])]
+
+        (completed,) = map_in_blocks(draw_block, x, rows=max(_ROWS_DRAWN_AT_ONCE // draws, 1))
+        return np.asarray(completed.swapaxes(0, 1))
+
+    def to_record(self) -> Record:
+        return {
+            "variables": self.variables.to_record(),
+            "hidden": self.hidden,
+            "state": self.state(),
+            "history": self.history,
+            "calibration": self.calibration and attrs.asdict(self.calibration),
+        }
+
+    @classmethod
+    def from_record(cls, record: Record, architecture: object = None) -> Self:
+        model = cls(Variables.from_record(record["variables"]), record["hidden"])
+        model.history = record["history"]
+        model.calibration = record["calibration"] and Calibration(**record["calibration"])
+        return model.build(backend=backend_for_loading(model)).load_state(record["state"])
+
+    def _host_network(self) -> ConditionalNetwork:
+        """A copy in NumPy, so that each parameter leaves its framework once in a call."""
+        network = self.network.on_host()
+        network.replace_variables({name: value.astype(np.float32) for name, value in network.state().items()})
+        return network
+
+    def _log_densities(self, x: Array, is_unknown: Array) -> tuple[Array, Array]:
+        """Each row's log-density, and the same without the columns' units."""
+        values, unknown = self.variables.values(x, is_unknown)
+        log_probs = score_in_fixed_order(self._host_network(), self.variables.encode(values, unknown)).astype(float)
+        is_counted = ~unknown
+        for residual in self.variables.identities:
+            # A known residual stands for the column after it.
+            is_counted[residual + 1] &= unknown[residual]
+        totals = np.zeros((2, len(x)))
+        for variable, marginal in enumerate(self.variables.marginals):
+            totals += np.where(is_counted[variable], marginal.log_prob(values[variable], log_probs[:, variable]), 0)
+        return totals[0], totals[1]
+
+
+class AnyOrderLikelihood(MeanLoss):
+    """The mean of -log p over a row's cells. A step takes them in one order, which is drawn from its seed."""
+
+    def __init__(self, model: AutoregressiveDensity, dataset: Dataset) -> None:
+        self._variables = model.variables
+        self._network = model.network
+        super().__init__(model, [], dataset, penalty=0.0)
+
+    def place(self, dataset: Dataset) -> Batch:
+        def encode(rows: Array) -> Array:
+            return self._variables.encode(*self._variables.values(rows, np.zeros(rows.shape, bool)))
+
+        # A table that is too large for memory once encoded goes to disk, so that it is encoded only once.
+        cells = map_once(np.asarray, map_widening(encode, dataset.x))
+        like = self.variables[0]
+        return place_columns({"x": (cells, like), "weights": (relative_weights(dataset), like)})
+
+    def terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
+        cells = _as_cells(batch["x"])
+        if training:
+            log_probs = self._network.log_probs(cells, self._draw_order(batch["seed"], cells.score))
+        else:
+            log_probs = score_in_fixed_order(self._network, batch["x"]).T
+        if self.is_signed:
+            floor = math.log(SIGNED_FLOOR) + self._network.marginal_log_probs(cells)
+            log_probs = ops.logaddexp(log_probs, floor)
+        return {"objective": -ops.sum(log_probs, 0)}
+
+    def _draw_order(self, seed: Tensor, like: Tensor) -> Tensor:
+        """Which variable precedes which, as `ConditionalNetwork.log_probs` takes it."""
+        count = len(self._variables)
+        uniforms = get_backend(like).uniform((count + 1,), seed, like)
+        is_fixed = uniforms[count] < _SHARE_IN_FIXED_ORDER
+        times = ops.where(is_fixed, ops.arange(count, like), uniforms[:count])
+        return ops.asarray(times[None] < times[:, None], like)
+
+
+def score_in_fixed_order(network: ConditionalNetwork, encoded: Array) -> Array:
+    """Each cell's log-probability, (n, variables), for NumPy rows from `Variables.encode`."""
+    count = encoded.shape[2]
+    precedes = np.tri(count, k=-1, dtype=np.float32)
+
+    def score(block: Array) -> list[Array]:
+        return [network.log_probs(_as_cells(block), precedes).T]
+
+    if not len(encoded):
+        return np.zeros((0, count))
+    return np.asarray(map_in_blocks(score, encoded, rows=max(_CELLS_AT_ONCE // count, _BATCH_SIZES[0]))[0])
+
+
+def _as_cells(encoded: Tensor) -> Cells:
+    return Cells(*ops.unstack(ops.permute_dims(encoded, (1, 2, 0))))
+
+
+def _stratified_uniforms(draws: int, dimensions: int, seed: int) -> Array:
+    """A Latin hypercube, (dimensions, draws)."""
+    centres = (np.arange(draws) + 0.5) / draws
+    return np.random.default_rng(seed).permuted(np.tile(centres, (dimensions, 1)), axis=1)

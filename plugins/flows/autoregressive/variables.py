@@ -1,0 +1,123 @@
+"""The variables that the network models: a table's columns, and the residual of each identity among them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array
+from karush.core.errors import InputError
+from karush.core.storage import Record
+from karush.plugins.flows.autoregressive.identities import Identity, find_identities
+from karush.plugins.flows.autoregressive.marginals import (
+    UNKNOWN_BIN,
+    CategoryMarginal,
+    Cells,
+    Marginal,
+    NumberMarginal,
+)
+from karush.plugins.flows.autoregressive.network import block_key
+from karush.toolkit.data import Dataset
+
+RESIDUAL = -1
+"""In place of a column's position, for a variable that is the residual of the next one."""
+
+
+class Levels(NamedTuple):
+    """A category's codes run from 0 to `count`, which is the code of any rare or new value."""
+
+    count: int
+    missing_code: int | None
+
+
+class Variables:
+    """They come in the order in which a row is scored and drawn: from the fewest distinct values to the most.
+
+    So a total comes after its parts, and the order of a table's columns matters only among equals.
+
+    Attributes:
+        columns: Each variable's position in the table, or `RESIDUAL`.
+        marginals: Each variable's own distribution.
+        identities: By the variable that is its residual, each identity.
+    """
+
+    def __init__(self, columns: Sequence[int], marginals: Sequence[Marginal], identities: Sequence[Identity]) -> None:
+        self.columns = list(columns)
+        self.marginals = list(marginals)
+        residuals = [variable for variable, column in enumerate(columns) if column == RESIDUAL]
+        self.identities = dict(zip(residuals, identities, strict=True))
+        self.features = len(columns) - len(residuals)
+        positions = sorted(column for column in columns if column != RESIDUAL)
+        if positions != list(range(self.features)) or len(marginals) != len(columns):
+            raise InputError("The variables are not the columns of one table.")
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+    @classmethod
+    def fit(cls, dataset: Dataset, categories: Mapping[int, Levels]) -> Self:
+        """From the training rows, whose columns are numbers but for the `categories`."""
+        rows = dataset.representative()
+        x = rows.x
+        masses = np.asarray(rows.total_weights)
+        distinct = rows.distinct().x
+        own: dict[int, Marginal] = {}
+        for column, values in enumerate(x.T):
+            if column in categories:
+                own[column] = CategoryMarginal.fit(values, masses, *categories[column])
+            else:
+                own[column] = NumberMarginal.fit(values, masses, distinct[:, column])
+
+        def fineness(column: int) -> tuple[tuple[bool, int], int]:
+            return block_key(own[column]), len(np.unique(distinct[:, column]))
+
+        order = sorted(own, key=fineness)
+        identities = find_identities(distinct, [column for column in order if column not in categories])
+        identity_of = {identity.child: identity for identity in identities}
+        columns = []
+        marginals: list[Marginal] = []
+        for column in order:
+            if column in identity_of:
+                identity = identity_of[column]
+                has_parents = ~np.isnan(x[:, identity.parents]).any(1)
+                residuals = identity.residuals(x[has_parents])
+                columns.append(RESIDUAL)
+                marginals.append(
+                    NumberMarginal.fit(residuals, masses[has_parents], identity.residuals(distinct), identity.resolution)
+                )
+            columns.append(column)
+            marginals.append(own[column])
+        return cls(columns, marginals, identities)
+
+    def values(self, x: Array, is_unknown: Array) -> tuple[Array, Array]:
+        """Each variable's value, and whether it is unknown, as (variables, n), from the table's, (n, features).
+
+        A residual is missing where its child is. It is unknown where a member is, or where a parent is missing.
+        """
+        values = x.T[self.columns]
+        unknown = is_unknown.T[self.columns]
+        for variable, identity in self.identities.items():
+            values[variable] = identity.residuals(x)
+            unknown[variable] = is_unknown[:, identity.members].any(1) | np.isnan(x[:, identity.parents]).any(1)
+        return values, unknown
+
+    def encode(self, values: Array, unknown: Array) -> Array:
+        """The fields of `Cells` for what `values` gives, as (n, fields, variables) in float32."""
+        cells = np.empty((len(self), len(Cells._fields), values.shape[1]), np.float32)
+        for variable, marginal in enumerate(self.marginals):
+            cells[variable] = marginal.encode(values[variable])
+        cells[:, Cells._fields.index("bin")][unknown] = UNKNOWN_BIN
+        return np.ascontiguousarray(cells.T)
+
+    def to_record(self) -> Record:
+        return {
+            "columns": self.columns,
+            "marginals": [attrs.asdict(marginal) for marginal in self.marginals],
+            "identities": [attrs.asdict(identity) for identity in self.identities.values()],
+        }
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        marginals = [(NumberMarginal if "knots" in each else CategoryMarginal)(**each) for each in record["marginals"]]
+        return cls(record["columns"], marginals, list(map(Identity.from_record, record["identities"])))
