@@ -23,19 +23,22 @@ from karush.core.solver import History
 from karush.core.storage import Record, Saveable
 from karush.plugins.flows.autoregressive.drawing import UNIFORMS_PER_CELL, RowDrawer
 from karush.plugins.flows.autoregressive.marginals import Cells
-from karush.plugins.flows.autoregressive.network import ConditionalNetwork, K
+from karush.plugins.flows.autoregressive.network import ConditionalNetwork
 from karush.plugins.flows.autoregressive.variables import Levels, Variables
 from karush.plugins.flows.bijectors.base import MAX_FEATURES
 from karush.plugins.flows.tabular.calibration import Calibration, check_false_alarm_rate
+from karush.plugins.flows.tabular.checks import check_sample_size
 from karush.plugins.flows.tabular.fitting import SIGNED_FLOOR, MeanLoss, hold_out, relative_weights, train
-from karush.plugins.flows.tabular.spline_flow import check_sample_size
+from karush.plugins.flows.tabular.table_model import latin_hypercube
 from karush.toolkit.data import Dataset, map_in_blocks, map_once, map_widening
 from karush.toolkit.training import Cosine, place_columns
 
-OPTIMIZER = Optimizer("adam", K("LR",0.01), Cosine(warmup=0.05), weight_decay=K("WD",0.05), clip_norm=K("CL",2.0))
+OPTIMIZER = Optimizer("adam", 0.01, Cosine(warmup=0.05), clip_norm=2.0)
 DEFAULT_HIDDEN = (64, 128, 128)
 
-_SHARE_IN_FIXED_ORDER = K("FX",0.5)
+_WEIGHT_DECAY_PER_EPOCH = 2.0
+"""Spread over the steps of an epoch, it acts as a prior does: less, the more rows there are."""
+_SHARE_IN_FIXED_ORDER = 0.5
 _MAX_TRAINING_CELLS = 12_000_000
 """How many cells a default fit trains on at most, which bounds its time."""
 _CELLS_PER_BATCH = 3000
@@ -101,6 +104,7 @@ class AutoregressiveDensity(Module, Saveable):
         check_count("batch_size", batch_size)
         affordable_steps = _MAX_TRAINING_CELLS // (batch_size * len(model.variables))
         useful_steps = int(_STEPS_PER_ROOT_OF_ROWS * math.sqrt(training.row_count))
+        weight_decay = _WEIGHT_DECAY_PER_EPOCH * min(batch_size / training.row_count, 1)
         model.history = train(
             AnyOrderLikelihood(model, training),
             held_out,
@@ -108,7 +112,7 @@ class AutoregressiveDensity(Module, Saveable):
             steps=steps,
             default_steps=max(min(affordable_steps, useful_steps), _MIN_STEPS),
             batch_size=batch_size,
-            optimizer=OPTIMIZER.overridden_by(optimizer),
+            optimizer=attrs.evolve(OPTIMIZER, weight_decay=weight_decay).overridden_by(optimizer),
             callback=None,
             checkpoint=None,
         )
@@ -155,7 +159,8 @@ class AutoregressiveDensity(Module, Saveable):
             if isinstance(seed, np.random.Generator):
                 uniforms = seed.random((*shape, len(block) * draws))
             else:
-                uniforms = np.tile(_stratified_uniforms(draws, math.prod(shape), seed).reshape(*shape, draws), len(block))
+                shared = latin_hypercube(draws, math.prod(shape), seed).T.reshape(*shape, draws)
+                uniforms = np.tile(shared, len(block))
             rows = RowDrawer(self.variables, network, block, draws).draw(uniforms, needs_values=True)
             return [rows.reshape(len(block), draws, x.shape[1])]
 
@@ -250,9 +255,3 @@ def score_in_fixed_order(network: ConditionalNetwork, encoded: Array) -> Array:
 
 def _as_cells(encoded: Tensor) -> Cells:
     return Cells(*ops.unstack(ops.permute_dims(encoded, (1, 2, 0))))
-
-
-def _stratified_uniforms(draws: int, dimensions: int, seed: int) -> Array:
-    """A Latin hypercube, (dimensions, draws)."""
-    centres = (np.arange(draws) + 0.5) / draws
-    return np.random.default_rng(seed).permuted(np.tile(centres, (dimensions, 1)), axis=1)

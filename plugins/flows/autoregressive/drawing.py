@@ -69,7 +69,9 @@ class RowDrawer:
         others = [member for member in identity.members if member != column]
         return np.asarray(self._is_unknown[:, column] & ~np.isnan(self._x[:, others]).any(1))
 
-    def _solve(self, residual: int, variable: int, column: int, rows: Array, uniforms: Array, needs_values: bool) -> None:
+    def _solve(
+        self, residual: int, variable: int, column: int, rows: Array, uniforms: Array, needs_values: bool
+    ) -> None:
         """Compute the column from a draw of an identity's residual. A parent with no solution stays unknown."""
         identity = self._variables.identities[residual]
         marginal = self._variables.marginals[variable]

@@ -16,9 +16,8 @@ from karush.core.storage import Record
 from karush.plugins.flows.tabular.columns import natural_limits
 from karush.plugins.flows.tabular.grid import Grid
 from karush.plugins.flows.tabular.relations import LinearRelation, central_width, find_relations
-import os
 
-_MAX_RELATIVE_RESIDUAL = float(os.environ.get("REL", 0.03))
+_MAX_RELATIVE_RESIDUAL = 0.03
 """A looser relation is left to the network, which also keeps the column's own point masses."""
 _MAX_RELATIVE_ERROR_OF_PARENT = 0.15
 """A parent is solved for only if the residual moves it by less than this share of its spread."""
@@ -28,7 +27,7 @@ _RELATIVE_RESOLUTION = 1e-6
 
 @attrs.frozen
 class Identity:
-    """child = f(parents) + residual, where f is linear or a product of powers. The fields are its saved record's keys."""
+    """child = f(parents) + residual, where f is linear or a product of powers. The fields are its record's keys."""
 
     relation: LinearRelation
     is_product: bool
@@ -42,7 +41,11 @@ class Identity:
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        fields = {**record, "relation": LinearRelation(**record["relation"]), "resolution": Grid(**record["resolution"])}
+        fields = {
+            **record,
+            "relation": LinearRelation(**record["relation"]),
+            "resolution": Grid(**record["resolution"]),
+        }
         return cls(**fields)
 
     @property

@@ -9,6 +9,7 @@ The bins can favour any level or point mass, and the logistics follow the other 
 is the mixture's mass on its interval, as in Salimans, Karpathy, Chen and Kingma, "PixelCNN++" (2017).
 """
 
+import os
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
@@ -20,17 +21,23 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.module import Module, check_layer
 from karush.plugins.flows.autoregressive.marginals import UNKNOWN_BIN, Cells, Marginal, NumberMarginal
-import os
-K=lambda n,d: type(d)(os.environ.get(n,d))
 
-_COMPONENTS = K("M",6)
+K = lambda n, d: type(d)(os.environ.get(n, d))
+
+_COMPONENTS = 6
 _INITIAL_MEANS = ndtri((np.arange(_COMPONENTS) + 0.5) / _COMPONENTS)[:, None]
 _INITIAL_LOG_SCALE = -1.4
 _LOG_SCALE_RANGE = (-8.0, 2.0)
 _INITIAL_SHARE_OF_BINS = 0.2
-_SCORE_KNOTS = np.linspace(-2.5, 2.5, K("KN",11))
+_SCORE_KNOTS = np.linspace(-2.5, 2.5, 11)
 """The centres of the hat functions by which a score is embedded, beside the score itself."""
+_HAT_HEIGHT = 0.25
+"""Below 1, so that a smooth effect is learnt before a jagged one."""
 _MAX_SCORE = 4.0
+_EMBEDDING_SCALE = 0.5
+_BIN_EMBEDDING_SCALE = 0.1
+_STATE_SCALE = 2.0
+_OUTPUT_SCALE = 0.25
 _IMPOSSIBLE = -1e4
 """The logit of an outcome that never occurs. It is finite, so that its gradient is."""
 _MIN_WIDTH = 1e-30
@@ -54,10 +61,12 @@ class ColumnBlock(Module):
         masses = np.stack([np.pad(each.bin_masses, (0, self.bins - len(each.bin_masses))) for each in marginals])
         self._log_masses = _log(masses)
         self._log_priors = np.stack([self._log_prior(marginal) for marginal in marginals])[:, :, None]
-        bin_scale = K("BS",0.1) if self.components else K("CS",0.5)
+        bin_scale = _BIN_EMBEDDING_SCALE if self.components else _EMBEDDING_SCALE
         self.add_weight_matrix("bin_embeddings", partial(_normal, (self.count * self.bins, width), bin_scale))
         if self.components:
-            self.add_weight_matrix("score_embeddings", partial(_normal, (self.count, 1 + len(_SCORE_KNOTS), width), K("SS",0.5)))
+            self.add_weight_matrix(
+                "score_embeddings", partial(_normal, (self.count, 1 + len(_SCORE_KNOTS), width), _EMBEDDING_SCALE)
+            )
         self.add_weight_matrix("output_weights", np.zeros((self.count, outputs, width)))
         self.add_parameter("output_biases", np.zeros((self.count, outputs, 1)))
 
@@ -70,9 +79,11 @@ class ColumnBlock(Module):
         embeddings = ops.reshape(embeddings, (len(first_rows), -1, self.width))
         if self.components:
             scores = ops.expand_dims(ops.clip(cells.score, -_MAX_SCORE, _MAX_SCORE), 1)
-            distances = abs(scores - ops.asarray(_SCORE_KNOTS[:, None], like)) / float(_SCORE_KNOTS[1] - _SCORE_KNOTS[0])
+            distances = abs(scores - ops.asarray(_SCORE_KNOTS[:, None], like)) / float(
+                _SCORE_KNOTS[1] - _SCORE_KNOTS[0]
+            )
             is_number = ops.expand_dims(ops.asarray(cells.width > 0, like), 1)
-            features = ops.concat([scores, K("HS",0.5)*ops.relu(1 - distances)], 1) * is_number
+            features = ops.concat([scores, _HAT_HEIGHT * ops.relu(1 - distances)], 1) * is_number
             embeddings = embeddings + ops.matrix_transpose(features) @ self.read("score_embeddings", like)[columns]
         return embeddings * ops.expand_dims(ops.asarray(cells.bin > UNKNOWN_BIN, like))
 
@@ -151,8 +162,7 @@ class ConditionalNetwork(Module):
         self.blocks = [ColumnBlock(list(group), self.width) for _, group in groupby(marginals, block_key)]
         self._marginals = list(marginals)
         self._places = [(index, column) for index, block in enumerate(self.blocks) for column in range(block.count)]
-        self._scale = K("ES",2.0) * len(marginals) ** -0.5
-        self._out = K("OS",0.25)
+        self._scale = _STATE_SCALE * len(marginals) ** -0.5
         self.add_parameter("queries", partial(_normal, (len(marginals), 1, self.width), 0.3))
         for layer, layer_width in enumerate(layer_widths):
             check_layer(self.width, layer_width)
@@ -198,8 +208,8 @@ class ConditionalNetwork(Module):
         hidden = states + self.read("queries", states)[columns]
         for layer in range(self.depth):
             inner = hidden @ self.read(f"inward{layer}", states) + self.read(f"biases{layer}", states)[columns]
-            hidden = hidden + (ops.silu if K("SILU",1) else ops.relu)(inner) @ self.read(f"outward{layer}", states)
-        return hidden * self._out
+            hidden = hidden + ops.silu(inner) @ self.read(f"outward{layer}", states)
+        return hidden * _OUTPUT_SCALE
 
     def _split(self, cells: Cells) -> list[Cells]:
         counts = [block.count for block in self.blocks]

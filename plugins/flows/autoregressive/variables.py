@@ -84,7 +84,9 @@ class Variables:
                 residuals = identity.residuals(x[has_parents])
                 columns.append(RESIDUAL)
                 marginals.append(
-                    NumberMarginal.fit(residuals, masses[has_parents], identity.residuals(distinct), identity.resolution)
+                    NumberMarginal.fit(
+                        residuals, masses[has_parents], identity.residuals(distinct), identity.resolution
+                    )
                 )
             columns.append(column)
             marginals.append(own[column])

@@ -55,6 +55,8 @@ class ColumnSpec:
     @classmethod
     def describe(cls, values: Array, kind: str | None, label: str) -> Self:
         """The column that holds `values`, which has one entry for each independent row. `label` is for messages."""
+        if not len(values):
+            raise InputError(f"Every value of {label} is missing, so there is nothing to learn of it.")
         spec = cls._describe_kind(values, kind, label)
         grid = None if spec.levels else Grid.find(values)
         return attrs.evolve(spec, grid=attrs.astuple(grid)) if grid else spec
@@ -115,6 +117,11 @@ class ColumnSpec:
         low, high = private_limits(levels[is_other], counts[is_other], whole)
         step = _step(levels[is_other], counts[is_other])
         return cls(kind, whole=whole, low=low, high=high, spike=spike, step=max(step, 1.0) if whole else step)
+
+    def covers(self, draws: Array) -> Array:
+        """Which draws lie in the cell of some value that the column can have."""
+        low, high = (self.levels[0], self.levels[-1]) if self.levels else (self.low, self.high)
+        return np.asarray((draws >= low - self.step / 2) & (draws <= high + self.step / 2))
 
     def nearest_valid(self, draws: Array) -> Array:
         """The values that draws of the flow stand for. None is the point mass, which is drawn separately."""

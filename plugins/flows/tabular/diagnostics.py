@@ -9,6 +9,9 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_choice, check_count
 from karush.core.glm import GLM
 from karush.core.solver import History
+from karush.plugins.flows.tabular.fidelity import Nearness as Nearness
+from karush.plugins.flows.tabular.fidelity import detector_auc as detector_auc
+from karush.plugins.flows.tabular.fidelity import nearness as nearness
 from karush.plugins.flows.tabular.spline_flow import SplineFlow
 from karush.toolkit.data import Dataset, check_aligned, check_labels, is_unlabelled, to_float64
 from karush.toolkit.families import randomised_ranks

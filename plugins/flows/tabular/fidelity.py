@@ -94,7 +94,9 @@ def nearness(training: Array, held_out: Array, samples: Array, is_categorical: S
         (1.0, 0.0)
     """
     known = set(_row_keys(training))
-    sample_copies, held_out_copies = (np.mean([key in known for key in _row_keys(rows)]) for rows in (samples, held_out))
+    sample_copies, held_out_copies = (
+        np.mean([key in known for key in _row_keys(rows)]) for rows in (samples, held_out)
+    )
     places = _places(training, training, is_categorical)
     sample_distance, held_out_distance = (
         _median_distance(_places(rows[:: len(rows) // _MAX_ROWS_MEASURED + 1], training, is_categorical), places)

@@ -1,6 +1,7 @@
 """Splits a table into the numeric part that goes through the flow and the discrete part that conditions it."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -31,6 +32,7 @@ class TableLayout:
         inflated: Which numeric columns are inflated, (numeric, 1).
         related: Which numeric columns reach the flow as residuals, (numeric, 1).
         steps: The width of each numeric column's dequantisation noise, (numeric, 1).
+        column_of_group: The position of the column that each group of levels describes.
     """
 
     def __init__(self, columns: Sequence[ColumnSpec], relations: Sequence[LinearRelation] = ()) -> None:
@@ -51,10 +53,15 @@ class TableLayout:
     def describe(cls, x: Array, kinds: Mapping[int | str, str], names: Names) -> Self:
         """The layout of the independent rows `x`, (n, features), with the `kinds` declared for some positions."""
         columns = [
-            ColumnSpec.describe(values, kinds.get(position), column_label(position, names))
+            ColumnSpec.describe(values[~np.isnan(values)], kinds.get(position), column_label(position, names))
             for position, values in enumerate(x.T)
         ]
         return cls(columns, _find_relations(x, columns))
+
+    @cached_property
+    def membership(self) -> Array:
+        """Which group each level is in, (levels, groups)."""
+        return np.asarray(self._group_of_level[:, None] == np.arange(len(self.sizes)), float)
 
     @property
     def needs_noise(self) -> bool:
@@ -129,6 +136,7 @@ class TableLayout:
         groups = [np.array(self.columns[position].levels) for position in self.discrete]
         groups += [np.arange(2.0)] * len(self._inflated_columns)
         self.sizes = tuple(map(len, groups))
+        self.column_of_group = np.r_[self.discrete, self._inflated_columns]
         if sum(self.sizes) > MAX_LEVELS:
             raise InputError(f"The discrete columns have {sum(self.sizes)} levels in all. The limit is {MAX_LEVELS}.")
         self._group_of_level = np.repeat(np.arange(len(groups)), self.sizes)

@@ -21,17 +21,23 @@ from karush.plugins.flows.bijectors.chain import Chain
 from karush.plugins.flows.bijectors.conditioner import ConditionerFactory
 from karush.plugins.flows.tabular.architecture import Architecture
 from karush.plugins.flows.tabular.calibration import Calibration, outliers
+from karush.plugins.flows.tabular.checks import check_context, check_given, check_sample_size
 from karush.plugins.flows.tabular.columns import ColumnSpec, declared_kinds
 from karush.plugins.flows.tabular.fitting import Likelihood, ParameterPlacement, hold_out, train
 from karush.plugins.flows.tabular.layout import TableLayout
+from karush.plugins.flows.tabular.missing import (
+    ConditionalSampler,
+    Exclusions,
+    fill_gaps,
+    parameter_digest,
+    with_rough_values,
+)
 from karush.plugins.flows.tabular.relations import LinearRelation
 from karush.plugins.flows.tabular.table_model import TableModel
 from karush.plugins.flows.tabular.version_1 import coarsen_calibration, coarsen_columns, upgrade_column
-from karush.toolkit.data import Dataset, Names, as_matrix, column_names, map_lazily, select_columns, to_float64
+from karush.toolkit.data import Dataset, Names, as_matrix, column_names, select_columns, to_float64
 from karush.toolkit.training import distributed_fit, gather_dataset
 
-MAX_SAMPLE_CELLS = 10**9
-"""8 GB of samples. More is taken for a mistake."""
 _FIELDS = ("x", "context", "weights", "counts")
 _ROWS_PER_COLUMN_FOR_MORE_BINS = 5000
 
@@ -109,6 +115,7 @@ class SplineFlow(Flow, Saveable):
         self.model: TableModel | None = None
         self.history: History = {}
         self.calibration: Calibration | None = None
+        self._sampler: ConditionalSampler | None = None
         if set(declared_kinds(columns, features, names, lenient=True).values()) <= {"continuous"}:
             self._use_layout(TableLayout([ColumnSpec()] * features))
 
@@ -137,13 +144,44 @@ class SplineFlow(Flow, Saveable):
         x, context = self.checked(x, context)
         return self.ready(x).map_rows(lambda model, *block: [model.log_prob(*block)], x, context)[0]
 
-    def sample(self, rows: int, *, context: Array | None = None, seed: int | None = None) -> Array:
-        """New rows, (rows, features) in float64. `context` has one row for each, or one for all."""
+    def sample(
+        self,
+        rows: int,
+        *,
+        given: Mapping[Any, float] | None = None,
+        context: Array | None = None,
+        seed: int | None = None,
+    ) -> Array:
+        """New rows, (rows, features) in float64.
+
+        `given` fixes some columns, by position or by name. `context` has one row for each new row, or one for all.
+        """
         check_sample_size(rows, self.features)
+        if given:
+            known = check_given(given, self.features, self.names)
+            return self._conditional_sampler().sample_given(rows, known, np.random.default_rng(seed))
         model = self.ready()
         no_context = np.zeros((rows, 0), ops.dtype(self.stored_parameters()[0]))
-        context = self._check_context(None if context is None else to_float64(context), no_context)
+        context = check_context(None if context is None else to_float64(context), self.context, no_context)
         return model.sample(no_context if context is None else context, np.random.default_rng(seed))
+
+    def sample_missing(
+        self, x: Tensor, draws: int, seed: int | np.random.Generator = 0, *, excluded: Exclusions | None = None
+    ) -> Array:
+        """Draws of each row's NaN cells given its other cells, as completed rows of the shape (draws, n, features).
+
+        Args:
+            x: Shape (n, features).
+            draws: How many times each row is completed.
+            seed: With a number, all rows share their random numbers, so a row's draws depend on no other row. With a
+                generator, each row has its own, as multiple imputation needs.
+            excluded: By position, values that are not to be drawn.
+        """
+        check_count("draws", draws)
+        rows = np.asarray(to_float64(as_matrix(x, self.features, self.names, finite=False)))
+        check_sample_size(len(rows) * draws, self.features)
+        Dataset(rows).check(features="gaps", names=self.names or ())
+        return self._conditional_sampler().sample_missing(rows, draws, seed, excluded or {})
 
     def is_outlier(self, x: Tensor, false_alarm_rate: float = 0.05, *, context: Tensor = None) -> Array:
         """Which rows have a density that only this share of held-out rows fell to. A NaN or infinite cell counts."""
@@ -175,6 +213,7 @@ class SplineFlow(Flow, Saveable):
         context: Tensor = None,
         weights: Tensor = None,
         counts: Tensor = None,
+        allow_missing: bool = False,
         penalty: float = 1.0,
         seed: int = 0,
         steps: int | None = None,
@@ -195,6 +234,7 @@ class SplineFlow(Flow, Saveable):
             context: Shape (n, context).
             weights: How much each row matters, (n,). Some may be negative, if the density that they add up to is not.
             counts: How many rows each line stands for, (n,).
+            allow_missing: Whether a NaN cell is a value that is missing at random. Otherwise it is an error.
             penalty: The strength of a prior that keeps a fit on few rows smooth.
             seed: Fixes the initial parameters, the batches and the noise.
             steps: By default 10 sqrt(rows), from 60 to 10,000, or fewer if the held-out loss keeps rising.
@@ -209,8 +249,11 @@ class SplineFlow(Flow, Saveable):
         with distributed_fit(self, x, backend):
             given = gather_dataset(Dataset(x, context=context, weights=weights, counts=counts), _FIELDS)
             self.adopt_names(given.x)
-            dataset, held_out = self._split(self.check_dataset(given).drop_weightless().canonical(), validation)
+            checked = self.check_dataset(given, allow_missing).drop_weightless().canonical()
+            dataset, held_out = self._split(checked, validation, allow_missing)
             self.prepare_checked(dataset, ParameterPlacement.of(self, given.x, backend, dtype, seed))
+            if allow_missing:
+                dataset, held_out = fill_gaps(self, self.ready(), dataset, held_out, penalty=penalty, seed=seed)
             self.history = train(
                 Likelihood(self, self.ready(), dataset, penalty),
                 held_out,
@@ -235,12 +278,13 @@ class SplineFlow(Flow, Saveable):
         distinct_rows = rows.replace(context=None, offset=None).distinct()
         model = self._use_layout(TableLayout.describe(distinct_rows.x, kinds, self.names))
         place.build(self)
-        model.prepare(rows.x, rows.context, distinct_rows.x)
+        x, distinct_x = with_rough_values(model.layout, rows.x, distinct_rows.x)
+        model.prepare(x, rows.context, distinct_x)
         self._is_from_version_1 = False
         self.calibration = None
         return self
 
-    def check_dataset(self, dataset: Dataset) -> Dataset:
+    def check_dataset(self, dataset: Dataset, allow_missing: bool = False) -> Dataset:
         """`dataset.check()`, with this flow's columns and context in float64."""
         given_names = column_names(dataset.x)
         if self.names and given_names and len(given_names) != self.features:
@@ -250,13 +294,15 @@ class SplineFlow(Flow, Saveable):
             dataset = dataset.replace(x=select_columns(dataset.x, self.names))
         if self.context > 1 and len(np.shape(dataset.context)) == 1:
             dataset = dataset.replace(context=to_float64(dataset.context)[None])
-        dataset = dataset.check(names=self.names or (), signed=True)
+        if allow_missing and self.context:
+            raise InputError("A flow with a context takes no missing values. Add the context to x, as columns.")
+        dataset = dataset.check(features="gaps" if allow_missing else "finite", names=self.names or (), signed=True)
         x = to_float64(as_matrix(dataset.x, self.features, finite=False))
         if not len(dataset):
             raise InputError("x has no rows.")
         if not (dataset.total_weights > 0).any():
             raise InputError("At least one row needs a weight above 0.")
-        return dataset.replace(x=x, context=self._check_context(dataset.context, x))
+        return dataset.replace(x=x, context=check_context(dataset.context, self.context, x))
 
     def adopt_names(self, x: object) -> None:
         """Take the column names of a training table, unless some were given."""
@@ -274,7 +320,7 @@ class SplineFlow(Flow, Saveable):
     def checked(self, x: Tensor, context: Tensor = None) -> tuple[Tensor, Tensor]:
         """`x` and its context as finite tables of the right widths."""
         x = as_matrix(x, self.features, self.names)
-        return x, self._check_context(context, x)
+        return x, check_context(context, self.context, x)
 
     def extra_state(self) -> Record:
         if self.model is None:
@@ -328,6 +374,14 @@ class SplineFlow(Flow, Saveable):
         self._is_from_version_1 = record.get("is_from_version_1", False)
         self.calibration = record["calibration"] and Calibration(**record["calibration"])
 
+    def _conditional_sampler(self) -> ConditionalSampler:
+        if self.context:
+            raise InputError("A flow with a context cannot be given some columns. Add the context to x, as columns.")
+        model = self.ready()
+        if self._sampler is None or self._sampler.digest != parameter_digest(model):
+            self._sampler = ConditionalSampler(model)
+        return self._sampler
+
     def _use_bins(self, bins: int) -> None:
         if bins != self._architecture.bins:
             self._architecture = attrs.evolve(self._architecture, bins=bins)
@@ -342,39 +396,11 @@ class SplineFlow(Flow, Saveable):
         self.model = self._architecture.model_for(layout)
         return self.model
 
-    def _split(self, dataset: Dataset, validation: object) -> tuple[Dataset, Dataset | None]:
+    def _split(self, dataset: Dataset, validation: object, allow_missing: bool) -> tuple[Dataset, Dataset | None]:
         if validation is None or isinstance(validation, Real):
             return hold_out(dataset, validation)
         parts = validation if isinstance(validation, tuple) else (validation,)
         if not 1 <= len(parts) <= len(_FIELDS):
             raise InputError(f"validation must be a share, x or (x, context), but has {len(parts)} parts.")
         held_out = gather_dataset(Dataset(**dict(zip(_FIELDS, parts, strict=False))), _FIELDS)
-        return dataset, self.check_dataset(held_out).drop_weightless()
-
-    def _check_context(self, context: Tensor, x: Tensor) -> Tensor:
-        """The context in the dtype of `x`, with a row for each of its rows."""
-        if (context is None) != (self.context == 0):
-            raise InputError(f"The flow has context={self.context}, but was given {'none' if self.context else 'one'}.")
-        if context is None:
-            return None
-        if self.context > 1 and len(np.shape(context)) == 1:
-            context = ops.expand_dims(context, 0)
-        context = as_matrix(context, self.context, name="context")
-        if context.shape[0] not in (1, None, x.shape[0]):
-            raise InputError(f"context must have 1 row or {x.shape[0]}, but has {context.shape[0]}.")
-        like = x[:0]
-        context = map_lazily(lambda block: ops.asarray(block, like), context)
-        if context.shape[0] not in (1, None):
-            return context
-        rows = ops.shape(x)[0] if ops.is_tensor(x) else len(x)
-        return ops.broadcast_to(context, (rows, self.context))
-
-
-def check_sample_size(rows: int, features: int) -> None:
-    """Refuse a sample that could not be held in memory, before any of it is drawn."""
-    check_count("rows", rows, least=0)
-    if int(rows) * features > MAX_SAMPLE_CELLS:
-        raise InputError(
-            f"A sample of {rows:,} rows is above the limit of {MAX_SAMPLE_CELLS:,} cells. Draw it in parts, each with "
-            "a seed of its own."
-        )
+        return dataset, self.check_dataset(held_out, allow_missing).drop_weightless()

@@ -119,7 +119,7 @@ class TableModel(Module):
         """Every row is scored at the same points of its cell, so its score depends on no other row."""
         if not self.layout.is_bound:
             return self.encode(x, context, None, dtype).log_prob
-        points = ops.asarray(_latin_hypercube(len(self.layout.numeric)), x)
+        points = ops.asarray(latin_hypercube(_POINTS_PER_CELL, len(self.layout.numeric))[:, :, None], x)
         scores = [self.encode(x, context, point, dtype).log_prob for point in ops.unstack(points)]
         return ops.logsumexp(ops.stack(scores), 0) - math.log(_POINTS_PER_CELL)
 
@@ -243,7 +243,7 @@ class TableModel(Module):
         return standard, ops.sum(log_slopes, 0)
 
 
-def _latin_hypercube(dimensions: int) -> Array:
-    """Points of the unit cube, of the shape (points, dimensions, 1)."""
-    centres = np.tile((np.arange(_POINTS_PER_CELL) + 0.5) / _POINTS_PER_CELL, (dimensions, 1))
-    return np.random.default_rng(0).permuted(centres, axis=1).T[:, :, None]
+def latin_hypercube(points: int, dimensions: int, seed: int = 0) -> Array:
+    """Points of the unit cube, (points, dimensions), which are evenly spaced along each axis."""
+    centres = np.tile((np.arange(points) + 0.5) / points, (dimensions, 1))
+    return np.random.default_rng(seed).permuted(centres, axis=1).T

@@ -218,7 +218,7 @@ class TableEncoder:
         return {column.name: column.to_cells(own) for column, own in zip(self.columns, values.T, strict=True)}
 
     def encode(self, values: Array, is_unknown: Array) -> Array:
-        """The `matrix` for rows of `values`. Where `is_unknown`, it has NaN, and any flag says that there is a value."""
+        """The `matrix` for rows of `values`. Where `is_unknown` it has NaN, and any flag says there is a value."""
         by_name = dict(zip(self.names, values.T, strict=True))
         unknown = dict(zip(self.names, is_unknown.T, strict=True))
         intervals = self._flow_intervals.items()
