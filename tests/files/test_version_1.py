@@ -32,7 +32,15 @@ def answers(name, model):
     return {"predict": model.predict(x, groups=TABLE), "verdict": verdict}
 
 
-NOT_IN_VERSION_1 = {"BoostedTrees", "LinearModel", "RowEstimates", "OutsideEstimator", "ScoreColumn"}
+NOT_IN_VERSION_1 = {
+    "AutoregressiveDensity",
+    "TableDensity",
+    "BoostedTrees",
+    "LinearModel",
+    "RowEstimates",
+    "OutsideEstimator",
+    "ScoreColumn",
+}
 
 
 def test_every_kind_of_model_has_a_file():

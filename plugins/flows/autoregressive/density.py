@@ -22,9 +22,9 @@ from karush.core.problem import Batch
 from karush.core.solver import History
 from karush.core.storage import Record, Saveable
 from karush.plugins.flows.autoregressive.drawing import UNIFORMS_PER_CELL, RowDrawer
-from karush.plugins.flows.autoregressive.marginals import Cells
+from karush.plugins.flows.autoregressive.marginals import EncodedCells
 from karush.plugins.flows.autoregressive.network import ConditionalNetwork
-from karush.plugins.flows.autoregressive.variables import Levels, Variables
+from karush.plugins.flows.autoregressive.schema import Levels, Schema
 from karush.plugins.flows.bijectors.base import MAX_FEATURES
 from karush.plugins.flows.tabular.calibration import Calibration, check_false_alarm_rate
 from karush.plugins.flows.tabular.checks import check_sample_size
@@ -60,14 +60,14 @@ class AutoregressiveDensity(Module, Saveable):
         calibration: The thresholds of `is_outlier`, if the fit held out any rows.
     """
 
-    def __init__(self, variables: Variables, hidden: Sequence[int]) -> None:
+    def __init__(self, schema: Schema, hidden: Sequence[int]) -> None:
         if not hidden:
             raise InputError("hidden must have at least one width, such as (64, 128, 128).")
         for width in hidden:
             check_count("A hidden layer's width", width)
-        self.variables = variables
+        self.schema = schema
         self.hidden = tuple(hidden)
-        self.network = ConditionalNetwork(variables.marginals, hidden)
+        self.network = ConditionalNetwork(schema.marginals, hidden)
         self.history: History = {}
         self.calibration: Calibration | None = None
 
@@ -97,12 +97,12 @@ class AutoregressiveDensity(Module, Saveable):
         check_count("The number of columns", dataset.x.shape[1], most=MAX_FEATURES)
         training, held_out = hold_out(dataset, validation)
         # The held-out rows take no part in the marginals either, or they would score higher than new rows do.
-        model = cls(Variables.fit(training, categories), DEFAULT_HIDDEN if hidden is None else hidden)
+        model = cls(Schema.fit(training, categories), DEFAULT_HIDDEN if hidden is None else hidden)
         model.build(backend=backend, seed=seed)
         if batch_size is None:
-            batch_size = int(np.clip(_CELLS_PER_BATCH // len(model.variables), *_BATCH_SIZES))
+            batch_size = int(np.clip(_CELLS_PER_BATCH // len(model.schema), *_BATCH_SIZES))
         check_count("batch_size", batch_size)
-        affordable_steps = _MAX_TRAINING_CELLS // (batch_size * len(model.variables))
+        affordable_steps = _MAX_TRAINING_CELLS // (batch_size * len(model.schema))
         useful_steps = int(_STEPS_PER_ROOT_OF_ROWS * math.sqrt(training.row_count))
         weight_decay = _WEIGHT_DECAY_PER_EPOCH * min(batch_size / training.row_count, 1)
         model.history = train(
@@ -136,13 +136,13 @@ class AutoregressiveDensity(Module, Saveable):
 
     def sample(self, rows: int, given: Array, random: np.random.Generator) -> Array:
         """New rows, (rows, features), with the cells of `given`, (features,), that are not NaN."""
-        check_sample_size(rows, self.variables.features)
+        check_sample_size(rows, self.schema.features)
         network = self._host_network()
-        samples = np.empty((rows, self.variables.features))
+        samples = np.empty((rows, self.schema.features))
         for start in range(0, rows, _ROWS_DRAWN_AT_ONCE):
             count = min(_ROWS_DRAWN_AT_ONCE, rows - start)
-            uniforms = random.random((len(self.variables), UNIFORMS_PER_CELL, count))
-            drawer = RowDrawer(self.variables, network, given[None], count)
+            uniforms = random.random((len(self.schema), UNIFORMS_PER_CELL, count))
+            drawer = RowDrawer(self.schema, network, given[None], count)
             samples[start : start + count] = drawer.draw(uniforms, needs_values=False)
         return samples
 
@@ -153,7 +153,7 @@ class AutoregressiveDensity(Module, Saveable):
         other row, and their mean is precise. With a generator, each row has its own.
         """
         network = self._host_network()
-        shape = len(self.variables), UNIFORMS_PER_CELL
+        shape = len(self.schema), UNIFORMS_PER_CELL
 
         def draw_block(block: Array) -> list[Array]:
             if isinstance(seed, np.random.Generator):
@@ -161,7 +161,7 @@ class AutoregressiveDensity(Module, Saveable):
             else:
                 shared = latin_hypercube(draws, math.prod(shape), seed).T.reshape(*shape, draws)
                 uniforms = np.tile(shared, len(block))
-            rows = RowDrawer(self.variables, network, block, draws).draw(uniforms, needs_values=True)
+            rows = RowDrawer(self.schema, network, block, draws).draw(uniforms, needs_values=True)
             return [rows.reshape(len(block), draws, x.shape[1])]
 
         (completed,) = map_in_blocks(draw_block, x, rows=max(_ROWS_DRAWN_AT_ONCE // draws, 1))
@@ -169,7 +169,7 @@ class AutoregressiveDensity(Module, Saveable):
 
     def to_record(self) -> Record:
         return {
-            "variables": self.variables.to_record(),
+            "schema": self.schema.to_record(),
             "hidden": self.hidden,
             "state": self.state(),
             "history": self.history,
@@ -178,7 +178,7 @@ class AutoregressiveDensity(Module, Saveable):
 
     @classmethod
     def from_record(cls, record: Record, architecture: object = None) -> Self:
-        model = cls(Variables.from_record(record["variables"]), record["hidden"])
+        model = cls(Schema.from_record(record["schema"]), record["hidden"])
         model.history = record["history"]
         model.calibration = record["calibration"] and Calibration(**record["calibration"])
         return model.build(backend=backend_for_loading(model)).load_state(record["state"])
@@ -191,14 +191,14 @@ class AutoregressiveDensity(Module, Saveable):
 
     def _log_densities(self, x: Array, is_unknown: Array) -> tuple[Array, Array]:
         """Each row's log-density, and the same without the columns' units."""
-        values, unknown = self.variables.values(x, is_unknown)
-        log_probs = score_in_fixed_order(self._host_network(), self.variables.encode(values, unknown)).astype(float)
+        values, unknown = self.schema.values(x, is_unknown)
+        log_probs = score_in_fixed_order(self._host_network(), self.schema.encode(values, unknown)).astype(float)
         is_counted = ~unknown
-        for residual in self.variables.identities:
+        for residual in self.schema.identities:
             # A known residual stands for the column after it.
             is_counted[residual + 1] &= unknown[residual]
         totals = np.zeros((2, len(x)))
-        for variable, marginal in enumerate(self.variables.marginals):
+        for variable, marginal in enumerate(self.schema.marginals):
             totals += np.where(is_counted[variable], marginal.log_prob(values[variable], log_probs[:, variable]), 0)
         return totals[0], totals[1]
 
@@ -207,13 +207,13 @@ class AnyOrderLikelihood(MeanLoss):
     """The mean of -log p over a row's cells. A step takes them in one order, which is drawn from its seed."""
 
     def __init__(self, model: AutoregressiveDensity, dataset: Dataset) -> None:
-        self._variables = model.variables
+        self._schema = model.schema
         self._network = model.network
         super().__init__(model, [], dataset, penalty=0.0)
 
     def place(self, dataset: Dataset) -> Batch:
         def encode(rows: Array) -> Array:
-            return self._variables.encode(*self._variables.values(rows, np.zeros(rows.shape, bool)))
+            return self._schema.encode(*self._schema.values(rows, np.zeros(rows.shape, bool)))
 
         # A table that is too large for memory once encoded goes to disk, so that it is encoded only once.
         cells = map_once(np.asarray, map_widening(encode, dataset.x))
@@ -233,7 +233,7 @@ class AnyOrderLikelihood(MeanLoss):
 
     def _draw_order(self, seed: Tensor, like: Tensor) -> Tensor:
         """Which variable precedes which, as `ConditionalNetwork.log_probs` takes it."""
-        count = len(self._variables)
+        count = len(self._schema)
         uniforms = get_backend(like).uniform((count + 1,), seed, like)
         is_fixed = uniforms[count] < _SHARE_IN_FIXED_ORDER
         times = ops.where(is_fixed, ops.arange(count, like), uniforms[:count])
@@ -241,7 +241,7 @@ class AnyOrderLikelihood(MeanLoss):
 
 
 def score_in_fixed_order(network: ConditionalNetwork, encoded: Array) -> Array:
-    """Each cell's log-probability, (n, variables), for NumPy rows from `Variables.encode`."""
+    """Each cell's log-probability, (n, variables), for NumPy rows from `Schema.encode`."""
     count = encoded.shape[2]
     precedes = np.tri(count, k=-1, dtype=np.float32)
 
@@ -253,5 +253,5 @@ def score_in_fixed_order(network: ConditionalNetwork, encoded: Array) -> Array:
     return np.asarray(map_in_blocks(score, encoded, rows=max(_CELLS_AT_ONCE // count, _BATCH_SIZES[0]))[0])
 
 
-def _as_cells(encoded: Tensor) -> Cells:
-    return Cells(*ops.unstack(ops.permute_dims(encoded, (1, 2, 0))))
+def _as_cells(encoded: Tensor) -> EncodedCells:
+    return EncodedCells(*ops.unstack(ops.permute_dims(encoded, (1, 2, 0))))

@@ -14,7 +14,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.storage import Record
 from karush.plugins.flows.tabular.columns import natural_limits
-from karush.plugins.flows.tabular.grid import Grid
+from karush.plugins.flows.tabular.grid import DecimalGrid
 from karush.plugins.flows.tabular.relations import LinearRelation, central_width, find_relations
 
 _MAX_RELATIVE_RESIDUAL = 0.03
@@ -26,13 +26,13 @@ _RELATIVE_RESOLUTION = 1e-6
 
 
 @attrs.frozen
-class Identity:
+class ColumnIdentity:
     """child = f(parents) + residual, where f is linear or a product of powers. The fields are its record's keys."""
 
     relation: LinearRelation
     is_product: bool
     """Whether `relation` holds between the logarithms. The product is taken as 0 if a factor is."""
-    resolution: Grid
+    resolution: DecimalGrid
     """What the residual is rounded to."""
     solvable: tuple[int, ...]
     """The members that the others determine, beginning with the child."""
@@ -44,7 +44,7 @@ class Identity:
         fields = {
             **record,
             "relation": LinearRelation(**record["relation"]),
-            "resolution": Grid(**record["resolution"]),
+            "resolution": DecimalGrid(**record["resolution"]),
         }
         return cls(**fields)
 
@@ -94,7 +94,7 @@ class Identity:
             return np.where((targets > 0) & (rest > 0), (targets / rest) ** (1 / slope), np.nan)
 
 
-def find_identities(x: Array, numbers: Sequence[int]) -> list[Identity]:
+def find_identities(x: Array, numbers: Sequence[int]) -> list[ColumnIdentity]:
     """The identities among the columns `numbers` of the independent rows `x`. Parents come first in `numbers`."""
     never_negative = [column for column in numbers if not (x[:, column] < 0).any()]
     logarithms = np.log(x, out=np.full_like(x, np.nan), where=x > 0)
@@ -102,18 +102,18 @@ def find_identities(x: Array, numbers: Sequence[int]) -> list[Identity]:
     products = find_relations(logarithms, never_negative, _MAX_RELATIVE_RESIDUAL)
     candidates = [_identity(x, relation, is_product=False) for relation in linear]
     candidates += [_identity(x, relation, is_product=True) for relation in products]
-    tightest: dict[int, Identity] = {}
+    tightest: dict[int, ColumnIdentity] = {}
     for identity in sorted(candidates, key=lambda each: np.nanmean(np.abs(each.residuals(x)))):
         tightest.setdefault(identity.child, identity)
     return [tightest[column] for column in numbers if column in tightest]
 
 
-def _identity(x: Array, relation: LinearRelation, is_product: bool) -> Identity:
+def _identity(x: Array, relation: LinearRelation, is_product: bool) -> ColumnIdentity:
     members = [relation.column, *relation.parents]
     rows = x[~np.isnan(x[:, members]).any(1)]
     child = rows[:, relation.column]
-    resolution = Grid.find(child) or _decimal_grid(_RELATIVE_RESOLUTION * float(central_width(child)))
-    unsolved = Identity(relation, is_product, resolution, (), ())
+    resolution = DecimalGrid.find(child) or _decimal_grid(_RELATIVE_RESOLUTION * float(central_width(child)))
+    unsolved = ColumnIdentity(relation, is_product, resolution, (), ())
     residual_spread = central_width(unsolved.residuals(rows))
     solvable = [relation.column]
     for parent in relation.parents:
@@ -126,7 +126,7 @@ def _identity(x: Array, relation: LinearRelation, is_product: bool) -> Identity:
     return attrs.evolve(unsolved, solvable=tuple(solvable), limits=tuple(limits))
 
 
-def _decimal_grid(step: float) -> Grid:
+def _decimal_grid(step: float) -> DecimalGrid:
     """The grid of the power of ten below `step`."""
     exponent = int(np.floor(np.log10(step)))
-    return Grid(10 ** max(exponent, 0), 10 ** max(-exponent, 0))
+    return DecimalGrid(10 ** max(exponent, 0), 10 ** max(-exponent, 0))

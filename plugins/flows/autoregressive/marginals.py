@@ -22,7 +22,7 @@ from karush.core.storage import Record
 from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE, smooth_quantile
 from karush.plugins.flows.tabular.columns import private_limits
 from karush.plugins.flows.tabular.discrete import UNSEEN_LOG_PROB
-from karush.plugins.flows.tabular.grid import Grid
+from karush.plugins.flows.tabular.grid import DecimalGrid
 
 UNKNOWN_BIN = -1
 """The bin of a cell that the network is neither shown nor asked for."""
@@ -42,7 +42,7 @@ _MIN_NET_SHARE = 0.01
 _PSEUDO_COUNT = 0.5
 
 
-class Cells(NamedTuple):
+class EncodedCells(NamedTuple):
     """Values as the network takes them. All fields have one shape."""
 
     bin: Array
@@ -56,7 +56,7 @@ class Cells(NamedTuple):
 
 
 @attrs.frozen(eq=False)
-class Marginal(ABC):
+class MarginalModel(ABC):
     """The fields of a subclass are the keys of its saved record."""
 
     @property
@@ -65,7 +65,7 @@ class Marginal(ABC):
         """The probability of each bin. The last is for a missing number, or for any category that is no level."""
 
     @abstractmethod
-    def encode(self, values: Array) -> Cells:
+    def encode(self, values: Array) -> EncodedCells:
         """For values of the shape (n,), with NaN for a missing one."""
 
     @abstractmethod
@@ -83,7 +83,7 @@ class Marginal(ABC):
 
 
 @attrs.frozen(eq=False)
-class CategoryMarginal(Marginal):
+class CategoryMarginal(MarginalModel):
     """A column of the codes 0, 1, ... The last code stands for all rare and new values."""
 
     masses: Array
@@ -107,9 +107,9 @@ class CategoryMarginal(Marginal):
         other = len(self.masses) - 1
         return [other] if self.missing_code is None or other == 1 else [self.missing_code, other]
 
-    def encode(self, values: Array) -> Cells:
+    def encode(self, values: Array) -> EncodedCells:
         zeros = np.zeros(len(values))
-        return Cells(np.where(np.isnan(values), UNKNOWN_BIN, values), zeros, zeros, zeros, zeros)
+        return EncodedCells(np.where(np.isnan(values), UNKNOWN_BIN, values), zeros, zeros, zeros, zeros)
 
     def from_bins(self, bins: Array, positions: Array) -> Array:
         return bins.astype(float)
@@ -119,17 +119,17 @@ class CategoryMarginal(Marginal):
         return log_probs, log_probs
 
 
-def _as_grid(value: Grid | Record | None) -> Grid | None:
-    return Grid(**value) if isinstance(value, dict) else value
+def _as_grid(value: DecimalGrid | Record | None) -> DecimalGrid | None:
+    return value if value is None or isinstance(value, DecimalGrid) else DecimalGrid(**value)
 
 
 @attrs.frozen(eq=False)
-class NumberMarginal(Marginal):
+class NumberMarginal(MarginalModel):
     """F rises linearly through the points (`knots`, `ranks`), where a knot that is given twice is a point mass."""
 
     knots: Array
     ranks: Array
-    grid: Grid | None = attrs.field(converter=_as_grid)
+    grid: DecimalGrid | None = attrs.field(converter=_as_grid)
     spread: float
     missing_share: float
     stray_share: float
@@ -138,14 +138,14 @@ class NumberMarginal(Marginal):
     """Ranks from 0 to 1."""
 
     @classmethod
-    def fit(cls, values: Array, masses: Array, distinct: Array, grid: Grid | None = None) -> Self:
+    def fit(cls, values: Array, masses: Array, distinct: Array, grid: DecimalGrid | None = None) -> Self:
         """From the training `values` with their `masses`, and the values of the independent rows among them."""
         is_missing = np.isnan(values)
         _, missing_share = _shares(_net_masses(is_missing.astype(int), masses, 2))
         distinct = distinct[~np.isnan(distinct)]
         if not len(distinct):
             return cls(np.zeros(2), np.arange(2.0), None, 1.0, 1.0, 0.5, np.arange(2.0))
-        grid = grid or Grid.find(distinct)
+        grid = grid or DecimalGrid.find(distinct)
         values = values[~is_missing]
         if grid:
             values = grid.round(values)
@@ -175,7 +175,7 @@ class NumberMarginal(Marginal):
         """To the column's decimals."""
         return self.grid.round(values) if self.grid else values
 
-    def encode(self, values: Array) -> Cells:
+    def encode(self, values: Array) -> EncodedCells:
         is_missing = np.isnan(values)
         below, above = self._rank_interval(values)
         below = np.minimum(below, 1 - _MIN_MASS)
@@ -186,7 +186,7 @@ class NumberMarginal(Marginal):
         high = np.minimum(ndtri(np.minimum(above, 1)), _END_SCORE)
         log_share = np.log((above - below) / np.diff(self.bin_edges)[bins])
         numbers = (np.where(is_missing, 0, field) for field in (ndtri(middle), low, high - low, log_share))
-        return Cells(np.where(is_missing, len(self.bin_edges) - 1, bins), *numbers)
+        return EncodedCells(np.where(is_missing, len(self.bin_edges) - 1, bins), *numbers)
 
     def from_bins(self, bins: Array, positions: Array) -> Array:
         is_missing = bins == len(self.bin_edges) - 1
@@ -248,7 +248,7 @@ class NumberMarginal(Marginal):
 
 
 def _distribution_function(
-    values: Array, masses: Array, ordered: Array, grid: Grid | None, width: float
+    values: Array, masses: Array, ordered: Array, grid: DecimalGrid | None, width: float
 ) -> tuple[Array, Array]:
     """The knots and ranks of F, by absolute discounting (Ney, Essen and Kneser, 1994).
 
@@ -279,7 +279,7 @@ def _distribution_function(
     return _merge(levels[is_repeated], (level_masses - smooth_masses)[is_repeated], knots, segment_masses)
 
 
-def _smooth_knots(levels: Array, counts: Array, grid: Grid | None, width: float) -> Array:
+def _smooth_knots(levels: Array, counts: Array, grid: DecimalGrid | None, width: float) -> Array:
     """Quantiles that are about 2 sqrt(n) rows apart, and closer in the tails."""
     ordered = np.repeat(levels, counts)
     rows = len(ordered)
@@ -333,7 +333,7 @@ def _spread(ordered: Array) -> float:
     return float(np.exp2(np.round(np.log2(spread)))) if spread > 0 else 1.0
 
 
-def _cell_width(grid: Grid | None, spread: float, centre: float) -> float:
+def _cell_width(grid: DecimalGrid | None, spread: float, centre: float) -> float:
     if grid:
         return grid.step
     return max(_RELATIVE_WIDTH * spread, 16 * float(np.spacing(abs(centre))))

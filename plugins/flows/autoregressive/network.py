@@ -9,7 +9,6 @@ The bins can favour any level or point mass, and the logistics follow the other 
 is the mixture's mass on its interval, as in Salimans, Karpathy, Chen and Kingma, "PixelCNN++" (2017).
 """
 
-import os
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
@@ -20,9 +19,7 @@ from scipy.special import logit, ndtri, softmax
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.module import Module, check_layer
-from karush.plugins.flows.autoregressive.marginals import UNKNOWN_BIN, Cells, Marginal, NumberMarginal
-
-K = lambda n, d: type(d)(os.environ.get(n, d))
+from karush.plugins.flows.autoregressive.marginals import UNKNOWN_BIN, EncodedCells, MarginalModel, NumberMarginal
 
 _COMPONENTS = 6
 _INITIAL_MEANS = ndtri((np.arange(_COMPONENTS) + 0.5) / _COMPONENTS)[:, None]
@@ -50,7 +47,7 @@ class ColumnBlock(Module):
     Each field of its `cells` has the shape (d, n). `columns` picks some of the d.
     """
 
-    def __init__(self, marginals: Sequence[Marginal], width: int) -> None:
+    def __init__(self, marginals: Sequence[MarginalModel], width: int) -> None:
         self.count = len(marginals)
         self.bins = max(len(marginal.bin_masses) for marginal in marginals)
         self.components = _COMPONENTS if isinstance(marginals[0], NumberMarginal) else 0
@@ -70,7 +67,7 @@ class ColumnBlock(Module):
         self.add_weight_matrix("output_weights", np.zeros((self.count, outputs, width)))
         self.add_parameter("output_biases", np.zeros((self.count, outputs, 1)))
 
-    def embed(self, cells: Cells, columns: slice = slice(None)) -> Tensor:
+    def embed(self, cells: EncodedCells, columns: slice = slice(None)) -> Tensor:
         """What each cell adds to its row's state, (d, n, width)."""
         like = cells.score
         first_rows = self.bins * np.arange(self.count)[columns, None]
@@ -87,7 +84,7 @@ class ColumnBlock(Module):
             embeddings = embeddings + ops.matrix_transpose(features) @ self.read("score_embeddings", like)[columns]
         return embeddings * ops.expand_dims(ops.asarray(cells.bin > UNKNOWN_BIN, like))
 
-    def log_probs(self, hidden: Tensor, cells: Cells) -> Tensor:
+    def log_probs(self, hidden: Tensor, cells: EncodedCells) -> Tensor:
         """The log-probability of each cell, (d, n), from the network's last layer, (d, n, width)."""
         logits, means, log_scales = self._mixture(hidden, slice(None))
         log_weights = ops.log_softmax(logits, 1)
@@ -102,12 +99,14 @@ class ColumnBlock(Module):
         log_masses = ops.log(-ops.expm1(-width)) - ops.softplus(low) - ops.softplus(-low - width)
         return ops.logsumexp(ops.concat([in_bin, log_weights[:, self.bins :] + log_masses], 1), 1)
 
-    def marginal_log_probs(self, cells: Cells) -> Tensor:
+    def marginal_log_probs(self, cells: EncodedCells) -> Tensor:
         """As `log_probs`, for independent columns."""
         bins = ops.astype(ops.relu(cells.bin), "int64")
         return ops.take_along_axis(ops.asarray(self._log_masses, cells.score), bins, 1) + cells.log_share
 
-    def draw(self, hidden: Array, column: int, marginal: Marginal, uniforms: Array, excluded: Sequence[int]) -> Array:
+    def draw(
+        self, hidden: Array, column: int, marginal: MarginalModel, uniforms: Array, excluded: Sequence[int]
+    ) -> Array:
         """A value for each row of `hidden`, (n, width), from two `uniforms` each, and from no `excluded` bin."""
         logits, means, log_scales = self._mixture(hidden[None], slice(column, column + 1))
         logits = logits[0].astype(float)
@@ -137,7 +136,7 @@ class ColumnBlock(Module):
         log_scales = ops.clip(log_scales + (log_stretch + _INITIAL_LOG_SCALE), *_LOG_SCALE_RANGE)
         return logits + log_priors, means, log_scales
 
-    def _log_prior(self, marginal: Marginal) -> Array:
+    def _log_prior(self, marginal: MarginalModel) -> Array:
         """The logits at the start, which give about the marginal."""
         masses = np.pad(marginal.bin_masses, (0, self.bins - len(marginal.bin_masses)))
         if self.components:
@@ -156,7 +155,7 @@ class ConditionalNetwork(Module):
         hidden: The width of the state, and then that of each residual layer.
     """
 
-    def __init__(self, marginals: Sequence[Marginal], hidden: Sequence[int]) -> None:
+    def __init__(self, marginals: Sequence[MarginalModel], hidden: Sequence[int]) -> None:
         self.width, *layer_widths = hidden
         self.depth = len(layer_widths)
         self.blocks = [ColumnBlock(list(group), self.width) for _, group in groupby(marginals, block_key)]
@@ -170,7 +169,7 @@ class ConditionalNetwork(Module):
             self.add_parameter(f"biases{layer}", partial(_normal, (len(marginals), 1, layer_width), 0.3))
             self.add_weight_matrix(f"outward{layer}", partial(_normal, (layer_width, self.width), layer_width**-0.5))
 
-    def log_probs(self, cells: Cells, precedes: Tensor) -> Tensor:
+    def log_probs(self, cells: EncodedCells, precedes: Tensor) -> Tensor:
         """The log-probability of each cell, (D, n), given those before it. It is 0 for an unknown cell.
 
         Args:
@@ -187,15 +186,15 @@ class ConditionalNetwork(Module):
         log_probs = ops.concat([block.log_probs(own_hidden, own) for block, own_hidden, own in parts])
         return log_probs * ops.asarray(cells.bin > UNKNOWN_BIN, log_probs)
 
-    def marginal_log_probs(self, cells: Cells) -> Tensor:
+    def marginal_log_probs(self, cells: EncodedCells) -> Tensor:
         """As `log_probs`, for independent columns."""
         parts = zip(self.blocks, self._split(cells), strict=True)
         return ops.concat([block.marginal_log_probs(own) for block, own in parts])
 
-    def embed(self, column: int, cells: Cells) -> Array:
+    def embed(self, column: int, cells: EncodedCells) -> Array:
         """What cells of one column, (n,), add to the states of their rows, (n, width)."""
         block, place = self._places[column]
-        as_block = Cells(*(field[None].astype(np.float32) for field in cells))
+        as_block = EncodedCells(*(field[None].astype(np.float32) for field in cells))
         return np.asarray(self._scale * self.blocks[block].embed(as_block, slice(place, place + 1))[0])
 
     def draw(self, column: int, states: Array, uniforms: Array, excluded: Sequence[int]) -> Array:
@@ -211,12 +210,12 @@ class ConditionalNetwork(Module):
             hidden = hidden + ops.silu(inner) @ self.read(f"outward{layer}", states)
         return hidden * _OUTPUT_SCALE
 
-    def _split(self, cells: Cells) -> list[Cells]:
+    def _split(self, cells: EncodedCells) -> list[EncodedCells]:
         counts = [block.count for block in self.blocks]
-        return [Cells(*fields) for fields in zip(*(ops.split(field, counts) for field in cells), strict=True)]
+        return [EncodedCells(*fields) for fields in zip(*(ops.split(field, counts) for field in cells), strict=True)]
 
 
-def block_key(marginal: Marginal) -> tuple[bool, int]:
+def block_key(marginal: MarginalModel) -> tuple[bool, int]:
     """Numbers share one block. Categories share one if padding makes none more than four times as wide."""
     if isinstance(marginal, NumberMarginal):
         return True, 0

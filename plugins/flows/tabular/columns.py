@@ -13,7 +13,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError, check_choice, unknown
 from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE, smooth_quantile
-from karush.plugins.flows.tabular.grid import Grid
+from karush.plugins.flows.tabular.grid import DecimalGrid
 from karush.toolkit.data import MAX_LEVELS, Names
 
 DISCRETE = ("binary", "categorical", "constant")
@@ -50,7 +50,7 @@ class ColumnSpec:
     step: float = 0.0
     """The width of the cell that a value stands for, over which it is dequantised."""
     grid: tuple[int, int] | None = None
-    """The fields of the `Grid` that samples are rounded to, which keeps the column's decimals."""
+    """The fields of the `DecimalGrid` that samples are rounded to, which keeps the column's decimals."""
 
     @classmethod
     def describe(cls, values: Array, kind: str | None, label: str) -> Self:
@@ -58,7 +58,7 @@ class ColumnSpec:
         if not len(values):
             raise InputError(f"Every value of {label} is missing, so there is nothing to learn of it.")
         spec = cls._describe_kind(values, kind, label)
-        grid = None if spec.levels else Grid.find(values)
+        grid = None if spec.levels else DecimalGrid.find(values)
         return attrs.evolve(spec, grid=attrs.astuple(grid)) if grid else spec
 
     @classmethod
@@ -136,7 +136,7 @@ class ColumnSpec:
         if not (self.grid or self.whole):
             # Adding zero turns -0.0 into 0.0.
             return np.asarray(np.clip(draws, self.low, self.high) + 0.0)
-        grid = Grid(*self.grid) if self.grid else Grid(1, 1)
+        grid = DecimalGrid(*self.grid) if self.grid else DecimalGrid(1, 1)
         rounded = grid.round(draws)
         if self.kind in INFLATED:
             rounded = np.where(rounded == self.spike, rounded + grid.step * np.sign(draws - rounded), rounded)

@@ -77,7 +77,7 @@ class MeanLoss(Problem):
     Snapshots are judged without the prior, which keeps the `penalised` matrices small. The variables are `owner`'s.
     """
 
-    def __init__(self, owner: Module, penalised: Sequence[Tensor], dataset: Dataset, penalty: float) -> None:
+    def __init__(self, owner: Module, penalised: list[Tensor], dataset: Dataset, penalty: float) -> None:
         check_positive("penalty", penalty, or_zero=True)
         self.owner = owner
         self.variables = owner.parameters()

@@ -22,7 +22,7 @@ _ROWS_TRIED_FIRST = 64
 
 
 @attrs.frozen
-class Grid:
+class DecimalGrid:
     """The multiples of numerator / denominator. Dividing whole numbers gives the very floats that 0.1 and 0.3 are."""
 
     numerator: int

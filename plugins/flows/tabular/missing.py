@@ -30,8 +30,10 @@ _PROPOSALS_PER_DRAW = 4
 _CELLS_AT_ONCE = 2**17
 """Of the proposals. The mixture holds a few numbers for each of these and each of its classes."""
 _MIXTURE_EM_ROUNDS = 6
+_TRIES_WITHIN_LIMITS = 8
 _MIN_SHARE_OF_COMPLETE_ROWS = 0.1
 _UNIFORM_MARGIN = 1e-9
+_LEAST_LOG_WEIGHT = -1e300
 
 
 class ConditionalSampler:
@@ -160,10 +162,12 @@ def _fit_mixture_with_gaps(layout: TableLayout, x: Array, random: np.random.Gene
 
 def _fill_from_mixture(mixture: LatentClassModel, random: np.random.Generator, x: Array) -> Array:
     def fill(block: Array) -> list[Array]:
-        rows, _ = mixture.propose(block, _open_uniforms(random, (len(block), 1, mixture.uniforms_per_draw)))
-        return [rows[:, 0]]
+        uniforms = _open_uniforms(random, (len(block), _TRIES_WITHIN_LIMITS, mixture.uniforms_per_draw))
+        rows, log_densities = mixture.propose(block, uniforms)
+        # A draw that was moved within a column's limits no longer keeps the relations between columns.
+        return [rows[np.arange(len(block)), np.isfinite(log_densities).argmax(1)]]
 
-    return np.asarray(map_in_blocks(fill, x, rows=max(_CELLS_AT_ONCE // x.shape[1], 1))[0])
+    return np.asarray(map_in_blocks(fill, x, rows=max(_CELLS_AT_ONCE // (_TRIES_WITHIN_LIMITS * x.shape[1]), 1))[0])
 
 
 def _open_uniforms(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -172,7 +176,7 @@ def _open_uniforms(random: np.random.Generator, shape: tuple[int, ...]) -> Array
 
 def _resample(rows: Array, log_weights: Array, ranks: Array) -> Array:
     """Systematic resampling along the second axis. Where the flow rules out every proposal, all count alike."""
-    log_weights = np.nan_to_num(log_weights, nan=np.finfo(np.float32).min, neginf=np.finfo(np.float32).min)
+    log_weights = np.nan_to_num(log_weights, nan=_LEAST_LOG_WEIGHT, neginf=_LEAST_LOG_WEIGHT)
     cumulative = np.cumsum(softmax(log_weights, 1), 1)
     chosen = (cumulative[:, None, :-1] < ranks[:, :, None]).sum(2)
     return np.take_along_axis(rows, chosen[:, :, None], 1)

@@ -81,7 +81,7 @@ class LatentClassModel:
             return points
         with np.errstate(over="ignore"):
             skewed = np.nan_to_num(self._standardise.restore(points))
-        return np.where(self._is_affine, self._centres + self._scales * points, skewed)
+        return np.asarray(np.where(self._is_affine, self._centres + self._scales * points, skewed))
 
     def _fit(self, points: Array, one_hot: Array, random: np.random.Generator) -> None:
         rows, columns = points.shape

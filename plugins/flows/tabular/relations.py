@@ -164,8 +164,8 @@ def _fit_relation(x: Array, column: int, parents: list[int], max_relative_residu
         slopes=tuple(slopes.tolist()),
         intercept=float(np.median(target) + coefficients[0] - centres @ slopes),
         step=step,
-        not_below=tuple(compress(parents, (target >= given.T).all(1))),
-        not_above=tuple(compress(parents, (target <= given.T).all(1))),
+        not_below=tuple(compress(parents, [(target >= parent).all() for parent in given.T])),
+        not_above=tuple(compress(parents, [(target <= parent).all() for parent in given.T])),
     )
 
 

@@ -5,7 +5,7 @@ Rows are the encoder's `values`, of the shape (n, columns), with NaN for an unkn
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import stats
@@ -52,7 +52,7 @@ def impute(encoder: TableEncoder, table: Table, sampler: MissingSampler, random_
     return columns
 
 
-def given_values(encoder: TableEncoder, given: Mapping[str, object] | None) -> Array:
+def given_values(encoder: TableEncoder, given: Mapping[str, Any] | None) -> Array:
     """The row, (columns,), that has the `given` cells and is unknown elsewhere."""
     if not isinstance(given, Mapping | None):
         raise InputError(f"given must be a dict of one value for each of some columns, but got {given!r}.")

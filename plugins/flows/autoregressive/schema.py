@@ -9,12 +9,12 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.storage import Record
-from karush.plugins.flows.autoregressive.identities import Identity, find_identities
+from karush.plugins.flows.autoregressive.identities import ColumnIdentity, find_identities
 from karush.plugins.flows.autoregressive.marginals import (
     UNKNOWN_BIN,
     CategoryMarginal,
-    Cells,
-    Marginal,
+    EncodedCells,
+    MarginalModel,
     NumberMarginal,
 )
 from karush.plugins.flows.autoregressive.network import block_key
@@ -25,13 +25,13 @@ RESIDUAL = -1
 
 
 class Levels(NamedTuple):
-    """A category's codes run from 0 to `count`, which is the code of any rare or new value."""
+    """A category's codes run from 0 to `other_code`, which is the code of any rare or new value."""
 
-    count: int
+    other_code: int
     missing_code: int | None
 
 
-class Variables:
+class Schema:
     """They come in the order in which a row is scored and drawn: from the fewest distinct values to the most.
 
     So a total comes after its parts, and the order of a table's columns matters only among equals.
@@ -42,7 +42,9 @@ class Variables:
         identities: By the variable that is its residual, each identity.
     """
 
-    def __init__(self, columns: Sequence[int], marginals: Sequence[Marginal], identities: Sequence[Identity]) -> None:
+    def __init__(
+        self, columns: Sequence[int], marginals: Sequence[MarginalModel], identities: Sequence[ColumnIdentity]
+    ) -> None:
         self.columns = list(columns)
         self.marginals = list(marginals)
         residuals = [variable for variable, column in enumerate(columns) if column == RESIDUAL]
@@ -62,7 +64,7 @@ class Variables:
         x = rows.x
         masses = np.asarray(rows.total_weights)
         distinct = rows.distinct().x
-        own: dict[int, Marginal] = {}
+        own: dict[int, MarginalModel] = {}
         for column, values in enumerate(x.T):
             if column in categories:
                 own[column] = CategoryMarginal.fit(values, masses, *categories[column])
@@ -76,7 +78,7 @@ class Variables:
         identities = find_identities(distinct, [column for column in order if column not in categories])
         identity_of = {identity.child: identity for identity in identities}
         columns = []
-        marginals: list[Marginal] = []
+        marginals: list[MarginalModel] = []
         for column in order:
             if column in identity_of:
                 identity = identity_of[column]
@@ -105,11 +107,11 @@ class Variables:
         return values, unknown
 
     def encode(self, values: Array, unknown: Array) -> Array:
-        """The fields of `Cells` for what `values` gives, as (n, fields, variables) in float32."""
-        cells = np.empty((len(self), len(Cells._fields), values.shape[1]), np.float32)
+        """The fields of `EncodedCells` for what `values` gives, as (n, fields, variables) in float32."""
+        cells = np.empty((len(self), len(EncodedCells._fields), values.shape[1]), np.float32)
         for variable, marginal in enumerate(self.marginals):
             cells[variable] = marginal.encode(values[variable])
-        cells[:, Cells._fields.index("bin")][unknown] = UNKNOWN_BIN
+        cells[:, EncodedCells._fields.index("bin")][unknown] = UNKNOWN_BIN
         return np.ascontiguousarray(cells.T)
 
     def to_record(self) -> Record:
@@ -122,4 +124,4 @@ class Variables:
     @classmethod
     def from_record(cls, record: Record) -> Self:
         marginals = [(NumberMarginal if "knots" in each else CategoryMarginal)(**each) for each in record["marginals"]]
-        return cls(record["columns"], marginals, list(map(Identity.from_record, record["identities"])))
+        return cls(record["columns"], marginals, list(map(ColumnIdentity.from_record, record["identities"])))
