@@ -228,6 +228,7 @@ def train(
     callback: Callback | Sequence[Callback] | None,
     checkpoint: FilePath | None,
     default_steps: int | None = None,
+    snapshots: int = _SNAPSHOTS,
 ) -> History:
     """Solve `problem`, and leave its variables at their best on the `held_out` rows.
 
@@ -246,7 +247,7 @@ def train(
         batch_size=batch_size,
         optimizer=OPTIMIZER.overridden_by(optimizer),
         seed=seed,
-        snapshots=_SNAPSHOTS,
+        snapshots=snapshots,
         validation=None if held_out is None else problem.place(held_out),
         callback=[each for each in callbacks if each is not None],
         checkpoint=checkpoint,

@@ -74,6 +74,19 @@ def given_values(encoder: TableEncoder, given: Mapping[str, Any] | None) -> Arra
     return row
 
 
+def given_for_flow(encoder: TableEncoder, given: Mapping[str, Any] | None) -> dict[int, float]:
+    """The `given` cells by their positions in the encoder's `matrix`, as `SplineFlow.sample` takes them."""
+    values = given_values(encoder, given)[None]
+    is_unknown = np.isnan(values)
+    (row,) = encoder.encode(values, is_unknown)
+    is_given = ~is_unknown[0, encoder.matrix_sources]
+    lacks_start = is_given & np.isnan(row)
+    if lacks_start.any():
+        name, _ = encoder.layout()[lacks_start.argmax()]
+        raise InputError(f"The model has the days {name}, so the later date can be given only with the earlier one.")
+    return {position: row[position] for position in np.flatnonzero(is_given).tolist()}
+
+
 def flow_sampler(encoder: TableEncoder, flow: SplineFlow) -> MissingSampler:
     """For a flow that was fitted on the encoder's `matrix`."""
     return partial(_sample_with_flow, encoder, flow)
@@ -82,19 +95,17 @@ def flow_sampler(encoder: TableEncoder, flow: SplineFlow) -> MissingSampler:
 def _sample_with_flow(
     encoder: TableEncoder, flow: SplineFlow, values: Array, draws: int, seed: int | np.random.Generator
 ) -> Array:
-    is_unknown = np.isnan(values)
-    positions = {name: position for position, (name, _) in enumerate(encoder.layout())}
     # What the flow holds in place of a missing or rare value is no imputation.
     excluded: dict[int, list[float]] = {}
-    for column in encoder.columns:
+    for source, column in enumerate(encoder.columns):
+        position = encoder.matrix_sources.index(source)
         if isinstance(column, Category):
             codes = [len(column.levels), column.missing_code]
-            excluded[positions[column.name]] = [code for code in codes if code is not None]
+            excluded[position] = [code for code in codes if code is not None]
         elif column.has_missing and not column.has_zero:
-            excluded[positions[column.name]] = [0.0]
-    completed = flow.sample_missing(encoder.encode(values, is_unknown), draws, seed, excluded=excluded)
-    decoded = encoder.decode_values(completed.reshape(-1, flow.features)).reshape(draws, *values.shape)
-    return np.where(is_unknown, decoded, values)
+            excluded[position] = [0.0]
+    completed = flow.sample_missing(encoder.encode(values, np.isnan(values)), draws, seed, excluded=excluded)
+    return np.stack([encoder.decode_values(matrix, values) for matrix in completed])
 
 
 def _typical(encoder: TableEncoder, draws: Array) -> Array:

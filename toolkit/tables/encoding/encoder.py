@@ -181,6 +181,11 @@ class TableEncoder:
         """The name of each column of `matrix`, with its kind where the flow is not to infer it."""
         return [entry for column in self.columns for entry in self._for_flow(column).layout().items()]
 
+    @cached_property
+    def matrix_sources(self) -> list[int]:
+        """For each column of `matrix`, the position in `names` of the one that it comes from."""
+        return [source for source, column in enumerate(self.columns) for _ in self._for_flow(column).layout()]
+
     def matrix(self, table: Table, *, keep_gaps: bool = False) -> Array:
         """Inputs for a flow, as float64 of the shape (rows, len(layout())).
 
@@ -231,15 +236,24 @@ class TableEncoder:
             parts += [flag & ~unknown[column.name] for flag in flags]
         return np.ascontiguousarray(np.array(parts, float).T)
 
-    def decode_values(self, matrix: Array) -> Array:
-        """The inverse of `encode`."""
+    def decode_values(self, matrix: Array, known: Array | None = None) -> Array:
+        """The inverse of `encode`. Any cells of `known` values that are not NaN are kept."""
         parts = iter(matrix.T)
         values = {}
         for column in self.columns:
             encoding = self._for_flow(column)
             values[column.name] = encoding.decode(*islice(parts, len(encoding.layout())))
+        if known is None:
+            known = np.full((len(matrix), len(self.columns)), np.nan)
+        kept = dict(zip(self.names, known.T, strict=True))
+        # Where only the later of two dates is known, the earlier one is counted back from it.
+        for end, interval in reversed(self._flow_intervals.items()):
+            kept[interval.start] = _first_known(kept[interval.start], kept[end] - values[end])
+        for name in self.names:
+            if name not in self._flow_intervals:
+                values[name] = _first_known(kept[name], values[name])
         for end, interval in self._flow_intervals.items():
-            values[end] = values[interval.start] + values[end]
+            values[end] = _first_known(kept[end], values[interval.start] + values[end])
         return np.column_stack(list(values.values()))
 
     def unseen(self, table: Table) -> dict[str, Array]:
@@ -340,6 +354,10 @@ class TableEncoder:
     def _starts(self) -> Array:
         """The column of `features` at which each block begins."""
         return np.cumsum([0, *np.maximum(self._widths[:-1], 1)])
+
+
+def _first_known(first: Array, second: Array) -> Array:
+    return np.where(np.isnan(first), second, first)
 
 
 def _version_1_format(record: dict[str, Any]) -> dict[str, Any]:
