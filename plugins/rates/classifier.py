@@ -9,7 +9,7 @@ import numpy as np
 
 from karush.core import ops, registry
 from karush.core.arrays import Array, Tensor
-from karush.core.dispatch import backend_of, use_backend
+from karush.core.dispatch import backend_in_block, backend_of, load_backend
 from karush.core.errors import InfeasibleError, InputError, check_choice
 from karush.core.selector import Candidates, CandidateSelector
 from karush.core.solver import History, Snapshot
@@ -366,5 +366,5 @@ def _is_tensor(x: Any) -> bool:
 def _rebuild(record: Record, backend: str | None) -> Classifier:
     if backend is None:
         return Classifier.from_record(record)
-    with use_backend(backend):
+    with backend_in_block(load_backend(backend)):
         return Classifier.from_record(record)

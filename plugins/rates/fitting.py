@@ -96,8 +96,8 @@ def fit(
         assurance: The chance, such as 0.9, with which all constraints should hold on new data. They get margins from
             rows that the model never saw: its folds, the validation rows, or else a third that a network is not
             trained on. `verdict.assurance` has the result.
-        confidence: Sets 40% of the rows aside, and returns the boldest classifier that they certify, with that
-            `certificate`. It takes the place of `assurance`.
+        confidence: Sets 40% of the rows aside, and returns the least conservative classifier that they certify,
+            with that `certificate`. It takes the place of `assurance`.
         callback: Called with a `karush.Progress` at each snapshot. It returns True to stop the training.
         checkpoint: A folder that gets each snapshot. The same call resumes from it.
         on_infeasible: "raise", or "keep" to return the closest classifier.

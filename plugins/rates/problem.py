@@ -227,9 +227,7 @@ class RateProblem:
         """A `Problem` for a solver's `init` and `step`, or for its `solve`. The arguments are as in `rates.fit`."""
         data = gather_dataset(Dataset(x, y, groups, weights, counts=counts))
         classes = find_classes(data.y, positive)
-        compiled = self.compile(self.read(partial(read_rows, classes), data, datasets), classes)
-        compiled.require_values()
-        compiled.require_rows("training rows")
+        compiled = self._compile_for_training(data, datasets, classes)
         return bind_model(model, compiled, classes, data.x, surrogate, seed, backend)
 
     def bind_labels(
@@ -254,11 +252,16 @@ class RateProblem:
         # Each row's position stands in for its features, so that it is known again once weightless rows are dropped.
         positions = np.arange(len(as_vector("y", y)), dtype=float)
         data = Dataset(positions, y, groups, weights, counts=counts)
-        classes = find_classes(y, positive)
-        compiled = self.compile(self.read(partial(read_rows, classes), data, None), classes)
+        compiled = self._compile_for_training(data, None, find_classes(y, positive))
+        return LogitsProblem(compiled, len(positions), registry.resolve("surrogate", surrogate, Surrogate), like)
+
+    def _compile_for_training(
+        self, data: Dataset, datasets: Mapping[str, Dataset] | None, classes: Array
+    ) -> CompiledProblem:
+        compiled = self.compile(self.read(partial(read_rows, classes), data, datasets), classes)
         compiled.require_values()
         compiled.require_rows("training rows")
-        return LogitsProblem(compiled, len(positions), registry.resolve("surrogate", surrogate, Surrogate), like)
+        return compiled
 
     def _read_one(
         self, reader: Reader, name: str | None, data: Dataset, columns: Collection[str], arrays: Mapping[str, Any]
@@ -275,12 +278,10 @@ class RateProblem:
                 "Put it among the groups, and name it: where='name' or baseline='name'."
             )
         groups = {**stand_ins, **named_columns(data.groups)}
-        amounts = {}
-        for column in (column for rate in rates for column in rate.amount_columns):
-            amounts[column] = group_column(groups, column)
-        rows = CodedRows(
-            reader(data.replace(groups=groups, amounts=amounts), _distinct(categories)).data.drop_weightless()
-        )
+        amounts = {column: group_column(groups, column) for rate in rates for column in rate.amount_columns}
+        all_rows = reader(data.replace(groups=groups, amounts=amounts), _distinct(categories))
+        rows = CodedRows(all_rows.data.drop_weightless())
         if not len(rows):
-            raise InputError(f"{'x' if name is None else f'The data set {name!r}'} has no row with a weight above 0.")
+            source = "x" if name is None else f"The data set {name!r}"
+            raise InputError(f"{source} has no row with a weight above 0.")
         return rows

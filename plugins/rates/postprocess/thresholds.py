@@ -28,6 +28,8 @@ _MAX_THRESHOLDS = 8000
 _MIN_THRESHOLDS_PER_GROUP = 16
 _MAX_BREAKPOINTS = 65
 """Past this many, each group's probabilities are rounded to even steps."""
+_BREAKPOINT_DECIMALS = 12
+"""Cumulative probabilities that agree this far differ by rounding alone."""
 _EXTRA_MARGINS = (0.0, 0.002, 0.006, 0.02)
 """Tighter solutions give the selector room, in case the drawn decisions or single thresholds miss the exact one."""
 
@@ -162,19 +164,16 @@ class _ThresholdProgram:
 
     def _round(self, distributions: Sequence[Array]) -> Array:
         """One threshold for each group, with about as many positive decisions as its distribution has."""
-        return np.array(
-            [
-                thresholds[np.abs(positives - distribution @ positives).argmin()]
-                for thresholds, positives, distribution in zip(
-                    self._thresholds, self._positives, distributions, strict=True
-                )
-            ]
-        )
+        nearest = []
+        for thresholds, positives, distribution in zip(self._thresholds, self._positives, distributions, strict=True):
+            expected_positives = distribution @ positives
+            nearest.append(thresholds[np.abs(positives - expected_positives).argmin()])
+        return np.array(nearest)
 
     def _couple_groups(self, distributions: Sequence[Array]) -> Array:
         """One uniform draw picks every group's threshold, so the vector changes only where some group's does."""
         cumulative = [np.cumsum(each) for each in distributions]
-        breakpoints = np.unique(np.concatenate([[0, 1], *cumulative]).round(12))
+        breakpoints = np.unique(np.concatenate([[0, 1], *cumulative]).round(_BREAKPOINT_DECIMALS))
         if len(breakpoints) > _MAX_BREAKPOINTS:
             breakpoints = np.linspace(0, 1, _MAX_BREAKPOINTS)
         draws = (breakpoints[1:] + breakpoints[:-1]) / 2

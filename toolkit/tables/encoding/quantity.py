@@ -16,11 +16,10 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from karush.core.arrays import Array
+from karush.core.arrays import MAX_EXACT_INTEGER, Array
 from karush.toolkit.data.copies import MIN_COMMON_ROWS
 from karush.toolkit.tables import coded
 from karush.toolkit.tables.encoding.survey import Survey
-from karush.toolkit.tables.frames import EXACT_FLOAT_LIMIT
 from karush.toolkit.tables.parsing.dates import SECONDS_PER_DAY, DateFormat
 from karush.toolkit.tables.parsing.numbers import NumberFormat
 from karush.toolkit.tables.table import Table
@@ -167,7 +166,7 @@ class Quantity:
             ticks = known if is_whole else known * SECONDS_PER_DAY
             moments = ticks.round().astype(np.int64).astype("datetime64[D]" if is_whole else "datetime64[s]")
             return np.where(is_missing, np.datetime64("NaT", "D"), moments)
-        if is_whole and not is_missing.any() and (np.abs(values) < EXACT_FLOAT_LIMIT).all():
+        if is_whole and not is_missing.any() and (np.abs(values) < MAX_EXACT_INTEGER).all():
             return values.astype(np.int64)
         return values
 
