@@ -39,7 +39,7 @@ _PATIENCE = 2
 _MIN_GAIN = 3e-4
 """Stages that lower the held-out loss by less than this share have gained nothing."""
 _MIN_COLUMNS_IN_TREE = 10
-"""Of more columns, each tree gets this many or a random half, which saves time and loses no accuracy."""
+"""With more columns, each tree gets this many or a random half, which saves time and loses no accuracy."""
 _MIN_ROWS_IN_LEAF = 20
 
 _FIXED_PARAMETERS = {

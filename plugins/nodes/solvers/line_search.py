@@ -62,7 +62,7 @@ class LineSearch(NamedTuple):
     accepted: Array
     step: Array
     weights: Array
-    """Of each constraint's violation in the merit function."""
+    """The weight of each constraint's violation in the merit function."""
 
 
 class LocalProblem(NamedTuple):

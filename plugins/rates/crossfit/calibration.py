@@ -7,9 +7,12 @@ from scipy.special import expit, log_softmax, softmax
 from karush.core.arrays import Array
 
 _MIN_SLOPE = 0.05
-"""Of standardised scores. Cross-fitting gives useless scores a negative slope, which would reverse their order."""
+"""The least slope on standardised scores. Cross-fitting gives useless scores a negative one, which reverses them."""
 _PENALTY = 0.02
-"""On the squared standardised slope and intercepts. It keeps them finite where the scores part the classes."""
+"""The ridge penalty on the standardised slope and intercepts. It keeps them finite if the classes are separable."""
+_MAX_START = 5.0
+"""The search starts from the scores as they are, unless their spread or mean is larger than this."""
+_GRADIENT_TOLERANCE = 1e-4
 
 
 def to_probabilities(logits: Array) -> Array:
@@ -45,8 +48,9 @@ def fit_calibration(scores: Array, labels: Array, weights: Array) -> tuple[float
         gradient = np.append(np.vdot(residuals, standardised), residuals.sum(0)) + _PENALTY * parameters
         return loss / len(labels), gradient / len(labels)
 
-    start = np.clip(np.append(spread, centres), -5, 5)
+    start = np.clip(np.append(spread, centres), -_MAX_START, _MAX_START)
     bounds = [(_MIN_SLOPE, None)] + [(None, None)] * outputs
-    found = minimize(mean_loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"gtol": 1e-4}).x
+    options = {"gtol": _GRADIENT_TOLERANCE}
+    found = minimize(mean_loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
     slope = float(found[0] / spread)
     return slope, found[1:] - slope * centres

@@ -13,6 +13,8 @@ from karush.core.model import SelfFittingModel
 from karush.core.storage import Record, Saveable
 from karush.plugins.rates.crossfit.calibration import to_probabilities
 
+EstimateKind = Literal["label", "membership", "amount"]
+
 
 def checked_scores(model: SelfFittingModel, x: Any, outputs: int) -> Array:
     """The model's scores as (n, outputs)."""
@@ -31,14 +33,14 @@ class Estimate:
     """The mean score of some models, and the affine map that calibrates it.
 
     Attributes:
-        kind: Of a "label" or a "membership", the calibrated score is a logit. Of an "amount", it is the amount over
+        kind: For a "label" or a "membership", the calibrated score is a logit. For an "amount", it is the amount over
             its mean.
         models: One for each fold, or one for all.
         column: With no model, the feature that is the amount itself, in some unit.
         intercepts: One for each output.
     """
 
-    kind: Literal["label", "membership", "amount"]
+    kind: EstimateKind
     models: Sequence[SelfFittingModel] = ()
     column: int | None = None
     slope: float = 1.0

@@ -18,7 +18,7 @@ from karush.core.model import FoldFitter, ForeignModel, SelfFittingModel
 from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.crossfit.calibration import fit_calibration, log_losses
 from karush.plugins.rates.crossfit.directions import Directions, Target, mean_amount
-from karush.plugins.rates.crossfit.estimates import Estimate, RowEstimates, checked_scores
+from karush.plugins.rates.crossfit.estimates import Estimate, EstimateKind, RowEstimates, checked_scores
 from karush.toolkit.jit.threads import map_blocks, single_threaded_blas
 
 _ROWS_TO_COMPARE = 2500
@@ -26,7 +26,7 @@ _ROWS_TO_COMPARE = 2500
 _MIN_GAIN_OF_MEAN = 0.002
 """The mean of several models costs all of their fits, so it must lower the loss by this share."""
 _SAME_COLUMN = 1e-5
-"""In standard deviations. A feature this near to an amount is that amount, up to float32."""
+"""A feature within this many standard deviations of an amount is that amount, rounded to float32."""
 
 
 class CrossFit(NamedTuple):
@@ -78,7 +78,7 @@ class CrossFitter:
 
     def _fit_classes(
         self,
-        kind: Any,
+        kind: EstimateKind,
         models: Sequence[SelfFittingModel],
         inputs: Callable[[Array], Any],
         is_counted: Array,

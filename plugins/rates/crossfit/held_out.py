@@ -11,7 +11,9 @@ from karush.core.arrays import Array
 from karush.plugins.rates.compile.rows import CodedRows
 
 _MIN_EQUAL_ROWS = 20
+"""This many rows with the same features keep their final score in place of the held-out ones."""
 _RIDGE = 1e-9
+"""Keeps the covariance of the scores positive definite where one of them is constant."""
 
 
 def adjust_held_out_scores(held_out: CodedRows, given: CodedRows) -> CodedRows:
@@ -23,7 +25,8 @@ def adjust_held_out_scores(held_out: CodedRows, given: CodedRows) -> CodedRows:
     is_common = np.isin(held_out.hashes, hashes[sizes >= _MIN_EQUAL_ROWS])
     if is_common.any():
         order = np.argsort(given.hashes)
-        scores[is_common] = given.data.derived[order[np.searchsorted(given.hashes[order], held_out.hashes[is_common])]]
+        same_in_given = order[np.searchsorted(given.hashes[order], held_out.hashes[is_common])]
+        scores[is_common] = given.data.derived[same_in_given]
     return CodedRows(held_out.data.replace(derived=scores))
 
 

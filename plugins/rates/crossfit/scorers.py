@@ -26,6 +26,8 @@ from karush.plugins.rates.scorer import Scorer, require_row_shape
 from karush.toolkit.data import Dataset, Values, check_aligned, map_lazily, map_once
 
 _FINGERPRINT_ROWS = 32
+_BITS_BEYOND_FLOAT64 = np.uint64(64 - 53)
+"""Without this many of its bits, a 64-bit hash is exact as a float."""
 _SMALLEST_CHANGE = 1e-9
 """A score this near to its intercept has no slope to speak of."""
 
@@ -37,7 +39,7 @@ def read_for(models: Sequence[SelfFittingModel], classes: Array, data: Dataset, 
         check_aligned(x=data.x, y=data.y, groups=data.groups, weights=data.weights, counts=data.counts, key=data.key)
         # The numbers may leave out what the model reads, such as free text, so that tells rows apart as well.
         identities = Dataset(np.nan_to_num(np.asarray(feature_numbers(data.x), float))).with_hashes().hashes
-        tags = (np.asarray(identities) >> np.uint64(11)).astype(float)[:, None]
+        tags = (np.asarray(identities) >> _BITS_BEYOND_FLOAT64).astype(float)[:, None]
         return read_rows(classes, data.replace(x=first.as_numbers(data.x), context=tags), columns, tags, gaps=True)
     rows = read_rows(classes, data, columns, gaps=all(model.takes_gaps for model in models))
     if rows.x.ndim != 2:

@@ -49,7 +49,7 @@ class _Point(NamedTuple):
 
 
 @attrs.define(eq=False)
-class _Pool:
+class _CandidateCounts:
     """The counts of the fitted classifier, and then of every candidate that a search has found, on the same rows."""
 
     strategy: Strategy
@@ -101,7 +101,7 @@ def trace_trade_offs(strategy: Strategy, fitted: StochasticClassifier) -> TradeO
     """The trade-offs around the classifier `fitted`, which was chosen among the candidates of `strategy`."""
     splits = strategy.splits
     program = splits.unseen or splits.fitting
-    pool = _Pool(strategy, fitted, program)
+    pool = _CandidateCounts(strategy, fitted, program)
     traced = _tightest_constraints(program, pool.fitted_point)
     affordable = _MAX_ROWS_SEARCHED // (len(splits.fitting.rows) * max(len(traced), 1))
 
@@ -132,7 +132,7 @@ def _tightest_constraints(program: CompiledProblem, fitted: _Point) -> dict[str,
     return {name: mask for name, mask in lines.items() if name in tightest}
 
 
-def _margins_along_curve(pool: _Pool, lines: Array, count: int) -> list[Array]:
+def _margins_along_curve(pool: _CandidateCounts, lines: Array, count: int) -> list[Array]:
     """In even steps, from where the constraint stands when it is lifted to a little past its bound."""
     free = pool.best(np.where(lines, _LIFTED, 0.0))
     if free is None:
@@ -145,7 +145,7 @@ def _margins_along_curve(pool: _Pool, lines: Array, count: int) -> list[Array]:
     return [np.where(lines, margin, 0.0) for margin in np.linspace(start, end, count + 1)[1:]]
 
 
-def _trade_off(name: str, lines: Array, pool: _Pool, sign: float) -> TradeOff:
+def _trade_off(name: str, lines: Array, pool: _CandidateCounts, sign: float) -> TradeOff:
     """`sign` is -1 for an objective to maximise."""
     stated = pool.best(np.zeros(len(lines)))
     free = pool.best(np.where(lines, _LIFTED, 0.0))

@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Backend = Annotated[str | None, Option(metavar="NAME", help="torch or tensorflow.")]
+BackendOption = Annotated[str | None, Option(metavar="NAME", help="torch or tensorflow.")]
 Model = Annotated[Path, Argument(help="A model that `karush fit` or an estimator saved.")]
 Data = Annotated[
     Path, Argument(help="A CSV, .xlsx or Parquet file, or a folder of Parquet files. Columns are matched by name.")
@@ -35,7 +35,9 @@ DateOrder = Annotated[str | None, Option(metavar="PART", help="What comes first 
 
 
 @app.command()
-def fit(job: Annotated[Path, Argument(help="A TOML job file.")], backend: Backend = None, json: Json = False) -> None:
+def fit(
+    job: Annotated[Path, Argument(help="A TOML job file.")], backend: BackendOption = None, json: Json = False
+) -> None:
     """Train the model in a job file, save it, and write a report.
 
     An infeasible fit writes its report, saves no model, and exits with 3.
@@ -52,7 +54,7 @@ def predict(
     output: Output = None,
     column: Annotated[str, Option(metavar="NAME", help="The name of the new column.")] = "prediction",
     details: Annotated[bool, Option("--details", help="Add the score or an interval, and reason codes.")] = False,
-    backend: Backend = None,
+    backend: BackendOption = None,
     decimal: Decimal = None,
     date_order: DateOrder = None,
     json: Json = False,
@@ -77,7 +79,7 @@ def evaluate(
     counts: Annotated[
         str | None, Option(metavar="NAME", help='A column of how many rows each stands for. "" drops that of the fit.')
     ] = None,
-    backend: Backend = None,
+    backend: BackendOption = None,
     decimal: Decimal = None,
     date_order: DateOrder = None,
     json: Json = False,
@@ -142,7 +144,7 @@ def sample(
     output: Output = None,
     seed: Annotated[int | None, Option(min=0, help="Makes the rows the same each time.")] = None,
     offset: Annotated[float | None, Option(help="The offset of every row, for a model fitted with one.")] = None,
-    backend: Backend = None,
+    backend: BackendOption = None,
     json: Json = False,
 ) -> None:
     """Draw new rows, with their labels, from a DIGLM."""
@@ -154,7 +156,7 @@ def sample(
 @app.command()
 def demo(
     part: Annotated[str | None, Argument(help="rates, nodes or diglm. The default is all three.")] = None,
-    backend: Backend = None,
+    backend: BackendOption = None,
     output: Annotated[Path, Option(help="The folder for the pictures.")] = Path("demo-output"),
 ) -> None:
     """Run the reference problems, print each figure beside the published one, and draw them."""

@@ -9,7 +9,7 @@ import attrs
 from karush.core.errors import InputError, check_choice, check_options
 from karush.toolkit.tables import Notation
 
-Section = TypeVar("Section")
+SectionType = TypeVar("SectionType")
 
 MODEL_KINDS = ("constrained", "diglm")
 
@@ -79,7 +79,7 @@ def read_job(path: Path) -> Job:
         raise InputError(f"Cannot use {path}: {error}") from error
 
 
-def _read_section(section_type: type[Section], name: str, table: Any) -> Section:
+def _read_section(section_type: type[SectionType], name: str, table: Any) -> SectionType:
     if not isinstance(table, dict):
         raise InputError(f"{name} must be a table, but got {table!r}.")
     check_options(section_type, table)

@@ -37,7 +37,7 @@ class ValueSupport:
             codes.append(positions)
         labels = None if table.labels is None else coded.distinct(table.labels)[1]
         copies = Copies(codes, labels, tags=[counts])
-        if not len(copies.repeated[0]):
+        if not len(copies.repeated.hashes):
             return cls(counts)
         sizes = np.asarray(copies.total_over_copies(np.ones(table.rows)))
         # More equal rows than this are a common case of the population, or the replicates of a balanced design.

@@ -34,6 +34,10 @@ _MAX_OFFSET_IN_FLOAT32 = 1e4
 """Up to a mean of this many standard deviations, float32 resolves a thousandth of one."""
 _FLOAT32_SCALES = (1e-25, 1e25)
 """The standard deviations for which float32 neither underflows nor overflows."""
+_KEPT_DIGITS = 6
+"""The last digits of a sum depend on the size of the parts, and the model must not, so moments keep only these."""
+_SHARE_SLACK = 1e-12
+"""A quantile that ends exactly at a value must take that value, however the sum is rounded."""
 _ROUNDING_ERROR = 16 * np.finfo(float).eps
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -207,9 +211,8 @@ class MomentTally:
     def result(self) -> Quantity:
         shift = self.first_moment / self.mass
         variance = max(self.second_moment / self.mass - shift**2, 0.0)
-        # The last digits of a sum depend on the size of the parts, and the model must not.
-        shift = round(shift, 6)
-        stretch = float(f"{math.sqrt(variance):.6g}") if variance > np.finfo(float).eps else 1.0
+        shift = round(shift, _KEPT_DIGITS)
+        stretch = float(f"{math.sqrt(variance):.{_KEPT_DIGITS}g}") if variance > np.finfo(float).eps else 1.0
         mean = float(self.quantity.mean + shift * self.quantity.scale)
         return attrs.evolve(self.quantity, mean=mean, scale=stretch * self.quantity.scale, has_missing=self.has_missing)
 
@@ -279,8 +282,7 @@ class _Histogram:
         masses = self.masses
         for _ in range(bins):
             masses = np.minimum(masses, masses.sum() / bins)
-        # A share that ends exactly at a value must take that value, however the sum is rounded.
-        shares = np.arange(1, bins) / bins - 1e-12
+        shares = np.arange(1, bins) / bins - _SHARE_SLACK
         last_in_bin = np.unique(np.searchsorted(np.cumsum(masses), masses.sum() * shares))
         ranks = np.cumsum(self.rows)[last_in_bin]
         ranks = ranks[(ranks >= min_rows) & (ranks <= total_rows - min_rows)]
