@@ -110,12 +110,17 @@ def _poisson_saturated(y: Tensor) -> Tensor:
 
 
 def _through_lookup_table(function: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
-    """`function(y)`, worked out once for each count where the host holds many small ones."""
+    """`function(y)`, worked out once for each count where the host holds many small ones, or once for all zeros."""
     is_long = isinstance(y, np.ndarray) and y.size > _MIN_ROWS_FOR_TABLE
     if is_long and y.min() >= 0 and y.max() < y.size / _MIN_ROWS_PER_TABLE_ENTRY:
         counts = y.astype(np.intp)
         if (counts == y).all():
             return function(np.arange(y.max() + 1)).take(counts)
+        # Rates are no whole numbers, but claims per year are mostly 0.
+        nonzero = np.nonzero(y != 0)
+        values = np.full(y.shape, function(np.zeros(1)))
+        values[nonzero] = function(y[nonzero])
+        return values
     return function(y)
 
 

@@ -33,7 +33,7 @@ from karush.toolkit.tables import (
 
 _UNKNOWN = -2
 """In place of a term's position, for values unlike any in the training rows."""
-_SURVEY_ROWS = 4096
+_SURVEY_ROWS = 2048
 """Enough to tell each column's kind and format. Rare levels are counted in all rows."""
 _MIN_COMMON_SAMPLE_ROWS = 4 * MIN_ROWS_TO_STORE
 _NUMBER_IN_TEXT = re.compile(r"((?:(?<![\w.%])-)?(?:\d+(?:\.\d+)?|\binf\b))")

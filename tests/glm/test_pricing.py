@@ -271,3 +271,17 @@ def test_rows_that_a_frame_fit_cannot_price_are_refused(policies):
 def test_bad_options_are_named(policies, options, message):
     with pytest.raises(ks.InputError, match=message):
         glm.fit(*policies, **options)
+
+
+@pytest.mark.parametrize("rare_rows", [slice(0, None, 3), slice(1, 40, 8)], ids=["common", "missed by the subsample"])
+def test_a_lasso_that_starts_on_a_subsample_meets_its_optimality_conditions(rare_rows):
+    random = np.random.default_rng(0)
+    x = np.c_[random.normal(size=(40_000, 4)), np.zeros(40_000)]
+    x[rare_rows, 4] = 1
+    y = random.poisson(np.exp(x @ [0.5, -0.2, 0, 0, 5]))
+    fit = glm.fit(x, y, "poisson", penalty=0.01)
+    slopes = x.T @ (y - fit.predict(x)) / len(y)
+    is_zero = fit.coefficients == 0
+    np.testing.assert_allclose(slopes[~is_zero], 0.01 * np.sign(fit.coefficients[~is_zero]), atol=1e-7)
+    assert (abs(slopes[is_zero]) <= 0.01).all()
+    assert not is_zero[[0, 1, 4]].any()

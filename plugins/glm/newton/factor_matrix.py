@@ -1,6 +1,6 @@
 """A design matrix of numbers and one-hot factors, which keeps each factor as its rows' codes.
 
-A product with a factor's columns is then a table lookup or a `bincount`, whatever its number of levels. Factors with
+A product with a factor's columns is then a table lookup or a sum by code, whatever its number of levels. Factors with
 few levels are crossed into one, whose codes are their combinations, so that the rows are read fewer times.
 """
 
@@ -19,6 +19,8 @@ REFERENCE = -1
 
 _MAX_CROSSED_LEVELS = 128
 """The table of two such factors against each other is still smaller than a block of rows."""
+_MAX_NUMBERS_BY_VECTOR = 16
+"""Up to this many columns, BLAS is quicker with a product for each than with one of two such thin matrices."""
 
 
 class OneHot(NamedTuple):
@@ -104,7 +106,7 @@ class FactorMatrix:
         sums[: len(self.numbers)] = self.numbers @ weights.T
         for codes, span in zip(self.codes, self.spans, strict=True):
             for index, row_weights in enumerate(weights):
-                sums[span, index] = np.bincount(codes, row_weights, span.stop - span.start)
+                sums[span, index] = _sum_by_code(codes, row_weights, span.stop - span.start)
         return np.asarray(self.reduction @ sums)
 
     def gram(self, weights: Array) -> Array:
@@ -115,18 +117,23 @@ class FactorMatrix:
         sums[:count] = weighted_numbers.sum(1)
         # Z' diag(weights) Z is this plus its transpose.
         half = np.zeros((len(sums), len(sums)))
-        half[:count, :count] = weighted_numbers @ self.numbers.T / 2
+        if count <= _MAX_NUMBERS_BY_VECTOR:
+            for index, values in enumerate(weighted_numbers):
+                half[index, index:count] = self.numbers[index:] @ values
+                half[index, index] /= 2
+        else:
+            half[:count, :count] = weighted_numbers @ self.numbers.T / 2
         factors = list(zip(self.codes, self.spans, strict=True))
         for codes, span in factors:
             levels = span.stop - span.start
-            sums[span] = np.bincount(codes, weights, levels)
+            sums[span] = _sum_by_code(codes, weights, levels)
             np.fill_diagonal(half[span, span], sums[span] / 2)
             for index, values in enumerate(weighted_numbers):
-                half[index, span] = np.bincount(codes, values, levels)
+                half[index, span] = _sum_by_code(codes, values, levels)
         for (codes, span), (other_codes, other_span) in combinations(factors, 2):
             table = half[span, other_span]
             pairs = codes * table.shape[1] + other_codes
-            table[...] = np.bincount(pairs, weights, table.size).reshape(table.shape)
+            table[...] = _sum_by_code(pairs, weights, table.size).reshape(table.shape)
         reduced = self.reduction @ (self.reduction @ half).T
         gram = np.empty((len(reduced) + 1, len(reduced) + 1))
         gram[0, 0] = weights.sum()
@@ -140,3 +147,10 @@ class FactorMatrix:
         for codes, span in zip(self.codes, self.spans, strict=True):
             parts.append(sparse.csr_array((np.ones(rows), codes, np.arange(rows + 1)), (rows, span.stop - span.start)))
         return sparse.hstack(parts, "csr") @ self.expansion
+
+
+def _sum_by_code(codes: Array, weights: Array, levels: int) -> Array:
+    """As `np.bincount`, which takes half as long again because it first looks for the largest code."""
+    sums = np.zeros(levels)
+    np.add.at(sums, codes, weights)
+    return sums

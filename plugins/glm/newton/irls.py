@@ -41,10 +41,10 @@ _MAX_START_DEVIANCE_RATIO = 1e3
 
 _MIN_SUBSAMPLE_STRIDE = 4
 _MAX_SUBSAMPLE_STRIDE = 16
-_MIN_SUBSAMPLE_ROWS = 1000
+_MIN_SUBSAMPLE_ROWS = 2000
 _MIN_SUBSAMPLE_ROWS_PER_COEFFICIENT = 30
 _MAX_SUBSAMPLE_CELLS = 2**23
-_SUBSAMPLE_TOLERANCE = 0.03
+SUBSAMPLE_TOLERANCE = 0.03
 """About the subsample's own sampling error."""
 
 _MIN_CELLS_FOR_BFGS = 2**15
@@ -52,7 +52,7 @@ _QUADRATIC_DECREMENT = 0.02
 """Below this, the likelihood is close enough to a quadratic for steps that do not check the deviance."""
 _MAX_BFGS_CONTRACTION = 0.1
 """A step that leaves more than this share of the decrement shows that the information is out of date."""
-_BFGS_SAFETY = 4
+BFGS_SAFETY = 4
 """The steps go on until the next decrement is expected to be this many times below the goal."""
 
 
@@ -96,6 +96,15 @@ def predictor_spread(design: Design, family: GLM) -> float:
     """A typical change in the linear predictor, from a sample of the labels."""
     some_labels = design.y[:: len(design.y) // _SCALE_SAMPLE_ROWS + 1]
     return float(initial_predictor(family, some_labels).std()) or 1.0
+
+
+def choose_subsample(design: Design, family: GLM) -> Design | None:
+    """A few of the rows to start a fit on, or None if that would not pay."""
+    rows_needed = max(_MIN_SUBSAMPLE_ROWS, _MIN_SUBSAMPLE_ROWS_PER_COEFFICIENT * design.width)
+    stride = min(len(design.y) // rows_needed, _MAX_SUBSAMPLE_STRIDE)
+    if stride < _MIN_SUBSAMPLE_STRIDE or is_least_squares(family):
+        return None
+    return design.subsample(max(stride, design.cells // _MAX_SUBSAMPLE_CELLS))
 
 
 def shows_separation(decrement: float, length: float) -> bool:
@@ -201,7 +210,7 @@ class IRLS:
             covariance = _bfgs_update(covariance, step, score - next_score)
             score = next_score
             step = covariance @ score
-            is_worth_another = _BFGS_SAFETY * contraction * (step @ score) > scale * self._tolerance**2
+            is_worth_another = BFGS_SAFETY * contraction * (step @ score) > scale * self._tolerance**2
             if contraction > _MAX_BFGS_CONTRACTION or not is_worth_another:
                 return coefficients + step, step @ score / scale
 
@@ -218,13 +227,11 @@ class IRLS:
 
     def _subsample_start(self) -> Array | None:
         """Coefficients near the answer, from a few of many rows. None if the rows are few, or if those mislead."""
-        rows_needed = max(_MIN_SUBSAMPLE_ROWS, _MIN_SUBSAMPLE_ROWS_PER_COEFFICIENT * self._design.width)
-        stride = min(len(self._design.y) // rows_needed, _MAX_SUBSAMPLE_STRIDE)
-        if stride < _MIN_SUBSAMPLE_STRIDE or is_least_squares(self._family):
+        subsample = choose_subsample(self._design, self._family)
+        if subsample is None:
             return None
-        subsample = self._design.subsample(max(stride, self._design.cells // _MAX_SUBSAMPLE_CELLS))
         with suppress(SolveError):
-            rough = IRLS(subsample, self._family, self._ridge, _SUBSAMPLE_TOLERANCE).solve()
+            rough = IRLS(subsample, self._family, self._ridge, SUBSAMPLE_TOLERANCE).solve()
             if not rough.separation_loadings.any():
                 score = self._score(rough.coefficients)
                 start, decrement = self._bfgs_steps(rough.coefficients, rough.covariance, rough.scale, score)

@@ -6,6 +6,7 @@ quadratic programming, whose line search is on the objective plus the weighted v
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import attrs
 import numpy as np
@@ -17,9 +18,12 @@ from karush.plugins.glm.newton.constrained_step import LinearConstraints, constr
 from karush.plugins.glm.newton.constraints import CoefficientConstraints
 from karush.plugins.glm.newton.design import Design, NewtonSums
 from karush.plugins.glm.newton.irls import (
+    BFGS_SAFETY,
     IRLS,
+    SUBSAMPLE_TOLERANCE,
     TOLERANCE,
     IRLSResult,
+    choose_subsample,
     predictor_spread,
     shows_separation,
 )
@@ -62,14 +66,22 @@ class ProximalIRLS:
     """
 
     def __init__(
-        self, design: Design, family: GLM, ridge: float | Array, lasso: float, constraints: CoefficientConstraints
+        self,
+        design: Design,
+        family: GLM,
+        ridge: float | Array,
+        lasso: float,
+        constraints: CoefficientConstraints,
+        tolerance: float = TOLERANCE,
     ) -> None:
         self._design = design
         self._family = family
         self._ridge = ridge
         self._ridges = design.penalties(ridge)
+        self._lasso = lasso
         self._lassos = design.penalties(lasso)
         self._constraints = constraints
+        self._tolerance = tolerance
         self._eta_spread = predictor_spread(design, family)
         self._terms = likelihood_terms(family, self._eta_spread)
         self._suits_bfgs = not constraints.owners and len(design.y) >= _MIN_ROWS_PER_COLUMN_FOR_BFGS * design.width
@@ -77,7 +89,9 @@ class ProximalIRLS:
     def solve(self, warm_start: Array | None = None) -> IRLSResult:
         """Find the coefficients, from `warm_start` if those are given."""
         with np.errstate(all="ignore"):
-            point = self._cold_start() if warm_start is None else self._evaluate(warm_start)
+            point = self._subsample_start() if warm_start is None else self._evaluate(warm_start)
+            if point is None:
+                point = self._cold_start()
             return self._iterate(self._meet_linear_constraints(point))
 
     def _iterate(self, point: _ConstrainedIterate) -> IRLSResult:
@@ -90,7 +104,7 @@ class ProximalIRLS:
             decrement = abs(step @ point.sums.information @ step) / scale
             length = abs(step @ first.information @ step) / scale
             is_separated = shows_separation(decrement, length)
-            has_converged = max(decrement, length) <= TOLERANCE**2
+            has_converged = max(decrement, length) <= self._tolerance**2
             if has_converged:
                 point = _take_last_step(point, step)
             if (has_converged or is_separated) and not self._unmet(point, first):
@@ -101,15 +115,32 @@ class ProximalIRLS:
             merit_weights = np.maximum(least_weights, (merit_weights + least_weights) / 2)
             next_point = None
             if self._suits_bfgs:
-                next_point = self._line_search(
-                    point, self._bfgs_steps(point, step, scale), merit_weights, scale, halvings=1
-                )
+                reached, _ = self._bfgs_steps(point.coefficients, point.sums.score, point.sums.information, scale)
+                next_point = self._line_search(point, reached - point.coefficients, merit_weights, scale, halvings=1)
             if next_point is None:
                 next_point = self._line_search(point, step, merit_weights, scale)
             if next_point is None:
                 break
             point = next_point
         raise _failure(self._unmet(point, first))
+
+    def _subsample_start(self) -> _ConstrainedIterate | None:
+        """The answer, by BFGS from a fit to a few of many rows. None if the rows are few, or if those mislead."""
+        subsample = choose_subsample(self._design, self._family) if self._suits_bfgs else None
+        if subsample is None:
+            return None
+        solver = ProximalIRLS(subsample, self._family, self._ridge, self._lasso, self._constraints, SUBSAMPLE_TOLERANCE)
+        with suppress(SolveError):
+            rough = solver.solve()
+            if not rough.separation_loadings.any():
+                score = self._score(rough.coefficients)
+                sums = subsample.sums(self._terms, rough.coefficients, rough.eta, information=True)
+                information = sums.information + np.diag(self._ridges)
+                coefficients, has_converged = self._bfgs_steps(rough.coefficients, score, information, rough.scale)
+                if has_converged:
+                    point = self._evaluate(coefficients)
+                    return point if point.sums.is_finite else None
+        return None
 
     def _cold_start(self) -> _ConstrainedIterate:
         """A constant prediction or, if that leaves the link's domain, the fit with no lasso and no constraints."""
@@ -154,14 +185,13 @@ class ProximalIRLS:
                 return found
         raise _failure(find_conflict(hessian, relaxed, constraints.owners) or self._unmet(point, point.sums))
 
-    def _bfgs_steps(self, point: _ConstrainedIterate, step: Array, scale: float) -> Array:
-        """The sum of `step` and further lasso steps that need the score alone, for as long as they shorten."""
-        hessian = _positive_definite(point.sums.information)
-        coefficients = point.coefficients
-        score = point.sums.score
+    def _bfgs_steps(self, coefficients: Array, score: Array, information: Array, scale: float) -> tuple[Array, bool]:
+        """Lasso steps that need the score alone, for as long as they shorten: their end, and whether they converged."""
+        hessian = _positive_definite(information)
+        step = minimise_lasso(hessian, score, coefficients, self._lassos) - coefficients
         for _ in range(_MAX_BFGS_STEPS):
             coefficients = coefficients + step
-            next_score = self._design.score(self._terms, coefficients) - self._ridges * coefficients
+            next_score = self._score(coefficients)
             observed_change = score - next_score
             expected_change = hessian @ step
             decrement = step @ expected_change
@@ -174,9 +204,13 @@ class ProximalIRLS:
             next_decrement = step @ hessian @ step
             if next_decrement >= decrement:
                 break
-            if next_decrement <= scale * TOLERANCE**2:
-                return np.asarray(coefficients + step - point.coefficients)
-        return np.asarray(coefficients - point.coefficients)
+            expected_decrement = next_decrement * min(BFGS_SAFETY * next_decrement / decrement, 1)
+            if expected_decrement <= scale * self._tolerance**2:
+                return coefficients + step, True
+        return coefficients, False
+
+    def _score(self, coefficients: Array) -> Array:
+        return np.asarray(self._design.score(self._terms, coefficients) - self._ridges * coefficients)
 
     def _line_search(
         self, point: _ConstrainedIterate, step: Array, merit_weights: Array, scale: float, halvings: int = _MAX_HALVINGS
