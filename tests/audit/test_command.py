@@ -200,3 +200,9 @@ def test_a_rule_and_the_table_of_groups_do_not_differ_by_one_row():
 
     assert shown_towns("positive_rate(by='town') <= 0.9") == ["a", "b", "c"]
     assert shown_towns("fpr(by='town') <= 0.9") == ["a"]
+
+
+def test_a_column_with_one_group_does_not_pass_for_parity(audit):
+    empty = audit(loans(200).assign(sex=""))
+    assert (empty.code, "'sex' is empty" in empty.err) == (2, True)
+    assert "All rows have the same 'sex'" in audit(loans(200).assign(sex="F")).out

@@ -1,6 +1,6 @@
 """Checks on a fitted flow or DIGLM. Each is a record of plain numbers, whose `plot` gives one small figure."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, Self
 
 import attrs
 import numpy as np
@@ -63,6 +63,17 @@ class Marginal:
     data: Array
     samples: Array
 
+    @classmethod
+    def of(cls, name: str, data: Array, drawn: Array, weights: Array) -> Self:
+        """Compare the `data`, which have these `weights`, with the values that were `drawn`."""
+        shares = weights / weights.sum()
+        value_of_row = np.unique(np.r_[data, drawn], return_inverse=True)[1]
+        differences = np.bincount(value_of_row, np.r_[shares, np.full(len(drawn), -1 / len(drawn))])
+        distance = float(np.abs(np.cumsum(differences)).max())
+        edges = _histogram_edges(drawn)
+        data_shares = np.histogram(data, edges, weights=shares)[0]
+        return cls(name, distance, edges, data_shares, np.histogram(drawn, edges)[0] / len(drawn))
+
     def plot(self) -> "Figure":
         """The two histograms."""
         figure, axes = _make_axes(f"Kolmogorov-Smirnov distance {self.distance:.3f}", self.name, "Share of rows")
@@ -85,6 +96,20 @@ class Reliability:
     observed: Array
     error: float
 
+    @classmethod
+    def of_probabilities(cls, probabilities: Array, y: Array, weights: Array, bins: int = 10) -> Self:
+        """From the probability of the class 1, (n,), or of each class, (n, k), in which case the likeliest counts."""
+        outcomes = y
+        if probabilities.ndim == 2:
+            outcomes = probabilities.argmax(1) == y
+            probabilities = probabilities.max(1)
+        edges = np.quantile(probabilities, np.arange(1, bins) / bins, weights=weights, method="inverted_cdf")
+        bin_of_row = np.unique(np.searchsorted(edges, probabilities), return_inverse=True)[1]
+        totals = np.bincount(bin_of_row, weights)
+        predicted = np.bincount(bin_of_row, weights * probabilities) / totals
+        observed = np.bincount(bin_of_row, weights * outcomes) / totals
+        return cls(True, predicted, observed, float(np.average(np.abs(observed - predicted), weights=totals)))
+
     def plot(self) -> "Figure":
         """The reliability diagram."""
         x_label = "Predicted probability" if self.of_classes else "Level of the prediction interval"
@@ -101,6 +126,16 @@ class Rejection:
     metric: str
     rejected: Array
     score: Array
+
+    @classmethod
+    def of_scores(cls, metric: str, scores: Array, log_prob: Array, weights: Array) -> Self:
+        """From each row's own score and log density."""
+        densest_first = np.argsort(-log_prob)
+        kept_weight = np.cumsum(weights[densest_first])
+        # The factor keeps rounding from reaching past the last row.
+        last_kept = np.searchsorted(kept_weight, (1 - _REJECTED_SHARES) * kept_weight[-1] * (1 - 1e-12))
+        mean_scores = np.cumsum((weights * scores)[densest_first])[last_kept] / kept_weight[last_kept]
+        return cls(metric, _REJECTED_SHARES.copy(), mean_scores)
 
     def plot(self) -> "Figure":
         """The score against the share rejected."""
@@ -152,7 +187,7 @@ def marginals(
     drawn = flow.sample(samples, seed=seed)
     names = flow.names or [f"Column {column}" for column in range(flow.features)]
     columns = zip(names, np.asarray(dataset.x).T, drawn.T, strict=True)
-    return [_compare_column(*column, np.asarray(dataset.total_weights)) for column in columns]
+    return [Marginal.of(*column, np.asarray(dataset.total_weights)) for column in columns]
 
 
 def reliability(
@@ -176,17 +211,7 @@ def reliability(
         least_level = np.abs(2 * randomised_ranks(model.family, eta, y) - 1)
         coverage = np.array([np.average(least_level <= level, weights=weights) for level in levels])
         return Reliability(False, levels, coverage, float(np.abs(coverage - levels).mean()))
-    probabilities = model.family.mean(eta)
-    outcomes = y
-    if probabilities.ndim == 2:
-        probabilities = probabilities.max(1)
-        outcomes = decisions == y
-    edges = np.quantile(probabilities, np.arange(1, bins) / bins, weights=weights, method="inverted_cdf")
-    bin_of_row = np.unique(np.searchsorted(edges, probabilities), return_inverse=True)[1]
-    totals = np.bincount(bin_of_row, weights)
-    predicted = np.bincount(bin_of_row, weights * probabilities) / totals
-    observed = np.bincount(bin_of_row, weights * outcomes) / totals
-    return Reliability(True, predicted, observed, float(np.average(np.abs(observed - predicted), weights=totals)))
+    return Reliability.of_probabilities(model.family.mean(eta), y, weights, bins)
 
 
 def rejection(model: HybridModel, x: Tensor, y: Tensor, *, offset: Tensor = None, weights: Tensor = None) -> Rejection:
@@ -197,12 +222,8 @@ def rejection(model: HybridModel, x: Tensor, y: Tensor, *, offset: Tensor = None
     eta, y, weights, is_used = _score_labelled_rows(model, x, y, offset, weights)
     decisions = model.family.most_likely(eta)
     scores = np.abs(model.family.mean(eta) - y) if decisions is None else decisions == y
-    densest_first = np.argsort(-to_float64(model.log_prob(x))[is_used])
-    kept_weight = np.cumsum(weights[densest_first])
-    # The factor keeps rounding from reaching past the last row.
-    last_kept = np.searchsorted(kept_weight, (1 - _REJECTED_SHARES) * kept_weight[-1] * (1 - 1e-12))
-    mean_scores = np.cumsum((weights * scores)[densest_first])[last_kept] / kept_weight[last_kept]
-    return Rejection("mean absolute error" if decisions is None else "accuracy", _REJECTED_SHARES.copy(), mean_scores)
+    metric = "mean absolute error" if decisions is None else "accuracy"
+    return Rejection.of_scores(metric, scores, to_float64(model.log_prob(x))[is_used], weights)
 
 
 def _score_labelled_rows(
@@ -217,16 +238,6 @@ def _score_labelled_rows(
     if y.ndim > 1 or not is_used.any():
         raise InputError(f"A diagnostic needs one column of labels, but got {is_used.sum()} in the shape {y.shape}.")
     return eta[is_used], y[is_used], weights[is_used], is_used
-
-
-def _compare_column(name: str, data: Array, drawn: Array, weights: Array) -> Marginal:
-    shares = weights / weights.sum()
-    value_of_row = np.unique(np.r_[data, drawn], return_inverse=True)[1]
-    differences = np.bincount(value_of_row, np.r_[shares, np.full(len(drawn), -1 / len(drawn))])
-    distance = float(np.abs(np.cumsum(differences)).max())
-    edges = _histogram_edges(drawn)
-    data_shares = np.histogram(data, edges, weights=shares)[0]
-    return Marginal(name, distance, edges, data_shares, np.histogram(drawn, edges)[0] / len(drawn))
 
 
 def _histogram_edges(drawn: Array) -> Array:

@@ -66,6 +66,7 @@ def judge_counts(
         table = _labels_as_decisions(table, classes, python_value(positive_label))
         no, yes = map(python_value, classes)
         assumptions.append(f"The label {python_value(positive_label)!r} is shown as {yes!r}, and the other as {no!r}.")
+    assumptions += _remarks_on_lone_groups(rules, table)
     periods: tuple[str, ...] = ()
     tail = 1 - confidence
     pooled_tail = tail
@@ -85,6 +86,19 @@ def judge_counts(
             alarms = {line: Alarm(line, periods[each.period], periods[each.since]) for line, each in crossings.items()}
         audited[name] = _judge_rule(rule, len(periods), alarms, pooled_tail / len(rules), tail)
     return Audit(float(confidence), audited, periods, classes, table, tuple(assumptions))
+
+
+def _remarks_on_lone_groups(rules: Mapping[str, Constraint], table: CountTable) -> list[str]:
+    """A gap among one group is 0, which must not pass for parity. A column with no value at all is refused."""
+    sides = (side for rule in rules.values() for _, each in rule.parts for side in (each.left, each.right))
+    remarks = []
+    for name in dict.fromkeys(name for rate in rates_of(*sides) for name in rate.by):
+        values = table.values_present(name)
+        if list(values) == [None]:
+            raise InputError(f"The column {name!r} is empty, so there are no groups to compare.")
+        if len(values) == 1:
+            remarks.append(f"All rows have the same {name!r}, so this says nothing of how its groups compare.")
+    return remarks
 
 
 def _judge_rule(
