@@ -10,7 +10,7 @@ import operator
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -179,13 +179,12 @@ def _unchanged_operand(node: Any, constants: dict[fx.Node, Any]) -> fx.Node | No
         return isinstance(operand, fx.Node) and operand.meta["layout"] == node.meta["layout"]
 
     if node.target in _ALIASES or (node.target in _VIEWS and has_same_layout(node.args[0])):
-        source: fx.Node = node.args[0]
-        return source
+        return cast("fx.Node", node.args[0])
     if node.target in _NEUTRAL_OPERANDS and not node.kwargs:
         for source, other in itertools.permutations(node.args):
             is_neutral = other in constants and bool((constants[other] == _NEUTRAL_OPERANDS[node.target]).all())
             if is_neutral and has_same_layout(source):
-                return source
+                return cast("fx.Node", source)
     return None
 
 

@@ -200,7 +200,10 @@ class ProximalIRLS:
             hessian += np.outer(observed_change, observed_change) / (step @ observed_change)
             hessian -= np.outer(expected_change, expected_change) / decrement
             score = next_score
-            step = minimise_lasso(hessian, score, coefficients, self._lassos) - coefficients
+            try:
+                step = minimise_lasso(hessian, score, coefficients, self._lassos) - coefficients
+            except np.linalg.LinAlgError:  # After a step that far overshot, the update drowns the rest in rounding.
+                break
             next_decrement = step @ hessian @ step
             if next_decrement >= decrement:
                 break
