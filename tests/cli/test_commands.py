@@ -14,7 +14,7 @@ from people import FAIR, people, recall_gaps
 
 import karush as ks
 from karush.core.workers import Workers
-from karush.estimators import ConstrainedClassifier
+from karush.estimators import ConstrainedClassifier, DIGLMClassifier
 from karush.toolkit.tables.files import chunk
 
 FRAME = people().drop(columns="id")
@@ -132,6 +132,14 @@ def test_cells_that_karush_composes_are_never_formulas(fit, command):
     assert {row[-1] for row in rows} == {"'=1+1", "-2"}
 
 
+def test_drawn_labels_do_not_replace_a_feature_that_is_called_label(command):
+    features = FRAME[["job"]].rename(columns={"job": "label"})
+    DIGLMClassifier(steps=5, layers=1).fit(features, FRAME["hired"].to_numpy()).save("diglm.karush")
+    rows = pd.read_csv(io.StringIO(command("sample", "diglm.karush", "--rows", 50).out))
+    assert list(rows) == ["label", "label_"]
+    assert (set(rows["label"]) <= set(FRAME["job"]), set(rows["label_"]) <= {"yes", "no"}) == (True, True)
+
+
 def test_markup_and_escape_codes_stay_text_in_the_terminal(fit):
     FRAME.replace({"Female": "[bold]F\x1b[2J"}).to_csv("people.csv", index=False)
     assert r"sex=[bold]F\x1b[2J" in fit(DATA + MODEL).out
@@ -172,6 +180,7 @@ def test_a_mistake_in_a_job_gets_one_line_and_changes_nothing(fit, text, message
         ("predict model.karush people.csv --output link.csv", "would overwrite"),
         ("evaluate model.karush people.csv --report model.karush", "would overwrite"),
         ("predict model.karush people.csv --column hired --output out.csv", "already has a column 'hired'"),
+        ("predict model.karush people.csv --details --column decision_score", "--details adds a column"),
         ("predict people.csv model.karush", "not a Karush model"),
         ("predict absent.karush people.csv", "absent.karush"),
         ("predict model.karush people.csv --output other.karush", "must be a .csv"),

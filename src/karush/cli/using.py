@@ -1,6 +1,6 @@
 """`karush predict`, `evaluate` and `sample`: the commands that use a saved model."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -36,9 +36,10 @@ def predict(
 
     def extend(chunk: Chunk) -> ExtendedChunk:
         table = parse(estimator, chunk.table)
-        added = {column: estimator.predict(table)}
-        if details:
-            added |= estimator.details(table) | estimator.reason_codes(table)
+        extras = estimator.details(table) | estimator.reason_codes(table) if details else {}
+        if column in extras:
+            raise InputError(f"--details adds a column {column!r}, so pass another name as --column.")
+        added = {column: estimator.predict(table), **extras}
         taken = added.keys() & {name.strip() for name, _ in chunk.cells}
         if taken:
             raise InputError(f"{data} already has a column {min(taken)!r}. Rename it, or pass --column.")
@@ -119,7 +120,15 @@ def _draw_chunks(
         count = min(_SAMPLE_CHUNK_ROWS, rows - start)
         columns, y = estimator.sample(count, offset=offset, random_state=int(random.integers(2**31)))
         nothing_to_copy = Chunk(Table({}, np.arange(count)))
-        yield nothing_to_copy, {**columns, estimator.roles_.get("target", "label"): y}
+        yield nothing_to_copy, {**columns, _label_name(estimator, columns): y}
+
+
+def _label_name(estimator: DIGLMEstimator, features: Container[str]) -> str:
+    """The name of the fit's labels, with underscores added if a feature has it too."""
+    name = estimator.roles_.get("target", "label")
+    while name in features:
+        name += "_"
+    return name
 
 
 def _load_estimator(path: Path, backend: str | None) -> TableEstimator:
