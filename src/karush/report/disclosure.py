@@ -58,7 +58,7 @@ def choose_shown_cells(rows: Array) -> Array:
     is_shown = ~is_small(rows)
     shown_before = is_shown.size
     while np.count_nonzero(is_shown) < shown_before:
-        shown_before = np.count_nonzero(is_shown)
+        shown_before = int(np.count_nonzero(is_shown))
         for counts, masks in ((rows, is_shown), (rows.T, is_shown.T)):
             for line in np.flatnonzero(is_small((counts * ~masks).sum(axis=1))):
                 (masks[line],) = choose_shown([counts[line][:, None]], {}, [masks[line]])
