@@ -163,6 +163,14 @@ class MultiplierSearch:
             point = _move(point, target, share, share * min(gain, 1.0))
         return iterates
 
+    def prices(self, point: DualPoint) -> Array:
+        """What the objective loses for a unit of each constraint's margin, which is its Lagrange multiplier."""
+        program = self._program
+        outputs = program.output_of_max[program.max_of_affine][np.concatenate(self._functions)]
+        # The multipliers of each maximum in an output have the same sum, and that sum counts once.
+        shares = point.multipliers / np.bincount(program.output_of_max)[outputs]
+        return np.bincount(program.constraint_of_output[outputs], shares, 1 + len(program.names))[1:]
+
     def _table(self, sample: ScoredRows, scores: Array) -> Array:
         return sample.program.cells.table(decisions_of(scores))
 

@@ -37,6 +37,7 @@ class _Found:
     samples: Sequence[ScoredRows]
     iterates: list[Iterate]
     best: Iterate
+    prices: Array
 
     @property
     def is_feasible(self) -> bool:
@@ -72,6 +73,7 @@ class RuleSearch(Strategy):
             self.seed,
             binding=binding,
             mixable=_as_run(judged, [found.best, *others], []),
+            prices=found.prices,
         )
 
     def bound_to_given_rows(self) -> Self | None:
@@ -126,7 +128,7 @@ class RuleSearch(Strategy):
                 best = each
         constants = [search.evaluate(rule, best.point) for rule in self._constant_rules()]
         best = min([best, *constants], key=lambda each: each.merit)
-        return _Found(samples, [*constants, *plain, *iterates], best)
+        return _Found(samples, [*constants, *plain, *iterates], best, search.prices(best.point))
 
     def _plain_rules(self, samples: Sequence[ScoredRows]) -> list[Array]:
         """With two classes, the best threshold on the label's probability."""

@@ -1,9 +1,11 @@
 """Tightens the constraints until all hold on new data with a given chance, as far as the classifier stays useful.
 
-Each constraint's margin is the same quantile of its estimate's error, chosen so that the joint chance is the target.
-The errors depend on the rates, so the margins and the classifier are found in turns.
+Each constraint's margin is a quantile of its estimate's error, chosen so that the joint chance is the target. The risk
+goes where margins cost most, as in the optimal risk allocation of Ono and Williams (2008). The errors and the costs
+depend on the rates, so the margins and the classifier are found in turns.
 """
 
+import bisect
 from functools import cached_property
 
 import attrs
@@ -27,6 +29,8 @@ _MARGIN_TOLERANCE = 0.01
 """Margins that change by less than this share have converged."""
 _CLOSE_ENOUGH = 0.15
 """A risk that is below the allowed one by at most this share ends the search. It aims at half of that."""
+_MIN_RISK_SHARE = 0.2
+"""Of the risk that the dearest constraint takes. A margin that is cheap at first gets dearer as it widens."""
 _MIN_GAIN_KEPT = 0.4
 """A useful classifier keeps this share of what the one with no margins gains over the best feasible constant."""
 _MAX_SHARE_OF_GAP = 0.8
@@ -97,6 +101,35 @@ def largest_margins(program: CompiledProblem) -> Array:
 def _constant_outcomes(program: CompiledProblem) -> tuple[Array, Array]:
     """The objective and the excess of giving every row each class."""
     return program.excess(program.values(program.cells.constant_tables()))
+
+
+def _risk_shares(prices: Array | None, errors: Array) -> Array:
+    """For small risks, the objective is best if each is in proportion to the cost of one standard error of margin."""
+    if prices is None or not prices.any():
+        return np.ones(errors.shape[1])
+    costs = prices * errors.std(0)
+    return np.asarray(np.maximum(costs / max(costs.max(), TOLERANCE), _MIN_RISK_SHARE))
+
+
+def _share_risk(errors: Array, unmoved: Array, shares: Array, chance: float) -> Array:
+    """The least margins that all hold with this `chance`, and whose own risks are in proportion to `shares`.
+
+    Args:
+        errors: Draws of each estimate's error, (draws, constraints).
+        unmoved: The excess that a constraint keeps if its margin is smaller, (constraints,).
+    """
+    largest_first = -np.sort(-errors, 0)
+
+    def margins_for(failures: int) -> Array:
+        ranks = (failures * shares).astype(int)
+        return np.asarray(np.maximum(largest_first[ranks, np.arange(len(ranks))], 0))
+
+    def is_too_risky(failures: int) -> bool:
+        excess = errors + np.minimum(unmoved, -margins_for(failures))
+        return bool((excess <= TOLERANCE).all(1).mean() < chance)
+
+    fewest_too_many = bisect.bisect_left(range(len(errors)), True, key=is_too_risky)
+    return margins_for(max(fewest_too_many - 1, 0))
 
 
 @attrs.frozen(eq=False)
@@ -175,23 +208,13 @@ class AssuredFit:
     def _next_margins(self, trial: Trial, outlook: Outlook) -> Array:
         """The margins that would give the target, if the errors stayed as they are and slack constraints did too."""
         errors = outlook.draws - outlook.excess
-        ordered = np.sort(errors, 0)
-        largest = largest_margins(trial.program)
         unmoved = np.where(trial.is_active, 0, outlook.excess)
-
-        def margins_at(rank: int) -> Array:
-            return np.asarray(np.maximum(ordered[rank], 0))
-
-        low = 0
-        high = len(errors) - 1
-        while low < high:
-            rank = (low + high) // 2
-            chance = (errors + np.minimum(unmoved, -margins_at(rank)) <= TOLERANCE).all(1).mean()
-            if chance < self.target + _CLOSE_ENOUGH / 2 * (1 - self.target):
-                low = rank + 1
-            else:
-                high = rank
-        return np.asarray(np.minimum(margins_at(low), largest))
+        largest = largest_margins(trial.program)
+        aim = self.target + _CLOSE_ENOUGH / 2 * (1 - self.target)
+        margins = _share_risk(errors, unmoved, _risk_shares(trial.selection.prices, errors), aim)
+        if (margins > largest).any():
+            margins = _share_risk(errors, unmoved, np.ones(len(largest)), aim)
+        return np.asarray(np.minimum(margins, largest))
 
     def _is_useful(self, trial: Trial, free: Trial) -> bool:
         if not trial.is_feasible or (trial.is_constant and not free.is_constant):

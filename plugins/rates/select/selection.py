@@ -84,6 +84,8 @@ class Selection:
     """The rows on which the constraints must hold. The candidates were counted on the last."""
     mixable: Run | None = attrs.field(default=None, kw_only=True)
     """What a selector of mixtures gets in place of `run`."""
+    prices: Array | None = attrs.field(default=None, kw_only=True)
+    """Where it is known, what the objective loses for a unit of each constraint's margin."""
     sweeps: SnapshotSweeps | None = attrs.field(default=None, kw_only=True)
     """For a fit that tries many margins, it gives the snapshots thresholds that suit each."""
 
