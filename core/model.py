@@ -82,6 +82,11 @@ class SelfFittingModel(Saveable):
     takes_gaps: ClassVar[bool] = False
     """Whether x may hold NaN."""
 
+    @property
+    def title(self) -> str:
+        """What a report calls it."""
+        return type(self).__name__
+
     @abstractmethod
     def fit_classifier(self, x: Array, labels: Array, *, classes: int, weights: Array, seed: int) -> Self:
         """A copy whose scores estimate the log-odds of class 1, or each class's log-probability up to a constant.

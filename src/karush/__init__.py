@@ -27,6 +27,7 @@ from karush.toolkit.training.workers import workers
 if TYPE_CHECKING:
     from karush.plugins.models.diglm import DIGLM, DIGLMMixture
     from karush.plugins.models.tabular.linear import LinearModel
+    from karush.plugins.models.tabular.scikit_learn import ScikitLearnModel
     from karush.plugins.models.tabular.trees import BoostedTrees
 
 __version__ = "0.2.0"
@@ -58,6 +59,7 @@ __all__ = [
     "Proxied",
     "Run",
     "Saveable",
+    "ScikitLearnModel",
     "SelfFittingModel",
     "SolveError",
     "Solver",
@@ -91,4 +93,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("karush.plugins.models.tabular.trees").BoostedTrees
     if name == "LinearModel":
         return importlib.import_module("karush.plugins.models.tabular.linear").LinearModel
+    if name == "ScikitLearnModel":
+        return importlib.import_module("karush.plugins.models.tabular.scikit_learn").ScikitLearnModel
     raise AttributeError(f"module 'karush' has no attribute {name!r}")

@@ -11,6 +11,7 @@ from karush.core.errors import InputError, check_choice, check_options
 from karush.core.optimizer import Optimizer
 from karush.estimators import ConstrainedClassifier, DIGLMClassifier, DIGLMRegressor
 from karush.estimators.base import TableEstimator
+from karush.plugins.models.tabular.scikit_learn import ScikitLearnModel
 from karush.toolkit.tables import NumberFormat, Table, TableFile, kind_of
 from karush.toolkit.training.schedules import Cosine
 
@@ -40,8 +41,7 @@ def estimator_for(job: Job, train: TableFile) -> TableEstimator:
     if job.model["kind"] == "constrained":
         if job.data.offset:
             raise InputError("offset is for a model of the kind 'diglm'.")
-        if not isinstance(options.get("estimator", ""), str):
-            raise InputError("estimator names the column that holds another model's scores. Only Python takes more.")
+        options = _with_named_estimator(options)
         if job.data.validation and "validation" in options:
             raise InputError("validation is a file in [data] or a share in [model], but not both.")
         estimator = ConstrainedClassifier(columns=job.data.columns, compare=True, on_infeasible="keep")
@@ -79,6 +79,19 @@ def _withhold_dropped_columns(estimator: ConstrainedClassifier, job: Job, table:
         by_default = () if estimator.use_groups else problem.group_columns
         withheld = by_default if estimator.withhold is None else estimator.withhold
         estimator.set_params(withhold=[*withheld, *dropped])
+
+
+def _with_named_estimator(options: dict[str, Any]) -> dict[str, Any]:
+    """`estimator` as a table, such as { name = "LogisticRegression", C = 0.1 }, becomes a model that can be saved."""
+    stated = options.get("estimator", "")
+    if isinstance(stated, str):
+        return options
+    if not isinstance(stated, dict):
+        raise InputError('estimator must be a column of scores, or a table such as { name = "LogisticRegression" }.')
+    if "model" in options:
+        raise InputError("estimator takes the place of model, so give only one of them.")
+    arguments = {key: value for key, value in stated.items() if key != "name"}
+    return {**options, "estimator": None, "model": ScikitLearnModel(str(stated.get("name", "")), arguments)}
 
 
 def _argument(key: str, value: Any) -> Any:

@@ -278,7 +278,7 @@ class ConstrainedClassifier(TableClassifier):
         elif self.estimator is not None:
             kind = type(self.estimator).__name__
         else:
-            kind = type(self.model_.scoring_model.label.models[0]).__name__
+            kind = self.model_.scoring_model.label.models[0].title
         thresholds = f", with a threshold for each {' and '.join(self.model_.columns)}" if self.model_.columns else ""
         return f"{super().describe()}, on {kind}{thresholds}"
 
