@@ -65,7 +65,7 @@ class Strategy(ABC):
     optimism: ClassVar[float] = 0.0
     """In standard errors, how much the choice among its candidates flatters a binding constraint's estimate.
 
-    It is a judgement, and `benchmarks/rates_new_data.py` measures the chances that result.
+    It is a judgement, and `benchmarks/quality/assurance.py` measures the chances that result.
     """
     splits: Splits
 

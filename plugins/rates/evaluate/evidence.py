@@ -105,13 +105,6 @@ class Evidence:
         """The largest entry of each column that weighs or prices the rows."""
         return {name: float(_column_maxima(column)) for name, column in self.compiled.rows.data.amounts.items()}
 
-    @cached_property
-    def is_unweighted(self) -> Array:
-        """Whether all units weigh the same, in each measure."""
-        measures = len(self.heaviest)
-        if_equal = self.table.reshape(measures, -1) * self.heaviest[:, None]
-        return np.asarray(np.isclose(self.squares.reshape(measures, -1), if_equal, rtol=_SUM_TOLERANCE, atol=0).all(1))
-
     def fewest_rows(self, rates: Sequence[RateTerm]) -> float:
         """The least of the `effective_rows` of some rates."""
         return float(min((self.effective_rows[self.compiled.terms[rate]] for rate in rates), default=0))

@@ -51,6 +51,24 @@ def rate_intervals(evidence: Evidence, rates: Sequence[RateTerm], tail: float, *
     return dict(zip(rates, zip(lows, highs, strict=True), strict=True))
 
 
+def proportion_interval(evidence: Evidence, rate: RateTerm, tail: float) -> tuple[Array, Array]:
+    """Bounds on a weighted share of successes, each of which is wrong with a probability of about `tail` at most.
+
+    The weighted successes and failures are gamma variables with their own means and variances, and the side that the
+    bound moves towards gets one more unit of the heaviest kind (Fay and Feuer, 1997). With equal weights, these are
+    Clopper and Pearson's bounds.
+    """
+    compiled = evidence.compiled
+    index = compiled.terms[rate]
+    sums = np.column_stack([evidence.table, evidence.squares])
+    successes = (compiled.numerators @ sums)[index]
+    failures = np.maximum((compiled.denominators @ sums)[index] - successes, 0)
+    heaviest = float(extreme_outcomes(evidence, rate).max())
+    low = _weighted_lower_bound(successes, failures, heaviest, tail)
+    high = 1 - _weighted_lower_bound(failures, successes, heaviest, tail)
+    return np.asarray(low), np.asarray(high)
+
+
 def extreme_outcomes(evidence: Evidence, rate: RateTerm) -> Array:
     """What one more unit of the heaviest kind could add to the numerator and the denominator, (outcomes, 2)."""
     cells = evidence.compiled.cells
@@ -65,3 +83,17 @@ def extreme_outcomes(evidence: Evidence, rate: RateTerm) -> Array:
 def _lower_bound(successes: Array, failures: Array, tail: float) -> Array:
     quantile = betaincinv(np.maximum(successes, _NO_SUCCESS), failures + 1, tail)
     return np.where(successes > _NO_SUCCESS, quantile, 0)
+
+
+def _weighted_lower_bound(successes: Array, failures: Array, heaviest: float, tail: float) -> float:
+    """`successes` and `failures` are each a sum of weights and the sum of their squares."""
+    success_mean, success_variance = successes
+    if success_mean <= _NO_SUCCESS * heaviest or success_variance <= 0:
+        return 0.0
+    failure_mean = failures[0] + heaviest
+    failure_variance = failures[1] + heaviest**2
+    success_scale = success_variance / success_mean
+    failure_scale = failure_variance / failure_mean
+    # Divided by their scales, two gamma variables share their sum by a beta distribution.
+    share = betaincinv(success_mean / success_scale, failure_mean / failure_scale, tail)
+    return float(success_scale * share / (success_scale * share + failure_scale * (1 - share)))

@@ -9,7 +9,7 @@ Here each kind of row gets a gamma variable with the mean and variance of its co
 Rates that share rows share variables, and so have the right correlation. Each rate also gets one imaginary row, the
 heaviest and least favourable that it could have. For one proportion this is Clopper and Pearson's bound, and for
 weighted counts it is the gamma interval of Fay and Feuer (1997). Its coverage is known from enumeration and
-simulation, not from a proof: see `benchmarks/certificates.py`.
+simulation, not from a proof: see `benchmarks/quality/certificates.py`.
 """
 
 import math
@@ -21,7 +21,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.plugins.rates.compile.arithmetic import Intervals, interval, possible_range, safe_divide
 from karush.plugins.rates.evaluate.evidence import Evidence
-from karush.plugins.rates.evaluate.intervals import extreme_outcomes, rate_intervals
+from karush.plugins.rates.evaluate.intervals import extreme_outcomes, proportion_interval, rate_intervals
 from karush.plugins.rates.language.expressions import Expression, Extreme, Quotient, RateTerm, Sum, rates_of
 
 _DRAWS_IN_TAIL = 800
@@ -48,9 +48,9 @@ def bound_expression(evidence: Evidence, tree: Expression, lower_tail: float, up
     cases = _cases(tree, is_maximum=True)
     if cases is None:
         return low, high
-    if all(_is_binomial(evidence, case) for case in cases):
-        bounds = (rate_intervals(evidence, rates_of(case), upper_tail, worst_case=True) for case in cases)
-        return low, max(float(interval(case, known)[1]) for case, known in zip(cases, bounds, strict=True))
+    if all(_has_one_proportion(evidence, case) for case in cases):
+        case_lows = [_bound_proportion(evidence, case, lower_tail / len(cases))[0] for case in cases]
+        return max(case_lows), max(_bound_proportion(evidence, case, upper_tail)[1] for case in cases)
 
     draws = min(math.ceil(_DRAWS_IN_TAIL / upper_tail), _MAX_DRAWS)
     upper_rank = _rank(draws, upper_tail)
@@ -74,13 +74,15 @@ def _rank(draws: int, tail: float) -> int:
     return math.floor(expected - _SIMULATION_ERRORS * math.sqrt(expected)) - 1
 
 
-def _is_binomial(evidence: Evidence, case: Expression) -> bool:
-    """Whether it depends on one proportion of equal units alone, so that the closed form is exact."""
-    cells = evidence.compiled.cells
+def _has_one_proportion(evidence: Evidence, case: Expression) -> bool:
+    """Whether it depends on one proportion alone, and so has bounds in closed form."""
     rates = rates_of(case)
-    return len(rates) <= 1 and all(
-        cells.ratio(rate).is_proportion and evidence.is_unweighted[cells.measures_of(rate)[0]] for rate in rates
-    )
+    return len(rates) <= 1 and all(evidence.compiled.cells.ratio(rate).is_proportion for rate in rates)
+
+
+def _bound_proportion(evidence: Evidence, case: Expression, tail: float) -> tuple[float, float]:
+    low, high = interval(case, {rate: proportion_interval(evidence, rate, tail) for rate in rates_of(case)})
+    return float(low), float(high)
 
 
 def _cases(tree: Expression, is_maximum: bool) -> list[Expression] | None:

@@ -25,8 +25,9 @@ _FIRST_LEVELS = (1.0, 1.75, 2.5, 3.25, 4.0, 5.5, 8.0)
 """The sequence starts at the lowest of these that is safe, or else at the safest."""
 _SAFE = 3.0
 """In standard errors of the difference between the fit's estimate and the held-out one."""
-_STEP = 0.1
+_STEP = 0.05
 _RELATIVE_STEP = 0.05
+"""The level falls by the larger of these. On average, half of the last step is margin that was not needed."""
 
 
 def fit_certified(strategy: Strategy, selector: CandidateSelector, confidence: float) -> Classifier:
