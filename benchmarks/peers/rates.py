@@ -1,6 +1,5 @@
 """The peers' side of the rate benchmarks, each written as its documentation advises for speed."""
 
-import importlib.util
 import os
 
 import numpy as np
@@ -151,7 +150,21 @@ def umbrella(frame, y, group, floor, confidence):
     return lambda rows: model.predict_proba(encode(rows))[:, 1] >= scores[misses]
 
 
-def installed_blind_peers():
-    """Each fits under a parity gap, and returns a function that decides with no group column."""
-    peers = {"Fairlearn": fairlearn_parity, "OxonFair": oxonfair_parity}
-    return {name: peer for name, peer in peers.items() if importlib.util.find_spec(name.lower())}
+def cross_validated_threshold(frame, y, group, floor, assurance):
+    """LightGBM on all rows, with a threshold from five folds that leaves the recall the margin for `assurance`."""
+    from scipy import stats
+    from sklearn.model_selection import cross_val_predict
+
+    encode = _blind_features(frame, group)
+    x = encode(frame)
+    scores = cross_val_predict(_lightgbm(), x, y, cv=5, method="predict_proba")[np.asarray(y) == 1, 1]
+    margin = stats.norm.ppf(assurance) * np.sqrt(floor * (1 - floor) / len(scores))
+    threshold = np.quantile(scores, 1 - floor - margin, method="lower")
+    model = _lightgbm().fit(x, y)
+    return lambda rows: model.predict_proba(encode(rows))[:, 1] >= threshold
+
+
+def plain_lightgbm(frame, y, group):
+    encode = _blind_features(frame, group)
+    model = _lightgbm().fit(encode(frame), y)
+    return lambda rows: model.predict(encode(rows))

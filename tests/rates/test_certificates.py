@@ -1,11 +1,9 @@
 """Certificates: their bounds, and the rule that only independent evidence counts."""
 
 import copy
-import runpy
 import warnings
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,13 +12,13 @@ from rate_data import QUICK
 from scipy import stats
 
 import karush as ks
+from benchmarks.problems import certificates as study
 from karush import rates
 from karush.plugins.rates.compile.rows import read_rows
 from karush.plugins.rates.evaluate import overlap
 from karush.plugins.rates.evaluate.certificate import certify
 from karush.plugins.rates.evaluate.evidence import Evidence
 
-study = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "certificates.py")))
 CUT = 0.25
 
 
@@ -65,6 +63,20 @@ def test_a_constraint_that_is_false_by_a_hair_is_seldom_certified(constraint):
 
 def test_money_weights_are_seldom_falsely_certified():
     assert 100 * study.share_certified_with_money(300, trials=100, spread=1) <= at_most_five_percent(100)
+
+
+def test_the_bound_on_a_weighted_rate_covers_by_enumeration():
+    assert 0.01 < study.enumerate_weighted(np.array([9, 4]), np.array([1.0, 5.0])) <= 0.05
+
+
+def test_a_few_copies_widen_a_bound_by_little():
+    x, y, _ = draw(4000, 4)
+    with_copies = np.r_[:4000, :6]
+    findings = [
+        certificate_for(["recall() >= 0.5"], x[rows], y[rows]).findings[0] for rows in (slice(None), with_copies)
+    ]
+    plain, copied = (each.high - each.violation for each in findings)
+    assert plain < copied < 1.035 * plain
 
 
 def test_many_true_constraints_are_seldom_called_violated():

@@ -1,16 +1,7 @@
-"""How often certificates are false, and how many rows they need. It runs on NumPy alone, in about four minutes.
-
-    python benchmarks/certificates.py [enumeration] [boundary] [power] [evidence]
-
-enumeration  The exact probability that a bound misses, over every sample of a small size, at its worst.
-boundary     Simulated samples on which a constraint is false by a hair.
-power        The share of samples that certify a true constraint, by the number of rows.
-evidence     Whole fits with copies, survey weights, declared counts and a test file that overlaps the training file.
-"""
+"""Populations whose rates are known, on which a certificate can be seen to be true or false."""
 
 import copy
 import itertools
-import sys
 import warnings
 from functools import partial
 
@@ -70,6 +61,25 @@ def enumerate_two_groups(expression, sizes):
     recalls = np.array(list(itertools.product(np.linspace(0.005, 0.995, 100), repeat=2)))
     probabilities = stats.binom.pmf(successes, sizes, recalls[:, None]).prod(-1)
     return worst_misses(probabilities, TWO_GROUPS[expression](*recalls.T), *bounds_for(expression, tables))
+
+
+def enumerate_weighted(sizes, weights):
+    """The largest probability that a bound on a weighted recall is wrong, for light and heavy rows of these numbers."""
+    problem = rates.RateProblem("error()", ["recall() <= 0"])
+    rows = sizes.sum()
+    data = rates.Dataset(np.arange(rows), np.ones(rows, int), weights=np.repeat(weights, sizes))
+    compiled = problem.compile(problem.read(partial(read_rows, CLASSES), data, None), CLASSES)
+    (comparison,) = compiled.comparisons.values()
+    successes = np.array(list(itertools.product(*(range(size + 1) for size in sizes))))
+    bounds = []
+    for counts in successes:
+        decisions = np.concatenate([np.arange(size) < count for size, count in zip(sizes, counts, strict=True)])
+        evidence = Evidence.from_decisions(compiled, decisions.astype(int))
+        bounds.append(bound_expression(evidence, comparison.left, 1 - CONFIDENCE, 1 - CONFIDENCE))
+    recalls = np.array(list(itertools.product(np.linspace(0.005, 0.995, 100), repeat=2)))
+    probabilities = stats.binom.pmf(successes, sizes, recalls[:, None]).prod(-1)
+    truths = np.average(recalls, axis=1, weights=sizes * weights)
+    return max(worst_misses(probabilities, truths, *np.transpose(bounds)))
 
 
 CONFUSION = [(0, 0, 0), (0, 0, 1), (1, 0, 0), (1, 0, 1)]
@@ -218,48 +228,3 @@ def certifies_at_the_boundary(random, form):
 
 
 FORMS = ("each row three times", "survey weights", "declared counts")
-
-
-def enumeration():
-    print("Largest probability that the lower; the upper bound is wrong")
-    for expression, sizes in itertools.product(TWO_GROUPS, [(3, 5), (12, 12), (5, 40)]):
-        low, high = enumerate_two_groups(expression, np.array(sizes))
-        print(f"  {expression}, {sizes} rows: {low:.4f}; {high:.4f}")
-    for expression, rows in itertools.product(FOUR_KINDS, [6, 16]):
-        low, high = enumerate_four_kinds(expression, rows)
-        print(f"  {expression}, {rows} rows: {low:.4f}; {high:.4f}")
-
-
-def boundary():
-    sizes = (200, 2000, 50_000)
-    print(f"False certificates in 1,000 samples of {sizes} rows")
-    for constraint, cells in AT_THE_BOUNDARY.items():
-        print(f"  {constraint}:", *(f"{share_certified(constraint, cells, rows, 1000):.1%}" for rows in sizes))
-    for spread in (1, 2):
-        shares = (f"{share_certified_with_money(rows, 1000, spread):.1%}" for rows in (200, 2000))
-        print(f"  fnr(weight='balance'), log-normal balances with sigma {spread}:", *shares)
-
-
-def power():
-    print(f"Samples of 500 that certify {RECALL_GAP}")
-    for rows in (8000, 9000, 10_000, 11_000):
-        print(f"  {rows:,} rows: {share_certified(RECALL_GAP, EQUAL_RECALLS, rows, 500):.1%}")
-
-
-def evidence():
-    random = np.random.default_rng(0)
-    print("Of 300 each")
-    for form in FORMS:
-        certified, is_false = np.array([fit_with_confidence(random, form) for _ in range(300)]).T
-        at_boundary = sum(certifies_at_the_boundary(random, form) for _ in range(300))
-        print(f"  {form}: {certified.sum()} fits certified, {(certified & is_false).sum()} falsely;", end=" ")
-        print(f"{at_boundary} false at the boundary")
-    for overlap, saved in itertools.product((0, 0.1, 0.4), (False, True)):
-        false = sum(certifies_overlap(random, overlap, saved) for _ in range(300))
-        print(f"  {overlap:.0%} of the test file in the fit, {'saved' if saved else 'in process'}: {false} false")
-
-
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (enumeration, boundary, power, evidence)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
