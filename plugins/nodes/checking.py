@@ -29,6 +29,12 @@ _SMALL_ENTRY = 1e-3
 _DIRECTIONS = 2
 _KINK = 0.1
 """Two slopes that differ by this share are on different pieces of the function."""
+_CLEAR_AGREEMENT = 0.01
+"""At this share of the tolerance, no shorter step is tried."""
+_CLEAR_CONTRADICTION = 10
+"""A one-sided difference contradicts the derivative only if it is off by this many times its own bend."""
+_LEAST_SLOPE = 1e-4
+"""As a share of the value. Where the slopes vanish, the rounding of the value is all that the differences hold."""
 _MAX_FINDINGS = 10
 _ONLY_DEGENERATE = "Every sample is degenerate, where a derivative need not exist, so check at other inputs too."
 
@@ -87,7 +93,7 @@ def check(node: Node, *inputs: Any, tolerance: float = 1e-5, seed: int = 0, **ke
 
 
 class _Comparison(NamedTuple):
-    """Both are relative to the size of the slopes."""
+    """Two differences, each relative to the size of the slopes."""
 
     error: float
     """Between the derivative and the finite difference."""
@@ -185,7 +191,7 @@ def _central_comparison(along: Callable[[float], Array], claimed: float, toleran
         ahead = (along(step) - here) / step
         behind = (here - along(-step)) / step
         comparisons.append(_comparison(claimed, (ahead + behind).sum() / 2, ahead, behind, here))
-        if not comparisons[-1].error > tolerance / 100:
+        if not comparisons[-1].error > _CLEAR_AGREEMENT * tolerance:
             break
     return min(comparisons)
 
@@ -205,14 +211,13 @@ def _one_sided_comparison(along: Callable[[float], Array], claimed: float, toler
         is_steady = comparison.bend < _KINK
         if is_steady and not comparison.error > tolerance:
             return comparison
-        if is_steady and comparison.error > 10 * comparison.bend:
+        if is_steady and comparison.error > _CLEAR_CONTRADICTION * comparison.bend:
             contradictions.append(comparison)
     return min(contradictions, default=None)
 
 
 def _comparison(claimed: float, measured: float, slopes: Array, other_slopes: Array, value: Array) -> _Comparison:
-    # Where the slopes vanish, the rounding of the value is all that the differences hold.
-    floor = max(1e-4 * np.linalg.norm(value), np.finfo(float).tiny)
+    floor = max(_LEAST_SLOPE * np.linalg.norm(value), np.finfo(float).tiny)
     scale = max(np.linalg.norm(slopes), np.linalg.norm(other_slopes), floor)
     return _Comparison(float(abs(measured - claimed) / scale), float(np.linalg.norm(slopes - other_slopes) / scale))
 

@@ -41,9 +41,8 @@ def solve_by_gmres(
         residual = right - product(x)
         previous_errors = errors
         errors = _divide(np.linalg.norm(residual, axis=1), lengths)
-        if (errors > _GOOD_PROGRESS * previous_errors)[
-            running
-        ].any() and 2 * restart * right.size <= _MAX_BASIS_ENTRIES:
+        is_slow = running & (errors > _GOOD_PROGRESS * previous_errors)
+        if is_slow.any() and 2 * restart * right.size <= _MAX_BASIS_ENTRIES:
             restart *= 2
     return x * sizes, errors
 

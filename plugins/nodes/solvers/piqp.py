@@ -144,16 +144,19 @@ class _Instance:
         if is_off.any():  # Such a row becomes 0 <= 1.
             g_values[is_off[self._G.matrix.indices]] = 0
             h[is_off] = 1
-        blocks = {"P": (self._P, hessian[self._P.entries]), "A": (self._A, jacobian[self._A.entries])}
-        blocks["G"] = self._G, g_values
+        blocks = {
+            "P": (self._P, hessian[self._P.entries]),
+            "A": (self._A, jacobian[self._A.entries]),
+            "G": (self._G, g_values),
+        }
         matrices = {}
         for name, (block, values) in blocks.items():
             if block.assign(values) or not self._is_set_up:
                 matrices[name] = block.matrix
         lower, upper = self._tightest_bounds(jacobian[self._bound_entries], limits[self._bound_rows])
-        give = self._solver.update if self._is_set_up else self._solver.setup
+        load = self._solver.update if self._is_set_up else self._solver.setup
         no_lower_limits = np.full(len(h), -np.inf)
-        give(c=linear, b=limits[: self._equalities], h_l=no_lower_limits, h_u=h, x_l=lower, x_u=upper, **matrices)
+        load(c=linear, b=limits[: self._equalities], h_l=no_lower_limits, h_u=h, x_l=lower, x_u=upper, **matrices)
         self._is_set_up = True
 
     def _tightest_bounds(self, slopes: Array, limits: Array) -> Array:

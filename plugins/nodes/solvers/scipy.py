@@ -18,6 +18,8 @@ _MAX_RUNS = 3
 _SETTLED_ITERATIONS = 2
 """A run this short began at the answer."""
 _TOLERANCE = 1e-13
+_LEAST_SLOPE = 1e-3
+"""As a share of the curvature times u. At a stationary start, only the curvature shows the objective's size."""
 
 
 @attrs.frozen
@@ -47,9 +49,8 @@ class SciPy(NodeSolver):
     def _run(self, sample: "Sample", start: Array, budget: int) -> optimize.OptimizeResult:
         problem = sample.problem
         at_start = sample.at(start)
-        # At a stationary start the gradient says nothing of the objective's size, but the curvature does.
         curvature = np.abs(at_start.hessian).max() * np.abs(start).max()
-        scale = max(np.abs(at_start.gradient).max(), 1e-3 * curvature) or 1.0
+        scale = max(np.abs(at_start.gradient).max(), _LEAST_SLOPE * curvature) or 1.0
         scales = sample.constraint_scales(start)
 
         def objective(u: Array) -> tuple[float, Array]:
