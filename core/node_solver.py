@@ -6,13 +6,16 @@ an answer. The node polishes it and tests the optimality conditions, so a solver
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import attrs
 import numpy as np
 
 from karush.core.arrays import Array
+
+Evaluated = TypeVar("Evaluated")
 
 NO_BOUNDS = np.full((1, 1), -np.inf), np.full((1, 1), np.inf)
 """The `lower` and `upper` of a problem that has none."""
@@ -51,70 +54,6 @@ class Expansion:
         return Expansion(*(take_rows(array, samples) for array in self.arrays))
 
 
-@attrs.define(eq=False)
-class _LastExpansion:
-    point: tuple[bytes, ...] = ()
-    expansion: Expansion | None = None
-
-
-@attrs.frozen(eq=False)
-class NodeProblem(ABC):
-    """For each sample, minimise f(u) with c(u) = 0 in the first `equalities` rows and c(u) <= 0 in the others.
-
-    Attributes:
-        start: The first guess, of the shape (samples, variables).
-        lower: Lower bounds that broadcast to `start`. They are among the constraints too, so a solver may ignore them.
-        upper: Upper bounds, likewise.
-        constraints: The number of rows of c.
-        equalities: How many of those are equalities.
-    """
-
-    start: Array
-    lower: Array
-    upper: Array
-    constraints: int
-    equalities: int
-    _last: _LastExpansion = attrs.field(factory=_LastExpansion, init=False, repr=False)
-
-    @property
-    def quadratic(self) -> bool:
-        """Whether f is known to be quadratic and c linear, so that one `Expansion` holds everywhere."""
-        return False
-
-    def expand(self, u: Array, multipliers: Array) -> Expansion:
-        """The values and derivatives at a point. Asking again for the last point costs nothing.
-
-        Args:
-            u: The shape is (samples, variables).
-            multipliers: The weights of the constraints in the Hessian, of the shape (samples, constraints).
-        """
-        point = u.tobytes(), multipliers.tobytes()
-        if self._last.expansion is None or self._last.point != point:
-            self._last.expansion = self.evaluate(
-                np.ascontiguousarray(u, float), np.ascontiguousarray(multipliers, float)
-            )
-            self._last.point = point
-        return self._last.expansion
-
-    @abstractmethod
-    def evaluate(self, u: Array, multipliers: Array) -> Expansion:
-        """What a kind of problem implements for `expand`, which is the one that a solver calls."""
-
-    def take(self, samples: Array) -> Self:
-        """The problems of the samples with these indices, which may repeat."""
-        return self.narrow(samples)
-
-    def narrow(self, samples: Array, **changes: Any) -> Self:
-        """For a subclass's `take`: a copy with some samples' start and bounds, and with its own fields changed."""
-        lower = take_rows(self.lower, samples)
-        upper = take_rows(self.upper, samples)
-        return attrs.evolve(self, start=self.start[samples], lower=lower, upper=upper, **changes)
-
-    def no_multipliers(self) -> Array:
-        """Zeros of the shape (samples, constraints)."""
-        return np.zeros((len(self.start), self.constraints))
-
-
 def _as_indices(indices: Array) -> Array:
     return np.array(indices, np.int64)
 
@@ -145,6 +84,116 @@ class Pattern:
     @cached_property
     def _hash(self) -> int:
         return hash((self.rows.tobytes(), self.columns.tobytes(), self.shape))
+
+
+@attrs.frozen(eq=False)
+class SparseExpansion:
+    """An `Expansion` with only the stored entries of its matrices, on patterns that all samples share.
+
+    The patterns may differ from one point to the next. Every array has a row for each sample.
+
+    Attributes:
+        objective: f(u).
+        gradient: The gradient of f.
+        constraints: c(u).
+        jacobian: The entries of the Jacobian of c.
+        hessian: The entries of the Hessian of the Lagrangian, in both triangles.
+        jacobian_pattern: Where those of the Jacobian stand.
+        hessian_pattern: Where those of the Hessian stand.
+    """
+
+    objective: Array
+    gradient: Array
+    constraints: Array
+    jacobian: Array
+    hessian: Array
+    jacobian_pattern: Pattern
+    hessian_pattern: Pattern
+
+
+def _stored_entries(matrices: Array, samples: int) -> tuple[Array, Pattern]:
+    rows, columns = np.nonzero(matrices.any(axis=0))
+    entries = np.broadcast_to(matrices[:, rows, columns], (samples, len(rows)))
+    return entries, Pattern(rows, columns, matrices.shape[1:])
+
+
+@attrs.define(eq=False)
+class _LastEvaluation(Generic[Evaluated]):
+    point: tuple[bytes, ...] = ()
+    result: Evaluated | None = None
+
+    def reuse_or(self, evaluate: Callable[[Array, Array], Evaluated], u: Array, multipliers: Array) -> Evaluated:
+        point = u.tobytes(), multipliers.tobytes()
+        if self.result is None or self.point != point:
+            self.result = evaluate(np.ascontiguousarray(u, float), np.ascontiguousarray(multipliers, float))
+            self.point = point
+        return self.result
+
+
+@attrs.frozen(eq=False)
+class NodeProblem(ABC):
+    """For each sample, minimise f(u) with c(u) = 0 in the first `equalities` rows and c(u) <= 0 in the others.
+
+    Attributes:
+        start: The first guess, of the shape (samples, variables).
+        lower: Lower bounds that broadcast to `start`. They are among the constraints too, so a solver may ignore them.
+        upper: Upper bounds, likewise.
+        constraints: The number of rows of c.
+        equalities: How many of those are equalities.
+    """
+
+    start: Array
+    lower: Array
+    upper: Array
+    constraints: int
+    equalities: int
+    _last: _LastEvaluation[Expansion] = attrs.field(factory=_LastEvaluation, init=False, repr=False)
+    _last_sparse: _LastEvaluation[SparseExpansion] = attrs.field(factory=_LastEvaluation, init=False, repr=False)
+
+    @property
+    def quadratic(self) -> bool:
+        """Whether f is known to be quadratic and c linear, so that one `Expansion` holds everywhere."""
+        return False
+
+    def expand(self, u: Array, multipliers: Array) -> Expansion:
+        """The values and derivatives at a point. Asking again for the last point costs nothing.
+
+        Args:
+            u: The shape is (samples, variables).
+            multipliers: The weights of the constraints in the Hessian, of the shape (samples, constraints).
+        """
+        return self._last.reuse_or(self.evaluate, u, multipliers)
+
+    def expand_sparse(self, u: Array, multipliers: Array) -> SparseExpansion:
+        """The same with sparse matrices. For a `DeclarativeNode` it costs in proportion to their non-zero entries."""
+        return self._last_sparse.reuse_or(self.evaluate_sparse, u, multipliers)
+
+    @abstractmethod
+    def evaluate(self, u: Array, multipliers: Array) -> Expansion:
+        """What a kind of problem implements for `expand`, which is the one that a solver calls."""
+
+    def evaluate_sparse(self, u: Array, multipliers: Array) -> SparseExpansion:
+        """Likewise for `expand_sparse`. The default leaves the zeros out of the dense matrices."""
+        local = self.expand(u, multipliers)
+        jacobian, jacobian_pattern = _stored_entries(local.jacobian, len(u))
+        hessian, hessian_pattern = _stored_entries(local.hessian, len(u))
+        return SparseExpansion(
+            local.objective, local.gradient, local.constraints, jacobian, hessian, jacobian_pattern, hessian_pattern
+        )
+
+    def take(self, samples: Array) -> Self:
+        """The problems of the samples with these indices, which may repeat."""
+        return self.narrow(samples)
+
+    def narrow(self, samples: Array, **changes: Any) -> Self:
+        """For a subclass's `take`: a copy with some samples' start and bounds, and with its own fields changed."""
+        lower = take_rows(self.lower, samples)
+        upper = take_rows(self.upper, samples)
+        return attrs.evolve(self, start=self.start[samples], lower=lower, upper=upper, **changes)
+
+    def no_multipliers(self) -> Array:
+        """Zeros of the shape (samples, constraints)."""
+        return np.zeros((len(self.start), self.constraints))
 
 
 @attrs.frozen(eq=False)
@@ -222,6 +271,8 @@ class NodeSolver(ABC):
 
     takes_sparse: bool = False
     """Whether it is to be given every QP as a `SparseProblem`. Its `Attempt` must then have the multipliers."""
+    expands_sparsely: bool = False
+    """Whether it calls only `expand_sparse`. A `DeclarativeNode` of any size is then verified on sparse matrices."""
 
     def supports(self, problem: object) -> bool:
         """Whether `solve` takes this problem. By default it takes any `NodeProblem`, and no `ConeProblem`."""

@@ -17,9 +17,9 @@ from karush.core.errors import InputError, check_count
 from karush.core.node import Status
 from karush.core.node_solver import NO_BOUNDS, NodeSolver
 from karush.plugins.nodes.declarative.layout import Layout, Unknowns
+from karush.plugins.nodes.declarative.method import Method
 from karush.plugins.nodes.declarative.recorded import RecordedProblem, kkt_equation
 from karush.plugins.nodes.declarative.statement import Statement
-from karush.plugins.nodes.kkt.smooth import kkt_outputs, solve_smooth, verify_answers
 from karush.plugins.nodes.kkt.solver_node import SolverNode
 from karush.toolkit.nodes import Attached, NodeBatch, NodeInputs, Plan, find_nan, replace_samples, replay
 
@@ -30,6 +30,9 @@ class DeclarativeNode(SolverNode):
     The methods see one sample, and are written with `karush.ops` or the framework's own operations. With several
     inputs they take them all before u, and `input_ranks` gives each one's rank. A call may add leading batch axes,
     which broadcast. Gould, Hartley and Campbell, "Deep declarative networks" (2019).
+
+    A large problem in which each term and constraint involves few variables, as in optimal control, is solved on sparse
+    matrices, at a cost in proportion to its size. The node finds that out by itself.
 
     Args:
         solver: A node solver or its name. The default retries failed samples with others.
@@ -86,7 +89,9 @@ class DeclarativeNode(SolverNode):
     def plan(self, batch: NodeBatch, warm_start: Unknowns | None = None) -> Plan:
         statement = Statement.of(self, batch)
         layout = statement.layout
-        equation = kkt_equation(statement.terms, layout.size, (True, *batch.shared))
+        method = Method(layout.size, self.solver, self.starts, self.seed, bool(batch.low_precision))
+        solve = method.linear_solve(batch.backend)
+        equation = kkt_equation(statement.terms, layout.size, (True, *batch.shared), solve)
         differentiable = [statement.captured, *batch.inputs]
         for_the_start = [statement.captured_by_start]
         if warm_start is not None:
@@ -97,10 +102,10 @@ class DeclarativeNode(SolverNode):
             z = equation.root(z, factors, [ops.astype(x, "float64") for x in inputs[: len(differentiable)]])
             return layout.unflatten(z[:, : layout.size]), lambda: z[:, layout.size :]
 
-        find = partial(self._find, statement, (True, *batch.shared), bool(batch.low_precision))
-        return Plan([*differentiable, *for_the_start], find, kkt_outputs(layout.size, statement.constraints), attach)
+        find = partial(self._find, statement, (True, *batch.shared), method)
+        return Plan([*differentiable, *for_the_start], find, method.outputs(statement.constraints), attach)
 
-    def _find(self, statement: Statement, shared: Sequence[bool], low_precision: bool, *arrays: Array) -> list[Array]:
+    def _find(self, statement: Statement, shared: Sequence[bool], method: Method, *arrays: Array) -> list[Array]:
         samples = max(map(len, arrays))
         captured, *given = arrays[: len(shared)]
         captured_by_start, *warm_start = arrays[len(shared) :]
@@ -122,12 +127,12 @@ class DeclarativeNode(SolverNode):
         if self.minimizer is not None and self.solver is None:
             each_sample = ([x[row % len(x)] for x in inputs] for row in range(samples))
             answers = np.stack([_minimize(self.minimizer, statement.layout, sample) for sample in each_sample])
-            found = verify_answers(attrs.evolve(problem, start=answers))
+            code, residual, *found = method.verify(attrs.evolve(problem, start=answers))
         else:
-            found = solve_smooth(problem, self.solver, self.starts, self.seed, low_precision)
-        found.code[has_nan] = Status.NOT_FINITE
-        found.residual[has_nan] = np.inf
-        return found.to_arrays()
+            code, residual, *found = method.solve(problem, is_warm=bool(warm_start))
+        code[has_nan] = Status.NOT_FINITE
+        residual[has_nan] = np.inf
+        return [code, residual, *found]
 
 
 def _minimize(minimizer: Callable[..., Unknowns], layout: Layout, sample: Sequence[Array]) -> Array:

@@ -21,8 +21,8 @@ from karush.toolkit.nodes import NodeBatch, Recording, example_inputs, record
 if TYPE_CHECKING:
     from karush.plugins.nodes.declarative.node import DeclarativeNode
 
-MAX_VARIABLES = 4096
-"""One sample's dense Hessian then takes 134 MB."""
+MAX_VARIABLES = 1_000_000
+"""The products that give one sample's sparse derivatives then take gigabytes."""
 _SPELLINGS = {
     **{name: name for name in ("objective", "equalities", "inequalities", "bounds", "start", "minimizer")},
     "equality": "equalities",
@@ -75,7 +75,7 @@ class _MethodReader:
         start = _call("start", self._node.start, *inputs) if self._guess is None else self._guess
         self.layout = Layout.of(start)
         if not 0 < self.layout.size <= MAX_VARIABLES:
-            raise InputError(f"u must have from 1 to {MAX_VARIABLES} entries, but start gave {self.layout.shapes}.")
+            raise InputError(f"u must have from 1 to {MAX_VARIABLES:,} entries, but start gave {self.layout.shapes}.")
         self._start = self.layout.flatten(start, inputs[0])
         if self._node.bounds is None:
             return [self._start]

@@ -1,13 +1,14 @@
 """Ways to solve a smooth problem again without another solver: from another start, in other units, or by refinement."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Self, TypeAlias
 
 import attrs
 import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.node import Status
-from karush.core.node_solver import Attempt, Expansion, NodeProblem, NodeSolver
+from karush.core.node_solver import Attempt, Expansion, NodeProblem, NodeSolver, SparseExpansion
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.fallback import Retry, Verifier, resolve_solver
 from karush.plugins.nodes.kkt.feasibility import is_feasible
@@ -16,6 +17,9 @@ from karush.plugins.nodes.kkt.smooth.inverse import restore_units
 from karush.plugins.nodes.kkt.smooth.point import KKTPoint
 from karush.plugins.nodes.kkt.smooth.refinement import refine
 from karush.plugins.nodes.kkt.verified import AnyVerified
+
+_Expand: TypeAlias = Callable[[NodeProblem, Array, Array], Expansion | SparseExpansion]
+"""`NodeProblem.expand` or `NodeProblem.expand_sparse`: the one that the solve uses."""
 
 _MAX_HALVINGS = 30
 _SADDLE_NUDGE = 0.01
@@ -36,12 +40,13 @@ class TryStart(Retry[NodeProblem]):
 
     solver: NodeSolver
     direction: Array
+    expand: _Expand = NodeProblem.expand
 
     def select(self, verifier: Verifier[NodeProblem], found: AnyVerified) -> Array:
         return np.ones(len(found.code), bool)
 
     def run(self, verifier: Verifier[NodeProblem], reached: Array) -> AnyVerified:
-        return _solve_from(verifier, _move_start(verifier.problem, self.direction), self.solver)
+        return _solve_from(verifier, _move_start(verifier.problem, self.direction, self.expand), self.solver)
 
     def prefer(self, other: AnyVerified, found: AnyVerified, samples: Array) -> Array:
         best = found.objective[samples]
@@ -57,6 +62,7 @@ class LeaveSaddle(Retry[NodeProblem]):
 
     solver: str
     direction: Array
+    expand: _Expand = NodeProblem.expand
 
     def select(self, verifier: Verifier[NodeProblem], found: AnyVerified) -> Array:
         start = verifier.problem.start
@@ -66,7 +72,7 @@ class LeaveSaddle(Retry[NodeProblem]):
         return selected
 
     def run(self, verifier: Verifier[NodeProblem], reached: Array) -> AnyVerified:
-        elsewhere = _move_start(attrs.evolve(verifier.problem, start=reached), self.direction)
+        elsewhere = _move_start(attrs.evolve(verifier.problem, start=reached), self.direction, self.expand)
         return _solve_from(verifier, reached + _SADDLE_NUDGE * (elsewhere - reached), resolve_solver(self.solver))
 
 
@@ -111,13 +117,13 @@ def _solve_from(verifier: Verifier[NodeProblem], start: Array, solver: NodeSolve
     return attrs.evolve(verifier, problem=attrs.evolve(verifier.problem, start=start)).solve_with(solver)
 
 
-def _move_start(problem: NodeProblem, direction: Array) -> Array:
+def _move_start(problem: NodeProblem, direction: Array, expand: _Expand) -> Array:
     """The start moved along `direction` by about twice its size, or less if the functions are not finite there."""
     size = np.maximum(np.abs(problem.start).max(axis=1, keepdims=True), 1)
     offset = np.minimum(2 * size, problem.upper - problem.lower) * direction
     for _ in range(_MAX_HALVINGS):
         start: Array = np.clip(problem.start + offset, problem.lower, problem.upper)
-        local = problem.expand(start, problem.no_multipliers())
+        local = expand(problem, start, problem.no_multipliers())
         finite = np.isfinite(local.objective + local.gradient.sum(axis=1) + local.constraints.sum(axis=1))
         if finite.all():
             break

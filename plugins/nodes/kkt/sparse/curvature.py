@@ -10,6 +10,9 @@ from scipy import sparse
 
 from karush.core.arrays import Array
 from karush.plugins.nodes.kkt.sparse.system import ActiveSetSystem
+from karush.plugins.nodes.kkt.tolerances import NO_NULL_COMPONENT
+
+_PROJECTION_STEPS = 4
 
 
 def is_convex(system: ActiveSetSystem, equalities: int, noise: float) -> bool:
@@ -33,6 +36,20 @@ def has_minimum_on(system: ActiveSetSystem, kept: Array) -> bool:
     """Whether Q has no negative curvature along the directions that keep the constraints in `kept` active."""
     system.factor(kept)
     return system.count_positive_pivots() == system.pattern.variables
+
+
+def find_flat_directions(system: ActiveSetSystem, kept: Array, guesses: list[Array]) -> list[Array]:
+    """Of each guess at z that has one, the part in u that keeps the constraints in `kept` active, with no curvature."""
+    system.factor_pivoted(kept)
+    directions = []
+    for guess in guesses:
+        v = np.where(kept, guess, 0)
+        for _ in range(_PROJECTION_STEPS):
+            v -= system.solve_regularized(np.where(kept, system.matrix @ v, 0))
+        direction = v[: system.pattern.variables]
+        if np.linalg.norm(direction) > NO_NULL_COMPONENT * np.abs(guess).max():
+            directions.append(direction)
+    return directions
 
 
 def _is_positive_definite(matrix: sparse.csc_matrix) -> bool:

@@ -112,6 +112,14 @@ def equilibrate(pattern: KKTPattern, entries: Array) -> Array:
     return nearest_power_of_two(units)
 
 
+def balance_linear_program(linear: Array, limits: Array) -> Array:
+    """With no Q, scaling u up and the rows down leaves K as it is. This factor makes q and the limits alike in size."""
+    counts = (np.abs(limits) < np.inf) & (limits != 0)
+    log_limits = np.log(np.abs(limits), where=counts, out=np.zeros(limits.shape))
+    typical_limit = np.exp(log_limits.sum(axis=1) / np.maximum(counts.sum(axis=1), 1))
+    return nearest_power_of_two(np.sqrt(typical_limit / np.abs(linear).max(axis=1)))
+
+
 def _variable_units(pattern: KKTPattern, sizes: Array, is_bound: Array) -> Array:
     """Units that give Q a unit diagonal or, if a variable has no curvature, those of a fit of J by r[j] c[i]."""
     size = pattern.variables

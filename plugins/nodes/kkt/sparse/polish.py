@@ -172,3 +172,18 @@ class Polisher:
             relative_curvature=curvature / curvature_sizes if curvature_sizes else 1.0,
             slope_error=slope_errors.max() / (np.abs(minus_q).max() or np.inf),
         )
+
+
+def guess_active(system: ActiveSetSystem, z: Array, right: Array) -> Array:
+    """The constraints whose multiplier is larger than their slack, each beside the terms of its own equation."""
+    size = system.pattern.variables
+    sizes = np.abs(z)
+    scales = system.magnitudes @ sizes + np.abs(right)
+    scales[size:] += tol.RESIDUAL_FLOOR * sizes[:size].max()
+    slacks = right - system.matrix @ z
+    is_tight: Array = slacks <= tol.FLOAT32_ROUNDING * scales
+    if not z[size:].any():
+        return is_tight
+    ratio = (sizes[:size].max() + tol.NEGLIGIBLE) / (scales[:size].max() + tol.NEGLIGIBLE)
+    outweighs_slack: Array = z * ratio > slacks
+    return outweighs_slack

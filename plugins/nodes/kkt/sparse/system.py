@@ -111,11 +111,11 @@ class ActiveSetSystem:
         _, pivots, _ = self._ldl.factors()
         return int(np.count_nonzero(pivots > 0))
 
-    def refine(self, start: Array, right: Array) -> Refined:
-        """Solve K z = `right` in the kept rows, until the error is rounding or stops falling. Other unknowns are 0."""
+    def refine(self, start: Array, right: Array, goal: float = tol.REFINEMENT_GOAL) -> Refined:
+        """Solve K z = `right` in the kept rows, until the error meets the goal or stops falling. The rest of z is 0."""
         z = np.where(self.kept, start, 0)
         right_sizes = np.abs(right)
-        floor = tol.RIGHT_SIDE_FLOOR * (right_sizes.max(where=self.kept, initial=0) or np.abs(z).max()) + tol.TINY
+        floor = self._floor(z, right_sizes, self.kept)
         values = self.matrix @ z - right
         previous_error = np.inf
         for _ in range(_MAX_REFINEMENT_STEPS):
@@ -124,10 +124,20 @@ class ActiveSetSystem:
             values = self.matrix @ z - right
             scales = self._term_sizes(z, right_sizes, floor)
             error = float((np.abs(values) / scales).max(where=self.kept, initial=0))
-            if not tol.REFINEMENT_GOAL < error < _SLOWEST_REFINEMENT * previous_error:
+            if not goal < error < _SLOWEST_REFINEMENT * previous_error:
                 break
             previous_error = error
         return Refined(z, values, scales, error, step)
+
+    def measure_errors(self, z: Array, right: Array, kept: Array) -> Array:
+        """Each row of K z - `right`, as a share of the size of its terms. It needs no factorisation."""
+        right_sizes = np.abs(right)
+        errors: Array = (self.matrix @ z - right) / self._term_sizes(z, right_sizes, self._floor(z, right_sizes, kept))
+        return errors
+
+    @staticmethod
+    def _floor(z: Array, right_sizes: Array, kept: Array) -> float:
+        return float(tol.RIGHT_SIDE_FLOOR * (right_sizes.max(where=kept, initial=0) or np.abs(z).max()) + tol.TINY)
 
     def _term_sizes(self, z: Array, right_sizes: Array, floor: float) -> Array:
         """As in `kkt_residual`, a row whose own terms vanish is measured against a share of the largest ones."""

@@ -11,12 +11,11 @@ from karush.core.node import Status
 from karush.core.node_solver import Attempt, SparseProblem, take_rows
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.fallback import Verifier
-from karush.plugins.nodes.kkt.scaling import nearest_power_of_two
 from karush.plugins.nodes.kkt.sparse.adjoint import ActiveSetUnits
 from karush.plugins.nodes.kkt.sparse.certificates import Solve, find_cause, look_for_ray
 from karush.plugins.nodes.kkt.sparse.curvature import has_minimum_on, is_convex
-from karush.plugins.nodes.kkt.sparse.matrix import KKTPattern, analyze, equilibrate
-from karush.plugins.nodes.kkt.sparse.polish import Polished, Polisher
+from karush.plugins.nodes.kkt.sparse.matrix import KKTPattern, analyze, balance_linear_program, equilibrate
+from karush.plugins.nodes.kkt.sparse.polish import Polished, Polisher, guess_active
 from karush.plugins.nodes.kkt.sparse.system import ActiveSetSystem, get_system
 from karush.plugins.nodes.kkt.verified import AnyVerified, Verified
 
@@ -59,7 +58,7 @@ class SparseVerifier(Verifier[SparseProblem]):
         units = np.broadcast_to(units, (len(given.linear), pattern.unknowns)).copy()
         is_linear = ~hessian.any(axis=1)
         if is_linear.any():
-            balance = _balance_linear_program(given.linear * units[:, :size], given.limits * units[:, size:])
+            balance = balance_linear_program(given.linear * units[:, :size], given.limits * units[:, size:])
             units[:, :size] *= np.where(is_linear, balance, 1)[:, None]
             units[:, size:] /= np.where(is_linear, balance, 1)[:, None]
         problem = attrs.evolve(
@@ -135,7 +134,7 @@ class SparseVerifier(Verifier[SparseProblem]):
         (samples,) = (self.worth_retrying(found) & np.isfinite(found.point).all(axis=1)).nonzero()
         for sample, system, convex in self._load_each(samples):
             start = found.point[sample]
-            kept = ~is_inequality | _guess_active(system, start, right[sample])
+            kept = ~is_inequality | guess_active(system, start, right[sample])
             if self.rounding > tol.KKT_TOLERANCE:
                 # Rows that are dependent but for rounding hold u only with huge multipliers, which this takes away.
                 start = start.copy()
@@ -174,29 +173,6 @@ class SparseVerifier(Verifier[SparseProblem]):
         variables = problem.jacobian_pattern.columns[entries[places]]
         # Adding zero turns -0.0 into 0.0.
         found.point[samples, variables] = problem.limits[samples, rows[places]] / slopes[samples, places] + 0.0
-
-
-def _balance_linear_program(linear: Array, limits: Array) -> Array:
-    """With no Q, scaling u up and the rows down leaves K as it is. This factor makes q and the limits alike in size."""
-    counts = (np.abs(limits) < np.inf) & (limits != 0)
-    log_limits = np.log(np.abs(limits), where=counts, out=np.zeros(limits.shape))
-    typical_limit = np.exp(log_limits.sum(axis=1) / np.maximum(counts.sum(axis=1), 1))
-    return nearest_power_of_two(np.sqrt(typical_limit / np.abs(linear).max(axis=1)))
-
-
-def _guess_active(system: ActiveSetSystem, z: Array, right: Array) -> Array:
-    """The constraints whose multiplier is larger than their slack, each beside the terms of its own equation."""
-    size = system.pattern.variables
-    sizes = np.abs(z)
-    scales = system.magnitudes @ sizes + np.abs(right)
-    scales[size:] += tol.RESIDUAL_FLOOR * sizes[:size].max()
-    slacks = right - system.matrix @ z
-    is_tight: Array = slacks <= tol.FLOAT32_ROUNDING * scales
-    if not z[size:].any():
-        return is_tight
-    ratio = (sizes[:size].max() + tol.NEGLIGIBLE) / (scales[:size].max() + tol.NEGLIGIBLE)
-    outweighs_slack: Array = z * ratio > slacks
-    return outweighs_slack
 
 
 def _judge(system: ActiveSetSystem, answer: Polished, convex: bool) -> Status:
