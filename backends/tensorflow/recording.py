@@ -126,6 +126,9 @@ class _GraphRecorder:
             return _run(kind, list(map(_widen, operands)), settings)
         if "PyFunc" in kind:
             raise InputError(f"{NEEDS_VALUES} This one calls the host, which has no derivative.")
+        if kind == "Pow" and isinstance(operands[1], np.ndarray) and np.array_equal(operands[1], 2):
+            # The third derivative of a power of 2 is 0 / 0 at zero, which is where a variable on its bound is.
+            return self._apply("Square", operands[:1], (), count)
         # A constant exponent keeps the logarithm of the base out of the derivatives.
         sources = (self.source(x, fixed=kind == "Pow" and index == 1) for index, x in enumerate(operands))
         self.steps.append(_Operation(kind, tuple(sources), settings))

@@ -2,7 +2,7 @@
 
 from karush.core.cone_problem import ConeProblem
 from karush.core.node import Node, Solution, Status
-from karush.core.node_solver import Attempt, Expansion, NodeProblem, NodeSolver, Pattern, SparseProblem
+from karush.core.node_solver import Attempt, Expansion, NodeProblem, NodeSolver, Pattern, SparseExpansion, SparseProblem
 from karush.plugins.nodes.checking import Check, check
 from karush.plugins.nodes.conic.node import Convex
 from karush.plugins.nodes.declarative.fixed_point import FixedPoint
@@ -59,6 +59,7 @@ __all__ = [
     "Simplex",
     "SoftTopK",
     "Solution",
+    "SparseExpansion",
     "SparseProblem",
     "Sparsemax",
     "Status",

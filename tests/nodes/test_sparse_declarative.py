@@ -157,8 +157,9 @@ def test_control_takes_memory_in_proportion_and_has_the_derivative_of_its_answer
         def loss(weights, horizon=horizon):
             return ops.sum(Pendulum(horizon)(FIRST_STATES, weights)[0] ** 2)
 
-        tracemalloc.start()
         (gradient,) = pull(backend, loss, [WEIGHTS], 1.0)
+        tracemalloc.start()  # After the framework's traces, which would take far longer under it.
+        pull(backend, loss, [WEIGHTS], 1.0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 12 * peaks[0]

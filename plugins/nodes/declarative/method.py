@@ -21,7 +21,7 @@ from karush.plugins.nodes.kkt.smooth import kkt_outputs, solve_smooth, verify_an
 from karush.plugins.nodes.kkt.solver_node import MAX_UNKNOWNS
 from karush.plugins.nodes.kkt.verified import AnyVerified
 from karush.toolkit.nodes import solve_tight_rows
-from karush.toolkit.nodes.implicit import Solve
+from karush.toolkit.nodes.implicit import LinearSolve
 
 _ALWAYS_DENSE = 100
 """Up to this many variables, the compiled dense solve costs less than the sparse one's calls from Python."""
@@ -78,7 +78,7 @@ class Method:
             return self._dense_arrays(verify_answers(problem))
         return _sparse_arrays(problem, sparse_smooth.verify(problem, self.low_precision))
 
-    def linear_solve(self, backend: Backend) -> Solve:
+    def linear_solve(self, backend: Backend) -> LinearSolve:
         """For `Equation.solve`."""
         return solve_tight_rows if self._is_always_dense else _SolveByEither(backend, self.variables)
 

@@ -22,7 +22,7 @@ from karush.plugins.nodes.declarative.sparsity import Compression, find_pattern,
 from karush.plugins.nodes.kkt.solver_node import MAX_UNKNOWNS
 from karush.plugins.nodes.kkt.tolerances import MIN_SIZE
 from karush.toolkit.nodes import Equation, Recording, Shape
-from karush.toolkit.nodes.implicit import Solve
+from karush.toolkit.nodes.implicit import LinearSolve
 
 _BISECTION_GROUPS = 4
 """A batch that the framework refuses is split into this many, to find the samples at fault."""
@@ -54,7 +54,7 @@ def _gradient(terms: Recording, inputs: Sequence[Tensor], u: Tensor, weights: Te
 
 
 @lru_cache(_RECORDINGS_KEPT)
-def kkt_equation(terms: Recording, size: int, shared: tuple[bool, ...], solve: Solve) -> Equation:
+def kkt_equation(terms: Recording, size: int, shared: tuple[bool, ...], solve: LinearSolve) -> Equation:
     """The gradient of the Lagrangian in z, which is u and the multipliers, is zero. It is kept to be traced once."""
 
     def lagrangian(z: Tensor, *inputs: Tensor) -> Tensor:
@@ -146,22 +146,27 @@ class RecordedProblem(NodeProblem):
 
     def evaluate_sparse(self, u: Array, multipliers: Array) -> SparseExpansion:
         """A pattern that was found at one point may lack entries at another, so each evaluation checks it."""
-        findings = _findings_for(self.terms)
-        # What appears at a random point nearby is likely to appear later. What is here appears for certain.
-        for search_at in ("nearby", "here", None):
-            if not self.is_sparse():
-                return super().evaluate_sparse(u, multipliers)
-            sparsity = findings.sparsity
-            assert sparsity is not None
-            values, products = self._multiply(u, multipliers, sparsity.compression.seeds)
-            entries, is_incomplete = sparsity.compression.read_entries(products)
-            if search_at is None or not is_incomplete.any():
-                break
-            point = self._draw_point_near(u) if search_at == "nearby" else (u, multipliers)
-            self._extend_pattern(*point)
-        # An entry that is not finite may lie outside the pattern, where only the objective can show it.
-        values = np.where(np.isfinite(products).all(axis=(1, 2))[:, None], values, np.nan)
-        return sparsity.to_expansion(values, entries)
+        local, is_complete = self._evaluate_on_known_pattern(u, multipliers)
+        if not is_complete:
+            # A random point nearby also shows the entries that are about to appear.
+            self._extend_pattern(*self._draw_point_near(u))
+            local, is_complete = self._evaluate_on_known_pattern(u, multipliers)
+        if not is_complete:
+            self._extend_pattern(u, multipliers)
+            local, _ = self._evaluate_on_known_pattern(u, multipliers)
+        return local
+
+    def _evaluate_on_known_pattern(self, u: Array, multipliers: Array) -> tuple[SparseExpansion, bool]:
+        """The expansion, and whether it passed the check."""
+        if not self.is_sparse():
+            return super().evaluate_sparse(u, multipliers), True
+        sparsity = _findings_for(self.terms).sparsity
+        assert sparsity is not None
+        values, products = self._multiply(u, multipliers, sparsity.compression.seeds)
+        entries, is_incomplete = sparsity.compression.read_entries(products)
+        # An entry that is not finite may lie outside the pattern, where only the values can show it.
+        values = np.where(np.isfinite(products.sum(axis=(1, 2)))[:, None], values, np.nan)
+        return sparsity.to_expansion(values, entries), not is_incomplete.any()
 
     def _draw_point_near(self, u: Array) -> tuple[Array, Array]:
         """u and multipliers at which no derivative is zero by chance, as many are at a start of zeros."""

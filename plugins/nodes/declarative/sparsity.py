@@ -99,7 +99,7 @@ def find_pattern(multiply: Multiply, shape: tuple[int, int]) -> Pattern | None:
         seeds[_BRANCHES * colors[columns // block_width] + columns // narrower % _BRANCHES, columns] = weights
         touches = _find_nonzeros(multiply, seeds).reshape(-1, _BRANCHES, height)[colors[blocks], :, rows]
         lengths = np.bincount(rows, touches.sum(axis=1), height)
-        is_dense[_choose_dense_rows(_BRANCHES * lengths, limit - np.count_nonzero(is_dense))] = True
+        is_dense[_choose_dense_rows(_BRANCHES * lengths, limit - int(is_dense.sum()))] = True
         if lengths.max(where=~is_dense, initial=0) > limit:
             return None
         entries, branches = (touches & ~is_dense[rows, None]).nonzero()

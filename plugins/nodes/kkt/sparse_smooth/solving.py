@@ -116,4 +116,5 @@ def _is_nearly_feasible(problem: NodeProblem, u: Array) -> Array:
     local = problem.expand_sparse(u, problem.no_multipliers())
     allowed = _NEARLY_FEASIBLE * np.abs(u).max(axis=1) * np.abs(local.jacobian).max(axis=1, initial=0)
     violations = [np.abs(measure_violations(values, problem.equalities)).max(initial=0) for values in local.constraints]
-    return np.array(violations) <= allowed
+    is_nearly_feasible: Array = np.array(violations) <= allowed
+    return is_nearly_feasible
