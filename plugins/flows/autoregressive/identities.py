@@ -112,7 +112,9 @@ def _identity(x: Array, relation: LinearRelation, is_product: bool) -> ColumnIde
     members = [relation.column, *relation.parents]
     rows = x[~np.isnan(x[:, members]).any(1)]
     child = rows[:, relation.column]
-    resolution = DecimalGrid.find(child) or _decimal_grid(_RELATIVE_RESOLUTION * float(central_width(child)))
+    # The middle of a column that is nearly always 0 has no width, but that of its distinct values has.
+    spread = float(central_width(child) or central_width(np.unique(child)))
+    resolution = DecimalGrid.find(child) or _decimal_grid(_RELATIVE_RESOLUTION * spread)
     unsolved = ColumnIdentity(relation, is_product, resolution, (), ())
     residual_spread = central_width(unsolved.residuals(rows))
     solvable = [relation.column]
