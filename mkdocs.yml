@@ -62,6 +62,7 @@ nav:
       - plugins/writing.md
       - plugins/rates.md
       - plugins/nodes.md
+      - plugins/node-solvers.md
       - plugins/models.md
       - plugins/links.md
       - plugins/backends.md
