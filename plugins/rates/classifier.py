@@ -203,19 +203,19 @@ class Classifier(Saveable):
         Returns:
             The verdict. A group of the fit that these rows lack is listed as `unchecked`.
         """
-        program = self._program(Dataset(x, y, groups, weights, key, counts=counts), datasets)
-        return self._verdict(program, self._mixture.count(program))
+        compiled = self._compile(Dataset(x, y, groups, weights, key, counts=counts), datasets)
+        return self._verdict(compiled, self._mixture.count(compiled))
 
     def examine(self, data: Dataset) -> tuple[Verdict, Array, Callable[[float], Certificate]]:
         """From one pass: the verdict, the labels for rows of weight above 0, and `certify` for any confidence."""
         data = gather_dataset(data)
-        program = self._program(data, None)
-        counts = self._mixture.count(program)
+        compiled = self._compile(data, None)
+        counts = self._mixture.count(compiled)
 
         def certificate(confidence: float) -> Certificate:
             return self._certify_new(data, None, confidence, counts.decisions)
 
-        return self._verdict(program, counts), self.classes[counts.decisions], certificate
+        return self._verdict(compiled, counts), self.classes[counts.decisions], certificate
 
     def certify(
         self,
@@ -238,10 +238,10 @@ class Classifier(Saveable):
 
     def certify_rows(self, rows: CodedRows, confidence: float, decisions: Array | None = None) -> Certificate:
         """`certify`, for rows that are already read and known to be new."""
-        program = self.problem.compile(rows, self.classes, self._provenance.groups)
+        compiled = self.problem.compile(rows, self.classes, self._provenance.groups)
         if decisions is None:
             decisions = self._mixture.decide(rows)
-        return self._with_assumptions(certify(Evidence.from_decisions(program, decisions), confidence))
+        return self._with_assumptions(certify(Evidence.from_decisions(compiled, decisions), confidence))
 
     def reselect(self, selector: str | CandidateSelector, *, on_infeasible: str = "keep") -> "Classifier":
         """The classifier that another selector makes of the same snapshots. Look at its `verdict`."""
@@ -306,17 +306,17 @@ class Classifier(Saveable):
         parts = [title, self.verdict, self.certificate]
         return "\n".join(str(part) for part in parts if part)
 
-    def _program(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> CompiledProblem:
-        program = self.problem.compile(self._rows(data, datasets, self._reader), self.classes)
-        program.require_rows("rows given")
-        return program
+    def _compile(self, data: Dataset, datasets: Mapping[str, Dataset] | None) -> CompiledProblem:
+        compiled = self.problem.compile(self._rows(data, datasets, self._reader), self.classes)
+        compiled.require_rows("rows given")
+        return compiled
 
-    def _verdict(self, program: CompiledProblem, counts: DecisionCounts) -> Verdict:
+    def _verdict(self, compiled: CompiledProblem, counts: DecisionCounts) -> Verdict:
         absent: set[str] = set()
-        for expression, found in program.groups.items():
+        for expression, found in compiled.groups.items():
             fitted = {tuple(group) for group in self._provenance.groups.get(expression, ())}
             absent.update(", ".join(map(str, group)) for group in fitted - set(found))
-        verdict = verdict_on(self.problem, self._mixture, program, counts)
+        verdict = verdict_on(self.problem, self._mixture, compiled, counts)
         return attrs.evolve(verdict, unchecked=tuple(sorted(absent)))
 
     def _certify_new(
@@ -326,10 +326,10 @@ class Classifier(Saveable):
         provenance = self._provenance
         reader = by_name(provenance.screening(self._mixture.scorer.read), provenance.features)
         rows = self._rows(data, datasets, reader)
-        program = self.problem.compile(rows, self.classes, provenance.groups)
+        compiled = self.problem.compile(rows, self.classes, provenance.groups)
         if decisions is None:
             decisions = self._mixture.decide(rows)
-        return self._with_assumptions(provenance.certify(program, decisions, confidence))
+        return self._with_assumptions(provenance.certify(compiled, decisions, confidence))
 
     def _with_assumptions(self, certificate: Certificate) -> Certificate:
         return certificate.resting_on(OUTSIDE_MODEL) if self._mixture.scorer.is_outside_model else certificate
@@ -349,13 +349,13 @@ class Classifier(Saveable):
 
 
 def verdict_on(
-    problem: RateProblem, mixture: StochasticClassifier, program: CompiledProblem, counts: DecisionCounts | None = None
+    problem: RateProblem, mixture: StochasticClassifier, compiled: CompiledProblem, counts: DecisionCounts | None = None
 ) -> Verdict:
-    """The verdict on the rows of `program`. `counts` are the mixture's, if it has been counted already."""
+    """The verdict on the rows of `compiled`. `counts` are the mixture's, if it has been counted already."""
     if counts is None:
-        counts = mixture.count(program)
+        counts = mixture.count(compiled)
     sign = 1.0 if problem.maximize is None else -1.0
-    verdict = judge(program, counts.tables, mixture.criteria(program), problem.goal, sign)
+    verdict = judge(compiled, counts.tables, mixture.criteria(compiled), problem.goal, sign)
     return attrs.evolve(verdict, lot_share=counts.lot_share)
 
 

@@ -106,9 +106,9 @@ class FitData:
         given.require_rows("training rows")
 
         def compile_for(rows: CodedRows, description: str) -> CompiledProblem:
-            program = problem.compile(rows, self.classes, given.groups, admit=False)
-            program.require_rows(description)
-            return program
+            compiled = problem.compile(rows, self.classes, given.groups, admit=False)
+            compiled.require_rows(description)
+            return compiled
 
         random = np.random.default_rng((self.seed, _SPLIT_STREAM))
         fitting = given

@@ -51,16 +51,16 @@ def test_each_is_counted_as_defined(backend):
     }
     for text, value in wanted.items():
         bound = bind(text, x, y, groups=groups)
-        assert bound.program.violations(bound.program.values(bound.program.cells.table(decided)))[0] == pytest.approx(
-            value
-        )
+        assert bound.compiled.violations(bound.compiled.values(bound.compiled.cells.table(decided)))[
+            0
+        ] == pytest.approx(value)
         assert float(bound.evaluate(bound.data).objective) == pytest.approx(value)
-        assert bound.program.cells.cell_count <= 16
+        assert bound.compiled.cells.cell_count <= 16
 
 
 def test_row_costs_add_up_to_the_table(backend):
     x, y, groups = loans(100)
-    cells = bind("cost(fp='loss', fn='margin')", x, y, groups=groups).program.cells
+    cells = bind("cost(fp='loss', fn='margin')", x, y, groups=groups).compiled.cells
     costs = np.random.default_rng(0).normal(size=cells.table_size)
     decided = (x[:, 0] > 0).astype(int)
     assert cells.row_costs(costs)[np.arange(100), decided].sum() == pytest.approx(costs @ cells.table(decided))

@@ -162,9 +162,9 @@ def test_missing_and_numeric_group_values_form_groups(backend, column):
 
 
 def verdict_of(constraints, scores, y, **data):
-    program = rates.RateProblem(rates.error(), constraints).bind(identity(), scores, y, **data).program
-    table = program.cells.table(program.rows.x[:, 0] > 0)
-    return judge(program, np.array([table, table]), np.zeros(0), "", 1)
+    compiled = rates.RateProblem(rates.error(), constraints).bind(identity(), scores, y, **data).compiled
+    table = compiled.cells.table(compiled.rows.x[:, 0] > 0)
+    return judge(compiled, np.array([table, table]), np.zeros(0), "", 1)
 
 
 def test_the_three_kinds_of_closeness_differ(backend):

@@ -86,7 +86,7 @@ def test_a_slope_matches_finite_differences(backend, name):
 def test_the_cheap_loss_has_the_same_gradient(backend):
     x, y, groups = two_groups(200)
     full = PROBLEMS["rates"].bind(ks.MLP(hidden=(3,)).build(dtype="float64"), x, y, groups=groups)
-    cheap = BoundProblem(full.network, full.program, ks.create("surrogate", "logistic"), gradient_only=True)
+    cheap = BoundProblem(full.network, full.compiled, ks.create("surrogate", "logistic"), gradient_only=True)
     weights = backend.tensor(np.array([1, 0.5, 0.2, 0.7]))
     ours, theirs = (
         backend.gradients(lambda p=p: p.evaluate(p.data).loss(weights), p.variables)[1] for p in (full, cheap)

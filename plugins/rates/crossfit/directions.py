@@ -59,38 +59,38 @@ class Directions:
     denominators: Array
 
     @classmethod
-    def of(cls, program: CompiledProblem, own_cells: Array, estimate_groups: bool) -> Self:
+    def of(cls, compiled: CompiledProblem, own_cells: Array, estimate_groups: bool) -> Self:
         """`own_cells` marks the cells of the main data set, on which the labels' model is fitted."""
-        classes = len(program.cells.classes)
-        labels = np.where(own_cells, program.cells.labels, -1)
+        classes = len(compiled.cells.classes)
+        labels = np.where(own_cells, compiled.cells.labels, -1)
         indicators = [_Indicator(0, label, labels == label) for label in range(classes)]
         if estimate_groups:
-            indicators = _add_independent(program, labels, indicators)
+            indicators = _add_independent(compiled, labels, indicators)
 
         targets: dict[object, Target] = {}
         factors = []
         for indicator in indicators:
-            needed = dict(_targets_of(program, labels, indicator))
+            needed = dict(_targets_of(compiled, labels, indicator))
             targets |= needed
             label_factor = [] if indicator.label is None else [indicator.label]
             factors.append(label_factor + [classes + list(targets).index(key) for key in needed])
 
-        total = program.rows.weights.sum()
-        scales = sparse.diags_array(total / program.sizes)
-        varying = sparse.diags_array(program.denominator_varies.astype(float))
-        projection = _projection(program, indicators, own_cells)
+        total = compiled.rows.weights.sum()
+        scales = sparse.diags_array(total / compiled.sizes)
+        varying = sparse.diags_array(compiled.denominator_varies.astype(float))
+        projection = _projection(compiled, indicators, own_cells)
         numerators, denominators = (
             np.stack([matrix[:, decision::classes] @ projection for decision in range(classes)], -1)
-            for matrix in (scales @ program.numerators, varying @ scales @ program.denominators)
+            for matrix in (scales @ compiled.numerators, varying @ scales @ compiled.denominators)
         )
         return cls(list(targets.values()), factors, numerators, denominators)
 
 
-def _add_independent(program: CompiledProblem, labels: Array, indicators: list[_Indicator]) -> list[_Indicator]:
+def _add_independent(compiled: CompiledProblem, labels: Array, indicators: list[_Indicator]) -> list[_Indicator]:
     """Add those that the rates need, largest first, but none that is a weighted sum of earlier ones."""
-    cells = program.cells
+    cells = compiled.cells
     rows = np.bincount(cells.of_row, minlength=cells.cell_count)
-    needed = {(each.measure, each.cells.tobytes()): each for each in _needed_indicators(program, labels)}
+    needed = {(each.measure, each.cells.tobytes()): each for each in _needed_indicators(compiled, labels)}
     chosen = list(indicators)
     bases: dict[int, list[Array]] = {0: [each.cells / np.sqrt(max(each.cells.sum(), 1)) for each in indicators]}
     memberships = 0
@@ -110,17 +110,17 @@ def _add_independent(program: CompiledProblem, labels: Array, indicators: list[_
     return chosen
 
 
-def _needed_indicators(program: CompiledProblem, labels: Array) -> Iterator[_Indicator]:
+def _needed_indicators(compiled: CompiledProblem, labels: Array) -> Iterator[_Indicator]:
     """For each rate, the sets of cells on which its cost depends on the decision in the same way."""
-    cells = program.cells
+    cells = compiled.cells
     classes = len(cells.classes)
     # Two cells get the same number from this contrast only if their costs differ by a constant.
     contrast = np.random.default_rng(0).integers(1, 2**20, classes).astype(float)
     contrast[0] -= contrast.sum()
     to_contrasts = sparse.kron(sparse.eye_array(cells.table_size // classes), contrast[:, None], "csr")
-    for matrix in (program.numerators, program.denominators):
+    for matrix in (compiled.numerators, compiled.denominators):
         contrasts = sparse.csr_array(matrix @ to_contrasts)
-        for index, rate in enumerate(program.rates):
+        for index, rate in enumerate(compiled.rates):
             entries = slice(*contrasts.indptr[index : index + 2])
             is_used = np.abs(contrasts.data[entries]) > _INDEPENDENCE
             measures, places = np.divmod(contrasts.indices[entries][is_used], cells.cell_count)
@@ -140,18 +140,18 @@ def _is_whole_label(labels: Array, indicator: _Indicator) -> bool:
     return bool((indicator.cells == (labels == indicator.label)).all())
 
 
-def _targets_of(program: CompiledProblem, labels: Array, indicator: _Indicator) -> Iterator[tuple[object, Target]]:
+def _targets_of(compiled: CompiledProblem, labels: Array, indicator: _Indicator) -> Iterator[tuple[object, Target]]:
     """Each with a key by which directions share it."""
     if not _is_whole_label(labels, indicator):
         yield (indicator.label, indicator.cells.tobytes()), Target(indicator.label, cells=indicator.cells)
-    for role, name in program.cells.measures[indicator.measure]._asdict().items():
+    for role, name in compiled.cells.measures[indicator.measure]._asdict().items():
         if name is not None:
             yield (indicator.label, role, name), Target(indicator.label, amount=name)
 
 
-def _projection(program: CompiledProblem, indicators: list[_Indicator], own_cells: Array) -> Array:
+def _projection(compiled: CompiledProblem, indicators: list[_Indicator], own_cells: Array) -> Array:
     """The least-squares map (measures * cells, directions) from costs to the directions' weights."""
-    cells = program.cells
+    cells = compiled.cells
     roots = np.sqrt(cells.totals[: cells.cell_count])
     own_share = np.average(own_cells, weights=roots**2)
     projection = np.zeros((len(cells.measures), cells.cell_count, len(indicators)))
@@ -161,12 +161,12 @@ def _projection(program: CompiledProblem, indicators: list[_Indicator], own_cell
             continue
         basis = np.column_stack([indicators[index].cells for index in chosen])
         # An amount's factor is relative to its mean, and a label's probability to the main data set.
-        unit = 1.0 if measure.amount is None else mean_amount(program, measure.amount)
+        unit = 1.0 if measure.amount is None else mean_amount(compiled, measure.amount)
         shares = [1.0 if indicators[index].label is None else own_share for index in chosen]
         projection[number][:, chosen] = (np.linalg.pinv(roots[:, None] * basis) * roots).T * unit * np.array(shares)
     return projection.reshape(-1, len(indicators))
 
 
-def mean_amount(program: CompiledProblem, name: str) -> float:
+def mean_amount(compiled: CompiledProblem, name: str) -> float:
     """The mean of a column of amounts, or 1 if they are all 0."""
-    return float(np.average(program.rows.data.amounts[name], weights=program.rows.weights)) or 1.0
+    return float(np.average(compiled.rows.data.amounts[name], weights=compiled.rows.weights)) or 1.0

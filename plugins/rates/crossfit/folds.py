@@ -37,14 +37,14 @@ class CrossFit(NamedTuple):
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
 class CrossFitter:
-    """Fits estimates on the rows of `program`, which are independent of one another.
+    """Fits estimates on the rows of `compiled`, which are independent of one another.
 
     Attributes:
         folds: Each row's fold, (n,).
         label_inputs: From the positions of some rows to what the label's model takes.
     """
 
-    program: CompiledProblem
+    compiled: CompiledProblem
     folds: Array
     label_inputs: Callable[[Array], Any]
     seed: int
@@ -53,8 +53,8 @@ class CrossFitter:
 
     def fit(self, models: Sequence[SelfFittingModel], directions: Directions) -> CrossFit:
         """Each estimate gets whichever of the `models` does best on held-out rows."""
-        rows = self.program.rows
-        classes = len(self.program.cells.classes)
+        rows = self.compiled.rows
+        classes = len(self.compiled.cells.classes)
         auxiliary_models = [each for model in models for each in model.auxiliary_models()]
         with single_threaded_blas():
             fits = [self._fit_classes("label", models, self.label_inputs, rows.own, rows.labels, classes)]
@@ -64,16 +64,16 @@ class CrossFitter:
         return CrossFit(estimates, np.hstack(scores))
 
     def _numbers(self, positions: Array) -> Array:
-        return np.asarray(self.program.rows.x[positions])
+        return np.asarray(self.compiled.rows.x[positions])
 
     def _fit_target(self, models: Sequence[SelfFittingModel], target: Target) -> tuple[Estimate, Array]:
-        rows = self.program.rows
+        rows = self.compiled.rows
         is_counted = np.ones(len(rows), bool) if target.label is None else rows.own & (rows.labels == target.label)
         if target.amount is not None:
-            amounts = rows.data.amounts[target.amount] / mean_amount(self.program, target.amount)
+            amounts = rows.data.amounts[target.amount] / mean_amount(self.compiled, target.amount)
             return self._fit_amounts(models, is_counted, amounts)
         assert target.cells is not None
-        is_member = target.cells[self.program.cells.of_row]
+        is_member = target.cells[self.compiled.cells.of_row]
         return self._fit_classes("membership", models, self._numbers, is_counted, is_member, 2)
 
     def _fit_classes(
@@ -85,7 +85,7 @@ class CrossFitter:
         labels: Array,
         classes: int,
     ) -> tuple[Estimate, Array]:
-        weights = self.program.rows.weights
+        weights = self.compiled.rows.weights
         labels = labels.astype(np.int64)
 
         def fit(model: SelfFittingModel, chosen: Array, seed: int) -> SelfFittingModel:
@@ -107,7 +107,7 @@ class CrossFitter:
     def _fit_amounts(
         self, models: Sequence[SelfFittingModel], is_counted: Array, amounts: Array
     ) -> tuple[Estimate, Array]:
-        rows = self.program.rows
+        rows = self.compiled.rows
         exact = _find_column(rows.x, amounts)
         if exact is not None:
             return exact, exact.scores(rows.x)
@@ -145,7 +145,7 @@ class CrossFitter:
         compared = np.flatnonzero(task.is_counted & np.isin(self.folds, self._fold_numbers[:fold_count]))
 
         def loss(scores: Array) -> float:
-            return float(self.program.rows.weights[compared] @ task.losses(scores[compared], compared))
+            return float(self.compiled.rows.weights[compared] @ task.losses(scores[compared], compared))
 
         best = min(runs, key=lambda run: loss(run.scores))
         is_mean_better = loss(_mean_scores(runs)) < (1 - _MIN_GAIN_OF_MEAN) * loss(best.scores)
@@ -186,7 +186,7 @@ class CrossFitter:
         if not 1 < folds_with_rows == len(self._fold_numbers):
             return None
         if id(model) not in self._fold_fitters:
-            self._fold_fitters[id(model)] = model.fold_fitter(np.asarray(self.program.rows.x), self.folds)
+            self._fold_fitters[id(model)] = model.fold_fitter(np.asarray(self.compiled.rows.x), self.folds)
         return self._fold_fitters[id(model)]
 
     @cached_property

@@ -47,15 +47,15 @@ _EQUALITY = 5
 class ScoredRows:
     """Rows on which the constraints must hold by `margins`, with their `directions`, (directions, n)."""
 
-    program: CompiledProblem
+    compiled: CompiledProblem
     directions: Array
     margins: Array
 
     def table(self, rule: Array) -> Array:
-        return self.program.cells.table(decisions_of(rule_scores(rule, self.directions)))
+        return self.compiled.cells.table(decisions_of(rule_scores(rule, self.directions)))
 
     def shortfalls(self, table: Array) -> Array:
-        _, excess = self.program.excess(self.program.values(table))
+        _, excess = self.compiled.excess(self.compiled.values(table))
         return np.asarray(excess + self.margins)
 
 
@@ -101,17 +101,19 @@ class MultiplierSearch:
     def __init__(self, directions: Directions, samples: Sequence[ScoredRows]) -> None:
         self._directions = directions
         self._samples = samples
-        program = samples[0].program
-        self._program = program
-        output_of_function = program.output_of_max[program.max_of_affine]
+        compiled = samples[0].compiled
+        self._compiled = compiled
+        output_of_function = compiled.output_of_max[compiled.max_of_affine]
         in_constraints = np.flatnonzero(output_of_function > 0)
         # Each further set of rows adds a copy of the constraints' functions.
         self._functions = [np.arange(len(output_of_function))] + [in_constraints] * (len(samples) - 1)
         functions = np.concatenate(self._functions)
         copy = np.repeat(np.arange(len(samples)), [len(each) for each in self._functions])
-        self._slopes = sparse.csr_array(program.slopes[functions])
-        self._maximum = np.unique(copy * len(program.output_of_max) + program.max_of_affine[functions], False, True)[1]
-        self._output = np.unique(copy * len(program.output_of_max) + output_of_function[functions], False, True)[1]
+        self._slopes = sparse.csr_array(compiled.slopes[functions])
+        self._maximum = np.unique(copy * len(compiled.output_of_max) + compiled.max_of_affine[functions], False, True)[
+            1
+        ]
+        self._output = np.unique(copy * len(compiled.output_of_max) + output_of_function[functions], False, True)[1]
 
     def evaluate(self, rule: Array, point: DualPoint) -> Iterate:
         """How any rule does."""
@@ -120,7 +122,7 @@ class MultiplierSearch:
     def first_point(self) -> DualPoint:
         """The objective alone, linearised where each class is decided as often as its probability stands out."""
         sample = self._samples[0]
-        probabilities = sample.directions[: len(self._program.cells.classes)]
+        probabilities = sample.directions[: len(self._compiled.cells.classes)]
         lifts = probabilities / np.maximum(probabilities.mean(1, keepdims=True), TOLERANCE)
         is_objective = self._output == 0
         multipliers = is_objective / np.bincount(self._maximum)[self._maximum]
@@ -131,7 +133,7 @@ class MultiplierSearch:
         padding = len(self._output) - len(start.multipliers)
         point = start._replace(multipliers=np.append(start.multipliers, np.zeros(padding)))
         tightenings = [np.zeros_like(sample.margins) for sample in self._samples]
-        few_rows = max(1.5, 0.02 * np.sqrt(len(self._program.rows)))
+        few_rows = max(1.5, 0.02 * np.sqrt(len(self._compiled.rows)))
         iterates: list[Iterate] = []
         gain = 1.0
         last_change = np.zeros(1)
@@ -165,24 +167,24 @@ class MultiplierSearch:
 
     def prices(self, point: DualPoint) -> Array:
         """What the objective loses for a unit of each constraint's margin, which is its Lagrange multiplier."""
-        program = self._program
-        outputs = program.output_of_max[program.max_of_affine][np.concatenate(self._functions)]
+        compiled = self._compiled
+        outputs = compiled.output_of_max[compiled.max_of_affine][np.concatenate(self._functions)]
         # The multipliers of each maximum in an output have the same sum, and that sum counts once.
-        shares = point.multipliers / np.bincount(program.output_of_max)[outputs]
-        return np.bincount(program.constraint_of_output[outputs], shares, 1 + len(program.names))[1:]
+        shares = point.multipliers / np.bincount(compiled.output_of_max)[outputs]
+        return np.bincount(compiled.constraint_of_output[outputs], shares, 1 + len(compiled.names))[1:]
 
     def _table(self, sample: ScoredRows, scores: Array) -> Array:
-        return sample.program.cells.table(decisions_of(scores))
+        return sample.compiled.cells.table(decisions_of(scores))
 
     def _iterate(self, point: DualPoint, rule: Array, tables: Sequence[Array]) -> Iterate:
-        objective, _ = self._program.excess(self._program.values(tables[0]))
+        objective, _ = self._compiled.excess(self._compiled.values(tables[0]))
         shortfalls = [sample.shortfalls(table) for sample, table in zip(self._samples, tables, strict=True)]
         return Iterate(point, rule, tables[0], float(objective), float(np.max(shortfalls, initial=-np.inf)))
 
     def _linearisation(self, table: Array) -> tuple[Array, Array]:
-        program = self._program
-        relative = np.where(program.denominator_varies, program.denominators @ table / program.sizes, 1.0)
-        return program.values(table), np.maximum(relative, _MIN_DENOMINATOR)
+        compiled = self._compiled
+        relative = np.where(compiled.denominator_varies, compiled.denominators @ table / compiled.sizes, 1.0)
+        return compiled.values(table), np.maximum(relative, _MIN_DENOMINATOR)
 
     def _rate_costs(self, point: DualPoint) -> Array:
         """The derivative of each rate in a row's decision, (rates, directions * classes)."""
@@ -199,9 +201,9 @@ class MultiplierSearch:
         for sample, table, tightening, functions in zip(
             self._samples, tables, tightenings, self._functions, strict=True
         ):
-            program = sample.program
-            offsets = program.offsets_with_margins(sample.margins + tightening)
-            values.append((program.slopes @ program.values(table) + offsets)[functions])
+            compiled = sample.compiled
+            offsets = compiled.offsets_with_margins(sample.margins + tightening)
+            values.append((compiled.slopes @ compiled.values(table) + offsets)[functions])
         return np.concatenate(values)
 
     def _newton_multipliers(self, point: DualPoint, values: Array, boundary: "_Boundary", gain: float) -> Array:
@@ -282,7 +284,7 @@ class _Boundary:
         all_near = np.flatnonzero(leads <= width)
         near = all_near[:: len(all_near) // _MAX_BOUNDARY_ROWS + 1]
         spread = np.arange(0, rows, rows // _DAMPING_ROWS + 1)
-        weights = sample.program.rows.weights
+        weights = sample.compiled.rows.weights
         near_density = weights[all_near].sum() / weights.sum() / (2 * width)
         densities = [
             near_density * weights[near] / weights[near].sum(),

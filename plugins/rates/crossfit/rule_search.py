@@ -62,8 +62,8 @@ class RuleSearch(Strategy):
 
     def find_candidates(self, margins: Array) -> Selection:
         found = self._find(margins)
-        judged = found.samples[0].program
-        binding = [sample.program for sample in reversed(found.samples)]
+        judged = found.samples[0].compiled
+        binding = [sample.compiled for sample in reversed(found.samples)]
         others = [each for each in found.iterates if each is not found.best]
         return Selection(
             self.scorer,
@@ -104,7 +104,7 @@ class RuleSearch(Strategy):
         table = given.table(best.rule)
         sides = [
             each.excess_jacobian(each.values(counts))
-            for each, counts in ((unseen.program, best.table), (given.program, table))
+            for each, counts in ((unseen.compiled, best.table), (given.compiled, table))
         ]
         is_same_side = sides[0].multiply(sides[1]).sum(1)[1:] > 0
         kept_margins = np.where(is_same_side, _GIVEN_MARGIN_SHARE * given.margins, 0)
@@ -136,7 +136,9 @@ class RuleSearch(Strategy):
             return []
         first = samples[0]
         order = np.argsort(first.directions[1])
-        thresholds = candidate_thresholds(first.directions[1][order], first.program.rows.labels[order], _MAX_THRESHOLDS)
+        thresholds = candidate_thresholds(
+            first.directions[1][order], first.compiled.rows.labels[order], _MAX_THRESHOLDS
+        )
         outcomes = [_sweep(sample, thresholds) for sample in samples]
         shortfalls = np.max([shortfall for _, shortfall in outcomes], 0)
         threshold = thresholds[np.lexsort((outcomes[0][0], shortfalls))[0]]
@@ -162,19 +164,19 @@ class RuleSearch(Strategy):
 
 def _sweep(sample: ScoredRows, thresholds: Array) -> tuple[Array, Array]:
     """The objective and the largest shortfall at each threshold on the label's probability."""
-    program = sample.program
-    objectives, excess = program.excess(program.values(sweep_tables(thresholds, program, sample.directions[1])))
+    compiled = sample.compiled
+    objectives, excess = compiled.excess(compiled.values(sweep_tables(thresholds, compiled, sample.directions[1])))
     return objectives, (excess + sample.margins).max(1, initial=TOLERANCE)
 
 
-def _as_run(program: CompiledProblem, candidates: Sequence[Iterate], history: Sequence[Iterate]) -> Run:
+def _as_run(compiled: CompiledProblem, candidates: Sequence[Iterate], history: Sequence[Iterate]) -> Run:
     """Each rule is scaled so that its scores lie near -1 to 1, as those of a threshold on a probability do."""
     series = {}
     if history:
-        objectives, violations = program.violations(program.values(np.array([each.table for each in history])))
+        objectives, violations = compiled.violations(compiled.values(np.array([each.table for each in history])))
         series = {"step": np.arange(len(history)), "objective": objectives, "violations": violations}
-    counts = program.counts(np.array([each.table for each in candidates]))
-    return Run(RateCandidates.of(program, *counts), [[_normalise(each.rule)] for each in candidates], series)
+    counts = compiled.counts(np.array([each.table for each in candidates]))
+    return Run(RateCandidates.of(compiled, *counts), [[_normalise(each.rule)] for each in candidates], series)
 
 
 def _normalise(rule: Array) -> Array:

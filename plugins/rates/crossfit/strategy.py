@@ -50,13 +50,13 @@ def cross_fit(models: Sequence[SelfFittingModel], data: FitData, options: FitOpt
     if is_quick:
         models = [model.quicker() for model in models]
     fitter = _deal_folds(2 if is_quick else _FOLDS, data, splits, reader)
-    directions = Directions.of(fitter.program, _own_cells(fitter.program), estimate_groups=solver is None)
+    directions = Directions.of(fitter.compiled, _own_cells(fitter.compiled), estimate_groups=solver is None)
     estimates, held_out_scores = fitter.fit(models, directions)
     splits = splits.map_rows(lambda rows: reader.with_scores(rows, estimates))
     if splits.validation is None and needs_held_out_scores:
-        out_of_fold = CodedRows(fitter.program.rows.data.replace(derived=held_out_scores))
+        out_of_fold = CodedRows(fitter.compiled.rows.data.replace(derived=held_out_scores))
         out_of_fold = adjust_held_out_scores(out_of_fold, splits.fitting.rows)
-        splits = attrs.evolve(splits, out_of_fold=fitter.program.with_rows(out_of_fold))
+        splits = attrs.evolve(splits, out_of_fold=fitter.compiled.with_rows(out_of_fold))
 
     fields = {"source": estimates, "classes": data.classes, "features": splits.given.rows.x.shape[1]}
     if solver is None:
@@ -106,12 +106,12 @@ def _deal_folds(count: int, data: FitData, splits: Splits, reader: _FitReader) -
     dealt, folds = deal_rows(independent, count, np.random.default_rng((data.seed, _FOLD_STREAM)))
     rows = CodedRows(dealt)
     return CrossFitter(
-        program=splits.problem.compile(rows, data.classes, splits.given.groups, admit=False),
+        compiled=splits.problem.compile(rows, data.classes, splits.given.groups, admit=False),
         folds=folds,
         label_inputs=lambda positions: reader.label_inputs(rows, positions),
         seed=data.seed,
     )
 
 
-def _own_cells(program: CompiledProblem) -> Array:
-    return np.bincount(program.cells.of_row, program.rows.own, program.cells.cell_count) > 0
+def _own_cells(compiled: CompiledProblem) -> Array:
+    return np.bincount(compiled.cells.of_row, compiled.rows.own, compiled.cells.cell_count) > 0

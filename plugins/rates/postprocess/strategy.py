@@ -33,8 +33,8 @@ class Thresholding(Strategy):
         return cls(splits, scorer.for_groups_in(splits.given.rows), solver, options.training)
 
     def find_candidates(self, margins: Array) -> Selection:
-        program = self.splits.binding[-1]
-        run = self.solver.solve(ThresholdProblem(program, self.scorer, margins), self.training)
+        compiled = self.splits.binding[-1]
+        run = self.solver.solve(ThresholdProblem(compiled, self.scorer, margins), self.training)
         return Selection(self.scorer, self.splits, run, margins, self.training.seed)
 
 

@@ -37,20 +37,20 @@ _EXTRA_MARGINS = (0.0, 0.002, 0.006, 0.02)
 class ThresholdProblem(Problem):
     """Fixed `scores`, with a threshold for each of the `groups`. It has no derivative, and needs no framework."""
 
-    def __init__(self, program: CompiledProblem, scorer: ThresholdScorer, margins: Array) -> None:
-        self.program = program
+    def __init__(self, compiled: CompiledProblem, scorer: ThresholdScorer, margins: Array) -> None:
+        self.compiled = compiled
         self.margins = margins
-        self.scores = np.asarray(scorer.source_scores(program.rows))
-        self.groups = scorer.group_numbers(program.rows)
+        self.scores = np.asarray(scorer.source_scores(compiled.rows))
+        self.groups = scorer.group_numbers(compiled.rows)
         self.variables = [np.zeros(len(scorer.groups))]
-        self.inequalities = program.names
+        self.inequalities = compiled.names
 
     def table(self, thresholds: Array) -> Array:
         """The table of counts for a threshold in each group."""
-        return self.program.cells.table(self.scores > thresholds[self.groups])
+        return self.compiled.cells.table(self.scores > thresholds[self.groups])
 
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
-        objective, violations = self.program.violations(self.program.values(self.table(self.variables[0])))
+        objective, violations = self.compiled.violations(self.compiled.values(self.table(self.variables[0])))
 
         def loss(weights: Tensor) -> Tensor:
             return ops.vecdot(weights, np.append(objective, violations))
@@ -91,13 +91,13 @@ class Thresholds(Solver):
         vectors = np.unique(np.concatenate(solutions), axis=0)
         problem.variables[0][:] = vectors[-1]
         tables = np.array([problem.table(vector) for vector in vectors])
-        _, excess = problem.program.excess(problem.program.values(tables))
+        _, excess = problem.compiled.excess(problem.compiled.values(tables))
         if (excess > TOLERANCE).any(1).all():
             # Scores with few values may leave no other single classifier that is feasible.
             constants = linear_program.constants()
             vectors = np.vstack([constants, vectors])
             tables = np.vstack([[problem.table(vector) for vector in constants], tables])
-        candidates = RateCandidates.of(problem.program, *problem.program.counts(tables))
+        candidates = RateCandidates.of(problem.compiled, *problem.compiled.counts(tables))
         stated = candidates.as_stated()
         history = {
             "step": np.arange(len(vectors)),
@@ -121,9 +121,9 @@ class _ThresholdProgram:
     """The linear program. Its variables are the probabilities of each pair of a group and a threshold."""
 
     def __init__(self, problem: ThresholdProblem) -> None:
-        program = problem.program
+        compiled = problem.compiled
         sweeps = _sweep_groups(problem)
-        self._program = program
+        self._compiled = compiled
         self._thresholds = [sweep.thresholds for sweep in sweeps]
         self._positives = [sweep.positives for sweep in sweeps]
         self._group_of_pair = np.repeat(np.arange(len(sweeps)), [len(each) for each in self._thresholds])
@@ -132,24 +132,24 @@ class _ThresholdProgram:
         places = np.concatenate([sweep.places.ravel() for sweep in sweeps])
         widths = np.array([sweep.counts.shape[1] for sweep in sweeps])
         starts = np.cumsum(np.append(0, widths[self._group_of_pair]))
-        self._tables = sparse.csr_array((counts, places, starts), (len(self._group_of_pair), program.cells.table_size))
+        self._tables = sparse.csr_array((counts, places, starts), (len(self._group_of_pair), compiled.cells.table_size))
         self._tables.eliminate_zeros()
 
-        scales = sparse.diags_array(1 / program.sizes)
+        scales = sparse.diags_array(1 / compiled.sizes)
         to_statistics = sparse.vstack(
-            [scales @ program.numerators, (scales @ program.denominators)[program.denominator_varies]]
+            [scales @ compiled.numerators, (scales @ compiled.denominators)[compiled.denominator_varies]]
         )
         self._statistics = self._tables @ to_statistics.T
 
     def solve(self, margins: Array) -> Array:
         """Vectors (k, groups) of thresholds, of which some mixture gives each group its best distribution."""
-        program = self._program
+        compiled = self._compiled
 
         def linearize(probabilities: Array) -> Linearization:
-            return program.linearize(self._statistics, probabilities, margins)
+            return compiled.linearize(self._statistics, probabilities, margins)
 
         def mix(probabilities: Array) -> tuple[float, Array]:
-            objective, excess = program.excess(program.values(probabilities @ self._tables))
+            objective, excess = compiled.excess(compiled.values(probabilities @ self._tables))
             return float(objective), excess + margins
 
         sizes = np.bincount(self._group_of_pair)
@@ -185,10 +185,10 @@ class _ThresholdProgram:
 
 
 def _sweep_groups(problem: ThresholdProblem) -> list[_GroupSweep]:
-    program = problem.program
-    labels = np.asarray(program.rows.labels)
-    weights = np.asarray(program.cells.weights)
-    cells = np.asarray(program.cells.of_row)
+    compiled = problem.compiled
+    labels = np.asarray(compiled.rows.labels)
+    weights = np.asarray(compiled.cells.weights)
+    cells = np.asarray(compiled.cells.of_row)
     sizes = np.bincount(problem.groups, minlength=len(problem.variables[0]))
     rows_by_group = np.split(np.lexsort((problem.scores, problem.groups)), np.cumsum(sizes)[:-1])
     limit = max(_MIN_THRESHOLDS_PER_GROUP, _MAX_THRESHOLDS // len(sizes))
@@ -196,7 +196,7 @@ def _sweep_groups(problem: ThresholdProblem) -> list[_GroupSweep]:
     typical = np.array([float(np.median(problem.scores))])
     absent_group = _GroupSweep(typical, np.zeros((1, 0)), np.zeros((1, 0), int), np.zeros(1))
     return [
-        _sweep_group(problem.scores[rows], labels[rows], weights[rows], cells[rows], program.cells.cell_count, limit)
+        _sweep_group(problem.scores[rows], labels[rows], weights[rows], cells[rows], compiled.cells.cell_count, limit)
         if len(rows)
         else absent_group
         for rows in rows_by_group

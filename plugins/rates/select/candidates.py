@@ -33,14 +33,14 @@ class ShiftedSnapshots:
 
 @attrs.frozen(eq=False, kw_only=True)
 class RateCandidates(Candidates):
-    """The objective and the violations are divided by the program's `units`, unless `is_as_stated`.
+    """The objective and the violations are divided by the problem's `units`, unless `is_as_stated`.
 
     With `margins`, each violation is the constraint's excess plus its margin.
     """
 
     numerators: Array
     denominators: Array
-    program: CompiledProblem = attrs.field(repr=False)
+    compiled: CompiledProblem = attrs.field(repr=False)
     margins: Array = attrs.field(repr=False)
     shifted: ShiftedSnapshots | None = attrs.field(repr=False)
     is_as_stated: bool = attrs.field(default=False, repr=False)
@@ -48,7 +48,7 @@ class RateCandidates(Candidates):
     @classmethod
     def of(
         cls,
-        program: CompiledProblem,
+        compiled: CompiledProblem,
         numerators: Array,
         denominators: Array,
         margins: Array | None = None,
@@ -56,16 +56,16 @@ class RateCandidates(Candidates):
     ) -> "RateCandidates":
         """From the counts (candidates, terms) of each rate, AUC and loss."""
         if margins is None:
-            margins = np.zeros(len(program.names))
-        objectives, violations = _objective_and_violations(program, safe_divide(numerators, denominators), margins)
+            margins = np.zeros(len(compiled.names))
+        objectives, violations = _objective_and_violations(compiled, safe_divide(numerators, denominators), margins)
         return cls(
             objectives,
             violations,
-            program.names,
+            compiled.names,
             numerators=numerators,
             denominators=denominators,
-            rows=np.append(program.sizes, np.full(len(program.criteria), program.rows.weights.sum())),
-            program=program,
+            rows=np.append(compiled.sizes, np.full(len(compiled.criteria), compiled.rows.weights.sum())),
+            compiled=compiled,
             margins=margins,
             shifted=shifted,
         )
@@ -76,30 +76,30 @@ class RateCandidates(Candidates):
         return attrs.evolve(self, objectives=objectives, violations=violations, is_as_stated=True)
 
     def _undo_units(self, objective: Array, violations: Array) -> tuple[Array, Array]:
-        program = self.program
-        constraint_units = program.units[1:] if self.margins.any() else program.violation_units
-        return objective * program.units[0], violations * constraint_units
+        compiled = self.compiled
+        constraint_units = compiled.units[1:] if self.margins.any() else compiled.violation_units
+        return objective * compiled.units[0], violations * constraint_units
 
     def with_margins(self, margins: Array) -> "RateCandidates":
         """The same candidates, with each constraint tightened by its margin."""
-        return self.of(self.program, self.numerators, self.denominators, margins)
+        return self.of(self.compiled, self.numerators, self.denominators, margins)
 
     def with_shifted(self, shifted: ShiftedSnapshots) -> "RateCandidates":
         """The snapshots, followed by their shifted copies."""
         numerators = np.concatenate([self.numerators, shifted.numerators])
         denominators = np.concatenate([self.denominators, shifted.denominators])
-        return self.of(self.program, numerators, denominators)
+        return self.of(self.compiled, numerators, denominators)
 
     def is_constant(self, index: int) -> bool:
         """Whether a candidate has the counts of a classifier that gives every row one class."""
-        numerators, _ = self.program.counts(self.program.cells.constant_tables())
-        rates = slice(len(self.program.rates))
+        numerators, _ = self.compiled.counts(self.compiled.cells.constant_tables())
+        rates = slice(len(self.compiled.rates))
         return bool(np.isclose(numerators[:, rates], self.numerators[index, rates]).all(1).any())
 
     def first(self, count: int) -> "RateCandidates":
         """The first `count` snapshots, which keep their own shifted copies."""
         shifted = None if self.shifted is None else self.shifted.take(self.shifted.origins < count)
-        return self.of(self.program, self.numerators[:count], self.denominators[:count], self.margins, shifted)
+        return self.of(self.compiled, self.numerators[:count], self.denominators[:count], self.margins, shifted)
 
     @classmethod
     def concatenate(cls, parts: Sequence["RateCandidates"]) -> "RateCandidates":
@@ -114,23 +114,23 @@ class RateCandidates(Candidates):
         )
         numerators = np.concatenate([part.numerators for part in parts])
         denominators = np.concatenate([part.denominators for part in parts])
-        return cls.of(parts[0].program, numerators, denominators, parts[0].margins, shifted)
+        return cls.of(parts[0].compiled, numerators, denominators, parts[0].margins, shifted)
 
     def mix(self, weights: Array) -> tuple[float, Array]:
         values = safe_divide(weights @ self.numerators, weights @ self.denominators)
-        objective, violations = _objective_and_violations(self.program, values, self.margins)
+        objective, violations = _objective_and_violations(self.compiled, values, self.margins)
         if self.is_as_stated:
             objective, violations = self._undo_units(objective, violations)
         return float(objective), violations
 
     def linearize(self, weights: Array) -> Linearization:
-        statistics = self.program.statistics(self.numerators, self.denominators)
-        return self.program.linearize(statistics, weights, self.margins)
+        statistics = self.compiled.statistics(self.numerators, self.denominators)
+        return self.compiled.linearize(statistics, weights, self.margins)
 
 
-def _objective_and_violations(program: CompiledProblem, values: Array, margins: Array) -> tuple[Array, Array]:
+def _objective_and_violations(compiled: CompiledProblem, values: Array, margins: Array) -> tuple[Array, Array]:
     if margins.any():
-        objective, excess = program.excess(values)
+        objective, excess = compiled.excess(values)
         return objective, excess + margins
-    objective, violations = program.violations(values)
-    return objective / program.units[0], violations / program.violation_units
+    objective, violations = compiled.violations(values)
+    return objective / compiled.units[0], violations / compiled.violation_units

@@ -44,34 +44,34 @@ class ClassShift:
 
 @attrs.frozen(eq=False)
 class _ScoredSample:
-    """A snapshot's scores on the rows of `program`, or on a sample of very many."""
+    """A snapshot's scores on the rows of `compiled`, or on a sample of very many."""
 
-    program: CompiledProblem
+    compiled: CompiledProblem
     scores: Array
     cells: Array
     weights: Array
 
     @classmethod
-    def of(cls, program: CompiledProblem, scores: Values) -> Self:
+    def of(cls, compiled: CompiledProblem, scores: Values) -> Self:
         sample = sample_positions(scores)
-        return cls(program, scores[sample], program.cells.of_row[sample], program.cells.weights[sample])
+        return cls(compiled, scores[sample], compiled.cells.of_row[sample], compiled.cells.weights[sample])
 
     @property
     def work(self) -> int:
         """About how many entries one move reads."""
-        return self.scores.size + _SORTING_WORK * len(self.scores) + 8 * _STEP_SIZES * self.program.cells.table_size
+        return self.scores.size + _SORTING_WORK * len(self.scores) + 8 * _STEP_SIZES * self.compiled.cells.table_size
 
 
 def find_class_shifts(
     scorer: Scorer,
     snapshots: Mapping[int, Snapshot],
-    programs: Sequence[CompiledProblem],
+    compiled_problems: Sequence[CompiledProblem],
     margins: Array,
     random: np.random.Generator,
 ) -> list[ClassShift]:
     """A shift for as many of the first `snapshots` as is affordable, best first.
 
-    The constraints count on all `programs`, and the objective on the last.
+    The constraints count on all `compiled_problems`, and the objective on the last.
     """
     moves = max(_MIN_MOVES, _MOVES_PER_CLASS * len(scorer.classes))
     tightenings = [margins, np.zeros_like(margins)] if margins.any() else [margins]
@@ -80,7 +80,7 @@ def find_class_shifts(
     for searched, (origin, values) in enumerate(snapshots.items()):
         if searched >= _MIN_SEARCHES and work > _MAX_WORK:
             break
-        samples = [_ScoredSample.of(program, scorer.scores(values, program.rows)) for program in programs]
+        samples = [_ScoredSample.of(compiled, scorer.scores(values, compiled.rows)) for compiled in compiled_problems]
         for tightening in tightenings:
             visited = list(islice(_descend(origin, samples, np.tile(tightening, len(samples)), random), moves))
             found.append(min(visited, key=attrgetter("merit")))
@@ -126,8 +126,8 @@ def _line_search(samples: Sequence[_ScoredSample], shift: Array, moved: Array) -
     steps = _trial_steps(np.sort(np.concatenate([each.leads for each in rankings]), kind="stable"))
     excesses = []
     for sample, ranking in zip(samples, rankings, strict=True):
-        program = sample.program
-        objectives, excess = program.excess(program.values(ranking.tables(steps, program.cells.table_size)))
+        compiled = sample.compiled
+        objectives, excess = compiled.excess(compiled.values(ranking.tables(steps, compiled.cells.table_size)))
         excesses.append(excess)
     return steps, objectives, np.hstack(excesses)
 

@@ -39,13 +39,13 @@ _OBJECTIVE_WEIGHT = 1e-4
 
 
 def derandomise(
-    classifier: StochasticClassifier, programs: Sequence[CompiledProblem], random: np.random.Generator
+    classifier: StochasticClassifier, compiled_problems: Sequence[CompiledProblem], random: np.random.Generator
 ) -> StochasticClassifier:
-    """The same classifier, with the best rotations found for the rows of all `programs`."""
+    """The same classifier, with the best rotations found for the rows of all `compiled_problems`."""
     if len(classifier.weights) == 1:
         return classifier
-    buckets = min(max(_BUCKETS_PER_RATE * len(programs[0].rates), _MIN_BUCKETS), _MAX_BUCKETS)
-    effects = [_RotationEffects(classifier, program, buckets) for program in programs]
+    buckets = min(max(_BUCKETS_PER_RATE * len(compiled_problems[0].rates), _MIN_BUCKETS), _MAX_BUCKETS)
+    effects = [_RotationEffects(classifier, compiled, buckets) for compiled in compiled_problems]
     is_hopeless = not all(each.holds_in_expectation for each in effects)
     searches = []
     for _ in range(_RESTARTS if buckets == _MIN_BUCKETS else 1):
@@ -60,20 +60,20 @@ def derandomise(
 
 
 class _RotationEffects:
-    """What each bucket adds to one program's counts under each rotation. Counts are numerators, then denominators."""
+    """What each bucket adds to one problem's counts under each rotation. Counts are numerators, then denominators."""
 
-    def __init__(self, classifier: StochasticClassifier, program: CompiledProblem, buckets: int) -> None:
-        blocks = (_count_block(classifier, cells, buckets) for cells in program.cells.blocks())
+    def __init__(self, classifier: StochasticClassifier, compiled: CompiledProblem, buckets: int) -> None:
+        blocks = (_count_block(classifier, cells, buckets) for cells in compiled.cells.blocks())
         expected, fixed, tables = next(blocks)
         for block_expected, block_fixed, block_tables in blocks:
             expected = expected + block_expected
             fixed = fixed + block_fixed
             tables = tables + block_tables
-        self._program = program
-        self._expected_objective, excess = program.excess(program.values(expected))
+        self._compiled = compiled
+        self._expected_objective, excess = compiled.excess(compiled.values(expected))
         self.holds_in_expectation = bool(excess.max(initial=0) <= TOLERANCE)
 
-        to_counts = sparse.vstack([program.numerators, program.denominators], "csr")
+        to_counts = sparse.vstack([compiled.numerators, compiled.denominators], "csr")
         self._unrotated_counts = to_counts @ (fixed + tables[::ROTATIONS].sum(0))
         # Measured from each bucket's first rotation, most changes are zero.
         unrotated_tables = tables[np.repeat(np.arange(buckets) * ROTATIONS, ROTATIONS)]
@@ -86,11 +86,11 @@ class _RotationEffects:
         return np.asarray(self._unrotated_counts + self.changes[chosen].sum(0))
 
     def holds(self, rotations: Array) -> bool:
-        _, excess = self._program.excess(self._values(self.counts(rotations)))
+        _, excess = self._compiled.excess(self._values(self.counts(rotations)))
         return bool(excess.max(initial=0) <= TOLERANCE)
 
     def penalty(self, counts: Array) -> Array:
-        objective, excess = self._program.excess(self._values(counts))
+        objective, excess = self._compiled.excess(self._values(counts))
         shortfall = np.where(excess > TOLERANCE, excess, 0).sum(-1)
         objective_loss = np.maximum(objective - self._expected_objective - TOLERANCE, 0)
         return np.asarray(shortfall + _OBJECTIVE_WEIGHT * objective_loss)
@@ -100,16 +100,16 @@ class _RotationEffects:
         values = self._values(counts)
         _, denominators = np.split(counts, 2)
         rate_count = len(denominators)
-        objective, _ = self._program.excess(values)
+        objective, _ = self._compiled.excess(values)
         objective_weight = _OBJECTIVE_WEIGHT if objective > self._expected_objective + TOLERANCE else 0.0
-        by_numerator = safe_divide(self._program.excess_slopes(values, objective_weight)[:rate_count], denominators)
+        by_numerator = safe_divide(self._compiled.excess_slopes(values, objective_weight)[:rate_count], denominators)
         by_denominator = -by_numerator * values[:rate_count]
         return np.asarray(self.changes @ np.append(by_numerator, by_denominator)).reshape(-1, ROTATIONS)
 
     def _values(self, counts: Array) -> Array:
         """The rates, and zeros for the AUCs and losses, which no draw changes."""
         rates = safe_divide(*np.split(counts, 2, -1))
-        criteria = np.zeros((*rates.shape[:-1], len(self._program.criteria)))
+        criteria = np.zeros((*rates.shape[:-1], len(self._compiled.criteria)))
         return np.concatenate([rates, criteria], -1)
 
 

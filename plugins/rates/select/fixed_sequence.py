@@ -73,10 +73,10 @@ class _Sequence:
         self._strategy = strategy
         self._selector = free.selector
         self._confidence = confidence
-        self._growth = float(strategy.splits.certifying.weights.sum() / free.program.rows.weights.sum())
-        _, excess = free.program.excess(free.program.values(free.evidence.table))
+        self._growth = float(strategy.splits.certifying.weights.sum() / free.compiled.rows.weights.sum())
+        _, excess = free.compiled.excess(free.compiled.values(free.evidence.table))
         self._widths = np.maximum(self._expected_bounds(free) - excess, 0)
-        self._largest = largest_margins(free.program)
+        self._largest = largest_margins(free.compiled)
 
     def margins(self, level: float) -> Array:
         return np.asarray(np.minimum(level * self._widths, self._largest))

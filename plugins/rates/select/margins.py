@@ -59,7 +59,7 @@ class Trial:
         return self.selection.choose(self.selector)
 
     @property
-    def program(self) -> CompiledProblem:
+    def compiled(self) -> CompiledProblem:
         splits = self.selection.splits
         return splits.unseen or splits.fitting
 
@@ -67,14 +67,14 @@ class Trial:
     def evidence(self) -> Evidence:
         mixture = self.choice.mixture
         if len(mixture.members) == 1:
-            return Evidence.from_decisions(self.program, mixture.decide(self.program.rows))
-        expected, _ = mixture.tables(self.program)
-        return Evidence.from_table(self.program, expected)
+            return Evidence.from_decisions(self.compiled, mixture.decide(self.compiled.rows))
+        expected, _ = mixture.tables(self.compiled)
+        return Evidence.from_table(self.compiled, expected)
 
     @cached_property
     def objective(self) -> float:
-        values = self.program.values(self.evidence.table, self.choice.mixture.criteria(self.program))
-        return float(self.program.excess(values)[0])
+        values = self.compiled.values(self.evidence.table, self.choice.mixture.criteria(self.compiled))
+        return float(self.compiled.excess(values)[0])
 
     @cached_property
     def is_active(self) -> Array:
@@ -83,24 +83,24 @@ class Trial:
 
     @property
     def is_constant(self) -> bool:
-        return self.program.cells.has_one_decision(self.evidence.table)
+        return self.compiled.cells.has_one_decision(self.evidence.table)
 
     @property
     def is_feasible(self) -> bool:
         return self.choice.worst <= TOLERANCE
 
 
-def largest_margins(program: CompiledProblem) -> Array:
+def largest_margins(compiled: CompiledProblem) -> Array:
     """For a gap, which has several sides and which a constant closes, a share of its bound. For others, infinity."""
-    _, constant_excess = _constant_outcomes(program)
-    sides = np.bincount(program.constraint_of_output[program.output_of_max[program.max_of_affine]])[1:]
+    _, constant_excess = _constant_outcomes(compiled)
+    sides = np.bincount(compiled.constraint_of_output[compiled.output_of_max[compiled.max_of_affine]])[1:]
     room = -constant_excess.min(0)
     return np.where((sides > 1) & (room > TOLERANCE), _MAX_SHARE_OF_GAP * room, np.inf)
 
 
-def _constant_outcomes(program: CompiledProblem) -> tuple[Array, Array]:
+def _constant_outcomes(compiled: CompiledProblem) -> tuple[Array, Array]:
     """The objective and the excess of giving every row each class."""
-    return program.excess(program.values(program.cells.constant_tables()))
+    return compiled.excess(compiled.values(compiled.cells.constant_tables()))
 
 
 def _risk_shares(prices: Array | None, errors: Array) -> Array:
@@ -209,7 +209,7 @@ class AssuredFit:
         """The margins that would give the target, if the errors stayed as they are and slack constraints did too."""
         errors = outlook.draws - outlook.excess
         unmoved = np.where(trial.is_active, 0, outlook.excess)
-        largest = largest_margins(trial.program)
+        largest = largest_margins(trial.compiled)
         aim = self.target + _CLOSE_ENOUGH / 2 * (1 - self.target)
         margins = _share_risk(errors, unmoved, _risk_shares(trial.selection.prices, errors), aim)
         if (margins > largest).any():
@@ -219,26 +219,26 @@ class AssuredFit:
     def _is_useful(self, trial: Trial, free: Trial) -> bool:
         if not trial.is_feasible or (trial.is_constant and not free.is_constant):
             return False
-        objectives, excess = _constant_outcomes(trial.program)
+        objectives, excess = _constant_outcomes(trial.compiled)
         feasible_objectives = objectives[(excess <= TOLERANCE).all(1)]
-        if trial.program.criteria or not len(feasible_objectives):
+        if trial.compiled.criteria or not len(feasible_objectives):
             return True
         trivial = feasible_objectives.min()
         return bool(trivial - trial.objective >= _MIN_GAIN_KEPT * (trivial - free.objective) - TOLERANCE)
 
     def _describe(self, chosen: Trial, free: Trial) -> Assurance:
-        program = chosen.program
+        compiled = chosen.compiled
         outlook = self._outlook(chosen)
-        _, violations = program.violations(program.values(chosen.evidence.table))
+        _, violations = compiled.violations(compiled.values(chosen.evidence.table))
         withheld = public_names(chosen.selection.splits.given)
-        prospects = zip(program.names, violations.tolist(), outlook.chances.tolist(), strict=True)
+        prospects = zip(compiled.names, violations.tolist(), outlook.chances.tolist(), strict=True)
         sign = 1.0 if chosen.selection.splits.problem.maximize is None else -1.0
         assurance = Assurance(
             target=float(self.target),
             chance=outlook.chance,
             prospects=tuple(Prospect(*prospect, withheld.get(prospect[0])) for prospect in prospects),
-            objective=float(sign * chosen.objective * program.units[0]),
-            cost=float(max(chosen.objective - free.objective, 0) * program.units[0]),
+            objective=float(sign * chosen.objective * compiled.units[0]),
+            cost=float(max(chosen.objective - free.objective, 0) * compiled.units[0]),
             rows=chosen.evidence.units,
             rows_needed=None,
         )

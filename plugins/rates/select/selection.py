@@ -135,9 +135,9 @@ class Selection:
         if self.sweeps is not None and selector.picks_one:
             tuned = self.sweeps.best_shifts(self.margins)
             copies = list(map(self.scorer.add_shift, snapshots, tuned.shifts))
-            yield _Pool(RateCandidates.of(candidates.program, tuned.numerators, tuned.denominators), copies)
+            yield _Pool(RateCandidates.of(candidates.compiled, tuned.numerators, tuned.denominators), copies)
         # Shifting is a last resort if it takes a search, or if the objective cannot tell a useless threshold.
-        if not is_binary or ignores_threshold(candidates.program.criteria):
+        if not is_binary or ignores_threshold(candidates.compiled.criteria):
             yield _Pool(candidates, snapshots)
         shifted = candidates.shifted if is_binary else self._class_shifted
         if self.sweeps is not None:
@@ -153,11 +153,13 @@ class Selection:
         """Snapshots with a shift for each class, best first. The closest to feasible are searched first."""
         order = np.argsort(np.maximum(self.run.candidates.violations, 0).sum(1), kind="stable")
         snapshots = {index: self.run.snapshots[index] for index in order.tolist()}
-        programs = self.binding
-        found = find_class_shifts(self.scorer, snapshots, programs, self.margins, np.random.default_rng(self.seed))
+        compiled_problems = self.binding
+        found = find_class_shifts(
+            self.scorer, snapshots, compiled_problems, self.margins, np.random.default_rng(self.seed)
+        )
         copies = [self.scorer.add_shift(snapshots[each.origin], each.by_class) for each in found]
         singles = [StochasticClassifier(self.scorer, [copy], np.ones(1)) for copy in copies]
-        judged = programs[-1]
+        judged = compiled_problems[-1]
         numerators, denominators = judged.counts(
             np.array([single.tables(judged)[0] for single in singles]),
             np.array([single.criteria(judged) for single in singles]),
@@ -188,7 +190,7 @@ class Selection:
         candidates = pool.candidates
         for _ in range(_TIGHTENING_ROUNDS):
             rates = safe_divide(choice.weights @ candidates.numerators, choice.weights @ candidates.denominators)
-            _, excess = candidates.program.excess(rates)
+            _, excess = candidates.compiled.excess(rates)
             needed = np.maximum(margins, -excess) + _OVERSHOOT * choice.shortfall + _MIN_TIGHTENING
             margins = np.where(choice.shortfall > TOLERANCE, needed, margins)
             weights = _select(selector, candidates.with_margins(margins))
@@ -241,11 +243,11 @@ class Selection:
         return weights, tightened.margins
 
     def _assess(self, pool: _Pool, weights: Array) -> MixtureChoice:
-        programs = self.binding
+        compiled_problems = self.binding
         members = [pool.snapshots[index] for index in np.flatnonzero(weights).tolist()]
         mixture = StochasticClassifier(self.scorer, members, weights[weights > 0])
-        mixture = derandomise(mixture, programs, np.random.default_rng(self.seed))
-        outcomes = [program.excess(program.values(mixture.tables(program))) for program in programs]
+        mixture = derandomise(mixture, compiled_problems, np.random.default_rng(self.seed))
+        outcomes = [compiled.excess(compiled.values(mixture.tables(compiled))) for compiled in compiled_problems]
         shortfall = np.max([excess for _, excess in outcomes], (0, 1))
         expected_objective, drawn_objective = outcomes[-1][0]
         return MixtureChoice(pool.candidates, weights, mixture, shortfall, float(drawn_objective - expected_objective))

@@ -63,21 +63,21 @@ class StochasticClassifier:
             results.append(result)
         return np.concatenate(results)
 
-    def tables(self, program: CompiledProblem) -> Array:
+    def tables(self, compiled: CompiledProblem) -> Array:
         """The expected table of counts, and the table of the decisions that are drawn."""
-        return self.count(program).tables
+        return self.count(compiled).tables
 
-    def count(self, program: CompiledProblem) -> DecisionCounts:
+    def count(self, compiled: CompiledProblem) -> DecisionCounts:
         """All that a verdict needs, from one pass."""
-        tables = np.zeros((2, program.cells.table_size))
+        tables = np.zeros((2, compiled.cells.table_size))
         decisions = []
         weight_by_lot = 0.0
-        for cells in program.cells.blocks():
+        for cells in compiled.cells.blocks():
             expected, drawn, is_by_lot = self.outcomes(cells, self._draw(cells.rows))
             tables += expected, cells.table(drawn)
             decisions.append(drawn)
             weight_by_lot += float(cells.weights[is_by_lot, 0].sum())
-        total_weight = float(program.cells.totals[: program.cells.cell_count].sum())
+        total_weight = float(compiled.cells.totals[: compiled.cells.cell_count].sum())
         return DecisionCounts(tables, np.concatenate(decisions), weight_by_lot / total_weight)
 
     def outcomes(self, cells: Cells, drawn: Array) -> tuple[Array, Array, Array]:
@@ -98,11 +98,11 @@ class StochasticClassifier:
             previous = member_decisions
         return expected, decisions, is_by_lot
 
-    def criteria(self, program: CompiledProblem) -> Array:
+    def criteria(self, compiled: CompiledProblem) -> Array:
         """The mean over the members of each AUC or loss."""
-        if not program.criteria:
+        if not compiled.criteria:
             return np.zeros(0)
-        values = [self.scorer.criteria(member, program.rows, program.criteria) for member in self.members]
+        values = [self.scorer.criteria(member, compiled.rows, compiled.criteria) for member in self.members]
         return np.asarray(self.weights @ np.array(values))
 
     def _decide_block(self, rows: CodedRows) -> Array:

@@ -54,7 +54,7 @@ class _CandidateCounts:
 
     strategy: Strategy
     fitted: StochasticClassifier
-    program: CompiledProblem
+    compiled: CompiledProblem
     _counts: list[tuple[Array, Array]] = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
@@ -70,7 +70,7 @@ class _CandidateCounts:
             selection = explorer.find_candidates(margins)
         run = selection.mixable or selection.run
         found = run.candidates
-        if not isinstance(found, RateCandidates) or found.program is not self.program:
+        if not isinstance(found, RateCandidates) or found.compiled is not self.compiled:
             singles = [StochasticClassifier(selection.scorer, [each], np.ones(1)) for each in run.snapshots]
             self._counts.append(self._count(singles))
             return
@@ -81,31 +81,31 @@ class _CandidateCounts:
     def best(self, margins: Array) -> _Point | None:
         """The best mixture that meets the constraints with these margins, if any does."""
         numerators, denominators = map(np.concatenate, zip(*self._counts, strict=True))
-        candidates = RateCandidates.of(self.program, numerators, denominators, margins)
+        candidates = RateCandidates.of(self.compiled, numerators, denominators, margins)
         weights = registry.create("selector", "shrink").select(candidates)
         point = self._point(weights @ numerators, weights @ denominators)
         return point if (point.excess + margins <= _MIXTURE_TOLERANCE).all() else None
 
     def _count(self, mixtures: Sequence[StochasticClassifier]) -> tuple[Array, Array]:
-        expected_tables = np.array([each.tables(self.program)[0] for each in mixtures])
-        return self.program.counts(expected_tables, np.array([each.criteria(self.program) for each in mixtures]))
+        expected_tables = np.array([each.tables(self.compiled)[0] for each in mixtures])
+        return self.compiled.counts(expected_tables, np.array([each.criteria(self.compiled) for each in mixtures]))
 
     def _point(self, numerators: Array, denominators: Array) -> _Point:
         values = safe_divide(numerators, denominators)
-        objective, violations = self.program.violations(values)
-        _, excess = self.program.excess(values)
+        objective, violations = self.compiled.violations(values)
+        _, excess = self.compiled.excess(values)
         return _Point(float(objective), excess, violations)
 
 
 def trace_trade_offs(strategy: Strategy, fitted: StochasticClassifier) -> TradeOffs:
     """The trade-offs around the classifier `fitted`, which was chosen among the candidates of `strategy`."""
     splits = strategy.splits
-    program = splits.unseen or splits.fitting
-    pool = _CandidateCounts(strategy, fitted, program)
-    traced = _tightest_constraints(program, pool.fitted_point)
+    compiled = splits.unseen or splits.fitting
+    pool = _CandidateCounts(strategy, fitted, compiled)
+    traced = _tightest_constraints(compiled, pool.fitted_point)
     affordable = _MAX_ROWS_SEARCHED // (len(splits.fitting.rows) * max(len(traced), 1))
 
-    pool.search(np.zeros(len(program.names)))
+    pool.search(np.zeros(len(compiled.names)))
     for lines in traced.values():
         pool.search(np.where(lines, _LIFTED, 0.0))
         for margins in _margins_along_curve(pool, lines, min(affordable, _SEARCHES_PER_CURVE)):
@@ -113,20 +113,20 @@ def trace_trade_offs(strategy: Strategy, fitted: StochasticClassifier) -> TradeO
 
     sign = 1.0 if splits.problem.maximize is None else -1.0
     constraints = [_trade_off(name, lines, pool, sign) for name, lines in traced.items()]
-    if public_names(splits.given) or public_names(program):
+    if public_names(splits.given) or public_names(compiled):
         constraints = [attrs.evolve(each, value=math.nan, values=(), objectives=()) for each in constraints]
     return TradeOffs(
         constraints=tuple(constraints),
         objective=sign * pool.fitted_point.objective,
-        rows=program.rows.data.row_count,
+        rows=compiled.rows.data.row_count,
         is_held_out=splits.unseen is not None,
     )
 
 
-def _tightest_constraints(program: CompiledProblem, fitted: _Point) -> dict[str, Array]:
+def _tightest_constraints(compiled: CompiledProblem, fitted: _Point) -> dict[str, Array]:
     """By name and in the stated order, a mask of each constraint's lines, which are its parts and its groups."""
-    longest_first = sorted(program.constraint_names, key=len, reverse=True)
-    owners = [next(each for each in longest_first if line.startswith(each)) for line in program.names]
+    longest_first = sorted(compiled.constraint_names, key=len, reverse=True)
+    owners = [next(each for each in longest_first if line.startswith(each)) for line in compiled.names]
     lines = {name: np.array([owner == name for owner in owners]) for name in dict.fromkeys(owners)}
     tightest = sorted(lines, key=lambda name: -fitted.excess[lines[name]].max())[:_MAX_CONSTRAINTS]
     return {name: mask for name, mask in lines.items() if name in tightest}
@@ -139,7 +139,7 @@ def _margins_along_curve(pool: _CandidateCounts, lines: Array, count: int) -> li
         return []
     start = -float(free.excess[lines].max())
     past_bound = max(-_STRICTER_SHARE * start, _LEAST_STRICTER)
-    end = min(max(start, 0.0) + past_bound, float(largest_margins(pool.program)[lines].min()))
+    end = min(max(start, 0.0) + past_bound, float(largest_margins(pool.compiled)[lines].min()))
     if end <= start:
         return []
     return [np.where(lines, margin, 0.0) for margin in np.linspace(start, end, count + 1)[1:]]
@@ -155,7 +155,7 @@ def _trade_off(name: str, lines: Array, pool: _CandidateCounts, sign: float) -> 
     along = map(pool.best, _margins_along_curve(pool, lines, _POINTS_PER_CURVE))
     front = _pareto_front([point for point in (stated, free, *along) if point is not None], lines)
 
-    comparisons = [each for each, is_own in zip(pool.program.comparisons.values(), lines, strict=True) if is_own]
+    comparisons = [each for each, is_own in zip(pool.compiled.comparisons.values(), lines, strict=True) if is_own]
     sense, limit = _common_limit(comparisons)
 
     def value_of(point: _Point) -> float:

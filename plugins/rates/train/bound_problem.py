@@ -12,7 +12,7 @@ A step on a minibatch goes:
 4. The derivative of their sum, weighted by the multipliers, is a cost for each cell and decision.
 5. Each row takes its cell's cost, and the model descends the cost-sensitive surrogate loss.
 
-`program` is the problem compiled for these rows: its cells, and the linear maps from their counts to the rates. A
+`compiled` is the problem compiled for these rows: its cells, and the linear maps from their counts to the rates. A
 measure is one weighting of the rows: the first counts them, and others sum a column such as a balance. A criterion is a
 term of the objective that reads scores and not decisions, such as an AUC. `scratch` gives a tensor's cheapest view
 for bookkeeping that needs no derivative, which may be a NumPy array.
@@ -67,7 +67,7 @@ class BoundProblem(Problem):
 
     Args:
         network: The model.
-        program: The problem, compiled for the training rows.
+        compiled: The problem, compiled for the training rows.
         surrogate: What stands in for the 0-1 loss.
         held_out: The same for validation rows, whose batch is then `validation`.
         margins: How much to tighten each constraint in training, (constraints,).
@@ -86,7 +86,7 @@ class BoundProblem(Problem):
     def __init__(
         self,
         network: Network,
-        program: CompiledProblem,
+        compiled: CompiledProblem,
         surrogate: Surrogate,
         held_out: CompiledProblem | None = None,
         margins: Array | None = None,
@@ -94,20 +94,20 @@ class BoundProblem(Problem):
     ) -> None:
         _require_trainable(network)
         self.network = network
-        self.program = program
+        self.compiled = compiled
         self.variables = network.variables
-        self.inequalities = _output_names(program)
+        self.inequalities = _output_names(compiled)
         self.bias = self._inspect_model()
         """The position among `variables` of a bias that may move the threshold, if the model has one."""
         self._surrogate = surrogate
         self._gradient_only = gradient_only
-        self._objective_unit = float(program.units[0])
-        self._classes = len(program.cells.classes)
-        self._criterion_factors = _criterion_factors(program)
-        self._own_loss = require_own_loss(network.model) if Criterion("model_loss") in program.criteria else None
+        self._objective_unit = float(compiled.units[0])
+        self._classes = len(compiled.cells.classes)
+        self._criterion_factors = _criterion_factors(compiled)
+        self._own_loss = require_own_loss(network.model) if Criterion("model_loss") in compiled.criteria else None
         if margins is None:
-            margins = np.zeros(len(program.names))
-        self.description = repr((program.objective, list(program.comparisons.values()), surrogate, margins.tolist()))
+            margins = np.zeros(len(compiled.names))
+        self.description = repr((compiled.objective, list(compiled.comparisons.values()), surrogate, margins.tolist()))
 
         like = network.variables[0]
         backend = get_backend(like)
@@ -115,17 +115,17 @@ class BoundProblem(Problem):
         self._tensor = backend.tensor
         scratch_like = backend.scratch(like)
         self._state = RunningState(like)
-        self._statistics = StatisticsMap(program, scratch_like)
-        self._violations = ViolationMap(program, self._statistics.at_random, margins, scratch_like, self._state)
-        self.data = place_columns(self._columns(program))
-        self._error_costs = ops.asarray(_error_costs(program), scratch_like)
+        self._statistics = StatisticsMap(compiled, scratch_like)
+        self._violations = ViolationMap(compiled, self._statistics.at_random, margins, scratch_like, self._state)
+        self.data = place_columns(self._columns(compiled))
+        self._error_costs = ops.asarray(_error_costs(compiled), scratch_like)
 
         # The rows that the multipliers follow and that snapshots are judged on.
-        self._judged_program = program
+        self._judged = compiled
         self._judged_statistics = self._statistics
         self.validation: Batch | None = None
         if held_out is not None:
-            self._judged_program = held_out
+            self._judged = held_out
             self._judged_statistics = StatisticsMap(held_out, scratch_like)
             marker = full_column(held_out.rows.x, 0.0)
             self.validation = place_columns({_HELD_OUT: (marker, like), **self._columns(held_out)})
@@ -141,18 +141,18 @@ class BoundProblem(Problem):
 
         Otherwise the game's loss is itself a cross-entropy with class weights, or a smooth loss of the user's.
         """
-        has_smooth_loss = any(criterion.kind not in AUCS for criterion in self.program.criteria)
-        has_unbounded_costs = len(self.inequalities) > 0 or self.program.denominator_varies.any()
-        return bool(has_unbounded_costs and not has_smooth_loss and (self.program.cells.labels >= 0).any())
+        has_smooth_loss = any(criterion.kind not in AUCS for criterion in self.compiled.criteria)
+        has_unbounded_costs = len(self.inequalities) > 0 or self.compiled.denominator_varies.any()
+        return bool(has_unbounded_costs and not has_smooth_loss and (self.compiled.cells.labels >= 0).any())
 
     def evaluation_units(self) -> Array:
-        """The program's unit for the objective and for each inequality."""
-        units: Array = self.program.units[self.program.constraint_of_output]
+        """The compiled problem's unit for the objective and for each inequality."""
+        units: Array = self.compiled.units[self.compiled.constraint_of_output]
         return units
 
     def step_components(self) -> Sequence[object]:
         """The model, the surrogate and any loss functions of the user's: all that `evaluate` runs of others' code."""
-        functions = [each.function for each in self.program.criteria if each.function is not None]
+        functions = [each.function for each in self.compiled.criteria if each.function is not None]
         return [self.network.model, self._surrogate, *functions]
 
     def batches(self, size: int, seed: int = 0) -> Iterator[Batch]:
@@ -165,17 +165,17 @@ class BoundProblem(Problem):
     def evaluate(self, batch: Batch, training: bool = True) -> Evaluation:
         """The true objective and violations as `batch` estimates them, and the surrogate loss for any multipliers."""
         is_held_out = _HELD_OUT in batch
-        program = self._judged_program if is_held_out else self.program
+        compiled = self._judged if is_held_out else self.compiled
         statistics = self._judged_statistics if is_held_out else self._statistics
         cells = self._scratch(batch["cells"])
-        batch_scale = len(program.rows) / cells.shape[0]
-        weights = [self._row_weights(batch, measure) for measure in range(len(program.cells.measures))]
+        batch_scale = len(compiled.rows) / cells.shape[0]
+        weights = [self._row_weights(batch, measure) for measure in range(len(compiled.cells.measures))]
 
         scores = across_workers(lambda x: self._scores(x, training), batch["x"])
         fixed_scores = self._scratch(scores)
         indicators = decision_indicators(fixed_scores)
         # The cells of each further measure follow those of the one before.
-        places = [cells, *(cells + measure * program.cells.cell_count for measure in range(1, len(weights)))]
+        places = [cells, *(cells + measure * compiled.cells.cell_count for measure in range(1, len(weights)))]
         counts = reduce(
             add,
             (
@@ -219,28 +219,28 @@ class BoundProblem(Problem):
 
     def measure(self, data: Batch) -> Measurement:
         """The exact objective and violations on `data`, which must be the whole of `self.data` or `self.validation`."""
-        program = self._judged_program if _HELD_OUT in data else self.program
-        if data["cells"].shape[0] != len(program.rows):
+        compiled = self._judged if _HELD_OUT in data else self.compiled
+        if data["cells"].shape[0] != len(compiled.rows):
             raise InputError("A rate problem is measured on all of its rows. Use evaluate for a batch.")
-        x = program.rows.x if isinstance(data["x"], HostColumn) else data["x"]
-        return measure_with_shifts(self.network, program, x)
+        x = compiled.rows.x if isinstance(data["x"], HostColumn) else data["x"]
+        return measure_with_shifts(self.network, compiled, x)
 
     def candidates(self, measurements: Sequence[Measurement]) -> RateCandidates:
         """What a selector needs to know of the snapshots, from what `measure` gave for each."""
         counted = [each for each in measurements if isinstance(each, RateMeasurement)]
         numerators = np.array([each.numerators[0] for each in counted])
         denominators = np.array([each.denominators[0] for each in counted])
-        return RateCandidates.of(self._judged_program, numerators, denominators, shifted=gather_shifted(counted))
+        return RateCandidates.of(self._judged, numerators, denominators, shifted=gather_shifted(counted))
 
     def _inspect_model(self) -> int | None:
         """Check the model's outputs, and return the position of a bias that may move its threshold."""
-        score(self.network, self.program.rows.x, len(self.program.cells.classes))
-        example = self.program.rows.x[:_EXAMPLE_ROWS]
+        score(self.network, self.compiled.rows.x, len(self.compiled.cells.classes))
+        example = self.compiled.rows.x[:_EXAMPLE_ROWS]
         bias = find_output_bias(self.network, example)
         if bias is None:
             require_logits(self.network, example)
         # Moving the bias would change the model's own loss.
-        return None if Criterion("model_loss") in self.program.criteria else bias
+        return None if Criterion("model_loss") in self.compiled.criteria else bias
 
     def _scores(self, x: Tensor, training: bool) -> Tensor:
         return ops.asarray(as_scores(self.network(x, training), self._classes), self.variables[0])
@@ -259,19 +259,19 @@ class BoundProblem(Problem):
             return surrogate_loss(self._surrogate, scores, costs)
         return ops.matmul(self._tensor(gradient), scores)
 
-    def _columns(self, program: CompiledProblem) -> dict[str, tuple[Values, Tensor]]:
+    def _columns(self, compiled: CompiledProblem) -> dict[str, tuple[Values, Tensor]]:
         """The columns of a batch, each with a tensor whose dtype and device it takes."""
-        rows = program.rows
+        rows = compiled.rows
         like = self.variables[0]
         columns = {
             "x": (rows.x, self.network.inputs(rows.x[:1])),
-            "cells": (program.cells.of_row, ops.asarray(0, like, "int64")),
+            "cells": (compiled.cells.of_row, ops.asarray(0, like, "int64")),
         }
         if (rows.weights != 1).any():
             columns["weights"] = rows.weights, like
-        for measure in range(1, len(program.cells.measures)):
-            columns[_weights_column(measure)] = program.cells.weights[:, measure], like
-        if program.criteria:
+        for measure in range(1, len(compiled.cells.measures)):
+            columns[_weights_column(measure)] = compiled.cells.weights[:, measure], like
+        if compiled.criteria:
             columns["labels"] = np.maximum(rows.labels, 0), label_tensor(rows.labels[:1], self._classes, like)
             # Losses and AUCs count the main data set alone.
             own_weights = rows.weights * rows.own
@@ -297,16 +297,16 @@ class BoundProblem(Problem):
 
 def bind_model(
     model: object,
-    program: CompiledProblem,
+    compiled: CompiledProblem,
     classes: Array,
     x: object,
     surrogate: str | Surrogate,
     seed: int,
     backend: str | Backend | None,
 ) -> BoundProblem:
-    """Get `model` ready for the rows of `program`, and join the two. `x` is the features as the user gave them."""
-    scorer = NetworkScorer.of(model, program.rows, classes, x, backend, seed)
-    return BoundProblem(scorer.network, program, registry.resolve("surrogate", surrogate, Surrogate))
+    """Get `model` ready for the rows of `compiled`, and join the two. `x` is the features as the user gave them."""
+    scorer = NetworkScorer.of(model, compiled.rows, classes, x, backend, seed)
+    return BoundProblem(scorer.network, compiled, registry.resolve("surrogate", surrogate, Surrogate))
 
 
 def _weights_column(measure: int) -> str:
@@ -320,13 +320,13 @@ def _scale(values: Tensor, factor: Tensor) -> Tensor:
     return values * factor
 
 
-def _error_costs(program: CompiledProblem) -> Array:
+def _error_costs(compiled: CompiledProblem) -> Array:
     """The costs of each cell's decisions in the error rate. Under the logistic surrogate, they give cross-entropy."""
-    labels = program.cells.labels
-    is_wrong = (labels[:, None] != np.arange(len(program.cells.classes))) & (labels[:, None] >= 0)
-    costs = np.zeros((len(program.cells.totals), len(program.cells.classes)))
+    labels = compiled.cells.labels
+    is_wrong = (labels[:, None] != np.arange(len(compiled.cells.classes))) & (labels[:, None] >= 0)
+    costs = np.zeros((len(compiled.cells.totals), len(compiled.cells.classes)))
     # The first measure counts rows, and any others sum amounts.
-    costs[: len(labels)] = is_wrong / program.rows.weights.sum()
+    costs[: len(labels)] = is_wrong / compiled.rows.weights.sum()
     return np.asarray(costs[:, 1] - costs[:, 0] if costs.shape[1] == 2 else costs)
 
 
@@ -341,27 +341,27 @@ def _require_trainable(network: Network) -> None:
         )
 
 
-def _criterion_factors(program: CompiledProblem) -> dict[Criterion, float]:
+def _criterion_factors(compiled: CompiledProblem) -> dict[Criterion, float]:
     """An AUC or a loss is a linear part of the objective, so the first affine function holds its factor."""
-    first_function = program.slopes[[0]].toarray()[0]
-    factors = dict(zip(program.criteria, first_function[len(program.rates) :].tolist(), strict=True))
+    first_function = compiled.slopes[[0]].toarray()[0]
+    factors = dict(zip(compiled.criteria, first_function[len(compiled.rates) :].tolist(), strict=True))
     for criterion, factor in factors.items():
-        if ((program.rows.labels < 0) & program.rows.own).any():
+        if ((compiled.rows.labels < 0) & compiled.rows.own).any():
             raise InputError(f"{criterion} needs labels, but y is None.")
         if criterion.kind == "loss" and criterion.function is None:
             raise InputError(f"{criterion} is only a name. Pass the function itself to rates.loss.")
-        if criterion.kind in AUCS and len(program.cells.classes) > 2:
-            raise InputError(f"{criterion} needs two classes, but y has {len(program.cells.classes)}.")
+        if criterion.kind in AUCS and len(compiled.cells.classes) > 2:
+            raise InputError(f"{criterion} needs two classes, but y has {len(compiled.cells.classes)}.")
         if criterion.kind in AUCS and factor > 0:
             raise InputError(f"A higher AUC is better, so write maximize={criterion} or minimize=1 - {criterion}.")
     return factors
 
 
-def _output_names(program: CompiledProblem) -> tuple[str, ...]:
+def _output_names(compiled: CompiledProblem) -> tuple[str, ...]:
     """A name for each inequality. Those of a constraint that has several are numbered."""
-    counts = np.bincount(program.constraint_of_output)[1:].tolist()
+    counts = np.bincount(compiled.constraint_of_output)[1:].tolist()
     names = []
-    for name, count in zip(program.names, counts, strict=True):
+    for name, count in zip(compiled.names, counts, strict=True):
         if count == 1:
             names.append(name)
         else:

@@ -6,7 +6,7 @@
 - The pace is a factor on the learning rate of the Lagrange multipliers, which must rise faster in a short fit.
 
 A warm-up is a first stretch of plain cross-entropy, before the game between the model and the multipliers.
-`problem.program` is the rate problem compiled for the training rows.
+`problem.compiled` is the rate problem compiled for the training rows.
 """
 
 import math
@@ -58,8 +58,8 @@ def training_settings(problem: BoundProblem, options: FitOptions, length: int = 
     `length` multiplies the default number of steps, which is that of a first round.
     """
     parameters = _parameter_count(problem.variables)
-    rows = len(problem.program.rows)
-    batch_size = _batch_size(problem.program, parameters) if options.batch_size is None else options.batch_size
+    rows = len(problem.compiled.rows)
+    batch_size = _batch_size(problem.compiled, parameters) if options.batch_size is None else options.batch_size
     # Each `evolve` checks the user's value before the next default is computed from it.
     training = attrs.evolve(options.training, batch_size=batch_size, validation=problem.validation)
     steps = options.steps
@@ -70,7 +70,7 @@ def training_settings(problem: BoundProblem, options: FitOptions, length: int = 
     training = attrs.evolve(training, steps=steps)
     snapshots = options.snapshots
     if snapshots is None:
-        snapshots = _snapshot_count(problem.program, epochs=steps * batch_size / rows)
+        snapshots = _snapshot_count(problem.compiled, epochs=steps * batch_size / rows)
     learning_rate = min(_MAX_LEARNING_RATE, _STEP_LENGTH / math.sqrt(parameters))
     optimizer = Optimizer("adam", learning_rate, Cosine(warmup=0.02, end=0.01))
     return attrs.evolve(training, optimizer=optimizer.overridden_by(options.optimizer), snapshots=snapshots)
@@ -87,14 +87,14 @@ def _parameter_count(variables: Sequence[Tensor]) -> int:
     return sum(math.prod(variable.shape) for variable in variables)
 
 
-def _snapshot_count(program: CompiledProblem, epochs: float) -> int:
+def _snapshot_count(compiled: CompiledProblem, epochs: float) -> int:
     affordable = epochs // _EPOCHS_PER_SNAPSHOT
-    needed_by_mixture = 2 * len(program.offsets)
+    needed_by_mixture = 2 * len(compiled.offsets)
     return int(np.clip(max(affordable, needed_by_mixture), _MIN_SNAPSHOTS, _MAX_SNAPSHOTS))
 
 
-def _batch_size(program: CompiledProblem, parameters: int) -> int:
+def _batch_size(compiled: CompiledProblem, parameters: int) -> int:
     """Enough rows to see a few from the smallest group in every step, as far as that is affordable."""
-    wanted = _ROWS_OF_SMALLEST_GROUP * program.rows.weights.sum() / program.sizes.min()
+    wanted = _ROWS_OF_SMALLEST_GROUP * compiled.rows.weights.sum() / compiled.sizes.min()
     affordable = max(_MAX_WORK // parameters, _MIN_BATCH)
     return int(min(max(wanted, _USUAL_BATCH), affordable))

@@ -1,8 +1,8 @@
 """A rate problem for a training loop that runs the model itself, as a Lightning or a Trainer step does.
 
 Each row's weight and cell, which stands for its label and groups, are kept here, so that the loop passes only its
-logits and the positions of their rows. The "model" is the identity. `program` was compiled with each row's position as
-its one feature, which shows the rows that were dropped for a weight of 0.
+logits and the positions of their rows. The "model" is the identity. The problem was compiled with each row's position
+as its one feature, which shows the rows that were dropped for a weight of 0.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ class LogitsProblem(BoundProblem):
     """A rate problem joined to labels and groups, but to no model. `RateProblem.bind_labels` makes one.
 
     Args:
-        program: The problem, compiled for the rows that have a weight.
+        compiled: The problem, compiled for the rows that have a weight.
         row_count: How many rows were bound, with those of weight 0.
         surrogate: What stands in for the 0-1 loss.
         like: A tensor with the dtype and the device of the logits, or None.
@@ -38,10 +38,10 @@ class LogitsProblem(BoundProblem):
         0.25
     """
 
-    def __init__(self, program: CompiledProblem, row_count: int, surrogate: Surrogate, like: Tensor) -> None:
-        super().__init__(_Identity(like), program, surrogate)
+    def __init__(self, compiled: CompiledProblem, row_count: int, surrogate: Surrogate, like: Tensor) -> None:
+        super().__init__(_Identity(like), compiled, surrogate)
         self._row_count = row_count
-        kept_rows = np.asarray(program.rows.x)[:, 0].astype(np.int64)
+        kept_rows = np.asarray(compiled.rows.x)[:, 0].astype(np.int64)
         columns = {name: column[:] for name, column in self.data.items() if name != "x"}
         self._by_row = columns if len(kept_rows) == row_count else self._with_weightless_rows(columns, kept_rows)
 

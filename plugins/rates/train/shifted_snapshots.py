@@ -3,7 +3,7 @@
 Training circles the boundary of the feasible set. Shifted copies cost one sort, and land on that boundary. A shift is
 added to every score, so it is minus the threshold. Only a binary classifier has them.
 
-`program` is the rate problem compiled for the rows. It turns a table into the rates' numerators and denominators. A
+`compiled` is the rate problem compiled for the rows. It turns a table into the rates' numerators and denominators. A
 table holds the weight of each decision in each cell, which is the set of rows with one label and one value of every
 group column. A constraint's excess is at most 0 where it holds.
 """
@@ -51,27 +51,27 @@ class RateMeasurement(Measurement):
     shifts: Array
 
 
-def measure_with_shifts(network: Network, program: CompiledProblem, x: Tensor) -> RateMeasurement:
-    """Count the network's decisions on all rows of `program`, whose features are `x`."""
-    classes = len(program.cells.classes)
+def measure_with_shifts(network: Network, compiled: CompiledProblem, x: Tensor) -> RateMeasurement:
+    """Count the network's decisions on all rows of `compiled`, whose features are `x`."""
+    classes = len(compiled.cells.classes)
     scores = score(network, x, classes)
-    criteria = np.array([criterion_value(each, network, program.rows, scores) for each in program.criteria])
-    tables = program.cells.table(decide(scores))[None]
+    criteria = np.array([criterion_value(each, network, compiled.rows, scores) for each in compiled.criteria])
+    tables = compiled.cells.table(decide(scores))[None]
     shifts = np.zeros(0)
     if classes == 2:
-        shifts, shifted_tables = _promising_shifts(program, scores)
+        shifts, shifted_tables = _promising_shifts(compiled, scores)
         tables = np.concatenate([tables, shifted_tables])
-        if program.criteria:
-            shifted_criteria = [_shifted_criteria(network, program, scores + shift, criteria) for shift in shifts]
+        if compiled.criteria:
+            shifted_criteria = [_shifted_criteria(network, compiled, scores + shift, criteria) for shift in shifts]
             criteria = np.vstack([criteria, *shifted_criteria])
 
-    numerators, denominators = program.counts(tables, criteria)
+    numerators, denominators = compiled.counts(tables, criteria)
     values = safe_divide(numerators[0], denominators[0])
-    objective, violations = program.violations(values)
-    terms = terms_of(program.objective)
+    objective, violations = compiled.violations(values)
+    terms = terms_of(compiled.objective)
     metrics = {}
     if len(terms) <= _MAX_METRICS:
-        metrics = {repr(term): float(values[program.terms[term]]) for term in terms}
+        metrics = {repr(term): float(values[compiled.terms[term]]) for term in terms}
     return RateMeasurement(
         float(objective), violations, metrics, numerators=numerators, denominators=denominators, shifts=shifts
     )
@@ -88,22 +88,22 @@ def gather_shifted(measurements: Sequence[RateMeasurement]) -> ShiftedSnapshots:
 
 
 def _shifted_criteria(
-    network: Network, program: CompiledProblem, shifted_scores: Values, unshifted: Array
+    network: Network, compiled: CompiledProblem, shifted_scores: Values, unshifted: Array
 ) -> list[float]:
     return [
-        value if ignores_threshold([each]) else criterion_value(each, network, program.rows, shifted_scores)
-        for each, value in zip(program.criteria, unshifted, strict=True)
+        value if ignores_threshold([each]) else criterion_value(each, network, compiled.rows, shifted_scores)
+        for each, value in zip(compiled.criteria, unshifted, strict=True)
     ]
 
 
-def _promising_shifts(program: CompiledProblem, scores: Values) -> tuple[Array, Array]:
+def _promising_shifts(compiled: CompiledProblem, scores: Values) -> tuple[Array, Array]:
     """Shifts and their tables: the best threshold and its neighbours, some good ones, and the two constants."""
-    thresholds, counts = _sweep(program, scores)
+    thresholds, counts = _sweep(compiled, scores)
     tables = counts.reshape(len(thresholds), -1)
-    objectives, excess = program.excess(program.values(tables))
+    objectives, excess = compiled.excess(compiled.values(tables))
     worst = excess.max(1, initial=TOLERANCE)
     distances = np.abs(np.arange(len(thresholds)) - np.searchsorted(thresholds, 0))
-    if ignores_threshold(program.criteria):
+    if ignores_threshold(compiled.criteria):
         # Under an AUC all thresholds are equal. The one with the most room would be a constant, so take the nearest.
         picks = np.lexsort((distances, objectives, worst))[:1]
     else:
@@ -111,7 +111,7 @@ def _promising_shifts(program: CompiledProblem, scores: Values) -> tuple[Array, 
         best = np.lexsort((distances, excess.max(1, initial=-np.inf), objectives, worst))[0]
         # Often only a constant is feasible by itself, while a mixture wants thresholds that are good and nearly so.
         compromise = np.lexsort((distances, objectives + worst * _VIOLATION_PRICE))[0]
-        labels = program.cells.labels
+        labels = compiled.cells.labels
         roc_curve = np.array([labels == 1, labels != 1]) @ counts[:, : len(labels), 0].T
         around_best = best + np.arange(-1, 2)
         constants = [0, len(thresholds) - 1]
@@ -120,10 +120,10 @@ def _promising_shifts(program: CompiledProblem, scores: Values) -> tuple[Array, 
     return -thresholds[picks], tables[picks]
 
 
-def _sweep(program: CompiledProblem, scores: Values) -> tuple[Array, Array]:
+def _sweep(compiled: CompiledProblem, scores: Values) -> tuple[Array, Array]:
     """Thresholds between the scores of a sample, and the exact counts (thresholds, cells, 2) of all rows at them."""
-    rows = program.rows
-    cells = program.cells
+    rows = compiled.rows
+    cells = compiled.cells
     sample = sample_positions(scores)
     sample_order = np.argsort(scores[sample])
     limit = int(np.clip(_MAX_TABLE_ENTRIES // cells.table_size, _MIN_THRESHOLDS, _MAX_THRESHOLDS))

@@ -5,7 +5,7 @@ and those to outputs. Decisions have no derivative, so each stage also gives its
 backwards, those turn the solver's multipliers into a cost for each cell of rows and each decision, as in Narasimhan,
 Cotter and Gupta, "Optimizing generalized rate metrics with three players" (2019).
 
-`program` is the rate problem compiled for the rows. A cell is the set of rows with one label and one value of every
+`compiled` is the rate problem compiled for the rows. A cell is the set of rows with one label and one value of every
 group column. An output is a sum of maxima of affine functions of the rates. Output 0 is the objective, and each other
 one must be at most 0.
 """
@@ -93,15 +93,15 @@ class StatisticsMap:
     group. With two classes only positive decisions are counted, and the rest is an offset.
     """
 
-    def __init__(self, program: CompiledProblem, like: Tensor) -> None:
-        maps = [program.numerators]
-        if program.denominator_varies.any():
-            maps.append(program.denominators)
-        matrix = sparse.vstack([sparse.diags_array(1 / program.sizes) @ each for each in maps], "csc")
-        totals = program.cells.totals
+    def __init__(self, compiled: CompiledProblem, like: Tensor) -> None:
+        maps = [compiled.numerators]
+        if compiled.denominator_varies.any():
+            maps.append(compiled.denominators)
+        matrix = sparse.vstack([sparse.diags_array(1 / compiled.sizes) @ each for each in maps], "csc")
+        totals = compiled.cells.totals
         self.cell_count = len(totals)
         """The cells of all measures, one measure after another."""
-        self._classes = len(program.cells.classes)
+        self._classes = len(compiled.cells.classes)
         self.at_random = matrix @ np.repeat(totals / self._classes, self._classes)
         """The statistics of a classifier that picks every class equally often."""
         if self._classes == 2:
@@ -129,10 +129,10 @@ class Ratios:
     are the ratio and the denominator at a running mean of both.
     """
 
-    def __init__(self, program: CompiledProblem, start: Array, like: Tensor, state: RunningState) -> None:
+    def __init__(self, compiled: CompiledProblem, start: Array, like: Tensor, state: RunningState) -> None:
         self._state = state
-        self._rate_count = len(program.rates)
-        self._varies = ops.asarray(program.denominator_varies, like)
+        self._rate_count = len(compiled.rates)
+        self._varies = ops.asarray(compiled.denominator_varies, like)
         self._running_mean = state.add(start)
 
     def __call__(self, statistics: Tensor, is_exact: bool, updates: bool) -> tuple[Tensor, VJP]:
@@ -161,9 +161,9 @@ class Maxima:
     zero.
     """
 
-    def __init__(self, program: CompiledProblem, like: Tensor, state: RunningState) -> None:
-        max_of_affine = program.max_of_affine
-        outputs = program.output_of_max[max_of_affine]
+    def __init__(self, compiled: CompiledProblem, like: Tensor, state: RunningState) -> None:
+        max_of_affine = compiled.max_of_affine
+        outputs = compiled.output_of_max[max_of_affine]
         self._state = state
         self._max_of_affine = ops.asarray(max_of_affine, like, "int64")
         self._outputs = ops.asarray(outputs, like, "int64")
@@ -214,13 +214,13 @@ class ViolationMap:
     """From a `StatisticsMap`'s results to the objective and the violations, leaving out AUCs and losses."""
 
     def __init__(
-        self, program: CompiledProblem, start: Array, margins: Array, like: Tensor, state: RunningState
+        self, compiled: CompiledProblem, start: Array, margins: Array, like: Tensor, state: RunningState
     ) -> None:
-        self._functions = LinearMap(program.slopes[:, : len(program.rates)], like)
-        self._offsets = ops.asarray(program.offsets_with_margins(margins), like)
-        self._ratios = Ratios(program, start, like, state) if program.denominator_varies.any() else None
-        has_maxima = len(program.offsets) > len(program.constraint_of_output)
-        self._maxima = Maxima(program, like, state) if has_maxima else None
+        self._functions = LinearMap(compiled.slopes[:, : len(compiled.rates)], like)
+        self._offsets = ops.asarray(compiled.offsets_with_margins(margins), like)
+        self._ratios = Ratios(compiled, start, like, state) if compiled.denominator_varies.any() else None
+        has_maxima = len(compiled.offsets) > len(compiled.constraint_of_output)
+        self._maxima = Maxima(compiled, like, state) if has_maxima else None
 
     def __call__(self, statistics: Tensor, *, is_exact: bool, updates: bool) -> tuple[Tensor, Tensor, VJP]:
         """`is_exact` says that the statistics are those of all rows. With `updates`, the running state moves on."""
