@@ -45,6 +45,7 @@ nav:
       - nodes/solvers.md
   - Flows and GLMs:
       - diglm/tutorial.md
+      - diglm/intervals.md
       - diglm/flows.md
       - diglm/families.md
       - diglm/pricing.md

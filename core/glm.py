@@ -10,7 +10,7 @@ from karush.core.module import Module
 
 
 class LikelihoodTerms(Protocol):
-    """What iteratively reweighted least squares (IRLS) and intervals need of a family, on NumPy arrays."""
+    """What iteratively reweighted least squares (IRLS) needs of a family, on NumPy arrays."""
 
     def start(self, y: Array) -> Array:
         """A rough linear predictor for each row, from its label."""
@@ -23,9 +23,6 @@ class LikelihoodTerms(Protocol):
 
     def working(self, eta: Array, y: Array) -> tuple[Array, Array]:
         """The `score`, and the information, which is the row's weight in IRLS."""
-
-    def distribution(self, eta: Array) -> Any:
-        """The labels' frozen distribution in `scipy.stats`, or None if there is none."""
 
 
 class GLM(Module, ABC):
@@ -52,6 +49,8 @@ class GLM(Module, ABC):
 
     outputs: int | None = None
     """The number of linear predictors for each row, where there are several, as for classes."""
+    is_distributional: bool = False
+    """Whether only the first of the `outputs` sets the mean, which is then (n,). The others set spread and shape."""
     label_columns: int = 1
     """The most columns that a label may have."""
     support: str = "values that the family accepts"
@@ -84,6 +83,18 @@ class GLM(Module, ABC):
         """The most probable class for each row, (n,), or None for a family whose labels are not classes."""
         return None
 
+    def distribution(self, eta: Array) -> Any:
+        """The labels' frozen distribution, with `cdf`, `ppf`, `mean` and `var` as in `scipy.stats`.
+
+        With the default of None, quantiles come from draws.
+        """
+        return None
+
+    @property
+    def name(self) -> str:
+        """What a description calls the family."""
+        return type(self).__name__
+
     @property
     def awaits_labels(self) -> bool:
         """Whether `outputs` is unknown until `prepare` has seen the labels."""
@@ -97,8 +108,8 @@ class GLM(Module, ABC):
     @property
     def summary_title(self) -> str:
         """What a summary calls the model."""
-        return f"{type(self).__name__} GLM"
+        return f"{self.name} GLM"
 
     def closed_forms(self) -> LikelihoodTerms | None:
-        """Exact terms for IRLS and intervals. Without them, these are worked out numerically from the methods above."""
+        """Exact terms for IRLS. Without them, these are worked out numerically from the methods above."""
         return None

@@ -90,7 +90,8 @@ class NegativeBinomial(_Counts, Dispersed):
         return 2 * (y * (log_count(y) - log_mean) - (y + 1 / dispersion) * log_ratio)
 
     def saturated(self, y: Tensor) -> Tensor:
-        return _through_lookup_table(self._saturated, y)
+        varies_by_row = len(self.current_dispersion(y).shape) > 0
+        return self._saturated(y) if varies_by_row else _through_lookup_table(self._saturated, y)
 
     def _saturated(self, y: Tensor) -> Tensor:
         """Poisson's, and a correction. For a large size that comes from Stirling's series, as lgamma would cancel."""

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -50,10 +50,6 @@ class Family(GLM):
     def saturated(self, y: Tensor) -> Tensor:
         """The log-likelihood of the saturated model, whose mean equals `y`."""
 
-    def distribution(self, eta: Array) -> Any:
-        """The matching frozen distribution of `scipy.stats`, if there is one. It gives samples and quantiles."""
-        return None
-
     def valid_mean(self, y: Array) -> Array:
         """Which values can be the average of several labels, as a rate or a share is: (n,)."""
         return self.valid(y)
@@ -71,17 +67,17 @@ class Family(GLM):
         return self.link.to_mean(eta)
 
     def mean(self, eta: Tensor) -> Tensor:
-        return _in_float64(self.unit_mean, eta)
+        return in_float64(self.unit_mean, eta)
 
     def variance(self, eta: Tensor) -> Tensor:
-        return _in_float64(lambda eta: self.scale(eta) * self.unit_variance(eta, self.unit_mean(eta)), eta)
+        return in_float64(lambda eta: self.scale(eta) * self.unit_variance(eta, self.unit_mean(eta)), eta)
 
     def deviance(self, eta: Tensor, y: Tensor) -> Tensor:
         """Each row's share of the deviance, before it is divided by the scale."""
-        return _in_float64(self.unit_deviance, eta, y)
+        return in_float64(self.unit_deviance, eta, y)
 
     def log_likelihood(self, eta: Tensor, y: Tensor) -> Tensor:
-        return _in_float64(lambda eta, y: self.saturated(y) - self.unit_deviance(eta, y) / 2 / self.scale(eta), eta, y)
+        return in_float64(lambda eta, y: self.saturated(y) - self.unit_deviance(eta, y) / 2 / self.scale(eta), eta, y)
 
     def sample(self, eta: Array, random: np.random.Generator) -> Array:
         return np.asarray(self.distribution(np.asarray(eta, float)).rvs(np.shape(eta), random), float)
@@ -133,7 +129,7 @@ class Dispersed(Family):
 
     def __init__(self, link: str | Link, dispersion: float | None = None) -> None:
         super().__init__(link)
-        self.dispersion = dispersion
+        self.dispersion: Tensor = dispersion
         if dispersion is None:
             self.add_parameter("log_dispersion", 0.0)
         else:
@@ -179,7 +175,7 @@ def is_count(y: Array) -> Array:
     return np.asarray(np.isfinite(y) & (y >= 0) & (y == np.floor(y)))
 
 
-def _in_float64(function: Callable[..., Tensor], eta: Tensor, *others: Tensor) -> Tensor:
+def in_float64(function: Callable[..., Tensor], eta: Tensor, *others: Tensor) -> Tensor:
     """Run `function` in float64, and give its result in the dtype of `eta`."""
     eta = as_numbers("eta", eta)
     dtype = ops.dtype(eta)

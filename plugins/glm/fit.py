@@ -94,6 +94,8 @@ def fit(
         raise InputError(f"l1_ratio may be at most 1, but got {l1_ratio!r}.")
     requirements = as_texts(subject_to)
     family = resolve_family(family, link).on_host()
+    if family.is_distributional:
+        raise InputError(f"glm.fit models the mean alone. Give the family {family.name!r} to a DIGLM.")
     if variance_weights is not None:
         family = _family_for_means(family)
     data = Dataset(x, y, weights=weights, counts=counts, offset=offset).read(_STREAM_FIELDS)

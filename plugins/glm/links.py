@@ -7,7 +7,7 @@ from scipy import special
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.core.errors import InputError
+from karush.core.errors import InputError, check_positive
 from karush.core.link import MIN_MEAN, Link
 
 _MAX_EXPONENT = 300.0
@@ -100,6 +100,30 @@ class Log(Link):
 
     def log_mean(self, eta: Tensor) -> Tensor:
         return eta
+
+
+class Squareplus(Link):
+    """mean = (eta + sqrt(eta² + 4 width²)) / 2: the identity for a large eta, bent so that the mean stays above 0.
+
+    From Barron, "Squareplus: a softplus-like algebraic rectifier" (2021).
+
+    Args:
+        width: The mean at eta = 0.
+    """
+
+    def __init__(self, width: float = 1.0) -> None:
+        check_positive("width", width)
+        self.width = width
+
+    def to_predictor(self, mean: Array) -> Array:
+        return mean - self.width * (self.width / mean)
+
+    def to_mean(self, eta: Tensor) -> Tensor:
+        # The formula itself would cancel below 0.
+        return self.width * ops.exp(ops.asinh(eta / (2 * self.width)))
+
+    def slope(self, eta: Array, mean: Array) -> Tensor:
+        return 1 / (1 + np.square(self.width / mean))
 
 
 class Logit(Link):

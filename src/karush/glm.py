@@ -5,6 +5,8 @@ from karush.core.link import Link
 from karush.plugins.glm.classes import Bernoulli, Binomial, Categorical
 from karush.plugins.glm.continuous import Gamma, Gaussian, InverseGaussian
 from karush.plugins.glm.counts import NegativeBinomial, Poisson
+from karush.plugins.glm.distributional.dispersion import VaryingDispersion
+from karush.plugins.glm.distributional.flow import LabelFlow
 from karush.plugins.glm.family import Dispersed, Family
 from karush.plugins.glm.fit import fit
 from karush.plugins.glm.links import Power
@@ -22,10 +24,12 @@ __all__ = [
     "Gamma",
     "Gaussian",
     "InverseGaussian",
+    "LabelFlow",
     "Link",
     "NegativeBinomial",
     "Poisson",
     "Power",
     "Tweedie",
+    "VaryingDispersion",
     "fit",
 ]

@@ -220,7 +220,7 @@ def test_any_flow_serves_and_an_unfitted_model_has_a_loss(backend):
         ({"y": ["a", "b"] * 20}, "must hold real numbers"),
         ({"x": np.zeros((40, 3))}, r"\(rows, 2\), but got \(40, 3\)"),
         ({"x": np.where(np.eye(40, 2, -3), np.inf, 0)}, "row 3, column 0 is inf"),
-        ({"weights": -np.ones(40)}, "not negative, but row 0"),
+        ({"weights": -np.ones(40)}, "a weight above 0"),
         ({"density_weight": -1}, "density_weight must be"),
         ({"validation": 1.5}, "share from 0 to below 1"),
     ],

@@ -33,6 +33,7 @@ def answers(name, model):
 
 
 NOT_IN_VERSION_1 = {
+    "AugmentedDIGLM",
     "AutoregressiveDensity",
     "TableDensity",
     "BoostedTrees",

@@ -108,10 +108,11 @@ def check_offset(offset: Any, like: Tensor, family: GLM, expected: bool | None =
     if np.isscalar(offset):
         shared: Any = offset
         offset = full_column(like, shared) if is_lazy(like) else ops.full((ops.shape(like)[0],), shared, like)
-    offset = as_row_values("offset", offset, like.shape[0], family.outputs or 1)
+    mean_outputs = None if family.is_distributional else family.outputs
+    offset = as_row_values("offset", offset, like.shape[0], mean_outputs or 1)
     if _can_read(offset):
         check_finite("offset", offset)
-    return offset[:, None] if family.outputs and len(offset.shape) == 1 else offset
+    return offset[:, None] if mean_outputs and len(offset.shape) == 1 else offset
 
 
 def check_labels(

@@ -59,6 +59,13 @@ def initial_predictor(family: GLM, y: Array) -> Array:
     return eta if is_reached.all() else np.where(is_reached, eta, eta[is_reached].min())
 
 
+def with_neutral_shape(family: GLM, eta: Array) -> Array:
+    """The linear predictor of the mean, (n,), followed by zeros for the other outputs of a distributional family."""
+    if not (family.is_distributional and family.outputs):
+        return eta
+    return np.column_stack([eta, np.zeros((len(eta), family.outputs - 1))])
+
+
 @attrs.frozen
 class _NumericalTerms:
     """`LikelihoodTerms` by central differences of the log-likelihood. The information is the observed one."""
@@ -67,9 +74,11 @@ class _NumericalTerms:
     step: float
 
     def start(self, y: Array) -> Array:
-        if self.family.outputs:
-            return np.zeros((len(y), self.family.outputs))
-        return _invert_monotone(self.family.mean, (y + y.mean()) / 2)
+        family = self.family
+        if family.outputs and not family.is_distributional:
+            return np.zeros((len(y), family.outputs))
+        first = _invert_monotone(lambda eta: family.mean(with_neutral_shape(family, eta)), (y + y.mean()) / 2)
+        return with_neutral_shape(family, first)
 
     def unit_deviance(self, eta: Array, y: Array) -> Array:
         return np.asarray(-2 * self.family.log_likelihood(eta, y))
@@ -79,9 +88,6 @@ class _NumericalTerms:
 
     def working(self, eta: Array, y: Array) -> tuple[Array, Array]:
         return self.score(eta, y), -self._derivative(lambda shifted: self.score(shifted, y), eta)
-
-    def distribution(self, eta: Array) -> None:
-        return None
 
     def _derivative(self, function: Callable[[Array], Array], eta: Array) -> Array:
         """Of a row-wise function. With several outputs, it gains a last axis for them."""

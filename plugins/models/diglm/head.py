@@ -13,7 +13,7 @@ from karush.plugins.flows.bijectors.base import set_buffer
 from karush.plugins.flows.bijectors.conditioner import Conditioner
 from karush.plugins.flows.tabular import LatentRows
 from karush.toolkit.data import Dataset, is_unlabelled
-from karush.toolkit.families import fit_family_parameters, initial_predictor
+from karush.toolkit.families import fit_family_parameters, initial_predictor, with_neutral_shape
 
 _COEFFICIENT_SCALE = 20.0
 """The coefficients are stored divided by up to this, so that one learning rate moves them faster than the flow."""
@@ -26,6 +26,7 @@ class HeadShape(NamedTuple):
     """The width of the latent code: one for each numeric column."""
     embedding_inputs: int
     outputs: int | None
+    is_distributional: bool
 
 
 class GLMHead(Module):
@@ -55,7 +56,7 @@ class GLMHead(Module):
         """Scale the predictor to the `labelled` rows, and start the family at its best for a constant one."""
         y = labelled.y
         weights = labelled.total_weights
-        offset = 0.0 if labelled.offset is None else labelled.offset
+        offset = 0.0 if labelled.offset is None else with_neutral_shape(family, labelled.offset)
         rough = initial_predictor(family, y) - offset
         origin = np.average(rough, 0, weights)
         spread = rough.std(0)
@@ -73,7 +74,10 @@ class GLMHead(Module):
         eta = ops.asarray(standard, like) * self.read("unit", like) + self.read("origin", like)
         if not self.shape.outputs:
             eta = eta[:, 0]
-        return eta if offset is None else eta + ops.asarray(offset, eta)
+        if offset is None:
+            return eta
+        offset = ops.asarray(offset, eta)
+        return eta + (_in_first_column(offset, self.shape.outputs) if self.shape.is_distributional else offset)
 
     def prior(self, like: Tensor) -> Tensor:
         """A heavy-tailed penalty on the coefficients: a ridge while they are small, but clean data can be sharp."""
@@ -94,6 +98,10 @@ def placeholder_label(family: GLM, example: float) -> Array:
     candidates = np.array([1.0, 0.0, 0.5, *rounded])
     with np.errstate(all="ignore"):
         return np.array(candidates[np.argmax(family.valid(candidates))])
+
+
+def _in_first_column(values: Tensor, columns: int | None) -> Tensor:
+    return values[:, None] * ops.asarray(np.eye(1, columns), values)
 
 
 def _initial_coefficients(shape: tuple[int, int], random: np.random.Generator) -> Array:

@@ -1,47 +1,36 @@
 """The DIGLM: a normalizing flow with a generalized linear model on its latent code."""
 
-from collections.abc import Mapping, Sequence
-from numbers import Real
+from collections.abc import Sequence
 from typing import Self
-
-import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.dispatch import holder_of
-from karush.core.errors import InputError, check_choice, check_positive
+from karush.core.errors import InputError, check_positive
 from karush.core.flow import Flow
 from karush.core.glm import GLM
 from karush.core.link import Link
 from karush.core.model import DifferentiableModel
 from karush.core.optimizer import Schedule
-from karush.core.solver import Callback, History
-from karush.core.storage import FilePath, Record, Saveable
-from karush.plugins.flows.tabular import ParameterPlacement, SplineFlow, TableModel, check_sample_size, hold_out, train
-from karush.plugins.glm.family import resolve_family
+from karush.core.solver import Callback
+from karush.core.storage import FilePath, Record
+from karush.plugins.flows.tabular import ParameterPlacement, TableModel, train
+from karush.plugins.models.diglm.base import DATASET_FIELDS, MIN_LABELS_FOR_DISPERSION, BaseDIGLM, labelled_rows
+from karush.plugins.models.diglm.conformal import RankCalibration
 from karush.plugins.models.diglm.head import GLMHead, HeadShape, placeholder_label
 from karush.plugins.models.diglm.problem import JointLikelihood, as_schedule
-from karush.plugins.models.diglm.sampling import sample_given_label, sample_joint
 from karush.toolkit.data import (
     Dataset,
     as_row_values,
     check_labels,
     check_offset,
-    is_stream,
-    is_unlabelled,
-    representative_rows,
-    to_float64,
 )
-from karush.toolkit.families import fit_family_parameters, prediction_interval
+from karush.toolkit.families import fit_family_parameters
 from karush.toolkit.training import distributed_fit, gather_dataset
 
-_FIELDS = ("x", "y", "offset", "weights", "counts")
-_MIN_LABELS_TO_SPLIT = 50
-_MIN_LABELS_FOR_DISPERSION = 25
 
-
-class DIGLM(DifferentiableModel, Saveable):
+class DIGLM(BaseDIGLM, DifferentiableModel):
     """A deep invertible GLM: z = flow(x) is standard normal, and y follows a GLM on z.
 
     The loss is -mean(log p(y | x) + density_weight log p(x)). A label of NaN marks an unlabelled row, which has only
@@ -65,17 +54,10 @@ class DIGLM(DifferentiableModel, Saveable):
     """
 
     def __init__(self, flow: Flow, family: str | GLM = "bernoulli", *, link: str | Link | None = None) -> None:
-        if not isinstance(flow, Flow):
-            raise InputError(f"flow must be a Flow, such as flows.SplineFlow(features=2), but got {flow!r}.")
-        self.flow = flow if isinstance(flow, SplineFlow) else SplineFlow(flow.features, flow)
-        if self.flow.context:
-            raise InputError("A DIGLM's flow takes no context. Add the context to x, as columns.")
-        self.family = resolve_family(family, link)
+        super().__init__(flow, family, link=link)
         self.head: GLMHead | None = None
         self.density_weight = 1 / flow.features
         """The weight that `loss` uses: the last fit's final one."""
-        self.has_offset: bool | None = None
-        self.history: History = {}
         self._match_head()
 
     def __call__(self, x: Tensor, *, offset: Tensor = None) -> Tensor:
@@ -89,18 +71,6 @@ class DIGLM(DifferentiableModel, Saveable):
 
         return model.map_rows(predictor, x, offset)[0]
 
-    def predict(self, x: Tensor, *, offset: Tensor = None) -> Tensor:
-        """The mean of y, (n,): for Bernoulli the probability of a 1. For k classes, their probabilities, (n, k)."""
-        return self.family.mean(self(x, offset=offset))
-
-    def variance(self, x: Tensor, *, offset: Tensor = None) -> Tensor:
-        """The variance of y given each row, in the shape of `predict`."""
-        return self.family.variance(self(x, offset=offset))
-
-    def interval(self, x: Tensor, level: float = 0.95, *, offset: Tensor = None) -> tuple[Array, Array]:
-        """The lower and upper ends of the central prediction interval, each (n,)."""
-        return prediction_interval(self.family, to_float64(self(x, offset=offset)), level)
-
     def latent(self, x: Tensor) -> Tensor:
         """The latent codes, with a column for each numeric column of x."""
         model, _ = self.ready(x)
@@ -110,7 +80,7 @@ class DIGLM(DifferentiableModel, Saveable):
     def log_prob(self, x: Tensor) -> Tensor:
         """log p(x), (n,). It is a lower bound where `flow.log_prob_is_bound` says so."""
         self.ready(x)
-        return self.flow.log_prob(x)
+        return super().log_prob(x)
 
     def label_log_prob(self, x: Tensor, y: Tensor, *, offset: Tensor = None) -> Tensor:
         """log p(y | x), (n,), which is 0 for an unlabelled row."""
@@ -148,24 +118,12 @@ class DIGLM(DifferentiableModel, Saveable):
         self, rows: int, *, label: float | None = None, offset: Tensor = None, seed: int | None = None
     ) -> tuple[Array, Array]:
         """Draws of x, (rows, features), and y, (rows,). With a `label`, draws from p(x | y = label)."""
-        check_sample_size(rows, self.flow.features)
-        random = np.random.default_rng(seed)
-        if label is None:
-            return sample_joint(self, rows, offset, random)
-        return sample_given_label(self, label, rows, offset, random)
-
-    def is_outlier(self, x: Tensor, false_alarm_rate: float = 0.05) -> Array:
-        """Which rows to abstain on. Of rows like the training data, the share `false_alarm_rate` is flagged."""
-        return self.flow.is_outlier(x, false_alarm_rate)
-
-    def calibrate(self, x: Tensor, *, weights: Tensor = None, counts: Tensor = None) -> Self:
-        """Set the thresholds of `is_outlier` from rows that the model was not trained on. `fit` does this itself."""
-        self.flow.calibrate(x, weights=weights, counts=counts)
-        return self
+        self.ready()
+        return super().sample(rows, label=label, offset=offset, seed=seed)
 
     def prepare(self, x: Tensor, y: Tensor = None, *, offset: Tensor = None, seed: int = 0) -> Self:
         """Take the kinds and scales of the columns and labels from the data, before a training loop of your own."""
-        given = gather_dataset(Dataset(x, y, offset=offset), _FIELDS)
+        given = gather_dataset(Dataset(x, y, offset=offset), DATASET_FIELDS)
         place = ParameterPlacement.of(self, given.x, seed=seed)
         self._prepare(self._check_training_rows(given), place)
         return self
@@ -205,7 +163,7 @@ class DIGLM(DifferentiableModel, Saveable):
         """
         schedule = as_schedule(1 / self.flow.features if density_weight is None else density_weight)
         with distributed_fit(self, x, backend):
-            given = gather_dataset(Dataset(x, y, offset=offset, weights=weights, counts=counts), _FIELDS)
+            given = gather_dataset(Dataset(x, y, offset=offset, weights=weights, counts=counts), DATASET_FIELDS)
             place = ParameterPlacement.of(self, given.x, backend, dtype, seed)
             dataset, held_out = self._split(self._check_training_rows(given).canonical(), validation)
             self._prepare(dataset, place)
@@ -221,6 +179,7 @@ class DIGLM(DifferentiableModel, Saveable):
                 checkpoint=checkpoint,
             )
             self._refit_family(dataset, held_out)
+            self._calibrate_ranks(held_out)
             if held_out is not None:
                 self.calibrate(held_out.x, weights=held_out.weights, counts=held_out.counts)
             return self
@@ -240,6 +199,7 @@ class DIGLM(DifferentiableModel, Saveable):
             "family": self.family.extra_state(),
             "density_weight": self.density_weight,
             "has_offset": self.has_offset,
+            "rank_scores": self.rank_calibration and self.rank_calibration.scores,
         }
 
     def load_extra_state(self, record: Record) -> None:
@@ -250,6 +210,7 @@ class DIGLM(DifferentiableModel, Saveable):
             self.family.load_extra_state(record["family"])
         self.density_weight = record["density_weight"]
         self.has_offset = record["has_offset"]
+        self.rank_calibration = RankCalibration.from_scores(record["rank_scores"])
         self._match_head()
         if place:
             place.build(self)
@@ -263,20 +224,22 @@ class DIGLM(DifferentiableModel, Saveable):
             "state": state,
             "density_weight": self.density_weight,
             "has_offset": self.has_offset,
+            "rank_scores": self.rank_calibration and self.rank_calibration.scores,
             "history": self.history,
         }
 
     @classmethod
     def upgrade_record(cls, record: Record, version: int) -> Record:
-        """Version 1 kept the label of a training row as the placeholder."""
+        """Version 1 kept the label of a training row as the placeholder, and its intervals were not conformal."""
         placeholder = placeholder_label(record["family"], float(record["state"]["head.some_label"]))
-        return {**record, "state": {**record["state"], "head.some_label": placeholder}}
+        return {**record, "state": {**record["state"], "head.some_label": placeholder}, "rank_scores": None}
 
     @classmethod
     def from_record(cls, record: Record, architecture: object = None) -> Self:
         model = cls(record["flow"], record["family"])
         model.density_weight = record["density_weight"]
         model.has_offset = record["has_offset"]
+        model.rank_calibration = RankCalibration.from_scores(record["rank_scores"])
         model.history = record["history"]
         like = model.flow.stored_parameters()[0]
         return model.build(like, backend=holder_of(like)).load_state(record["state"])
@@ -288,78 +251,26 @@ class DIGLM(DifferentiableModel, Saveable):
         layout = self.flow.model.layout
         latent = len(layout.numeric)
         embedding_inputs = sum(layout.sizes) + latent if layout.sizes else 0
-        shape = HeadShape(self.flow.features, latent, embedding_inputs, self.family.outputs)
+        shape = HeadShape(
+            self.flow.features, latent, embedding_inputs, self.family.outputs, self.family.is_distributional
+        )
         if self.head is None or self.head.shape != shape:
             self.head = GLMHead(shape)
 
-    def _check_training_rows(self, given: Dataset) -> Dataset:
-        """As `_check_labels`, once the names, the classes and the use of an offset have been taken from the rows."""
-        self.flow.adopt_names(given.x)
-        dataset = self._check_columns(given)
-        labelled = _labelled(dataset.drop_weightless())
-        if not len(labelled):
-            raise InputError("No row has a label. To fit a density alone, fit the flow.")
-        (labels,) = representative_rows(labelled.y)
-        self.family.prepare(labels)
-        self.has_offset = given.offset is not None
-        dataset = self._check_labels(dataset)
-        if not np.ptp(labels, axis=0).any():
-            raise InputError(f"Every labelled row has the label {labels[0]}, so there is only one class or value.")
-        return dataset
-
-    def _check_columns(self, given: Dataset) -> Dataset:
-        if given.y is None:
-            raise InputError("A DIGLM needs labels, as y or in the batches of x. To fit a density alone, fit the flow.")
-        dataset = self.flow.check_dataset(given)
-        return dataset.replace(y=to_float64(as_row_values("y", dataset.y, len(dataset), self.family.label_columns)))
-
-    def _check_labels(self, dataset: Dataset) -> Dataset:
-        """The rows that have a weight, with their labels and offset checked against the family."""
-        check_labels(dataset.y, len(dataset), self.family, unlabelled=True, counted=dataset.total_weights > 0)
-        offset = check_offset(dataset.offset, dataset.x, self.family, self.has_offset)
-        return dataset.replace(offset=offset).drop_weightless()
-
-    def _split(self, dataset: Dataset, validation: object) -> tuple[Dataset, Dataset | None]:
-        if validation is not None and not isinstance(validation, Real):
-            given = gather_dataset(self._validation_dataset(validation), _FIELDS)
-            return dataset, self._check_labels(self._check_columns(given))
-        # Where labels are scarce and other rows are not, training gets all the labels.
-        labels = _labelled(dataset).row_count
-        are_scarce = labels < min(_MIN_LABELS_TO_SPLIT, dataset.row_count - labels)
-        return hold_out(dataset, validation, is_unlabelled(dataset.y) if are_scarce else None)
-
-    def _validation_dataset(self, validation: object) -> Dataset:
-        if is_stream(validation):
-            return Dataset(validation)
-        if isinstance(validation, Mapping) and {"x", "y"} <= validation.keys():
-            for name in validation:
-                check_choice("option", name, _FIELDS)
-            return Dataset(**validation)
-        if isinstance(validation, tuple | list) and len(validation) == 2:
-            if self.has_offset:
-                raise InputError("The held-out rows need an offset too. Pass validation as a dict of x, y and offset.")
-            return Dataset(*validation)
-        raise InputError(
-            f"validation must be a share, a stream, (x, y) or a dict with both, but got {type(validation)}."
-        )
-
     def _prepare(self, dataset: Dataset, place: ParameterPlacement) -> None:
+        self.rank_calibration = None
         self.flow.prepare_checked(dataset, place)
         self._match_head()
         place.build(self)
         _, head = self.ready()
-        head.prepare(self.family, _labelled(dataset).sample())
+        head.prepare(self.family, labelled_rows(dataset).sample())
 
     def _refit_family(self, dataset: Dataset, held_out: Dataset | None) -> None:
         """Residuals on the training rows are too small, so held-out ones set the dispersion where there are enough."""
         if not self.family.parameters():
             return
-        if held_out is not None and _labelled(held_out).row_count >= _MIN_LABELS_FOR_DISPERSION:
+        if held_out is not None and labelled_rows(held_out).row_count >= MIN_LABELS_FOR_DISPERSION:
             dataset = held_out
-        rows = _labelled(dataset).sample()
+        rows = labelled_rows(dataset).sample()
         eta = self(rows.x, offset=rows.offset)
         self.family.load_state(fit_family_parameters(self.family, eta, rows.y, rows.total_weights))
-
-
-def _labelled(dataset: Dataset) -> Dataset:
-    return dataset.filter(~is_unlabelled(dataset.y))

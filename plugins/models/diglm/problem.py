@@ -10,6 +10,7 @@ from karush.core.errors import check_positive
 from karush.core.optimizer import Schedule
 from karush.core.problem import Batch
 from karush.plugins.flows.tabular import Likelihood
+from karush.plugins.models.diglm.signed import cap_losses
 from karush.toolkit.data import Dataset, is_unlabelled
 from karush.toolkit.training import Linear
 
@@ -38,9 +39,11 @@ class JointLikelihood(Likelihood):
     def terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
         x = batch["x"]
         y = batch["y"]
-        latent = self.model.encode(x, None, batch["noise"], self.dtype)
+        latent = self.encode(batch)
         eta = self._head(latent, batch.get("offset"), x)
         label_nll = -self._head.log_likelihood(self._family, eta, y)
+        if self.is_signed and training:
+            label_nll = cap_losses(label_nll, batch["weights"])
         terms = {"objective": ops.asarray(label_nll, latent.z) - batch["density_weight"] * latent.log_prob}
         if training:
             return terms

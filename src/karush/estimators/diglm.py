@@ -4,25 +4,32 @@ import copy
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
+import attrs
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
-from karush.core.arrays import Array
+from karush.core.arrays import MAX_EXACT_INTEGER, Array
+from karush.core.storage import Record
 from karush.estimators.base import TableClassifier, TableEstimator
 from karush.estimators.explaining import REASONS, like_given, reason_codes, table_contributions
+from karush.estimators.missing import flow_sampler, given_for_flow, given_values, impute
 from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
-from karush.plugins.flows.tabular.spline_flow import SplineFlow
-from karush.plugins.models.diglm import DIGLM
+from karush.plugins.flows.tabular import ColumnSpec, SplineFlow, check_sample_size
+from karush.plugins.models.diglm import DIGLM, AugmentedDIGLM
+from karush.plugins.models.diglm.marginal import marginal_log_prob, marginal_mean, marginal_quantiles
+from karush.plugins.models.diglm.sampling import sample_rows
 from karush.report import DensityAssessment
-from karush.toolkit.data import Dataset
-from karush.toolkit.tables import Category, NumberFormat, Table, TableEncoder
-from karush.toolkit.tables.frames import EXACT_FLOAT_LIMIT
+from karush.toolkit.data import Dataset, is_unlabelled, representative_rows
+from karush.toolkit.families import interval_tails
+from karush.toolkit.tables import Category, NumberFormat, Table, TableEncoder, as_column
 
 _MAX_LEVELS = 500
 """Of all categories together. A flow models each level given the others, so they cost more than in a classifier."""
+_MIN_LABELLED_SHARE = 0.25
+"""With fewer labels, the shape of the other rows is worth more than a network that sees the labelled ones alone."""
 _ROWS_TO_FIND_TYPICAL_LEVELS = 1000
 _ROWS_TO_FIND_COMMON_LEVELS = 20_000
 _MIN_SHARE_OF_COMMON_LEVEL = 0.005
@@ -32,15 +39,25 @@ _MIN_SHARE_OF_COMMON_LEVEL = 0.005
 class DIGLMEstimator(TableEstimator):
     """What both DIGLM estimators share. A missing label marks an unlabelled row.
 
+    The fit starts from a plain GLM, and adds learnt features to the flow's latent code as far as held-out rows support
+    them. A value that is missing in a column that had none missing at the fit is integrated out through the density.
+
     Args:
         family: A registered GLM family, or an instance of one.
+        density_weight: With a weight, the flow and the GLM are trained together on one latent code, as `DIGLM` does.
+            So they are if under a quarter of the rows have a label.
         offset: The column of X that is added to the linear predictor. It is no feature.
         columns: Kinds by name, where the values mislead: "date", "categorical", or a flow's kind of numeric column.
 
     The other arguments are those of `SplineFlow`, `DIGLM` and its `fit`.
     """
 
+    _saved = (*TableEstimator._saved, "_integrates_missing")
+    _takes_signed_weights = True
+
     encoder_: TableEncoder
+    _integrates_missing = True
+    """False for a file of format version 1, whose model put the median in place of a missing value."""
 
     def __init__(
         self,
@@ -91,13 +108,36 @@ class DIGLMEstimator(TableEstimator):
         """Which rows to abstain on. Of rows like the training data, the share `false_alarm_rate` is flagged."""
         return self._by_blocks(lambda table: self.model_.is_outlier(self.encoder_.matrix(table), false_alarm_rate), X)
 
+    def label_log_prob(self, X: Any, y: Any) -> Array:
+        """log p(y | x) for each row. It is 0 for a missing label, and -inf for one that the family rules out."""
+        parts = self._labelled_parts(X, y, None, None)
+        inputs = ((self._inputs(part.table), self._encode_labels(part.labels)) for part in parts)
+        return np.concatenate([marginal_log_prob(self.model_, y=labels, **rows) for rows, labels in inputs])
+
+    def impute(self, X: Any, *, random_state: int | None = None) -> dict[str, Array]:
+        """The columns of X, with each missing feature filled in from the row's other ones.
+
+        Args:
+            X: The rows.
+            random_state: With one, each value is a draw. Without, it is the likeliest category, or near the mean.
+        """
+        table = self._table(X)
+        return impute(self._shown_encoder, table, flow_sampler(self.encoder_, self.model_.flow), random_state)
+
     def sample(
-        self, rows: int, *, offset: float | None = None, random_state: int | None = None
+        self,
+        rows: int,
+        *,
+        given: Mapping[str, Any] | None = None,
+        offset: float | None = None,
+        random_state: int | None = None,
     ) -> tuple[dict[str, Array], Array]:
         """Draw new rows. A category that only a few training rows held comes out as "(other)".
 
         Args:
             rows: How many.
+            given: One value for each of some columns, which every row then has. The label goes by the name that it had
+                at the fit, or else by "y".
             offset: The offset of every row, for a model that was fitted with one.
             random_state: Makes the rows the same each time.
 
@@ -105,11 +145,33 @@ class DIGLMEstimator(TableEstimator):
             Named columns of the shape (rows,), which any data frame takes, and their labels.
         """
         check_is_fitted(self)
-        x, y = self.model_.sample(rows, offset=offset, seed=random_state)
-        columns = self._shown_encoder.decode(x)
+        check_sample_size(rows, self.model_.flow.features)
+        label = None
+        if isinstance(given, Mapping):
+            given = dict(given)
+            if self.offset in given:
+                offset = given.pop(self.offset)
+            target = self.roles_.get("target", "y")
+            if target in given and target not in self.encoder_.names:
+                (label,) = self._encode_labels(Table.of({"y": as_column([given.pop(target)])}))
+        known = given_values(self.encoder_, given)
+        draw_x = partial(self.model_.draw_features, given=given_for_flow(self.encoder_, given))
+        x, y = sample_rows(self.model_, draw_x, rows, label, offset, random_state)
+        values = np.where(np.isnan(known), self.encoder_.decode_values(x), known)
+        columns = self._shown_encoder.to_cells(values)
         for name in self._offset_columns:
             columns[name] = np.full(rows, offset)
-        return columns, self._decode_labels(y)
+        return columns, self._decode_labels(y if label is not None else self._nearest_valid(y))
+
+    def baseline(self) -> Self | None:
+        """The plain GLM that the fit started from, as an estimator. It is None if the flow was trained with the GLM."""
+        check_is_fitted(self)
+        model = self.model_.baseline()
+        if model is None:
+            return None
+        plain = copy.copy(self)
+        plain.model_ = model
+        return plain
 
     def explain(self, X: Any) -> Any:
         """What each column, and last "(intercept)", adds to a row's mean, beside a row of typical values.
@@ -132,7 +194,12 @@ class DIGLMEstimator(TableEstimator):
         return DensityAssessment.of(title, self.model_, encoder, rows["x"], rows["y"], rows["offset"], weights)
 
     def describe(self) -> str:
-        return f"{super().describe()}, {type(self.model_.family).__name__} family"
+        return f"{super().describe()}, family: {self.model_.family.name}"
+
+    @classmethod
+    def upgrade_record(cls, record: Record, version: int) -> Record:
+        fitted = {**record["fitted"], "_integrates_missing": False, "_label_column": None}
+        return super().upgrade_record({**record, "fitted": fitted}, version)
 
     def _fit(self, rows: TrainingRows) -> None:
         usual_family = self._learn_labels(rows)
@@ -145,10 +212,18 @@ class DIGLMEstimator(TableEstimator):
         flow = SplineFlow(
             len(names), self.layers, self.bins, self.hidden, columns=declared, names=names, layer=self.layer
         )
-        model = DIGLM(flow, copy.deepcopy(self.family) or usual_family, link=self.link)
+        arguments = {name: values for name, values in self._arguments(rows.parts()).items() if values is not None}
+        self._learn_label_values(arguments["y"])
+        self._integrates_missing = True
+        family = copy.deepcopy(self.family) or usual_family
+        model: DIGLM | AugmentedDIGLM
+        if self.density_weight is None and (~is_unlabelled(arguments["y"])).mean() >= _MIN_LABELLED_SHARE:
+            model = AugmentedDIGLM(flow, family, link=self.link)
+        else:
+            model = DIGLM(flow, family or "gaussian", link=self.link)
+            arguments["density_weight"] = self.density_weight
         self.model_ = model.fit(
-            **{name: values for name, values in self._arguments(rows.parts()).items() if values is not None},
-            density_weight=self.density_weight,
+            **arguments,
             penalty=self.penalty,
             steps=self.steps,
             batch_size=self.batch_size,
@@ -181,20 +256,25 @@ class DIGLMEstimator(TableEstimator):
         """The rows as `DIGLM.fit` takes them."""
         return gather_parts(
             {
-                **self._inputs(part.table),
+                "x": self.encoder_.matrix(part.table),
+                "offset": self._offset_values(part.table),
                 "y": self._encode_labels(part.labels),
-                "weights": part.table.weights,
+                "weights": part.signed_weights,
                 "counts": part.table.counts,
             }
             for part in parts
         )
 
     def _inputs(self, table: Table) -> dict[str, Any]:
-        offset = self.formats_.get(self.offset, NumberFormat()).read(table, self.offset) if self.offset else None
-        return {"x": self.encoder_.matrix(table), "offset": offset}
+        """The rows to predict for, with NaN for a value that is to be integrated out."""
+        x = self.encoder_.matrix(table, keep_gaps=self._integrates_missing)
+        return {"x": x, "offset": self._offset_values(table)}
+
+    def _offset_values(self, table: Table) -> Array | None:
+        return self.formats_.get(self.offset, NumberFormat()).read(table, self.offset) if self.offset else None
 
     def _mean(self, X: Any) -> Array:
-        return self._by_blocks(lambda table: self.model_.predict(**self._inputs(table)), X)
+        return self._by_blocks(lambda table: marginal_mean(self.model_, **self._inputs(table)), X)
 
     def _contributions(self, X: Any) -> Array:
         columns, _ = self.sample(_ROWS_TO_FIND_TYPICAL_LEVELS, offset=0.0 if self.offset else None, random_state=0)
@@ -204,9 +284,16 @@ class DIGLMEstimator(TableEstimator):
     def _outlier_column(self, X: Any) -> dict[str, Array]:
         return {"outlier": self.is_outlier(X)} if self.model_.flow.calibration else {}
 
-    @abstractmethod
-    def _learn_labels(self, rows: TrainingRows) -> str:
-        """Take what is needed from the training labels, and name the family that suits them."""
+    def _learn_labels(self, rows: TrainingRows) -> str | None:
+        """Take what is needed to encode the labels, and name the family for them. None lets the fit choose."""
+        return None
+
+    def _learn_label_values(self, y: Array) -> None:
+        """Take what is needed from the encoded labels."""
+
+    def _nearest_valid(self, y: Array) -> Array:
+        """The encoded labels that draws of the family stand for."""
+        return y
 
     @abstractmethod
     def _encode_labels(self, labels: Table) -> Array:
@@ -256,35 +343,67 @@ class DIGLMClassifier(TableClassifier, DIGLMEstimator):
 
 
 class DIGLMRegressor(RegressorMixin, DIGLMEstimator):  # type: ignore[misc]
-    """A DIGLM for amounts and counts. The family is Gaussian unless another is named.
+    """A DIGLM for amounts and counts, which gives the label's whole distribution for each row.
+
+    With no `family`, held-out rows choose among those that have the labels' support: Gaussian, gamma, Tweedie, Poisson,
+    negative binomial and "flow". A named family gets a dispersion that depends on the row, if those rows support one.
 
     Example:
         >>> x = np.random.default_rng(0).normal(size=(200, 2))
         >>> model = DIGLMRegressor(layers=1, hidden=(8,), steps=50).fit(x, 3 * x[:, 0] + 0.1 * x[:, 1] ** 2)
-        >>> model.predict([[1.0, 0.0]]).round().tolist()
-        [3.0]
+        >>> model.predict([[1.0, 0.0]]).round().tolist(), model.predict_quantiles(x, [0.1, 0.5, 0.9]).shape
+        ([3.0], (200, 3))
     """
+
+    _saved = (*DIGLMEstimator._saved, "_label_column")
+    _label_column: dict[str, Any] | None = None
+    """The fields of a `ColumnSpec`: the labels' sign and decimals."""
 
     def predict(self, X: Any) -> Array:
         """The mean of y for each row."""
-        return self._mean(X)
+        mean = self._mean(X)
+        return self._clip(mean) if self.family is None else mean
+
+    def predict_quantiles(self, X: Any, levels: Sequence[float] | Array) -> Array:
+        """The label's conformal quantiles at `levels` between 0 and 1, of the shape (rows, levels)."""
+        quantiles = self._by_blocks(
+            lambda table: marginal_quantiles(self.model_, levels=levels, **self._inputs(table)), X
+        )
+        return self._clip(quantiles)
 
     def predict_interval(self, X: Any, level: float = 0.95) -> Array:
-        """The lower and upper end of the central prediction interval, of the shape (rows, 2)."""
-        return self._by_blocks(
-            lambda table: np.column_stack(self.model_.interval(level=level, **self._inputs(table))), X
-        )
+        """The lower and upper end of the central conformal prediction interval, of the shape (rows, 2)."""
+        return self.predict_quantiles(X, interval_tails(level))
 
     def details(self, X: Any) -> dict[str, Array]:
         lower, upper = self.predict_interval(X).T
         return {"lower 95%": lower, "upper 95%": upper} | self._outlier_column(X)
 
-    def _learn_labels(self, rows: TrainingRows) -> str:
-        return "gaussian"
+    def _learn_label_values(self, y: Array) -> None:
+        (labels,) = representative_rows(y)
+        labels = labels[np.isfinite(labels)]
+        column = ColumnSpec.describe(labels, "continuous", "y") if len(labels) else ColumnSpec()
+        # Rare counts, and labels with an offset, may pass 1 although no training row did.
+        if column.high == 1 and (self.offset or (labels == labels.round()).all()):
+            column = attrs.evolve(column, high=np.inf)
+        self._label_column = attrs.asdict(column)
+
+    def _nearest_valid(self, y: Array) -> Array:
+        if self._label_column is None:
+            return y
+        valid = ColumnSpec(**self._label_column).nearest_valid(y)
+        # Rounding must not make a 0 of a label that is always above it.
+        return np.where(self.model_.family.valid(valid), valid, y)
+
+    def _clip(self, y: Array) -> Array:
+        """Keep the labels' sign, and keep shares below 1."""
+        if self._label_column is None:
+            return y
+        return np.asarray(np.clip(y, self._label_column["low"], self._label_column["high"]))
 
     def _encode_labels(self, labels: Table) -> Array:
         return NumberFormat().read(labels, "y")
 
     def _decode_labels(self, y: Array) -> Array:
-        is_whole = ((y == y.round()) & (abs(y) < EXACT_FLOAT_LIMIT)).all()
+        is_whole = ((y == y.round()) & (abs(y) < MAX_EXACT_INTEGER)).all()
         return y.astype(np.int64) if is_whole else y

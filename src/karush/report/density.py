@@ -11,7 +11,8 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.core.glm import GLM
 from karush.plugins.flows.tabular import diagnostics
-from karush.plugins.models.diglm import DIGLM
+from karush.plugins.models.diglm import BaseDIGLM
+from karush.plugins.models.diglm.base import log_likelihoods
 from karush.report.disclosure import MIN_ROWS, is_small
 from karush.report.document import Chart, Charts, Document, FigureTable, Paragraph, Section
 from karush.report.page import Assessment
@@ -58,7 +59,7 @@ class DensityAssessment(Assessment):
 
     @classmethod
     def of(
-        cls, title: str, model: DIGLM, encoder: TableEncoder, x: Values, y: Values, offset: Values, weights: Values
+        cls, title: str, model: BaseDIGLM, encoder: TableEncoder, x: Values, y: Values, offset: Values, weights: Values
     ) -> Self:
         """Run `model` once on the encoded rows `x`, whose labels `y` are NaN where they are not known."""
         weights = full_column(x, 1.0) if weights is None else weights
@@ -75,7 +76,7 @@ class DensityAssessment(Assessment):
         rejection = diagnostics.rejection(scored, rows, y[charted], weights=weights[charted])
 
         label_weights = weights * ~np.isnan(y)
-        label_log_prob = partial(model.ready(rows)[1].log_likelihood, model.family)
+        label_log_prob = partial(log_likelihoods, model.family)
         qualifier = ", at most" if model.flow.log_prob_is_bound else ""
         figures = {
             rejection.metric: _mean(partial(_score, model.family), label_weights, eta, y),

@@ -1,0 +1,221 @@
+"""A DIGLM on an augmented flow, whose extra latent coordinates carry learnt features to the GLM.
+
+The flow maps (x, e) to (z, e + h(x)), where z is the table's own latent code and e is standard normal noise. That step
+is an additive coupling, so p(x) is exactly that of the table's flow, whatever h is (Huang, Dinh and Courville,
+"Augmented normalizing flows", 2020). The GLM reads the extra coordinates at e = 0. The joint likelihood then splits
+into log p(x) and log p(y | x), which share no parameter, so each is fitted by itself and neither costs the other.
+"""
+
+import copy
+from typing import Self
+
+import attrs
+import numpy as np
+
+from karush.core.arrays import Array, Tensor
+from karush.core.backend import Backend
+from karush.core.errors import check_positive
+from karush.core.flow import Flow
+from karush.core.glm import GLM
+from karush.core.link import Link
+from karush.core.storage import Record
+from karush.plugins.flows.tabular import ParameterPlacement
+from karush.plugins.models.diglm.augmented.columns import ColumnEncoding
+from karush.plugins.models.diglm.augmented.families import FamilyOptions, family_options, link_score
+from karush.plugins.models.diglm.augmented.linear import LinearSearch, with_offset
+from karush.plugins.models.diglm.augmented.mean import MeanModel, add_network
+from karush.plugins.models.diglm.augmented.spread import SpreadModel, SpreadSearch
+from karush.plugins.models.diglm.augmented.training import NetworkSettings
+from karush.plugins.models.diglm.base import DATASET_FIELDS, MIN_LABELS_FOR_DISPERSION, BaseDIGLM, labelled_rows
+from karush.plugins.models.diglm.conformal import RankCalibration
+from karush.toolkit.data import Dataset, check_offset, map_in_blocks, representative_rows, to_float64
+from karush.toolkit.training import distributed_fit, gather_dataset
+
+_USUAL_HELD_OUT_ROWS = 100
+"""Enough for a 95% interval and a false-alarm rate of 1%. A smaller table gives a fifth, and a larger one a tenth."""
+_MAX_HELD_OUT_ROWS = 10_000
+_MIN_ROWS_TO_SPLIT = 20
+_FLOW_STEPS_PER_ROOT_ROW = 5
+"""Half as many as a flow takes by default, since here it neither predicts nor shares its steps with the labels."""
+_FLOW_STEP_LIMITS = (60, 5000)
+
+
+class AugmentedDIGLM(BaseDIGLM):
+    """p(x) from a flow, and p(y | x) from a GLM on features that are learnt from the labels alone.
+
+    It takes and gives NumPy arrays.
+
+    Args:
+        flow: The model of p(x).
+        family: A registered name or a `GLM`. With None, the fit chooses one for numeric labels.
+        link: The link function of a family that is given by name.
+    """
+
+    columns: ColumnEncoding
+    mean: MeanModel
+    spread: SpreadModel
+    plain: tuple[MeanModel, SpreadModel]
+    """The plain GLM that the fit started from."""
+
+    def __init__(self, flow: Flow, family: str | GLM | None = None, *, link: str | Link | None = None) -> None:
+        super().__init__(flow, family or "gaussian", link=link)
+        self._asked = None if family is None and link is None else self.family
+
+    def __call__(self, x: Tensor, *, offset: Tensor = None) -> Array:
+        """The linear predictors, (n,) or (n, outputs), for rows of the shape (n, features)."""
+
+        def predictors(block: Array, own_offset: Array | None) -> list[Array]:
+            rows = self.columns.encode(block)
+            return [self.spread(rows, with_offset(self.mean(rows), own_offset))]
+
+        x = to_float64(self.flow.checked(x)[0])
+        return np.asarray(map_in_blocks(predictors, x, check_offset(offset, x, self.family, self.has_offset))[0])
+
+    def predict(self, x: Tensor, *, offset: Tensor = None) -> Array:
+        """The mean of y, or the classes' probabilities. It needs no spread, so that network does not run."""
+        mean_alone = self._with_parts(self.mean, attrs.evolve(self.spread, network=None))
+        return np.asarray(self.family.mean(mean_alone(x, offset=offset)))
+
+    def latent(self, x: Tensor) -> Array:
+        """The flow's latent code, and then the extra coordinates, in which the mean's predictor is linear.
+
+        The first of those are the linear start, and the others each member's last hidden layer.
+        """
+
+        def extra_coordinates(block: Array) -> list[Array]:
+            rows = self.columns.encode(block)
+            start = self.mean.start(self.columns, rows)
+            network = self.mean.network
+            hidden = network.features(network.dense_inputs(rows, start), rows.places) if network else []
+            return [np.column_stack([start, *hidden])]
+
+        x = to_float64(self.flow.checked(x)[0])
+        (z,) = self.flow.ready().map_rows(lambda table_model, rows: [table_model.encode(rows).z], x)
+        return np.hstack([z, *map_in_blocks(extra_coordinates, x)])
+
+    def baseline(self) -> Self:
+        """The plain GLM that the fit started from, with the same flow and with intervals that are not conformal."""
+        plain = self._with_parts(*self.plain)
+        plain.rank_calibration = None
+        return plain
+
+    def fit(
+        self,
+        x: Tensor,
+        y: Tensor = None,
+        *,
+        offset: Tensor = None,
+        weights: Tensor = None,
+        counts: Tensor = None,
+        penalty: float = 1.0,
+        seed: int = 0,
+        steps: int | None = None,
+        batch_size: int | None = None,
+        optimizer: object = None,
+        validation: object = None,
+        backend: str | Backend | None = None,
+    ) -> Self:
+        """Fit the flow, then the label's mean, and then its spread. The arguments are those of `DIGLM.fit`.
+
+        `penalty`, `steps`, `batch_size` and `optimizer` apply to each of the three.
+        """
+        check_positive("penalty", penalty, or_zero=True)
+        with distributed_fit(self.flow, x, backend):
+            given = gather_dataset(Dataset(x, y, offset=offset, weights=weights, counts=counts), DATASET_FIELDS)
+            dataset = self._check_training_rows(given).canonical()
+            if validation is None:
+                validation = _held_out_share(dataset.row_count)
+            training, held_out = self._split(dataset, validation)
+            flow_steps = int(np.clip(_FLOW_STEPS_PER_ROOT_ROW * training.row_count**0.5, *_FLOW_STEP_LIMITS))
+            self.flow.fit(
+                training.x,
+                weights=training.weights,
+                counts=training.counts,
+                validation=0 if held_out is None else (held_out.x, None, held_out.weights, held_out.counts),
+                penalty=penalty,
+                seed=seed,
+                steps=flow_steps if steps is None else steps,
+                batch_size=batch_size,
+                optimizer=optimizer,
+                backend=backend,
+            )
+            self.columns = ColumnEncoding.fit(training.replace(y=None, offset=None).sample().distinct().x, self.flow)
+            place = ParameterPlacement.of(self.flow, given.x, backend, None, seed)
+            (labels,) = representative_rows(labelled_rows(dataset).y)
+            judges = held_out and labelled_rows(held_out)
+            self._fit_labels(
+                family_options(self._asked, labels),
+                labelled_rows(training),
+                judges if judges and len(judges) else None,
+                NetworkSettings(place, penalty, steps, batch_size, optimizer),
+            )
+            self._calibrate_ranks(held_out)
+        return self
+
+    def to_record(self) -> Record:
+        return {
+            "flow": self.flow,
+            "columns": attrs.asdict(self.columns),
+            "parts": [part.to_record() for part in (self.mean, self.spread)],
+            "plain": [part.to_record() for part in self.plain],
+            "has_offset": self.has_offset,
+            "history": self.history,
+            "rank_scores": self.rank_calibration and self.rank_calibration.scores,
+        }
+
+    @classmethod
+    def from_record(cls, record: Record, architecture: object = None) -> Self:
+        columns = ColumnEncoding.from_record(record["columns"])
+
+        def read_parts(mean: dict[str, object], spread: dict[str, object]) -> tuple[MeanModel, SpreadModel]:
+            return MeanModel.from_record(mean, columns), SpreadModel.from_record(spread, columns)
+
+        model = cls(record["flow"])
+        model.columns = columns
+        model.plain = read_parts(*record["plain"])
+        model.has_offset = record["has_offset"]
+        model.history = record["history"]
+        model.rank_calibration = RankCalibration.from_scores(record["rank_scores"])
+        return model._with_parts(*read_parts(*record["parts"]))
+
+    def _with_parts(self, mean: MeanModel, spread: SpreadModel) -> Self:
+        model = copy.copy(self)
+        model.mean = mean
+        model.spread = spread
+        model.family = spread.family
+        return model
+
+    def _fit_labels(
+        self, choices: list[FamilyOptions], training: Dataset, held_out: Dataset | None, settings: NetworkSettings
+    ) -> None:
+        sample = training.sample().in_memory()
+        judges = sample if held_out is None else held_out.sample().in_memory()
+        searches = [LinearSearch(self.columns, options.criterion, sample, judges) for options in choices]
+        chosen = 0
+        if len(choices) > 1:
+            guesses = [search.first_guess().held_out_predictor for search in searches]
+            pairs = zip(choices, guesses, strict=True)
+            chosen = int(np.argmin([link_score(*pair, judges.y, judges.total_weights) for pair in pairs]))
+        options = choices[chosen]
+        plain = searches[chosen].plain()
+        linear = MeanModel(self.columns, searches[chosen].additive(plain).start)
+        self.mean, self.history = add_network(linear, options.criterion, training, held_out, settings)
+
+        if judges.row_count < MIN_LABELS_FOR_DISPERSION:
+            judges = Dataset.concatenate([sample, judges])
+        plain_mean = MeanModel(self.columns, plain.start)
+        plain_search = SpreadSearch(plain_mean, judges)
+        self.plain = plain_mean, plain_search.best([plain_search.constant(family) for family in options.classical])
+
+        search = SpreadSearch(self.mean, judges)
+        spreads = [search.constant(family) for family in options.classical if options.may_be_classical]
+        if options.distributional:
+            spreads.append(search.varying(options.distributional, training, settings))
+        self.spread = search.best(spreads)
+        self.family = self.spread.family
+
+
+def _held_out_share(rows: float) -> float:
+    if rows < _MIN_ROWS_TO_SPLIT:
+        return 0.0
+    return min(max(rows / 10, min(rows / 5, _USUAL_HELD_OUT_ROWS)), _MAX_HELD_OUT_ROWS) / rows
