@@ -38,6 +38,7 @@ _OFFSET = (math.sqrt(5) - 1) / 2
 """Keeps round numbers, which are common, away from the edges of the grid's cells."""
 _MAX_SAMPLED_CELLS = 2**20
 _MIN_ROWS_TO_SHOW_ROUNDING = 20
+_FIRST_ROWS = 256
 _MAX_MISSED_SHARE = 0.02
 """Rounding may move this share of a fit's rows to another cell of the grid before a table is refused for it."""
 _TEXT_BITS = 20
@@ -82,6 +83,9 @@ def refuse_coarser_rounding(table: Values, grid: Grid) -> None:
     """Refuse a table with so many fewer decimals than the fit's that rows of the fit would pass as new in it."""
     if grid.decimals is None or len(table) < _MIN_ROWS_TO_SHOW_ROUNDING or table.shape[1] != len(grid.decimals):
         return
+    # The first rows mostly show all the decimals already.
+    if (_count_decimals(_sample_of(table[:_FIRST_ROWS])).max(0) >= grid.decimals).all():
+        return
     decimals = _count_decimals(_sample_of(table)).max(0)
     # A rounding error averages a quarter of the last digit, and crosses a cell's edge in proportion.
     missed_shares = np.where(decimals < grid.decimals, 10.0**-decimals / 4 / grid.steps, 0)
@@ -123,7 +127,10 @@ def _count_decimals(numbers: Array) -> Array:
 
 def _hash_cells(numbers: Array, steps: Array) -> Array:
     with np.errstate(over="ignore"):
-        cells = np.nan_to_num(np.floor(numbers / steps + _OFFSET), nan=_MISSING)
+        cells = numbers / steps
+    cells += _OFFSET
+    np.floor(cells, out=cells)
+    cells[np.isnan(cells)] = _MISSING
     return row_hashes(cells, np.zeros(len(cells), np.uint64), np.float64)
 
 

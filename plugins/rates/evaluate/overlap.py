@@ -149,7 +149,11 @@ class ExactRows(SeenRows):
         return 0.0, 1.0
 
     def matches(self, hashes: Array) -> Array:
-        return np.isin(hashes, self._summary[1])
+        # `np.isin` would sort the known fingerprints anew at each call.
+        known = self._summary[1]
+        if not len(known):
+            return np.zeros(len(hashes), bool)
+        return np.asarray(known.take(known.searchsorted(hashes), mode="clip") == hashes)
 
     def describe(self, matches: Values) -> str:
         return f"Rows that equal rows of the fit were left out: {matches.sum():,.0f}."
@@ -159,7 +163,7 @@ class ExactRows(SeenRows):
 
     @cached_property
     def _summary(self) -> tuple[Coverage, Array, bytes]:
-        """The coverage, the known fingerprints, and a secret that only the holder of every row can work out."""
+        """The coverage, the known fingerprints in order, and a secret that only the holder of every row can work out."""
         grid = choose_grid(feature_numbers(self.given[0].x))
         columns = zip(*(_fingerprints_and_counts(each, grid) for each in self.given), strict=True)
         hashes, counts = map(concatenate, columns)
@@ -171,7 +175,7 @@ class ExactRows(SeenRows):
         chance = float(draws[draws > 1].sum()) / rows
         known = distinct
         if chance >= _MAX_CHANCE_MATCHES:
-            known = np.append(distinct, _repeat_fingerprints(distinct, sizes))
+            known = np.sort(np.append(distinct, _repeat_fingerprints(distinct, sizes)))
         secret = hashlib.sha256(sizes.tobytes())
         for block in row_blocks(hashes):
             secret.update(hashes[block].tobytes())
