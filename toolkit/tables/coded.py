@@ -55,8 +55,7 @@ def distinct(column: TableColumn) -> tuple[Array, Array]:
         return column.values[is_used], new_codes[column.codes]
     cells = np.asarray(column)
     if cells.dtype.kind != "O":
-        values = np.unique(cells)
-        return values, np.searchsorted(values, cells)
+        return np.unique(cells, return_inverse=True)
     dictionary: dict[Any, int] = {}
     codes = dictionary_codes(cells, dictionary)
     return np.fromiter(dictionary, object), codes

@@ -4,12 +4,13 @@ The folds of a cross-fit are boosted in step, and all stop where their pooled he
 `lightgbm.cv`. So no row is set aside just to stop on, the choice rests on all rows, and the folds' models are alike.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import attrs
 import lightgbm
 import numpy as np
 
@@ -34,8 +35,8 @@ _BLIND_STAGES = 6
 """How long to boost where the rows are too few to hold any out."""
 _SMALL_TREE_STAGES = 6
 """A loss that still falls after these shows a strong signal, which larger trees fit better and sooner."""
-_PATIENCE = 2
-"""How many stages without a gain end the boosting."""
+_PATIENCE = 0.6
+"""Rounds times the learning rate. So long without a gain ends the boosting."""
 _MIN_GAIN = 3e-4
 """Stages that lower the held-out loss by less than this share have gained nothing."""
 _MIN_COLUMNS_IN_TREE = 10
@@ -89,6 +90,8 @@ class Boosting:
 
     def __init__(self, table: BinnedTable) -> None:
         self._table = table
+        self._subsets: dict[bytes, lightgbm.Dataset] = {}
+        """By the positions of their rows. Most targets have the same folds."""
         with _Thread() as thread:
             self._dataset = thread.run(self._read_table)
 
@@ -104,17 +107,33 @@ class Boosting:
             "min_data_in_leaf": int(np.clip(fewest_rows // 20, MIN_ROWS_TO_STORE, _MIN_ROWS_IN_LEAF)),
             "feature_fraction": float(np.clip(_MIN_COLUMNS_IN_TREE / len(table.edges), 0.5, 1)),
         }
+        relative_weights = weights / weights[np.concatenate(splits[0])].mean()
         with ExitStack() as stack:
+            threads = [stack.enter_context(_Thread()) for _ in splits]
+            # Two folds may share a subset, and a booster reads its labels in place, so all are set first.
+            subsets = threads[0].run(lambda: [self._subsets_for(split, targets, relative_weights) for split in splits])
             learners = []
-            for number, split in enumerate(splits):
+            for number, (thread, split) in enumerate(zip(threads, splits, strict=True)):
                 own_parameters = {**parameters, "seed": (settings.seed + number) % 2**31}
-                thread = stack.enter_context(_Thread())
-                learners.append(_Learner(thread, self._dataset, split, targets, weights, own_parameters))
+                booster = thread.run(partial(_new_booster, own_parameters, *subsets[number]))
+                learners.append(_Learner(thread, booster, float(weights[split.held_out].sum()), settings.first_leaves))
             can_stop = sum(len(split.held_out) for split in splits) >= _MIN_STOPPING_ROWS
             rounds = _boost_and_stop(learners, settings) if can_stop else _boost_blindly(learners, settings)
             texts = [learner.model_text(rounds) for learner in learners]
         outputs = parameters.get("num_class", 1)
         return [read_forest(text, table.edges, int(table.levels.max(initial=0)), outputs) for text in texts]
+
+    def _subsets_for(self, split: RowSplit, targets: Array, weights: Array) -> list[lightgbm.Dataset]:
+        """The training rows, and the held-out ones if there are any."""
+        subsets = []
+        for rows in filter(len, split):
+            key = rows.tobytes()
+            if key not in self._subsets:
+                self._subsets[key] = self._dataset.subset(rows.tolist()).construct()
+            # LightGBM ignores weights that are all 1, which would leave earlier ones in place.
+            subset = self._subsets[key].set_field("weight", None)
+            subsets.append(subset.set_label(targets[rows]).set_weight(weights[rows]))
+        return subsets
 
     def _read_table(self) -> lightgbm.Dataset:
         options: dict[str, Any] = {
@@ -125,18 +144,25 @@ class Boosting:
         return lightgbm.Dataset(self._table.codes, reference=bins, **options).construct()
 
 
+def _new_booster(
+    parameters: dict[str, Any], training: lightgbm.Dataset, held_out: lightgbm.Dataset | None = None
+) -> lightgbm.Booster:
+    booster = lightgbm.Booster(parameters, training)
+    return booster if held_out is None else booster.add_valid(held_out, "held out")
+
+
 def _boost_and_stop(learners: Sequence["_Learner"], settings: Settings) -> int:
     """The result is the number of rounds with the least held-out loss."""
     stage = _stage_rounds(settings)
-    best_loss = math.inf
-    best_rounds = 0
-    done = 0
-    while done < settings.rounds and done - best_rounds < _PATIENCE * stage:
+    done = min(_MIN_STAGES * stage, settings.rounds)
+    best_loss = _boost(learners, done, settings.first_leaves)
+    best_rounds = done
+    while done < settings.rounds and (done - best_rounds) * settings.learning_rate < _PATIENCE:
         leaves = settings.first_leaves if best_rounds < _SMALL_TREE_STAGES * stage else settings.later_leaves
         rounds = min(stage, settings.rounds - done)
         loss = _boost(learners, rounds, leaves)
         done += rounds
-        if done <= _MIN_STAGES * stage or loss < best_loss * (1 - _MIN_GAIN):
+        if loss < best_loss * (1 - _MIN_GAIN):
             best_loss = loss
             best_rounds = done
     return best_rounds
@@ -154,7 +180,7 @@ def _boost(learners: Sequence["_Learner"], rounds: int, leaves: int) -> float:
 
 
 def _stage_rounds(settings: Settings) -> int:
-    return math.ceil(_STAGE_LENGTH / settings.learning_rate)
+    return max(round(_STAGE_LENGTH / settings.learning_rate), 1)
 
 
 class _Thread(ThreadPoolExecutor):
@@ -167,33 +193,14 @@ class _Thread(ThreadPoolExecutor):
         return self.submit(function).result()
 
 
+@attrs.define(eq=False)
 class _Learner:
     """One booster, which stays on one thread."""
 
-    def __init__(
-        self,
-        thread: _Thread,
-        dataset: lightgbm.Dataset,
-        split: RowSplit,
-        targets: Array,
-        weights: Array,
-        parameters: dict[str, Any],
-    ) -> None:
-        mean_weight = weights[split.training].mean()
-
-        def subset(rows: Array) -> lightgbm.Dataset:
-            part = dataset.subset(rows.tolist()).construct().set_label(targets[rows])
-            # LightGBM is quicker with no weights, and drops those that are all 1.
-            return part.set_weight(weights[rows] / mean_weight)
-
-        def start() -> lightgbm.Booster:
-            booster = lightgbm.Booster(parameters, subset(split.training))
-            return booster.add_valid(subset(split.held_out), "held out") if len(split.held_out) else booster
-
-        self._thread = thread
-        self._booster = thread.run(start)
-        self._held_out_weight = float(weights[split.held_out].sum())
-        self._leaves = parameters["num_leaves"]
+    _thread: _Thread
+    _booster: lightgbm.Booster
+    _held_out_weight: float
+    _leaves: int
 
     def boost(self, rounds: int, leaves: int) -> float:
         """Add trees of at most `leaves`. The result is the summed loss of the held-out rows."""

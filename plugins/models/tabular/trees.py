@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _MAX_LEAVES = 63
 _LEAVES = 15
 _LEARNING_RATE = 0.125
-_QUICK_LEARNING_RATE = 0.25
+_QUICK_LEARNING_RATE = 0.33
 _BINS = 125
 _QUICK_BINS = 40
 _MANY_ROWS = 50_000
@@ -35,7 +35,7 @@ class BoostedTrees(SelfFittingModel):
         categorical: The positions of the columns that hold the codes of categories, as whole numbers from 0.
         leaves: The most leaves in a tree, up to 63. By default 15, and 31 for the later trees of a long fit, or
             twice those from 50,000 rows on.
-        learning_rate: What each tree's values are multiplied by. By default 0.125, or 0.25 if `quicker`.
+        learning_rate: What each tree's values are multiplied by. By default 0.125, or 0.33 if `quicker`.
         rounds: The most trees for each score.
         bins: About how many quantile bins a continuous column gets, up to 250. By default 125, or 40 if `quicker`.
 
