@@ -13,6 +13,7 @@ from scipy import stats
 
 import karush as ks
 from benchmarks.problems import certificates as study
+from benchmarks.problems.rates import adult_example
 from karush import rates
 from karush.plugins.rates.compile.rows import read_rows
 from karush.plugins.rates.evaluate import overlap
@@ -234,6 +235,18 @@ def test_a_file_cannot_confirm_a_row():
     members, strangers = answers.reshape(2, -1).mean(1)
     assert 2 < members / strangers < np.exp(overlap.EPSILON)
     assert 2 < (1 - strangers) / (1 - members) < 1.1 * np.exp(overlap.EPSILON)
+
+
+def test_new_rows_of_a_binned_table_are_not_taken_for_the_fits():
+    """Half of Adult's test rows equal a training row once it is binned, though few of its rows have mixed labels."""
+    train, test = adult_example().load()
+    problem = rates.RateProblem("error()", ["recall() >= 0"])
+    classifier = rates.fit(lambda x: x[:, 0], problem, train.x, train.y, solver="thresholds")
+    assert classifier.certify(test.x, test.y).certified
+    with pytest.raises(ks.InputError, match="used in the fit"):
+        classifier.certify(train.x, train.y)
+    oversampled = np.r_[: len(train.y), np.repeat(np.flatnonzero(train.y), 2)]
+    assert not rates.Dataset(train.x[oversampled], train.y[oversampled]).check().copies.is_coarse
 
 
 def test_saving_a_version_1_file_again_drops_its_hashes(backend, tmp_path):

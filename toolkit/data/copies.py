@@ -30,7 +30,9 @@ _MIN_CHANCE_MATCHES = 0.05
 _MIN_EXPLAINED_SHARE = 0.5
 """...and that accounts for this share of the rows that are repeated."""
 _MIN_MIXED_SHARE = 0.25
-"""It is also coarse if this share of its distinct features occur with several classes, as copies never do."""
+"""It is also coarse if this share of its distinct features occur with several classes, as copies never do..."""
+_MIN_MIXED_FEATURES = 20
+"""...or that share of the features that are repeated, if those are common and at least this many are mixed."""
 _MAX_CLASSES = 32
 """Labels with more values than this are taken for measurements."""
 _MAX_ROWS_EXAMINED = 4096
@@ -161,8 +163,16 @@ class Copies:
         if len(np.unique(self.labels[rows])) > _MAX_CLASSES:
             return False
         unlabelled_hashes = _hash_rows(*(column[rows] for column in (*self.features, *self.tags)))
-        labels_per_row = np.unique(unlabelled_hashes, return_counts=True)[1]
-        return bool((labels_per_row > 1).mean() >= _MIN_MIXED_SHARE)
+        _, features_of_row, label_counts = np.unique(unlabelled_hashes, return_inverse=True, return_counts=True)
+        is_mixed = label_counts > 1
+        if is_mixed.mean() >= _MIN_MIXED_SHARE:
+            return True
+        if not len(self.repeated.hashes) or is_mixed.sum() < _MIN_MIXED_FEATURES:
+            return False
+        # Correlated columns tie far more often than their product says, while most features still occur once.
+        is_repeated = is_mixed.copy()
+        is_repeated[features_of_row[_look_up(self.repeated.hashes, self.hashes[rows]) >= 0]] = True
+        return bool(is_repeated.mean() >= _MIN_CHANCE_MATCHES and is_mixed[is_repeated].mean() >= _MIN_MIXED_SHARE)
 
 
 def _hash_rows(*columns: Array) -> Array:
