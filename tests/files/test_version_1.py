@@ -41,6 +41,7 @@ NOT_IN_VERSION_1 = {
     "RowEstimates",
     "OutsideEstimator",
     "ScoreColumn",
+    "ScikitLearnModel",
 }
 
 
