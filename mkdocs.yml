@@ -46,6 +46,7 @@ nav:
   - Flows and GLMs:
       - diglm/tutorial.md
       - diglm/intervals.md
+      - diglm/arrays.md
       - diglm/flows.md
       - diglm/families.md
       - diglm/pricing.md
