@@ -34,6 +34,19 @@ class _Splits(NamedTuple):
     category_sets: Array
     survivors: Array
     """The leaves that remain possible for a row that goes right, as bits."""
+    goes_left: Array
+    """(sets, codes + 1), with all bits set where a code goes left. The last entry is for any other value."""
+
+
+class _Block(NamedTuple):
+    """The kernel's memory for a block of rows."""
+
+    values: Array
+    """(inputs, rows)."""
+    codes: Array
+    """The same as indices into a row of `goes_left`."""
+    possible: Array
+    """Each row's leaves that are not ruled out yet, as bits."""
 
 
 def _integers(values: Array) -> Array:
@@ -113,17 +126,22 @@ class Forest:
     def _evaluate(self, x: Array, keep_leaves: bool) -> tuple[Array, Array]:
         scores = np.zeros((self.outputs, len(x)))
         leaves = np.zeros((len(self.tree_ends) if keep_leaves else 0, len(x)), np.uint8)
-        block = np.empty((self.inputs, min(len(x), _BLOCK_ROWS)))
-        possible = np.empty(_BLOCK_ROWS, np.int64)
-        rows = as_kernel_array(x)
-        _add_trees(rows, self._splits, self.left_categories, self.leaf_values, block, possible, scores, leaves)
+        shape = self.inputs, min(len(x), _BLOCK_ROWS)
+        block = _Block(np.empty(shape), np.empty(shape, np.uint32), np.empty(_BLOCK_ROWS, np.int64))
+        _add_trees(as_kernel_array(x), self._splits, self.leaf_values, block, scores, leaves)
         return scores.T, leaves
 
     @cached_property
     def _splits(self) -> _Splits:
         left_leaves = (1 << self.leaf_ranges[:, 1]) - (1 << self.leaf_ranges[:, 0])
         return _Splits(
-            self.tree_ends, self.columns, self.thresholds, self.missing_goes_right, self.category_sets, ~left_leaves
+            self.tree_ends,
+            self.columns,
+            self.thresholds,
+            self.missing_goes_right,
+            self.category_sets,
+            survivors=~left_leaves,
+            goes_left=-np.pad(self.left_categories, ((0, 0), (0, 1))).astype(np.int8),
         )
 
     def _has_matching_shapes(self) -> bool:
@@ -163,36 +181,30 @@ def trailing_zeros(bits: int) -> int:
 
 
 @kernel
-def _add_trees(
-    x: Array,
-    splits: _Splits,
-    left_categories: Array,
-    leaf_values: Array,
-    block: Array,
-    possible: Array,
-    scores: Array,
-    leaves: Array,
-) -> None:
+def _add_trees(x: Array, splits: _Splits, leaf_values: Array, block: _Block, scores: Array, leaves: Array) -> None:
     """Add each tree's value to `scores`, (outputs, n), and note its leaf in `leaves`, unless that is empty."""
+    possible = block.possible
+    other_code = splits.goes_left.shape[1] - 1
     for start in range(0, len(x), _BLOCK_ROWS):
         rows = min(_BLOCK_ROWS, len(x) - start)
         for row in range(rows):
-            for column in range(len(block)):
-                block[column, row] = x[start + row, column]
+            for column in range(len(block.values)):
+                value = x[start + row, column]
+                block.values[column, row] = value
+                block.codes[column, row] = int(value) if 0 <= value < other_code else other_code
         first_split = 0
         for tree in range(len(leaf_values)):
             for row in range(rows):
                 possible[row] = -1
             for split in range(first_split, splits.tree_ends[tree]):
-                values = block[splits.columns[split]]
+                values = block.values[splits.columns[split]]
                 threshold = splits.thresholds[split]
                 survivors = splits.survivors[split]
                 if splits.category_sets[split] != NOT_CATEGORICAL:
-                    is_left = left_categories[splits.category_sets[split]]
+                    codes = block.codes[splits.columns[split]]
+                    goes_left = splits.goes_left[splits.category_sets[split]]
                     for row in range(rows):
-                        code = values[row]
-                        goes_left = 0 <= code < len(is_left) and is_left[int(code)]
-                        possible[row] &= -1 if goes_left else survivors
+                        possible[row] &= survivors | goes_left[codes[row]]
                 elif splits.missing_goes_right[split]:
                     for row in range(rows):
                         possible[row] &= -1 if values[row] <= threshold else survivors

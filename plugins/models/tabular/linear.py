@@ -36,6 +36,7 @@ _TOLERANCE = 5e-5
 """The fit stops once an iteration lowers the loss by less than this share."""
 _LARGEST_INPUT = 1e6
 """In standard deviations. It keeps the scores finite."""
+_BLOCK_CELLS = 2**15
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
@@ -62,7 +63,8 @@ class _Design:
         reciprocal_scales = np.zeros(x.shape[1])
         edges = [np.zeros(0) for _ in levels]
         for position in np.flatnonzero(levels == 0):
-            column = x[~np.isnan(x[:, position]), position]
+            cells = x[:, position].copy()
+            column = cells[~np.isnan(cells)]
             if len(column) >= min(MIN_ROWS_TO_STORE, len(x)) and np.ptp(column) > 0:
                 centres[position] = column.mean()
                 reciprocal_scales[position] = 1 / column.std()
@@ -75,6 +77,14 @@ class _Design:
         bins = np.array([len(each) + 1 for each in self.edges], np.int64)
         return np.asarray(np.where(self.levels > 0, self.levels, bins) + 1)
 
+    @cached_property
+    def _edges_by_rank(self) -> Array:
+        """(most edges, columns), with infinity after a column's last."""
+        table = np.full((max(map(len, self.edges), default=0), len(self.edges)), np.inf)
+        for position, edges in enumerate(self.edges):
+            table[: len(edges), position] = edges
+        return table
+
     def standardise(self, x: Array) -> Array:
         standardised = np.clip((x - self.centres) * self.reciprocal_scales, -_LARGEST_INPUT, _LARGEST_INPUT)
         standardised[np.isnan(standardised)] = 0
@@ -82,10 +92,10 @@ class _Design:
 
     def effect_positions(self, x: Array) -> Array:
         """For each cell, the position of its effect among those of all columns, (n, columns)."""
-        positions = x.copy()
-        for position, edges in enumerate(self.edges):
-            if not self.levels[position]:
-                positions[:, position] = _count_edges_below(edges, x[:, position])
+        # With so few edges, comparing with each is several times quicker than a binary search.
+        is_above = x > self._edges_by_rank[:, None]
+        bins = is_above.view(np.uint8).sum(0, dtype=np.min_scalar_type(len(is_above)))
+        positions = np.where(self.levels > 0, x, bins)
         is_known = (positions >= 0) & (positions < self.widths - 1) & ~np.isnan(x)
         ends = np.cumsum(self.widths)
         return np.asarray(np.where(is_known, positions + (ends - self.widths), ends - 1), np.int32)
@@ -96,10 +106,12 @@ class _Design:
         return np.asarray(penalties)
 
 
-def _count_edges_below(edges: Array, values: Array) -> Array:
-    """With so few edges, comparing with each is several times quicker than a binary search."""
-    is_above = np.ascontiguousarray(values) > edges[:, None]
-    return np.asarray(is_above.view(np.uint8).sum(0, dtype=np.min_scalar_type(len(edges))))
+def _in_blocks(function: Callable[[Array], Array], x: Array) -> Array:
+    """A function of each row, worked out on blocks whose temporary arrays stay in the processor's cache."""
+    if x.size <= _BLOCK_CELLS:
+        return function(x)
+    rows = max(_BLOCK_CELLS // x.shape[1], 1)
+    return np.concatenate([function(x[start : start + rows]) for start in range(0, len(x), rows)])
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -180,6 +192,9 @@ class LinearModel(SelfFittingModel):
         return attrs.evolve(self, coefficients=in_units)
 
     def scores(self, x: Array) -> Array:
+        return _in_blocks(self._score_block, as_table(x))
+
+    def _score_block(self, x: Array) -> Array:
         fitted, standardised, positions = self._read(x)
         # A matrix product's rounding would depend on the other rows.
         by_output = [
@@ -221,9 +236,9 @@ class LinearModel(SelfFittingModel):
         table = as_table(x)
         weights = weights / weights.mean()
         design = _Design.fit(table, self.categorical, self.bins)
-        numbers = design.standardise(table)
+        numbers = _in_blocks(design.standardise, table)
         rows, columns = table.shape
-        positions = design.effect_positions(table).ravel()
+        positions = _in_blocks(design.effect_positions, table).ravel()
         shape = rows, int(design.widths.sum())
         one_hot = sparse.csr_array((np.ones(len(positions)), positions, np.arange(rows + 1) * columns), shape)
         transposed = one_hot.T

@@ -163,7 +163,7 @@ class ExactRows(SeenRows):
 
     @cached_property
     def _summary(self) -> tuple[Coverage, Array, bytes]:
-        """The coverage, the known fingerprints in order, and a secret that only the holder of every row can work out."""
+        """The coverage, the sorted known fingerprints, and a secret that only the holder of every row can work out."""
         grid = choose_grid(feature_numbers(self.given[0].x))
         columns = zip(*(_fingerprints_and_counts(each, grid) for each in self.given), strict=True)
         hashes, counts = map(concatenate, columns)
