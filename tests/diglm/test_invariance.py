@@ -50,10 +50,7 @@ def test_a_flow_takes_counts(backend):
     np.testing.assert_array_equal(counted.log_prob(x), written_out.log_prob(x))
 
 
-# Each fit on TensorFlow takes seconds to compile.
-@pytest.mark.parametrize(
-    ("backend", "seed"), [("torch", 0), ("torch", 1), ("torch", 2), ("tensorflow", 0)], indirect=["backend"]
-)
+@pytest.mark.parametrize("seed", range(3))
 def test_the_unit_and_offset_of_a_column_change_no_result(backend, seed):
     random = np.random.default_rng(seed)
     rows = 800
