@@ -122,6 +122,23 @@ def test_too_few_rows_give_a_useful_classifier_and_its_chance():
     assert 4000 < verdict.assurance.rows_needed < 200_000
 
 
+def test_a_target_out_of_reach_does_not_buy_little_chance_with_much_accuracy():
+    problem = P("error()", ["equal_opportunity('g', gap_between_groups=0.03)"])
+    for seed in range(4):
+        assurance = fit(problem, 500, assurance=0.9, seed=seed).verdict.assurance
+        assert not assurance.is_met
+        assert assurance.cost < 0.03
+
+
+def test_the_risk_goes_to_the_constraint_whose_margin_costs_more():
+    """The group barely depends on the strongest feature, so the gap is cheap to narrow, and the recall is dear."""
+    problem = P("fpr()", {"floor": "recall() >= 0.9", "gap": "demographic_parity('g', gap_between_groups=0.27)"})
+    assurance = fit(problem, assurance=0.9).verdict.assurance
+    floor, gap = assurance.chances.values()
+    assert assurance.is_met
+    assert floor + 0.02 < gap < 0.995
+
+
 def test_neither_weights_nor_copies_nor_the_order_change_an_assurance():
     plain = rates.fit("auto", FLOOR, X[:600], Y[:600], assurance=0.9, selector="best")
     order = np.random.default_rng(0).permutation(1800) % 600

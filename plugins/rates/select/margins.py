@@ -33,6 +33,9 @@ _MIN_RISK_SHARE = 0.2
 """Of the risk that the dearest constraint takes. A margin that is cheap at first gets dearer as it widens."""
 _MIN_GAIN_KEPT = 0.4
 """A useful classifier keeps this share of what the one with no margins gains over the best feasible constant."""
+_NEARLY_MET = 0.05
+_CHANCE_PER_GAIN = 0.5
+"""Where no useful classifier nearly meets the target, a tenth of that gain is given up only for 5 points of chance."""
 _MAX_SHARE_OF_GAP = 0.8
 """A gap is safest near 0, and only a constant is sure to reach that. Its margin is at most this share of its bound."""
 _OWN_ROWS_DIFFER = (
@@ -101,6 +104,15 @@ def largest_margins(compiled: CompiledProblem) -> Array:
 def _constant_outcomes(compiled: CompiledProblem) -> tuple[Array, Array]:
     """The objective and the excess of giving every row each class."""
     return compiled.excess(compiled.values(compiled.cells.constant_tables()))
+
+
+def _gain_over_constant(trial: Trial) -> float | None:
+    """How much lower its objective is than the best feasible constant's. None if there is no such constant to beat."""
+    objectives, excess = _constant_outcomes(trial.compiled)
+    feasible_objectives = objectives[(excess <= TOLERANCE).all(1)]
+    if trial.compiled.criteria or not len(feasible_objectives):
+        return None
+    return float(feasible_objectives.min() - trial.objective)
 
 
 def _risk_shares(prices: Array | None, errors: Array) -> Array:
@@ -200,7 +212,14 @@ class AssuredFit:
             last = trial
             if 0 <= outlooks[trial].chance - self.target <= _CLOSE_ENOUGH * (1 - self.target):
                 break
-        return min(outlooks, key=lambda each: (-min(outlooks[each].chance, self.target), each.objective))
+
+        safest = min(outlooks, key=lambda each: (-min(outlooks[each].chance, self.target), each.objective))
+        gain = _gain_over_constant(free)
+        if outlooks[safest].chance >= self.target - _NEARLY_MET or gain is None or gain <= TOLERANCE:
+            return safest
+        if safest is not free:
+            attempt(safest.selection.margins / 2)
+        return max(outlooks, key=lambda each: outlooks[each].chance - _CHANCE_PER_GAIN * each.objective / gain)
 
     def _outlook(self, trial: Trial) -> Outlook:
         return Outlook(trial.evidence, self.strategy.optimism * trial.is_active)
@@ -219,12 +238,8 @@ class AssuredFit:
     def _is_useful(self, trial: Trial, free: Trial) -> bool:
         if not trial.is_feasible or (trial.is_constant and not free.is_constant):
             return False
-        objectives, excess = _constant_outcomes(trial.compiled)
-        feasible_objectives = objectives[(excess <= TOLERANCE).all(1)]
-        if trial.compiled.criteria or not len(feasible_objectives):
-            return True
-        trivial = feasible_objectives.min()
-        return bool(trivial - trial.objective >= _MIN_GAIN_KEPT * (trivial - free.objective) - TOLERANCE)
+        gain = _gain_over_constant(free)
+        return gain is None or trial.objective - free.objective <= (1 - _MIN_GAIN_KEPT) * gain + TOLERANCE
 
     def _describe(self, chosen: Trial, free: Trial) -> Assurance:
         compiled = chosen.compiled
