@@ -161,6 +161,8 @@ def test_markup_and_escape_codes_stay_text_in_the_terminal(fit):
         (DATA + DIGLM + 'family = "poisson"', "Line 2, column 'hired'.*is not a number"),
         (DATA.replace("people", "absent") + MODEL, r"absent\.csv: there is no such file"),
         (DATA, "needs the key 'model'"),
+        (DATA.replace('target = "hired"', "") + DIGLM, "needs the key 'target'"),
+        (DATA + '[model]\nkind = "density"', "has no target"),
         ("[data", r"job\.toml"),
         ('output = "people.csv"\n' + DATA + MODEL, "would overwrite"),
         ('output = "a.html"\n' + DATA + MODEL, "would overwrite"),
@@ -186,6 +188,9 @@ def test_a_mistake_in_a_job_gets_one_line_and_changes_nothing(fit, text, message
         ("predict model.karush people.csv --output other.karush", "must be a .csv"),
         ("evaluate model.karush people.csv --report other.csv", "must end in .html"),
         ("sample model.karush --rows 5", "Only a DIGLM"),
+        ("impute model.karush people.csv", "Only a DIGLM"),
+        ("predict model.karush people.csv --interval 0.9", "need a DIGLMRegressor"),
+        ("predict model.karush people.csv --quantiles 5,95", "levels between 0 and 1"),
     ],
 )
 def test_a_mistake_in_a_command_gets_one_line_and_changes_nothing(command, arguments, message):

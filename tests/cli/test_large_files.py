@@ -1,6 +1,7 @@
 """Files that are read a part at a time. The parts are made small, and the answers are counted with pandas."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +64,6 @@ def test_a_folder_is_fitted_and_counted_exactly(command, backend):
 
 
 def test_a_diglm_knows_a_rare_class_and_is_scored_on_every_row(command, monkeypatch):
-    monkeypatch.setattr(lazy, "MAX_ROWS", 1000)
     frame = FRAME.assign(hired=FRAME["hired"].mask(FRAME.index == 2999, "maybe").mask(FRAME.index % 7 == 0))
     found, estimator = fit(command, frame, '[model]\nkind = "diglm"\nsteps = 50\nlayers = 1\n')
     assert estimator.classes_.tolist() == ["maybe", "no", "yes"]
@@ -71,7 +71,7 @@ def test_a_diglm_knows_a_rare_class_and_is_scored_on_every_row(command, monkeypa
     chances = estimator.predict_proba(known)[np.arange(len(known)), estimator.classes_.searchsorted(known["hired"])]
     assert found["accuracy"] == pytest.approx(estimator.score(known, known["hired"], known["count"]))
     assert found["label negative log-likelihood"] == pytest.approx(-np.average(np.log(chances), weights=known["count"]))
-    assert "come from 1,000 evenly spread rows" in Path("job.html").read_text()
+    assert re.search(r"come from [2-4]\d\d evenly spread rows", Path("job.html").read_text())
 
 
 @pytest.mark.parametrize(

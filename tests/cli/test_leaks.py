@@ -28,6 +28,7 @@ MODELS = {
     "trees": f'kind = "constrained"\npositive = "yes"\nmodel = "trees"\nsubject_to = ["{FAIR}"]\n',
     "linear": f'kind = "constrained"\npositive = "yes"\nmodel = "linear"\nsubject_to = ["{FAIR}"]\n',
     "diglm": 'kind = "diglm"\nsteps = 60\nlayers = 1\nhidden = [8]\n',
+    "density": 'kind = "density"\nsteps = 30\nhidden = [8, 8]\n',
 }
 VERSION_1 = Path(__file__).parents[1] / "files" / "version-1"
 
@@ -51,13 +52,14 @@ def test_the_search_finds_what_is_planted():
 @pytest.mark.parametrize("kind", MODELS)
 def test_no_planted_value_is_in_the_model_the_report_or_a_sample(kind, command, tmp_path):
     FRAME.to_csv(tmp_path / "rows.csv", index=False)
-    (tmp_path / "job.toml").write_text(f'[data]\ntrain = "rows.csv"\ntarget = "hired"\n[model]\n{MODELS[kind]}')
+    target = "" if kind == "density" else 'target = "hired"\n'
+    (tmp_path / "job.toml").write_text(f'[data]\ntrain = "rows.csv"\n{target}[model]\n{MODELS[kind]}')
     result = command("fit", tmp_path / "job.toml")
     assert result.code == 0, result.err
     assert planted_in(result.out + result.err) == []
     assert planted_in(*contents(tmp_path / "job.karush")) == []
     assert planted_in((tmp_path / "job.html").read_text()) == []
-    if kind == "diglm":
+    if kind in ("diglm", "density"):
         sample = command("sample", tmp_path / "job.karush", "--rows", 20_000, "--seed", 0).out
         assert ("Common3" in sample, "(other)" in sample) == (True, True)
         assert planted_in(sample) == []

@@ -7,7 +7,7 @@ from people import people
 from playwright.sync_api import sync_playwright
 
 from karush import rates
-from karush.estimators import ConstrainedClassifier, DIGLMClassifier
+from karush.estimators import ConstrainedClassifier, DIGLMClassifier, TableDensity
 from karush.report import audit_report
 
 MARKUP = "<img src=x onerror=document.title='run'>$\\frac$</td>"
@@ -19,13 +19,15 @@ def hostile(seed):
     return frame.drop(columns="hired"), frame["hired"]
 
 
-@pytest.fixture(scope="module", params=["classifier", "diglm", "audit"])
+@pytest.fixture(scope="module", params=["classifier", "diglm", "density", "audit"])
 def report(request):
     if request.param == "audit":
         frame, y = hostile(0)
         frame["month"] = frame.index % 3
         found = rates.audit("recall(by='sex') >= 0.3", y, y, groups=frame, positive="yes", period="month")
         return audit_report(found, MARKUP), "Certified"
+    if request.param == "density":
+        return TableDensity(hidden=(8, 8), steps=20).fit(hostile(0)[0]).report(hostile(1)[0]), "The detector's AUC"
     constrained = ConstrainedClassifier(subject_to=["recall(by='sex') >= 0.3"], positive="yes", steps=200, compare=True)
     estimator = constrained if request.param == "classifier" else DIGLMClassifier(layers=1, steps=100)
     heading = "The requirements hold, with 95% confidence" if request.param == "classifier" else "The model's accuracy"

@@ -115,9 +115,9 @@ def test_no_bar_of_a_histogram_is_a_few_rows():
     frame, y = people(0, rows=90)
     frame.loc[0, "score"] = 40.0
     assessment = DIGLMClassifier(layers=1, steps=5).fit(frame, y).assess(frame, y)
-    for marginal in assessment.marginals:
+    for marginal in assessment.samples.marginals:
         rows = np.rint(marginal.data * len(frame))
         assert rows.sum() > 70
         assert not ((rows > 0) & (rows < MIN_ROWS)).any()
         assert marginal.edges.max() < 20
-    assert not assessment.has_curves
+    assert (assessment.reliability, assessment.rejection, assessment.effects) == (None, None, [])

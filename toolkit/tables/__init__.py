@@ -20,7 +20,7 @@ from karush.toolkit.tables.encoding.survey import MIN_ROWS_TO_STORE, Survey
 from karush.toolkit.tables.files.chunk import Chunk
 from karush.toolkit.tables.files.parquet import is_parquet
 from karush.toolkit.tables.files.reading import TableFile, read_chunks
-from karush.toolkit.tables.files.writing import ExtendedChunk, is_table, write_chunks
+from karush.toolkit.tables.files.writing import ExtendedChunk, fill_cells, is_table, write_chunks
 from karush.toolkit.tables.frames import as_column, as_table, without_columns
 from karush.toolkit.tables.labels import distinct_values, plain_values
 from karush.toolkit.tables.parsing.dates import DateFormat
@@ -47,6 +47,7 @@ __all__ = [
     "as_column",
     "as_table",
     "distinct_values",
+    "fill_cells",
     "fold",
     "is_parquet",
     "is_table",

@@ -34,25 +34,32 @@ class RoleColumns:
 
     def split(self, estimator: TableEstimator, table: Table) -> LabelledRows:
         """The features with their weights and counts, and the labels."""
+        y = self._labels(estimator, table) if "target" in self.names else None
+        features = attrs.evolve(table.without(self.names.values()), counts=self._counts(table))
+        if "weights" not in self.names:
+            return LabelledRows(features, y)
+        weights = self._weights(table, may_be_negative=not isinstance(estimator, ConstrainedClassifier))
+        signs = np.sign(weights) if (weights < 0).any() else None
+        return LabelledRows(attrs.evolve(features, weights=np.abs(weights)), y, signs=signs)
+
+    def _numbers(self, table: Table, name: str) -> Array:
+        return self.formats.get(name, NumberFormat()).read(table, name)
+
+    def _labels(self, estimator: TableEstimator, table: Table) -> Array:
         target = self.names["target"]
         y = class_labels(table, target) if isinstance(estimator, TableClassifier) else self._numbers(table, target)
         if isinstance(estimator, ConstrainedClassifier):
             is_missing = np.equal(y, np.array(None))
             if is_missing.any():
                 raise table.error(target, is_missing, "is no label. Remove the row if it holds units or totals.")
-        features = table.without(self.names.values())
-        return LabelledRows(attrs.evolve(features, weights=self._weights(table), counts=self._counts(table)), y)
+        return y
 
-    def _numbers(self, table: Table, name: str) -> Array:
-        return self.formats.get(name, NumberFormat()).read(table, name)
-
-    def _weights(self, table: Table) -> Array | None:
-        if "weights" not in self.names:
-            return None
+    def _weights(self, table: Table, *, may_be_negative: bool) -> Array:
         weights = self._numbers(table, self.names["weights"])
-        is_invalid = ~(weights >= 0)
+        is_invalid = np.isnan(weights) if may_be_negative else ~(weights >= 0)
         if is_invalid.any():
-            raise table.error(self.names["weights"], is_invalid, "is no weight, which is a number of at least 0.")
+            kind = "a number" if may_be_negative else "a number of at least 0"
+            raise table.error(self.names["weights"], is_invalid, f"is no weight, which is {kind}.")
         return weights
 
     def _counts(self, table: Table) -> Array | None:

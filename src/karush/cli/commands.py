@@ -54,17 +54,44 @@ def predict(
     output: Output = None,
     column: Annotated[str, Option(metavar="NAME", help="The name of the new column.")] = "prediction",
     details: Annotated[bool, Option("--details", help="Add the score or an interval, and reason codes.")] = False,
+    quantiles: Annotated[
+        str | None, Option(metavar="LEVELS", help="Add a regressor's quantiles, such as 0.05,0.5,0.95.")
+    ] = None,
+    interval: Annotated[
+        float | None, Option(metavar="LEVEL", help="Add a regressor's prediction interval, such as 0.9.")
+    ] = None,
     backend: BackendOption = None,
     decimal: Decimal = None,
     date_order: DateOrder = None,
     json: Json = False,
 ) -> None:
-    """Copy a table with a column of predictions added, a chunk of rows at a time."""
-    from karush.cli import using
+    """Copy a table with a column of predictions added, a chunk of rows at a time.
+
+    A model of the kind "density" adds each row's log density and whether it is an outlier.
+    """
+    from karush.cli.predicting import WantedColumns, parse_levels, predict_file
     from karush.toolkit.tables import Notation
 
-    notation = Notation(decimal, date_order)
-    using.predict(model, data, notation, backend=backend, output=output, column=column, details=details, as_json=json)
+    wanted = WantedColumns(column, details, parse_levels(quantiles), interval)
+    predict_file(model, data, Notation(decimal, date_order), wanted, backend=backend, output=output, as_json=json)
+
+
+@app.command()
+def impute(
+    model: Model,
+    data: Data,
+    output: Output = None,
+    seed: Annotated[int | None, Option(min=0, help="Draw each value at random, as multiple imputation needs.")] = None,
+    backend: BackendOption = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    json: Json = False,
+) -> None:
+    """Copy a table with its missing values filled in by a density model or a DIGLM. Other cells stay as they are."""
+    from karush.cli.generating import impute_file
+    from karush.toolkit.tables import Notation
+
+    impute_file(model, data, Notation(decimal, date_order), backend=backend, output=output, seed=seed, as_json=json)
 
 
 @app.command()
@@ -85,12 +112,12 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Count a model's requirements on labelled rows. Exits with 4 if one fails, so it can gate a release."""
-    from karush.cli import using
+    from karush.cli.evaluating import evaluate_file
     from karush.toolkit.tables import Notation
 
     notation = Notation(decimal, date_order)
     roles = {"target": target, "weights": weights, "counts": counts}
-    raise typer.Exit(using.evaluate(model, data, notation, backend=backend, roles=roles, page=report, as_json=json))
+    raise typer.Exit(evaluate_file(model, data, notation, backend=backend, roles=roles, page=report, as_json=json))
 
 
 @app.command()
@@ -142,15 +169,19 @@ def sample(
     model: Model,
     rows: Annotated[int, Option(min=1, help="How many rows to draw.")],
     output: Output = None,
+    given: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="A value that every row has, in a column or the label. Repeat it for more."),
+    ] = None,
     seed: Annotated[int | None, Option(min=0, help="Makes the rows the same each time.")] = None,
     offset: Annotated[float | None, Option(help="The offset of every row, for a model fitted with one.")] = None,
     backend: BackendOption = None,
     json: Json = False,
 ) -> None:
-    """Draw new rows, with their labels, from a DIGLM."""
-    from karush.cli import using
+    """Draw synthetic rows from a density model, or from a DIGLM with their labels."""
+    from karush.cli.generating import sample_file
 
-    using.sample(model, rows, backend=backend, output=output, seed=seed, offset=offset, as_json=json)
+    sample_file(model, rows, given or [], backend=backend, output=output, seed=seed, offset=offset, as_json=json)
 
 
 @app.command()

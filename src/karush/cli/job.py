@@ -11,7 +11,7 @@ from karush.toolkit.tables import Notation
 
 SectionType = TypeVar("SectionType")
 
-MODEL_KINDS = ("constrained", "diglm")
+MODEL_KINDS = ("constrained", "diglm", "density")
 
 
 def _key(kind: type, description: str, default: Any = None) -> Any:
@@ -33,7 +33,7 @@ def _holds_only_text(value: object) -> bool:
 @attrs.frozen(kw_only=True)
 class DataSection:
     train: str = _key(str, "a path", attrs.NOTHING)
-    target: str = _key(str, "a column's name", attrs.NOTHING)
+    target: str | None = _key(str, "a column's name")
     validation: str | None = _key(str, "a path")
     test: str | None = _key(str, "a path")
     drop: list[str] = _key(list, "a list of column names", attrs.Factory(list))
@@ -72,7 +72,9 @@ def read_job(path: Path) -> Job:
     try:
         job = _read_section(Job, "the file", tomllib.loads(path.read_text(encoding="utf-8-sig")))
         _check_model(job.model)
-        return attrs.evolve(job, data=_read_section(DataSection, "[data]", job.data))
+        data = _read_section(DataSection, "[data]", job.data)
+        _check_keys_for_kind(data, job.model["kind"])
+        return attrs.evolve(job, data=data)
     except OSError as error:
         raise InputError(f"Cannot use {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
@@ -91,5 +93,18 @@ def _read_section(section_type: type[SectionType], name: str, table: Any) -> Sec
 
 def _check_model(table: Any) -> None:
     if not isinstance(table, dict) or "kind" not in table:
-        raise InputError("[model] needs the key 'kind', which is 'constrained' or 'diglm'.")
+        raise InputError("[model] needs the key 'kind', which is 'constrained', 'diglm' or 'density'.")
     check_choice("kind of model", table["kind"], MODEL_KINDS)
+
+
+def _check_keys_for_kind(data: DataSection, kind: str) -> None:
+    if kind == "density" and data.target is not None:
+        raise InputError(
+            "A model of the kind 'density' has no target. Leave the key out, and it models that column too."
+        )
+    if kind != "density" and data.target is None:
+        raise InputError("[data] needs the key 'target'.")
+    if data.offset and kind != "diglm":
+        raise InputError("offset is for a model of the kind 'diglm'.")
+    if data.validation and kind != "constrained":
+        raise InputError("A validation file is for a model of the kind 'constrained'.")

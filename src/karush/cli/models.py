@@ -9,7 +9,7 @@ from karush.cli.job import Job
 from karush.core import registry
 from karush.core.errors import InputError, check_choice, check_options
 from karush.core.optimizer import Optimizer
-from karush.estimators import ConstrainedClassifier, DIGLMClassifier, DIGLMRegressor
+from karush.estimators import ConstrainedClassifier, DIGLMClassifier, DIGLMRegressor, TableDensity
 from karush.estimators.base import TableEstimator
 from karush.plugins.models.tabular.scikit_learn import ScikitLearnModel
 from karush.toolkit.tables import NumberFormat, Table, TableFile, kind_of
@@ -39,14 +39,12 @@ def estimator_for(job: Job, train: TableFile) -> TableEstimator:
     options = {key: _argument(key, value) for key, value in job.model.items() if key != "kind"}
     estimator: TableEstimator
     if job.model["kind"] == "constrained":
-        if job.data.offset:
-            raise InputError("offset is for a model of the kind 'diglm'.")
         options = _with_named_estimator(options)
         if job.data.validation and "validation" in options:
             raise InputError("validation is a file in [data] or a share in [model], but not both.")
         estimator = ConstrainedClassifier(columns=job.data.columns, compare=True, on_infeasible="keep")
-    elif job.data.validation:
-        raise InputError("A validation file is for a model of the kind 'constrained'.")
+    elif job.data.target is None:
+        estimator = TableDensity(columns=job.data.columns)
     elif _has_classes(options.get("family"), train, job.data.target):
         estimator = DIGLMClassifier(columns=job.data.columns, offset=job.data.offset)
     else:
@@ -63,7 +61,7 @@ def estimator_for(job: Job, train: TableFile) -> TableEstimator:
 def dropped_columns(job: Job, estimator: TableEstimator, table: Table) -> set[str]:
     """The columns to leave out. One that the problem names stays, and is withheld from the model."""
     dropped = set(map(table.name, job.data.drop))
-    if not isinstance(estimator, ConstrainedClassifier):
+    if job.data.target is None or not isinstance(estimator, ConstrainedClassifier):
         return dropped
     groups = set(map(table.name, estimator.problem.columns))
     if table.name(job.data.target) in groups:

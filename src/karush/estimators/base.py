@@ -19,7 +19,7 @@ from karush.core.solver import History
 from karush.core.storage import Record, Saveable, encode
 from karush.estimators.explaining import REASONS
 from karush.estimators.rows import LabelledRows, TrainingRows
-from karush.report import Assessment, Report
+from karush.report import Assessment, ModelFacts, Report, fit_origin
 from karush.toolkit.data import is_stream
 from karush.toolkit.tables import NumberFormat, Table, TableEncoder, as_table, distinct_values
 from karush.toolkit.training.workers import distributed_fit
@@ -47,7 +47,7 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
         "batch_size": [Integral, None],
         "random_state": ["random_state"],
     }
-    _saved: ClassVar[tuple[str, ...]] = ("model_", "n_features_in_", "roles_")
+    _saved: ClassVar[tuple[str, ...]] = ("model_", "n_features_in_", "roles_", "_origin")
     """The fitted attributes that go into the file as they are."""
     _has_target: ClassVar[bool] = True
     _takes_signed_weights: ClassVar[bool] = False
@@ -60,6 +60,8 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
     roles_: dict[str, str]
     formats_: dict[str, NumberFormat]
     _column_names: list[str] | None = None
+    _origin: dict[str, Any]
+    """What `fit_origin` records for a report."""
 
     @property
     def feature_names_in_(self) -> Array:
@@ -115,13 +117,14 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
             self._column_names = list(sample.columns) if sample.named else None
             self.roles_ = {}
             self.formats_ = {}
+            self._origin = fit_origin(rows.survey)
             self._fit(rows)
         return self
 
     def assess(
-        self, X: Any, y: Any, sample_weight: Any = None, *, counts: Any = None, title: str = "the rows given"
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, counts: Any = None, title: str = "the rows given"
     ) -> Assessment:
-        """What a report says of these labelled rows."""
+        """What a report says of these rows, and of their labels if the model has a target."""
         return self.assess_parts(self._labelled_parts(X, y, sample_weight, counts), title)
 
     @abstractmethod
@@ -136,8 +139,8 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
         """Named columns with the `count` columns that moved each prediction most. A model with no label has none."""
         return {}
 
-    def report(self, X: Any, y: Any, sample_weight: Any = None, *, counts: Any = None) -> Report:
-        """A page about these labelled rows. It shows in a notebook, and its `save` writes one HTML file."""
+    def report(self, X: Any, y: Any = None, sample_weight: Any = None, *, counts: Any = None) -> Report:
+        """A page about these rows. It shows in a notebook, and its `save` writes one HTML file."""
         assessment = self.assess(X, y, sample_weight, counts=counts)
         return Report(repr(self), [assessment], self.history_, self.constraint_names)
 
@@ -159,7 +162,7 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
 
     @classmethod
     def upgrade_record(cls, record: Record, version: int) -> Record:
-        return {"formats": {}, **record}
+        return {"formats": {}, **record, "fitted": {**record["fitted"], "_origin": {}}}
 
     @classmethod
     def from_record(cls, record: Record, architecture: Any = None) -> Self:
@@ -189,6 +192,10 @@ class TableEstimator(BaseEstimator, Saveable):  # type: ignore[misc]
     def _trains_network(self) -> bool:
         """Whether a fit needs a framework, and so may be shared among workers."""
         return True
+
+    @property
+    def _facts(self) -> ModelFacts:
+        return ModelFacts(self.describe(), **self._origin)
 
     def _parts(self, rows: LabelledRows) -> Iterable[LabelledRows]:
         """The parts in which a table in memory is encoded."""

@@ -15,7 +15,7 @@ from karush.core.errors import InputError
 from karush.core.model import SelfFittingModel
 from karush.core.storage import Record
 from karush.estimators import wrapping
-from karush.estimators.assessing import assess_classifier
+from karush.estimators.assessing.constrained import assess_classifier
 from karush.estimators.base import TableClassifier, TableEstimator
 from karush.estimators.explaining import REASONS, ClassifierExplainer, like_given, reason_codes, reference_inputs
 from karush.estimators.features import ModelInputs, seen_columns, withheld_columns
@@ -26,7 +26,7 @@ from karush.estimators.rows import LabelledRows, TrainingRows
 from karush.estimators.upgrade import upgrade_version_1
 from karush.plugins.rates.compile.rows import find_classes
 from karush.plugins.rates.crossfit.estimates import RowEstimates
-from karush.report import ClassifierAssessment, fit_origin
+from karush.report import ClassifierAssessment
 from karush.toolkit.tables import Table, fold
 from karush.toolkit.training.workers import is_launched
 
@@ -98,14 +98,11 @@ class ConstrainedClassifier(TableClassifier):
         "withheld_columns_",
         "_inputs",
         "_label_model",
-        "_origin",
         "_reference_inputs",
     )
     _inputs: InputForm
     _label_model: RowEstimates | None
     """A network's own scores are moved by the constraints, so this gives `label_probability`."""
-    _origin: dict[str, str]
-    """For a report, the "date" of the fit in UTC, and the name of its "data" if that was a file."""
     _reference_inputs: Array | None
     """The average row's, from which `explain` probes a model that does not know its contributions."""
 
@@ -268,7 +265,7 @@ class ConstrainedClassifier(TableClassifier):
         return found
 
     def assess_parts(self, parts: Iterable[LabelledRows], title: str) -> ClassifierAssessment:
-        return assess_classifier(self, self._arguments(parts), title, self._origin)
+        return assess_classifier(self, self._arguments(parts), title, self._facts)
 
     def describe(self) -> str:
         if self._inputs == "network":
@@ -331,7 +328,6 @@ class ConstrainedClassifier(TableClassifier):
         problem = self.problem
         sample = rows.survey.sample
         self.classes_ = rows.classes()
-        self._origin = fit_origin(sample)
         self.groups_ = stated_values(problem, self.classes_)
         self.formats_ = number_formats(problem, sample)
         self._named.note_groups(sample)

@@ -10,10 +10,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from karush.core.arrays import Array
 from karush.estimators import missing
+from karush.estimators.assessing.density import assess_density
 from karush.estimators.base import TableEstimator
 from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
 from karush.plugins.flows.autoregressive import AutoregressiveDensity, Levels
-from karush.report import Assessment
+from karush.report import DensityAssessment
 from karush.toolkit.data import Dataset
 from karush.toolkit.tables import Category, Table, TableEncoder
 
@@ -149,8 +150,8 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
         outliers = {"outlier": self.is_outlier(X)} if self.model_.calibration else {}
         return {"log density": self.log_prob(X), **outliers}
 
-    def assess_parts(self, parts: Iterable[LabelledRows], title: str) -> Assessment:
-        raise NotImplementedError
+    def assess_parts(self, parts: Iterable[LabelledRows], title: str) -> DensityAssessment:
+        return assess_density(self, parts, title, self._facts)
 
     def _fit(self, rows: TrainingRows) -> None:
         self.encoder_ = TableEncoder.fit(rows.survey, self.columns, max_levels=_MAX_LEVELS)

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from karush.core.arrays import MAX_EXACT_INTEGER, Array
 from karush.core.storage import Record
+from karush.estimators.assessing.diglm import DIGLMAssessor
 from karush.estimators.base import TableClassifier, TableEstimator
 from karush.estimators.explaining import REASONS, like_given, reason_codes, table_contributions
 from karush.estimators.missing import flow_sampler, given_for_flow, given_values, impute
@@ -21,8 +22,8 @@ from karush.plugins.flows.tabular import ColumnSpec, SplineFlow, check_sample_si
 from karush.plugins.models.diglm import DIGLM, AugmentedDIGLM
 from karush.plugins.models.diglm.marginal import marginal_log_prob, marginal_mean, marginal_quantiles
 from karush.plugins.models.diglm.sampling import sample_rows
-from karush.report import DensityAssessment
-from karush.toolkit.data import Dataset, is_unlabelled, representative_rows
+from karush.report import DIGLMAssessment
+from karush.toolkit.data import is_unlabelled, representative_rows
 from karush.toolkit.families import interval_tails
 from karush.toolkit.tables import Category, NumberFormat, Table, TableEncoder, as_column
 
@@ -187,11 +188,8 @@ class DIGLMEstimator(TableEstimator):
         """As in `explain`. "reason 1" has the name of the strongest column, and "reason 1 effect" its contribution."""
         return reason_codes(self._contributions(X), self._names_in(), count)
 
-    def assess_parts(self, parts: Iterable[LabelledRows], title: str) -> DensityAssessment:
-        rows = self._arguments(parts)
-        weights = Dataset(rows["x"], weights=rows["weights"], counts=rows["counts"]).total_weights
-        encoder = self._shown_encoder
-        return DensityAssessment.of(title, self.model_, encoder, rows["x"], rows["y"], rows["offset"], weights)
+    def assess_parts(self, parts: Iterable[LabelledRows], title: str) -> DIGLMAssessment:
+        return DIGLMAssessor(self, self._facts, self._shown_encoder, self._encode_labels).assess(parts, title)
 
     def describe(self) -> str:
         return f"{super().describe()}, family: {self.model_.family.name}"

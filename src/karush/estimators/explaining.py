@@ -135,7 +135,8 @@ def with_values(table: Table, encoder: TableEncoder, values: Mapping[int, Array]
     for position, own_values in values.items():
         column = encoder.columns[position]
         if isinstance(column, Category):
-            columns[table.name(column.name)] = CodedText(np.array([*column.levels, OTHER], object), own_values)
+            cells = np.array([*column.levels, OTHER], object)
+            columns[table.name(column.name)] = CodedText(cells, own_values.astype(int))
         else:
             parsed[column.name] = own_values
     return attrs.evolve(table, columns=columns, parsed=parsed)

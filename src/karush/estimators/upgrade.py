@@ -19,7 +19,6 @@ def upgrade_version_1(record: Record) -> Record:
         "withheld_columns_": [] if options["use_groups"] else list(fitted["groups_"]),
         "_inputs": inputs,
         "_label_model": None,
-        "_origin": {},
         "_reference_inputs": None,
     }
     return {

@@ -2,7 +2,7 @@
 
 from karush.report.audit import AuditAssessment, audit_report
 from karush.report.classifier.assessment import ClassifierAssessment
-from karush.report.density import DensityAssessment
+from karush.report.density.assessment import DensityAssessment, DIGLMAssessment
 from karush.report.groups import group_rates
 from karush.report.model_facts import ModelFacts, fit_origin
 from karush.report.page import Assessment, Report
@@ -11,6 +11,7 @@ __all__ = [
     "Assessment",
     "AuditAssessment",
     "ClassifierAssessment",
+    "DIGLMAssessment",
     "DensityAssessment",
     "ModelFacts",
     "Report",

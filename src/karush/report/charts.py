@@ -28,7 +28,7 @@ _MAX_LINES = 6
 """More lines than this cannot be told apart by colour."""
 _LEGEND_WIDTH = 56
 """The characters that fit across a chart."""
-_AXIS_LABEL_WIDTH = 30
+AXIS_LABEL_WIDTH = 30
 _PERIOD_LABEL_WIDTH = 12
 BLUE = "#1f4e79"
 GREY = "#7d8794"
@@ -94,7 +94,7 @@ def trade_off_curve(trade_off: TradeOff, own_objective: float, objective_name: s
     axes.plot(trade_off.value, own_objective, "D", color=_AMBER, label="this model")
     limit = f"limit, {trade_off.sense} {trade_off.limit:g}"
     axes.axvline(trade_off.limit, color="black", linewidth=0.9, linestyle="--", label=limit)
-    axes.set(xlabel="value of the requirement", ylabel=short_label(objective_name, _AXIS_LABEL_WIDTH))
+    axes.set(xlabel="value of the requirement", ylabel=short_label(objective_name, AXIS_LABEL_WIDTH))
     axes.locator_params(nbins=6)
     add_legend(figure, columns=3)
     return figure

@@ -1,12 +1,13 @@
 """What a report says of the model itself: its kind, its columns, and the data and the date of its fit."""
 
 import datetime
+from typing import Any
 
 import attrs
 
 from karush.report.disclosure import is_small
 from karush.report.document import Bullets, Paragraph, Section
-from karush.toolkit.tables import Table
+from karush.toolkit.tables import Survey
 from karush.toolkit.tables.table import TableSource
 
 
@@ -22,13 +23,15 @@ class ModelFacts:
     """
 
     description: str
-    rows: float
+    rows: float | None = None
     data: str | None = None
     date: str | None = None
 
     @property
     def origin(self) -> str:
         """The rows, the data and the date, in one sentence."""
+        if self.rows is None:
+            return "Its file does not say on what it was fitted."
         rows = "a few rows" if is_small(self.rows) else f"{self.rows:,.0f} rows"
         data = f" of {self.data}" if self.data else ""
         date = f", on {self.date}" if self.date else ""
@@ -39,9 +42,8 @@ class ModelFacts:
         return Section("The model", [Paragraph(text), Bullets(self.description.splitlines())])
 
 
-def fit_origin(table: Table) -> dict[str, str]:
-    """What a fit on `table` records for `ModelFacts`: today's date in UTC, and the name of the file if it has one."""
-    origin = {"date": datetime.datetime.now(datetime.UTC).date().isoformat()}
-    if table.source.name != TableSource().name:
-        origin["data"] = table.source.name
-    return origin
+def fit_origin(survey: Survey) -> dict[str, Any]:
+    """What a fit records for `ModelFacts`: its rows, today's date in UTC, and the name of its file if it has one."""
+    origin = {"rows": survey.rows, "date": datetime.datetime.now(datetime.UTC).date().isoformat()}
+    source = survey.sample.source
+    return origin if source.name == TableSource().name else {**origin, "data": source.name}

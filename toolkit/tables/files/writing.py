@@ -12,6 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
+import attrs
 import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
@@ -65,6 +66,49 @@ def write_chunks(chunks: Iterable[ExtendedChunk], path: Path | None) -> None:
         else:
             with io.TextIOWrapper(pa.output_stream(temporary), "utf-8", newline="") as file:
                 _write_csv(chunks, file, "\t" if ".tsv" in path.name.lower() else None)
+
+
+def fill_cells(chunk: Chunk, name: str, rows: Array, values: Array) -> Chunk:
+    """The chunk with some cells of one column replaced, for `write_chunks`. The others stay as they were written.
+
+    Args:
+        chunk: Some rows of a file.
+        name: The column, as the chunk's table names it.
+        rows: A mask of the cells to replace.
+        values: One for each of those cells.
+
+    Example:
+        >>> from karush.toolkit.tables import Table
+        >>> ages = np.array(["036", ""], object)
+        >>> chunk = Chunk(Table.of({"age": ages}), [("age", ages)])
+        >>> write_chunks([(fill_cells(chunk, "age", ages == "", np.array([41])), {})], None)
+        age
+        036
+        41
+    """
+    cells = list(chunk.cells)
+    position = next(position for position, (header, _) in enumerate(cells) if name in (header, header.strip()))
+    header, column = cells[position]
+    if isinstance(column, np.ndarray):
+        column = column.copy()
+        column[rows] = list(map(str, _composed_cells(values, _decimal_mark(chunk.table.source))))
+        cells[position] = header, column
+        return attrs.evolve(chunk, cells=cells)
+    assert chunk.schema is not None
+    field = chunk.schema.field(position)
+    new_cells = pa.array(values, from_pandas=True)
+    # A column with no value has no type either, and categories that a dictionary lacks are new to it.
+    own_type = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+    if pa.types.is_null(own_type):
+        own_type = pa.float64() if values.dtype.kind in "iuf" else new_cells.type
+    if pa.types.is_integer(own_type) and values.dtype.kind == "f":
+        new_cells = pa.array(values.round())
+    joined = pa.concat_arrays([*column.cast(own_type).chunks, new_cells.cast(own_type, safe=False)])
+    filled = joined.take(np.where(rows, len(rows) + np.cumsum(rows) - 1, np.arange(len(rows))))
+    if pa.types.is_dictionary(field.type):
+        filled = filled.dictionary_encode().cast(field.type)
+    cells[position] = header, pa.chunked_array([filled])
+    return attrs.evolve(chunk, cells=cells, schema=chunk.schema.set(position, field.with_type(filled.type)))
 
 
 def _write_parquet(chunks: Iterable[ExtendedChunk], path: Path) -> None:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import numpy as np
 
 from karush import rates
@@ -16,9 +17,9 @@ _DEFAULT_CONFIDENCE = 0.95
 
 
 def assess_classifier(
-    estimator: "ConstrainedClassifier", rows: dict[str, Any], title: str, origin: dict[str, str]
+    estimator: "ConstrainedClassifier", rows: dict[str, Any], title: str, model: ModelFacts
 ) -> ClassifierAssessment:
-    """`rows` are as `rates.fit` takes them, and `origin` has the date and the data of the fit."""
+    """`rows` are as `rates.fit` takes them."""
     classifier: rates.Classifier = estimator.model_
     verdict, decisions, certify = classifier.examine(rates.Dataset(**rows))
     if len(decisions) < len(rows["y"]):
@@ -37,7 +38,6 @@ def assess_classifier(
         remark = str(error)
     fitted = classifier.verdict
     unchecked = [name for name in fitted.violations if name not in verdict.violations]
-    model = ModelFacts(estimator.describe(), fitted.rows, **origin)
     return ClassifierAssessment(
         title,
         verdict,
@@ -47,7 +47,7 @@ def assess_classifier(
         unconstrained,
         unchecked,
         fitted,
-        model,
+        attrs.evolve(model, rows=fitted.rows),
         trade_offs=classifier.with_trade_offs().trade_offs,
         is_network=isinstance(classifier.scoring_model, Module),
     )

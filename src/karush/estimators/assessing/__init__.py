@@ -1,0 +1,1 @@
+"""Runs each kind of estimator on some rows, for what its report says of them."""

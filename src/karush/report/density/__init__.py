@@ -1,0 +1,1 @@
+"""What a report says of a model of the whole table: a DIGLM, or a `TableDensity`."""
