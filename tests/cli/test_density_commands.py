@@ -135,3 +135,12 @@ def test_a_regressor_gives_quantiles_and_intervals(table, models):
     expected = ks.load(models / "diglm.karush").predict_quantiles(frame, [0.1, 0.9])
     np.testing.assert_allclose(found.iloc[:, 5:], np.hstack([expected, expected]))
     assert frame["rent"].between(found["lower 80%"], found["upper 80%"]).mean() == pytest.approx(0.8, abs=0.1)
+
+
+@pytest.mark.parametrize("model", [TableDensity(hidden=(8, 8), steps=2), DIGLMRegressor("gaussian", layers=1, steps=2)])
+def test_details_leave_out_the_outlier_flag_after_a_fit_on_few_rows(table, model):
+    frame = homes(60)
+    frame.to_csv("in.csv", index=False)
+    model.set_params(validation=0.2).fit(frame.iloc[:, :-1], frame["rent"]).save("small.karush")
+    found = table("predict", "small.karush", "in.csv", "--details")
+    assert (len(found), "outlier" in found) == (60, False)

@@ -58,6 +58,10 @@ class Calibration:
         quantiles = log_probs[order][np.searchsorted(cumulative, (np.arange(count) + 0.5) / count * cumulative[-1])]
         return cls(_thresholds_below(quantiles), np.ones(count), is_unit_free)
 
+    def can_test(self, rate: float) -> bool:
+        """Whether there are enough rows for a p-value as small as this false-alarm rate."""
+        return rate >= 1 / (1 + len(self.scores))
+
     def p_values(self, log_probs: Array) -> Array:
         weight_below = np.r_[0, np.cumsum(self.weights)][np.searchsorted(self.scores, log_probs, side="right")]
         return np.asarray((1 + weight_below) / (1 + len(self.scores)))
@@ -88,7 +92,7 @@ def check_false_alarm_rate(calibration: Calibration | None, rate: float) -> Cali
         raise InputError("is_outlier needs held-out rows. Fit with some as validation=, or pass some to calibrate.")
     if not isinstance(rate, Real) or not 0 < rate < 1:
         raise InputError(f"false_alarm_rate must lie between 0 and 1, but got {rate!r}.")
-    if rate < 1 / (1 + len(calibration.scores)):
+    if not calibration.can_test(rate):
         raise InputError(
             f"A false-alarm rate of {rate} needs {math.ceil(1 / rate) - 1} held-out rows, and there are "
             f"{len(calibration.scores)}. Give more as validation=, or to calibrate."

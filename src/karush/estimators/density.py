@@ -15,6 +15,7 @@ from karush.estimators.base import TableEstimator
 from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
 from karush.plugins.flows.autoregressive import AutoregressiveDensity, Levels
 from karush.report import DensityAssessment
+from karush.report.density.assessment import FALSE_ALARM_RATE
 from karush.toolkit.data import Dataset
 from karush.toolkit.tables import Category, Table, TableEncoder
 
@@ -147,8 +148,10 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
         return missing.impute(self.encoder_, table, self.model_.sample_missing, random_state)
 
     def details(self, X: Any) -> dict[str, Array]:
-        outliers = {"outlier": self.is_outlier(X)} if self.model_.calibration else {}
-        return {"log density": self.log_prob(X), **outliers}
+        columns = {"log density": self.log_prob(X)}
+        if self.model_.calibration and self.model_.calibration.can_test(FALSE_ALARM_RATE):
+            columns["outlier"] = self.is_outlier(X, FALSE_ALARM_RATE)
+        return columns
 
     def assess_parts(self, parts: Iterable[LabelledRows], title: str) -> DensityAssessment:
         return assess_density(self, parts, title, self._facts)

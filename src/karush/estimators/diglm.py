@@ -23,6 +23,7 @@ from karush.plugins.models.diglm import DIGLM, AugmentedDIGLM
 from karush.plugins.models.diglm.marginal import marginal_log_prob, marginal_mean, marginal_quantiles
 from karush.plugins.models.diglm.sampling import sample_rows
 from karush.report import DIGLMAssessment
+from karush.report.density.assessment import FALSE_ALARM_RATE
 from karush.toolkit.data import is_unlabelled, representative_rows
 from karush.toolkit.families import interval_tails
 from karush.toolkit.tables import Category, NumberFormat, Table, TableEncoder, as_column
@@ -280,7 +281,10 @@ class DIGLMEstimator(TableEstimator):
         return self._by_blocks(explain, X)
 
     def _outlier_column(self, X: Any) -> dict[str, Array]:
-        return {"outlier": self.is_outlier(X)} if self.model_.flow.calibration else {}
+        calibration = self.model_.flow.calibration
+        if calibration is None or not calibration.can_test(FALSE_ALARM_RATE):
+            return {}
+        return {"outlier": self.is_outlier(X, FALSE_ALARM_RATE)}
 
     def _learn_labels(self, rows: TrainingRows) -> str | None:
         """Take what is needed to encode the labels, and name the family for them. None lets the fit choose."""
