@@ -54,6 +54,7 @@ nav:
   - Tables:
       - tables/command-line.md
       - tables/estimators.md
+      - tables/reports.md
       - tables/reading.md
   - Scaling up:
       - scale/large-data.md
