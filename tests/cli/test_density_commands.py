@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -107,6 +108,15 @@ def test_impute_fills_the_gaps_and_copies_every_other_cell(command, models, monk
     assert (filled["kind"].str.lstrip("'") == truth["kind"]).all()
     is_gap = frame["rent"].isna()
     assert (filled["rent"] - truth["rent"])[is_gap].abs().mean() < 0.4 * truth["rent"].std()
+
+
+def test_impute_writes_a_percentage_as_one_and_points_out_a_misspelt_category(command):
+    frame = homes(100).assign(share=lambda rows: rows["size=m2"].astype(str) + "%")[["kind", "share"]]
+    TableDensity(hidden=(8, 8), steps=2).fit(frame).save("model.karush")
+    Path("in.csv").write_text("kind,share\nflta,50%\nflat,\n,60%\n")
+    result = command("impute", "model.karush", "in.csv")
+    assert re.fullmatch(r"flat,\d\d+%", result.out.splitlines()[2])
+    assert re.search(r"'flta' was not in the training data.*\(1 such", result.err)
 
 
 def test_impute_keeps_the_types_of_parquet_and_draws_with_a_seed(command, models):

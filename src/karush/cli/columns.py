@@ -91,11 +91,17 @@ class UnseenValues:
 
     counts: Counter[str] = attrs.Factory(Counter)
     examples: dict[str, str] = attrs.Factory(dict)
+    expects_gaps: bool = False
+    """If so, only categories are counted."""
 
     def add(self, estimator: TableEstimator, table: Table) -> None:
         if estimator.encoder_ is None:
             return
-        for name, is_unseen in estimator.encoder_.unseen(table).items():
+        unseen = estimator.encoder_.unseen(table)
+        if self.expects_gaps:
+            gaps = estimator.encoder_.gaps(table, estimator.encoder_.values(table))
+            unseen = {name: rows & ~is_gap for (name, rows), is_gap in zip(unseen.items(), gaps.T, strict=True)}
+        for name, is_unseen in unseen.items():
             if is_unseen.any():
                 self.counts[name] += int(is_unseen.sum())
                 example = table.error(name, is_unseen, "was not in the training data, or only in a few rows")

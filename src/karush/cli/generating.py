@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from karush.cli.columns import parse
+from karush.cli.columns import UnseenValues, parse
 from karush.cli.outputs import check_table_output
 from karush.cli.using import load_estimator, write_rows
 from karush.core.arrays import Array
@@ -74,9 +74,11 @@ def impute_file(
     encoder = estimator.encoder_
     random = np.random.default_rng(seed)
     filled: Counter[str] = Counter()
+    unseen = UnseenValues(expects_gaps=True)
 
     def fill(chunk: Chunk) -> ExtendedChunk:
         table = parse(estimator, chunk.table)
+        unseen.add(estimator, table)
         is_gap = encoder.gaps(table, encoder.values(table))
         is_incomplete = np.asarray(is_gap.any(axis=1))
         if not is_incomplete.any():
@@ -92,8 +94,9 @@ def impute_file(
         return chunk, {}
 
     rows = write_rows(map(fill, read_chunks(data, encoder.names, notation)), output)
+    unseen.tell()
     if as_json:
-        show_json({"rows": rows, "output": str(output), "filled": dict(filled)})
+        show_json({"rows": rows, "output": str(output), "filled": dict(filled), "unseen_values": dict(unseen.counts)})
     else:
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in filled.items())
         tell(f"note: Missing values that were filled in: {counts or 'none'}.")
