@@ -25,7 +25,7 @@ from karush.plugins.models.diglm.augmented.families import FamilyOptions, family
 from karush.plugins.models.diglm.augmented.linear import LinearSearch, with_offset
 from karush.plugins.models.diglm.augmented.mean import MeanModel, add_network
 from karush.plugins.models.diglm.augmented.spread import SpreadModel, SpreadSearch
-from karush.plugins.models.diglm.augmented.training import NetworkSettings
+from karush.plugins.models.diglm.augmented.training import NetworkSettings, batch_size_for
 from karush.plugins.models.diglm.base import DATASET_FIELDS, MIN_LABELS_FOR_DISPERSION, BaseDIGLM, labelled_rows
 from karush.plugins.models.diglm.conformal import RankCalibration
 from karush.toolkit.data import Dataset, check_offset, map_in_blocks, representative_rows, to_float64
@@ -35,9 +35,10 @@ _USUAL_HELD_OUT_ROWS = 100
 """Enough for a 95% interval and a false-alarm rate of 1%. A smaller table gives a fifth, and a larger one a tenth."""
 _MAX_HELD_OUT_ROWS = 10_000
 _MIN_ROWS_TO_SPLIT = 20
-_FLOW_STEPS_PER_ROOT_ROW = 5
-"""Half as many as a flow takes by default, since here it neither predicts nor shares its steps with the labels."""
+_FLOW_STEPS_PER_ROOT_ROW = 3.5
+"""A third of a joint fit's steps give as good a density, since none of them go to the labels."""
 _FLOW_STEP_LIMITS = (60, 5000)
+_MAX_FLOW_BATCH = 512
 
 
 class AugmentedDIGLM(BaseDIGLM):
@@ -127,6 +128,7 @@ class AugmentedDIGLM(BaseDIGLM):
                 validation = _held_out_share(dataset.row_count)
             training, held_out = self._split(dataset, validation)
             flow_steps = int(np.clip(_FLOW_STEPS_PER_ROOT_ROW * training.row_count**0.5, *_FLOW_STEP_LIMITS))
+            flow_batch_size = min(batch_size_for(training.row_count), _MAX_FLOW_BATCH)
             self.flow.fit(
                 training.x,
                 weights=training.weights,
@@ -135,7 +137,7 @@ class AugmentedDIGLM(BaseDIGLM):
                 penalty=penalty,
                 seed=seed,
                 steps=flow_steps if steps is None else steps,
-                batch_size=batch_size,
+                batch_size=flow_batch_size if batch_size is None else batch_size,
                 optimizer=optimizer,
                 backend=backend,
             )

@@ -20,7 +20,7 @@ from karush.plugins.models.diglm.augmented.columns import ColumnEncoding, Encode
 _EMBEDDING_WIDTH = 4
 _EMBEDDING_RATE = 8.0
 """The lookup table is stored divided by this, so that one learning rate moves it faster than the layers."""
-_BUMP_SIZE = 0.3
+_BUMP_SIZE = 0.15
 """A number's embedding is a random walk along its knots, plus a bump of this size at each for the finest detail."""
 _USUAL_FAN_IN = 64
 _INITIAL_BIAS = 0.3
