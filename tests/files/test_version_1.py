@@ -34,6 +34,7 @@ def answers(name, model):
 
 NOT_IN_VERSION_1 = {
     "AugmentedDIGLM",
+    "PooledFlow",
     "AutoregressiveDensity",
     "TableDensity",
     "BoostedTrees",

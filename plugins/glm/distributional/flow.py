@@ -25,6 +25,10 @@ _LOG_SCALE_LIMITS = (1e-6, 4.0)
 """Of the scale of a label's logarithm. Below, the spline's moments lose their digits, and above, they overflow."""
 _FINITE_MOMENTS = 3
 """The right tail of a positive label is shortened until the moments below this order are finite."""
+_MIN_WHOLE_SCALE = 0.08
+"""A narrower flow would give one whole number hardly more probability, and its neighbours none."""
+_FAR_FROM_ZERO = 1000
+"""Labels this many standard deviations above 0 need no bound there, and their logarithms would have few digits."""
 _MAX_WHOLE = 2.0**40
 """Large floats are all whole, whatever they measure."""
 
@@ -34,7 +38,7 @@ class LabelRange:
     """Which values the labels take, and their size."""
 
     is_positive: bool = False
-    """Whether none is negative."""
+    """Whether they are bounded below by 0."""
     is_whole: bool = False
     zero_odds: float = 0.0
     """For labels that are never negative: the odds of a zero, times the mean. It is 0 if there is none."""
@@ -44,7 +48,7 @@ class LabelRange:
     @classmethod
     def of(cls, y: Array) -> "LabelRange":
         is_whole = bool((y == np.round(y)).all() and np.abs(y).max() < _MAX_WHOLE)
-        if y.min() < 0 or y.max() == 0:
+        if y.min() < 0 or y.max() == 0 or y.min() > _FAR_FROM_ZERO * y.std():
             return cls(is_whole=is_whole, scale=float(y.std()) or 1.0)
         above_zero = y[y > 0]
         zero_odds = float(y.mean() * (len(y) / len(above_zero) - 1))
@@ -136,6 +140,8 @@ class _RealLabels:
         self._is_whole = label_range.is_whole
         self._mean = link.to_mean(eta[:, 0])
         self._scale = label_range.scale * ops.exp(ops.clip(eta[:, 1], *_LOG_FACTOR_LIMITS))
+        if label_range.is_whole:
+            self._scale = ops.clip(self._scale, _MIN_WHOLE_SCALE)
         self._spline = QuadraticSpline(eta[:, 3:])
         self._location = self._mean - self._scale * self._spline.mean()
 
@@ -170,6 +176,8 @@ class _PositiveLabels:
         self._log_mean = link.log_mean(eta[:, 0])
         factor = ops.exp(ops.clip(eta[:, 1], *_LOG_FACTOR_LIMITS))
         self._scale = ops.clip(label_range.scale * factor, *_LOG_SCALE_LIMITS)
+        if label_range.is_whole:
+            self._scale = ops.maximum(self._scale, _MIN_WHOLE_SCALE * ops.exp(-ops.relu(self._log_mean)))
         self._spline = QuadraticSpline(eta[:, 3:], right_scale=1 / (1 / TAIL_SCALE + _FINITE_MOMENTS * self._scale))
         self._growth = self._spline.exponential_moment(self._scale)
         self._log_above_zero = ops.zeros_like(self._scale)

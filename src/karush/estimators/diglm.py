@@ -20,6 +20,7 @@ from karush.estimators.missing import flow_sampler, given_for_flow, given_values
 from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
 from karush.plugins.flows.tabular import ColumnSpec, SplineFlow, check_sample_size
 from karush.plugins.models.diglm import DIGLM, AugmentedDIGLM
+from karush.plugins.models.diglm.augmented.pooling import MAX_FLOW_LEVELS, PooledFlow
 from karush.plugins.models.diglm.marginal import marginal_log_prob, marginal_mean, marginal_quantiles
 from karush.plugins.models.diglm.sampling import sample_rows
 from karush.report import DIGLMAssessment
@@ -28,8 +29,8 @@ from karush.toolkit.data import is_unlabelled, representative_rows
 from karush.toolkit.families import interval_tails
 from karush.toolkit.tables import Category, NumberFormat, Table, TableEncoder, as_column
 
-_MAX_LEVELS = 500
-"""Of all categories together. A flow models each level given the others, so they cost more than in a classifier."""
+_MAX_LEVELS = 20_000
+"""Of all categories together. A joint fit has only those that the flow can model one by one."""
 _MIN_LABELLED_SHARE = 0.25
 """With fewer labels, the shape of the other rows is worth more than a network that sees the labelled ones alone."""
 _ROWS_TO_FIND_TYPICAL_LEVELS = 1000
@@ -205,22 +206,22 @@ class DIGLMEstimator(TableEstimator):
         for name in self._offset_columns:
             self.formats_[name] = NumberFormat.fit(rows.survey.sample, name)[1]
         survey = rows.survey.without(self._offset_columns)
-        self.encoder_ = TableEncoder.fit(survey, self.columns, max_levels=_MAX_LEVELS)
+        is_joint = self.density_weight is not None or self._labelled_share(survey.sample) < _MIN_LABELLED_SHARE
+        self.encoder_ = TableEncoder.fit(survey, self.columns, max_levels=MAX_FLOW_LEVELS if is_joint else _MAX_LEVELS)
         names, kinds = zip(*self.encoder_.layout(), strict=True)
         declared = {position: kind for position, kind in enumerate(kinds) if kind}
-        flow = SplineFlow(
-            len(names), self.layers, self.bins, self.hidden, columns=declared, names=names, layer=self.layer
-        )
+        sizes = (len(names), self.layers, self.bins, self.hidden)
+        options: dict[str, Any] = {"columns": declared, "names": names, "layer": self.layer}
         arguments = {name: values for name, values in self._arguments(rows.parts()).items() if values is not None}
         self._learn_label_values(arguments["y"])
         self._integrates_missing = True
         family = copy.deepcopy(self.family) or usual_family
         model: DIGLM | AugmentedDIGLM
-        if self.density_weight is None and (~is_unlabelled(arguments["y"])).mean() >= _MIN_LABELLED_SHARE:
-            model = AugmentedDIGLM(flow, family, link=self.link)
-        else:
-            model = DIGLM(flow, family or "gaussian", link=self.link)
+        if is_joint:
+            model = DIGLM(SplineFlow(*sizes, **options), family or "gaussian", link=self.link)
             arguments["density_weight"] = self.density_weight
+        else:
+            model = AugmentedDIGLM(PooledFlow(*sizes, **options), family, link=self.link)
         self.model_ = model.fit(
             **arguments,
             penalty=self.penalty,
@@ -231,6 +232,10 @@ class DIGLMEstimator(TableEstimator):
             backend=self.backend,
             seed=self._seed(),
         )
+
+    def _labelled_share(self, sample: Table) -> float:
+        y = self._encode_labels(LabelledRows(sample, sample.labels).labels)
+        return float(np.average(~is_unlabelled(y), weights=sample.row_counts()))
 
     @property
     def _offset_columns(self) -> list[str]:

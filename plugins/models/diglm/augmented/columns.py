@@ -17,8 +17,8 @@ import scipy
 
 from karush.core.arrays import Array
 from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE, smooth_quantile
-from karush.plugins.flows.tabular import SplineFlow
 from karush.plugins.flows.tabular.columns import INFLATED, declared_kinds
+from karush.plugins.models.diglm.augmented.pooling import PooledFlow
 
 _ROWS_PER_BIN = 30
 _MIN_BINS = 4
@@ -90,7 +90,7 @@ class ColumnEncoding:
     """Decorrelates the standardised numbers, so that a network sees the difference of two similar columns."""
 
     @classmethod
-    def fit(cls, x: Array, flow: SplineFlow) -> Self:
+    def fit(cls, x: Array, flow: PooledFlow) -> Self:
         """From independent rows. Only what the fitted `flow` was told is categorical loses its order."""
         declared = declared_kinds(flow.columns, flow.features, flow.names)
         max_bins = int(np.clip(_MAX_BINS_IN_ALL // flow.features, _MIN_BINS, _MAX_BINS))
@@ -98,7 +98,7 @@ class ColumnEncoding:
         categories = []
         for position, column in enumerate(flow.ready().layout.columns):
             if declared.get(position) in ("categorical", "binary"):
-                categories.append(CategoryColumn(position, np.array(column.levels)))
+                categories.append(CategoryColumn(position, flow.levels(position)))
             else:
                 spike = column.spike if column.kind in INFLATED else None
                 numeric.append(NumericColumn.fit(position, x[:, position], spike, max_bins))

@@ -66,12 +66,25 @@ class MeanCriterion:
             loss = float(np.average(self.losses(eta, rows.y), weights=rows.total_weights))
         return loss if np.isfinite(loss) else np.inf
 
+    def is_clearly_better(self, eta: Array, other_eta: Array, rows: Dataset) -> bool:
+        """Whether the mean loss at `eta` is below that at the other by more than a standard error."""
+        weights = rows.total_weights / rows.total_weights.sum()
+        with np.errstate(all="ignore"):
+            gains = self.losses(other_eta, rows.y) - self.losses(eta, rows.y)
+            gain = weights @ gains
+            variance = (weights * rows.unit_weights / rows.total_weights.sum()) @ (gains - gain) ** 2
+        return not gain <= np.sqrt(variance)
+
+    def score_and_information(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        """Each row's slope of the log-likelihood, and its curvature in each output by itself, in the shape of `eta`."""
+        terms = likelihood_terms(self.family, float(initial_predictor(self.family, y).std()) or 1.0)
+        score, information = terms.working(eta, y)
+        return score, np.diagonal(information, axis1=1, axis2=2) if self.family.outputs else information
+
     def typical_information(self, y: Array) -> float:
         """The curvature of one row's loss in the linear predictor, at a constant one."""
-        terms = likelihood_terms(self.family, float(initial_predictor(self.family, y).std()) or 1.0)
-        _, information = terms.working(_constant_predictor(self.family, y), y)
-        if self.family.outputs:
-            information = np.diagonal(information, axis1=1, axis2=2)
+        some = y[:: len(y) // _ROWS_FOR_PARAMETERS + 1]
+        _, information = self.score_and_information(_constant_predictor(self.family, y)[: len(some)], some)
         return float(np.abs(information).mean()) or 1.0
 
 

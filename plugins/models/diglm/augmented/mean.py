@@ -84,6 +84,7 @@ def add_network(
         return network_rows(network, rows, predictor, with_offset(predictor, rows.offset))
 
     problem = _MemberLoss(network, rows_for_network(training), criterion, start_loss, settings.penalty)
+    watcher = _CycleWatcher(network, criterion.has_free_scale, may_stop=held_out is not None and settings.steps is None)
     history = train_network(
         problem,
         held_out and rows_for_network(held_out),
@@ -91,10 +92,12 @@ def add_network(
         steps=_SNAPSHOTS * round(np.clip(_STEPS_PER_ROOT_ROW * training.row_count**0.5, *_STEP_LIMITS) / _SNAPSHOTS),
         schedule=_warm_restarts,
         snapshots=_SNAPSHOTS,
-        callback=None if held_out is None else _StopWithoutGain(criterion.has_free_scale),
+        callback=watcher,
     )
-    trained = attrs.evolve(linear, network=network.on_host())
-    return (trained if held_out is None else _shrink(trained, linear, criterion, held_out.in_memory())), history
+    best = network.on_host()
+    if held_out is None:
+        return attrs.evolve(linear, network=best), history
+    return _supported_model(linear, best, watcher.last_network, criterion, held_out.sample().in_memory()), history
 
 
 class _MemberLoss(NetworkLoss):
@@ -123,17 +126,21 @@ class _MemberLoss(NetworkLoss):
         return 2 * ops.clip(batch_loss, _MIN_RELATIVE_LOSS) if self._has_free_scale else 1.0
 
 
-class _StopWithoutGain:
-    """Stops before the last cycle if the second did little for the held-out rows."""
+class _CycleWatcher:
+    """Keeps a copy of the last snapshot, and stops before the last cycle if the second did little for held-out rows."""
 
-    def __init__(self, has_free_scale: bool) -> None:
+    def __init__(self, network: FeatureNetwork, has_free_scale: bool, *, may_stop: bool) -> None:
+        self._network = network
         self._has_free_scale = has_free_scale
+        self._may_stop = may_stop
         self._losses: list[float] = []
+        self.last_network = network
 
     def __call__(self, progress: Progress) -> bool:
+        self.last_network = self._network.on_host()
         self._losses.append(progress.measurement.objective)
         first_end, second_end = (round(end * _SNAPSHOTS) for end in _CYCLE_ENDS[:2])
-        if len(self._losses) != second_end:
+        if not self._may_stop or len(self._losses) != second_end:
             return False
         before = min(self._losses[:first_end])
         unit = 2 * abs(before) if self._has_free_scale else 1.0
@@ -163,13 +170,23 @@ def _typical_change(criterion: MeanCriterion, rows: Dataset, predictor: Array) -
     return 2 * spread * min(float(residuals.std() / (rows.y.std() or 1.0)), 1.0)
 
 
-def _shrink(trained: MeanModel, linear: MeanModel, criterion: MeanCriterion, held_out: Dataset) -> MeanModel:
-    """Keep the share of the network's change that is best on the `held_out` rows, which may be none."""
+def _supported_model(
+    linear: MeanModel, best: FeatureNetwork, last: FeatureNetwork, criterion: MeanCriterion, held_out: Dataset
+) -> MeanModel:
+    """Keep the share of a network's change that is best on the `held_out` rows, which may be none.
+
+    The `best` snapshot is partly the luckiest, so it is used only if it beats the `last` by a standard error.
+    """
     start = linear.predictor(held_out.x)
-    change = trained.predictor(held_out.x) - start
+    best_change = attrs.evolve(linear, network=best).predictor(held_out.x) - start
+    last_change = attrs.evolve(linear, network=last).predictor(held_out.x) - start
     start = with_offset(start, held_out.offset)
+    if criterion.is_clearly_better(start + best_change, start + last_change, held_out):
+        network, change = best, best_change
+    else:
+        network, change = last, last_change
     share = min(_SHRINKAGES, key=lambda share: criterion.mean_loss(start + share * change, held_out))
-    if share == 0 or trained.network is None:
+    if share == 0:
         return linear
-    trained.network.load_state({"unit": share * trained.network.state()["unit"]})
-    return trained
+    network.load_state({"unit": share * network.state()["unit"]})
+    return attrs.evolve(linear, network=network)

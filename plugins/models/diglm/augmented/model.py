@@ -15,7 +15,6 @@ import numpy as np
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.errors import check_positive
-from karush.core.flow import Flow
 from karush.core.glm import GLM
 from karush.core.link import Link
 from karush.core.storage import Record
@@ -24,6 +23,7 @@ from karush.plugins.models.diglm.augmented.columns import ColumnEncoding
 from karush.plugins.models.diglm.augmented.families import FamilyOptions, family_options, link_score
 from karush.plugins.models.diglm.augmented.linear import LinearSearch, with_offset
 from karush.plugins.models.diglm.augmented.mean import MeanModel, add_network
+from karush.plugins.models.diglm.augmented.pooling import PooledFlow
 from karush.plugins.models.diglm.augmented.spread import SpreadModel, SpreadSearch
 from karush.plugins.models.diglm.augmented.training import NetworkSettings, batch_size_for
 from karush.plugins.models.diglm.base import DATASET_FIELDS, MIN_LABELS_FOR_DISPERSION, BaseDIGLM, labelled_rows
@@ -52,13 +52,14 @@ class AugmentedDIGLM(BaseDIGLM):
         link: The link function of a family that is given by name.
     """
 
+    flow: PooledFlow
     columns: ColumnEncoding
     mean: MeanModel
     spread: SpreadModel
     plain: tuple[MeanModel, SpreadModel]
     """The plain GLM that the fit started from."""
 
-    def __init__(self, flow: Flow, family: str | GLM | None = None, *, link: str | Link | None = None) -> None:
+    def __init__(self, flow: PooledFlow, family: str | GLM | None = None, *, link: str | Link | None = None) -> None:
         super().__init__(flow, family or "gaussian", link=link)
         self._asked = None if family is None and link is None else self.family
 
@@ -91,7 +92,7 @@ class AugmentedDIGLM(BaseDIGLM):
             return [np.column_stack([start, *hidden])]
 
         x = to_float64(self.flow.checked(x)[0])
-        (z,) = self.flow.ready().map_rows(lambda table_model, rows: [table_model.encode(rows).z], x)
+        (z,) = self.flow.ready().map_rows(lambda table_model, rows: [table_model.encode(rows).z], self.flow.pool(x))
         return np.hstack([z, *map_in_blocks(extra_coordinates, x)])
 
     def baseline(self) -> Self:
@@ -127,29 +128,18 @@ class AugmentedDIGLM(BaseDIGLM):
             if validation is None:
                 validation = _held_out_share(dataset.row_count)
             training, held_out = self._split(dataset, validation)
-            flow_steps = int(np.clip(_FLOW_STEPS_PER_ROOT_ROW * training.row_count**0.5, *_FLOW_STEP_LIMITS))
-            flow_batch_size = min(batch_size_for(training.row_count), _MAX_FLOW_BATCH)
-            self.flow.fit(
-                training.x,
-                weights=training.weights,
-                counts=training.counts,
-                validation=0 if held_out is None else (held_out.x, None, held_out.weights, held_out.counts),
-                penalty=penalty,
-                seed=seed,
-                steps=flow_steps if steps is None else steps,
-                batch_size=flow_batch_size if batch_size is None else batch_size,
-                optimizer=optimizer,
-                backend=backend,
-            )
-            self.columns = ColumnEncoding.fit(training.replace(y=None, offset=None).sample().distinct().x, self.flow)
             place = ParameterPlacement.of(self.flow, given.x, backend, None, seed)
+            settings = NetworkSettings(place, penalty, steps, batch_size, optimizer)
+            self.flow.pool_levels(dataset)
+            self._fit_flow(training, held_out, settings)
+            self.columns = ColumnEncoding.fit(training.replace(y=None, offset=None).sample().distinct().x, self.flow)
             (labels,) = representative_rows(labelled_rows(dataset).y)
             judges = held_out and labelled_rows(held_out)
             self._fit_labels(
                 family_options(self._asked, labels),
                 labelled_rows(training),
                 judges if judges and len(judges) else None,
-                NetworkSettings(place, penalty, steps, batch_size, optimizer),
+                settings,
             )
             self._calibrate_ranks(held_out)
         return self
@@ -187,6 +177,22 @@ class AugmentedDIGLM(BaseDIGLM):
         model.family = spread.family
         return model
 
+    def _fit_flow(self, training: Dataset, held_out: Dataset | None, settings: NetworkSettings) -> None:
+        steps = int(np.clip(_FLOW_STEPS_PER_ROOT_ROW * training.row_count**0.5, *_FLOW_STEP_LIMITS))
+        batch_size = min(batch_size_for(training.row_count), _MAX_FLOW_BATCH)
+        self.flow.fit(
+            self.flow.pool(training.x),
+            weights=training.weights,
+            counts=training.counts,
+            validation=0 if held_out is None else (self.flow.pool(held_out.x), None, held_out.weights, held_out.counts),
+            penalty=settings.penalty,
+            seed=settings.place.seed,
+            steps=steps if settings.steps is None else settings.steps,
+            batch_size=batch_size if settings.batch_size is None else settings.batch_size,
+            optimizer=settings.optimizer,
+            backend=settings.place.backend,
+        )
+
     def _fit_labels(
         self, choices: list[FamilyOptions], training: Dataset, held_out: Dataset | None, settings: NetworkSettings
     ) -> None:
@@ -199,13 +205,14 @@ class AugmentedDIGLM(BaseDIGLM):
             pairs = zip(choices, guesses, strict=True)
             chosen = int(np.argmin([link_score(*pair, judges.y, judges.total_weights) for pair in pairs]))
         options = choices[chosen]
-        plain = searches[chosen].plain()
-        linear = MeanModel(self.columns, searches[chosen].additive(plain).start)
+        linear_search = searches[chosen]
+        plain = linear_search.plain()
+        linear = MeanModel(self.columns, linear_search.with_large_categories(linear_search.additive(plain)))
         self.mean, self.history = add_network(linear, options.criterion, training, held_out, settings)
 
         if judges.row_count < MIN_LABELS_FOR_DISPERSION:
             judges = Dataset.concatenate([sample, judges])
-        plain_mean = MeanModel(self.columns, plain.start)
+        plain_mean = MeanModel(self.columns, linear_search.with_large_categories(plain))
         plain_search = SpreadSearch(plain_mean, judges)
         self.plain = plain_mean, plain_search.best([plain_search.constant(family) for family in options.classical])
 

@@ -116,7 +116,7 @@ class SpreadSearch:
             steps=int(np.clip(_STEPS_PER_ROOT_ROW * math.sqrt(training.row_count), *_STEP_LIMITS)),
             schedule=Cosine(warmup=0.1),
             snapshots=_SNAPSHOTS,
-            callback=_StopWhenWorse(),
+            callback=_StopWhenWorse() if settings.steps is None else None,
         )
         trained = SpreadModel(family, network.on_host())
         log_factor = _best_log_factor(family, trained(self._encoded, self._predictor), self._held_out)

@@ -26,7 +26,7 @@ _BATCH_LIMITS = (128, 1024)
 
 @attrs.frozen(eq=False)
 class NetworkSettings:
-    """The arguments of a fit that reach the networks. None stands for the default."""
+    """The arguments of a fit that reach the flow and the networks. None stands for the default."""
 
     place: ParameterPlacement
     penalty: float
@@ -108,9 +108,9 @@ def train_network(
     steps: int,
     schedule: Schedule,
     snapshots: int,
-    callback: Callback | None = None,
+    callback: Callback | None,
 ) -> History:
-    """Leave the network at its best on the `held_out` rows. `settings` overrule `steps` and `schedule`."""
+    """Leave the network at its best on the `held_out` rows. `settings` may overrule `steps` and `schedule`."""
     batch_size = settings.batch_size or batch_size_for(problem.row_count)
     decay_steps = max(_DECAY_EPOCHS * problem.row_count / batch_size, _MIN_DECAY_STEPS)
     optimizer = Optimizer("adam", _LEARNING_RATE, schedule, weight_decay=1 / (_LEARNING_RATE * decay_steps))
@@ -121,7 +121,7 @@ def train_network(
         steps=settings.steps or steps,
         batch_size=batch_size,
         optimizer=optimizer.overridden_by(settings.optimizer),
-        callback=None if settings.steps else callback,
+        callback=callback,
         checkpoint=None,
         snapshots=snapshots,
     )
