@@ -87,7 +87,7 @@ def test_an_old_diglm_keeps_the_text_of_its_common_levels_only(tmp_path, monkeyp
     old = ks.load(VERSION_1 / "diglm_classifier.karush")
     assert set(old.sample(200, random_state=0)[0]["job"]) == {"clerk", "pilot", "smith"}
     # No level of this file is rare, so the bar is raised above the share of each job.
-    monkeypatch.setattr("karush.estimators.diglm._MIN_SHARE_OF_COMMON_LEVEL", 0.42)
+    monkeypatch.setattr("karush.estimators.diglm_base._MIN_SHARE_OF_COMMON_LEVEL", 0.42)
     old.save(tmp_path / "again.karush")
     again = ks.load(tmp_path / "again.karush")
     assert "pilot" not in contents(tmp_path / "again.karush")[0]

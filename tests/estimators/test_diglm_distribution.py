@@ -175,7 +175,7 @@ def test_negative_weights_cancel_a_background_in_a_joint_fit(backend):
     random = np.random.default_rng(0)
     part = random.choice(4, 30_000, p=[0.3, 0.3, 0.2, 0.2])
     x = random.normal(np.array([0, 1.5, 0.3, 0.3])[part], np.array([1, 1, 0.7, 0.7])[part])
-    fitted = DIGLMClassifier(density_weight=0.5, **SMALL_FLOW)
+    fitted = DIGLMClassifier(density_weight=0.5, steps=300, **SMALL_FLOW)
     fitted.fit(x[:, None], part > 0, sample_weight=np.where(part == 3, -1, 1))
     grid = np.linspace(-1, 2.5, 36)
     assert np.abs(fitted.predict_proba(grid[:, None])[:, 1] - special.expit(1.5 * grid - 1.125)).mean() < 0.03

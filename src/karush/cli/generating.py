@@ -12,7 +12,7 @@ from karush.cli.using import load_estimator, write_rows
 from karush.core.arrays import Array
 from karush.core.errors import InputError, check_count, unknown
 from karush.estimators import TableDensity
-from karush.estimators.diglm import DIGLMEstimator
+from karush.estimators.diglm_base import DIGLMEstimator
 from karush.toolkit.tables import (
     Category,
     Chunk,

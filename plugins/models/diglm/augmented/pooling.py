@@ -79,8 +79,7 @@ class PooledFlow(SplineFlow):
         if not self.pools:
             return super().log_prob(x, context)
         rows = to_float64(self.checked(x)[0])
-        log_shares = map_once(lambda block: sum(pool.log_shares(block[:, pool.position]) for pool in self.pools), rows)
-        return super().log_prob(self.pool(rows), context) + log_shares
+        return super().log_prob(self.pool(rows), context) + map_once(self._log_shares, rows)
 
     def is_outlier(self, x: Tensor, false_alarm_rate: float = 0.05, *, context: Tensor = None) -> Array:
         """The thresholds come from pooled rows, so all levels of a pool count as its first."""
@@ -132,6 +131,9 @@ class PooledFlow(SplineFlow):
         flow = super().from_record(record, architecture)
         flow.pools = [LevelPool(**fields) for fields in record["pools"]]
         return flow
+
+    def _log_shares(self, x: Array) -> Array:
+        return np.asarray(np.sum([pool.log_shares(x[:, pool.position]) for pool in self.pools], 0))
 
     def _pool_block(self, x: Array) -> Array:
         pooled = x.copy()

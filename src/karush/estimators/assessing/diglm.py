@@ -27,7 +27,7 @@ from karush.report.disclosure import MIN_ROWS, is_small
 from karush.toolkit.tables import Table, TableEncoder
 
 if TYPE_CHECKING:
-    from karush.estimators.diglm import DIGLMEstimator
+    from karush.estimators.diglm_base import DIGLMEstimator
 
 _MIN_ROWS_FOR_CURVES = 20 * MIN_ROWS
 """Neighbouring points of the rejection curve differ by a twentieth of the rows."""
