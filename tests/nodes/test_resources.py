@@ -33,7 +33,7 @@ def test_new_nodes_and_values_of_the_same_shapes_trace_nothing_again(backend, mo
         return [each.cache_info().currsize for each in (recording._batched, recorded.kkt_equation)]
 
     runs = []
-    for owner, name in ((recorded, "_lagrangian"), (implicit.Equation, "_pull")):
+    for owner, name in ((recorded, "_lagrangian"), (implicit.Equation, "_input_vjp")):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *arguments, f=original: runs.append(f) or f(*arguments))
     recording._batched.cache_clear()
