@@ -22,6 +22,8 @@ from karush.toolkit.nodes import vecmat
 
 MAX_DENSE_WIDTH = 128
 """Up to this many unknowns, an inverse costs less than a call of SuperLU for each sample."""
+_FULL_SHARE = 0.1
+"""With this share of non-zero entries, SuperLU's factors are all but full, and the limit is twice that width."""
 _MAX_TRIAL_WIDTH = 5000
 """Minimum degree is often the better order, but only COLAMD bounds the fill that pivoting can cause."""
 _POWER_STEPS = 3
@@ -61,7 +63,9 @@ class ColumnOrder:
 
 def factor(matrices: SparseMatrices, units: Array, trust_small_entries: bool, order: ColumnOrder) -> LinearSystems:
     """The first arguments are as for `kkt.inversion.invert`. The pattern must have the whole diagonal."""
-    if units.shape[1] <= MAX_DENSE_WIDTH:
+    width = units.shape[1]
+    is_full = len(matrices.rows) >= _FULL_SHARE * width**2
+    if width <= (2 * MAX_DENSE_WIDTH if is_full else MAX_DENSE_WIDTH):
         return _Inverted(matrices, units, trust_small_entries)
     return _Factored(matrices, units, trust_small_entries, order)
 

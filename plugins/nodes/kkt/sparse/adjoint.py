@@ -70,6 +70,8 @@ def _solve(system: ActiveSetSystem, right: Array, units: Array) -> Array:
         if _is_settled(found):
             return found.z
         system.factor_pivoted(system.kept, tol.PIVOTED_REGULARIZATION * _norm_weights(system, units))
+    if system.is_singular() is False:  # It is only ill-conditioned.
+        return system.refine(np.zeros(len(right)), right).z
     return _solve_least_norm(system, right)
 
 

@@ -19,6 +19,8 @@ from scipy.sparse import linalg
 from karush.core.arrays import Array
 from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.sparse.matrix import PATTERNS_KEPT, KKTPattern
+from karush.plugins.nodes.kkt.sparse.residuals import CompressedRows, Residuals, measure_residuals
+from karush.toolkit.jit.kernels import as_kernel_array
 
 _MAX_REFINEMENT_STEPS = 20
 _SLOWEST_REFINEMENT = 0.5
@@ -68,7 +70,9 @@ class ActiveSetSystem:
         self._ldl: qdldl.Solver | None = None
 
     def load(self, entries: Array) -> None:
-        self.matrix.data = entries
+        self.matrix.data = as_kernel_array(entries)
+        pattern = self.pattern
+        self._rows = CompressedRows(pattern.starts, pattern.columns, self.matrix.data, pattern.variables)
         self.magnitudes.data = np.abs(entries)
         self._triangle_values = entries[self._triangle_entries]
 
@@ -114,39 +118,24 @@ class ActiveSetSystem:
     def refine(self, start: Array, right: Array, goal: float = tol.REFINEMENT_GOAL) -> Refined:
         """Solve K z = `right` in the kept rows, until the error meets the goal or stops falling. The rest of z is 0."""
         z = np.where(self.kept, start, 0)
-        right_sizes = np.abs(right)
-        floor = self._floor(z, right_sizes, self.kept)
-        values = self.matrix @ z - right
+        measured = Residuals(*np.empty((3, len(z))))
+        measure_residuals(self._rows, z, right, self.kept, measured)
         previous_error = np.inf
         for _ in range(_MAX_REFINEMENT_STEPS):
-            step = self.solve_regularized(np.where(self.kept, values, 0))
-            z = z - step
-            values = self.matrix @ z - right
-            scales = self._term_sizes(z, right_sizes, floor)
-            error = float((np.abs(values) / scales).max(where=self.kept, initial=0))
+            step = self.solve_regularized(measured.kept_values)
+            z -= step
+            error = measure_residuals(self._rows, z, right, self.kept, measured)
             if not goal < error < _SLOWEST_REFINEMENT * previous_error:
                 break
             previous_error = error
-        return Refined(z, values, scales, error, step)
+        return Refined(z, measured.values, measured.scales, error, step)
 
     def measure_errors(self, z: Array, right: Array, kept: Array) -> Array:
         """Each row of K z - `right`, as a share of the size of its terms. It needs no factorisation."""
-        right_sizes = np.abs(right)
-        errors: Array = (self.matrix @ z - right) / self._term_sizes(z, right_sizes, self._floor(z, right_sizes, kept))
+        measured = Residuals(*np.empty((3, len(z))))
+        measure_residuals(self._rows, z, right, kept, measured)
+        errors: Array = measured.values / measured.scales
         return errors
-
-    @staticmethod
-    def _floor(z: Array, right_sizes: Array, kept: Array) -> float:
-        return float(tol.RIGHT_SIDE_FLOOR * (right_sizes.max(where=kept, initial=0) or np.abs(z).max()) + tol.TINY)
-
-    def _term_sizes(self, z: Array, right_sizes: Array, floor: float) -> Array:
-        """As in `kkt_residual`, a row whose own terms vanish is measured against a share of the largest ones."""
-        size = self.pattern.variables
-        sizes = np.abs(z)
-        scales: Array = self.magnitudes @ sizes + right_sizes
-        scales[:size] += tol.RESIDUAL_FLOOR * scales[:size].max() + floor
-        scales[size:] += tol.RESIDUAL_FLOOR * sizes[:size].max() + floor
-        return scales
 
     def is_singular(self) -> bool | None:
         """Whether the active set's matrix has a null space, or None if this factorisation cannot tell.
