@@ -108,15 +108,18 @@ def our_epochs(task, backend, seed=0):
     optimizer = keras.optimizers.Adam(RATE, epsilon=1e-8)
     random = np.random.default_rng(seed)
 
-    @tf.function(reduce_retracing=True)
+    @tf.function
     def step(features, costs):
         with tf.GradientTape() as tape:
             value = tf.reduce_mean(loss(task.sign * predict(features, weights), costs))
         optimizer.apply_gradients([(tape.gradient(value, weights), weights)])
 
+    # A concrete function skips the matching of its arguments, which takes as long as a small batch's solves.
+    traced = step.get_concrete_function(*(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in (task.features, costs)))
+
     def epoch():
         for rows in task.batches(random):
-            step(task.features[rows], costs[rows])
+            traced(tf.constant(task.features[rows]), tf.constant(costs[rows]))
         return weights.numpy()
 
     return epoch

@@ -18,6 +18,29 @@ class MinKL(nodes.DeclarativeNode):
         return ops.ones_like(x) / x.shape[0]
 
 
+class Pendulum(nodes.DeclarativeNode):
+    """Holds a pendulum upright with a limited torque, from the given first state."""
+
+    def __init__(self, horizon):
+        super().__init__()
+        self.horizon = horizon
+
+    def objective(self, first, u):
+        states, torques = u[:, :2], u[:, 2]
+        return ops.sum(states**2) + 0.1 * ops.sum(torques**2)
+
+    def equalities(self, first, u):
+        angles, speeds, torques = u[:-1, 0], u[:-1, 1], u[:-1, 2]
+        rates = ops.stack([speeds, 10 * ops.sin(angles) + 3 * torques], 1)
+        return [u[0, :2] - first, u[1:, :2] - u[:-1, :2] - 0.05 * rates]
+
+    def bounds(self, first):
+        return np.array([-np.inf, -np.inf, -2]), np.array([np.inf, np.inf, 2])
+
+    def start(self, first):
+        return np.zeros((self.horizon + 1, 3))
+
+
 def planted_qps(random, samples, size, rows=None):
     """Q, q, G and h, with about 0.4 * size active rows, and the minimiser."""
     rows = rows or size

@@ -12,7 +12,7 @@ import karush as ks
 from benchmarks.harness import Row, duration, time_calls, warm_up
 from benchmarks.problems import convex
 from benchmarks.problems.flows import normal_rows
-from benchmarks.problems.nodes import MinKL, planted_qps, training_step
+from benchmarks.problems.nodes import MinKL, Pendulum, planted_qps, training_step
 from benchmarks.problems.rates import EQUAL_RECALL, grouped_rows
 from karush import flows, glm, nodes, rates
 from karush.estimators import ConstrainedClassifier
@@ -70,6 +70,7 @@ GROWING = [
     ("QPs of 30 variables: batch {}", 300, qp_step),
     ("A node of your own: batch {}", 300, lambda n: node_step(MinKL(), [uniform(n, 20)])),
     ("Linear MPC: horizon {}", 200, partial(convex_step, convex.mpc)),
+    ("Nonlinear control, batch 8: horizon {}", 200, lambda n: node_step(Pendulum(n), [0.4 * uniform(8, 2)])),
     ("Total variation: {} points", 10_000, partial(convex_step, convex.total_variation)),
     ("DC power flow: {} buses", 300, partial(convex_step, convex.power_flow)),
     ("Sparsemax of 1,000 entries: batch {}", 500, lambda n: node_step(nodes.Sparsemax(), [uniform(n, 1000)])),

@@ -73,6 +73,8 @@ JOBS = {
     "a cone program": cone_program,
     "inverses": inverses,
     "LPs": lambda: [nodes.LP()(normal(300, 6), G=normal(4, 6), h=np.ones(4), lower=0, upper=1)],
+    "top eigenvectors": lambda: solve(nodes.Eigenvectors(1), normal(3, 13, 13)),
+    "sparse QPs": lambda: solve(nodes.QP(solver="piqp"), *plant(np.random.default_rng(0))[0]),
     "an L1 ball": lambda: solve(nodes.L1Ball(3.0), normal(5, 7)),
     "transport": lambda: solve(nodes.OptimalTransport(0.1), abs(normal(2, 5, 7))),
     "trees": trees,

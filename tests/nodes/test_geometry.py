@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation
 
 import karush as ks
 from karush import nodes, ops
+from karush.plugins.nodes.gallery.robust import vector_pooling
 
 X = np.random.default_rng(0).normal(size=(6, 3)) * np.array([0.1, 0.3, 1, 1, 2, 3])[:, None]
 CAMERA = np.array([[800.0, 0, 320], [0, 780, 240], [0, 0, 1]])
@@ -69,6 +70,52 @@ def test_only_the_chosen_eigenvalues_need_a_gap(backend, size):
     for node, matrix in ((nodes.Eigenvectors(2), np.outer(a, a)), (nodes.Eigenvectors(1), -np.outer(a, a))):
         assert node.solve(matrix).status == "degenerate"
         assert np.abs(pull(backend, node, [matrix], weights[:, None])[0]).max() < 1
+
+
+def test_the_top_eigenvector_is_found_behind_small_gaps_and_hidden_from_lanczos(backend):
+    random = np.random.default_rng(0)
+    size = 60
+    guesses = random.normal(size=(5, size, size))
+    guesses[0, :, 0] = np.sin(np.arange(1, size + 1) ** 2)  # Lanczos starts on the lowest eigenvector.
+    axes = np.linalg.qr(guesses).Q
+    values = np.sort(random.uniform(-9, 1, (5, size)))
+    gaps = np.array([1, 1, 1e-2, 1e-5, 1e-13])
+    values[:, -1] = values[:, -2] + gaps
+    matrices = axes * values[:, None] @ axes.mT
+    solution = nodes.Eigenvectors(1).solve(matrices)
+    assert solution.status.tolist() == ["optimal"] * 4 + ["degenerate"]
+    weights = random.normal(size=(4, size, 1))
+    (gradients,) = pull(backend, nodes.Eigenvectors(1), [matrices[:4]], weights)
+    for sample, gap in enumerate(gaps[:4]):
+        top, others = axes[sample, :, -1:], axes[sample, :, :-1]
+        top = top * np.sign(top[np.abs(top).argmax()])
+        np.testing.assert_allclose(solution.value[sample], top, atol=1e-13 / gap)
+        w = others / (values[sample, -1] - values[sample, :-1]) @ others.T @ weights[sample]
+        np.testing.assert_allclose(gradients[sample], (w @ top.T + top @ w.T) / 2, atol=1e-8 / gap)
+
+
+@pytest.mark.parametrize("penalty", ["huber", "welsch"])
+def test_pooling_fewer_points_than_entries_in_blocks(backend, penalty, monkeypatch):
+    monkeypatch.setattr(vector_pooling, "_ENTRIES_AT_ONCE", 50)
+    x = np.random.default_rng(0).normal(0, 0.4, (3, 4, 6))
+    node = nodes.RobustVectorPool(penalty)
+    weights = np.cos(np.arange(18.0)).reshape(3, 6)
+    expected = differences(lambda x: (node(x) * weights).sum(), x, 1e-5)
+    np.testing.assert_allclose(pull(backend, node, [x], weights)[0], expected, atol=1e-7)
+    if backend.name == "torch":  # A plain backward pass runs in NumPy.
+        leaf = backend.variable(x)
+        node(leaf).backward(backend.tensor(weights))
+        np.testing.assert_allclose(leaf.grad, expected, atol=1e-7)
+
+
+def test_a_flat_valley_between_two_long_vectors_has_the_derivative_of_least_norm(backend):
+    x = np.array([[0.0, 0, 0], [10, 0, 0]])
+    np.testing.assert_allclose(nodes.RobustVectorPool().jacobian(x)[:, 0], np.diag([0, 0.5, 0.5]), atol=1e-12)
+
+
+def test_a_pool_finds_the_largest_cluster_however_far_it_is_from_the_median(backend):
+    x = np.concatenate([np.arange(300) * 10.0, 1e10 + np.linspace(-0.2, 0.2, 100)])
+    assert nodes.RobustPool("welsch")(x) == pytest.approx(1e10, abs=1e-4)
 
 
 @pytest.mark.parametrize("penalty", PENALTIES)
@@ -152,6 +199,12 @@ def test_pnp_ignores_wrong_matches_and_padding_and_masks_a_nan(backend):
     assert solution.status.tolist() == ["optimal"] * 15 + ["not_finite"]
     assert_same_poses(solution.value[:-1], poses[:-1], 1e-7)
     assert node(pixels[:0], points[:0]).shape == (0, 6)
+
+
+def test_pnp_finds_a_few_weighted_points_among_many(backend):
+    pixels, points, poses = scenes(4, 400, noise=0)
+    pixels[:, 60:] = np.random.default_rng(1).uniform(0, 600, (4, 340, 2))
+    assert_same_poses(nodes.PnP("truncated_quadratic")(pixels, points, np.arange(400) < 90, CAMERA), poses, 1e-7)
 
 
 def test_robust_least_squares_matches_scipy(backend):

@@ -72,7 +72,7 @@ class RobustLeastSquares(DeclarativeNode):
         errors = self.errors(*arguments)
         if not ops.is_tensor(errors) or len(errors.shape) not in (1, 2):
             raise InputError(f"errors must give a tensor of the shape (points,) or (points, n), but gave {errors!r}.")
-        squares = ops.square(errors / float(self.scale))
-        if len(squares.shape) == 2:
-            squares = ops.sum(squares, 1)
+        # With the points on the last axis, the derivatives' loops are long ones.
+        coordinates = ops.matrix_transpose(errors) if len(errors.shape) == 2 else errors[None]
+        squares = ops.sum(ops.square(coordinates), 0) / float(self.scale) ** 2
         return ops.sum(ops.multiply(self.weights(*arguments[:-1]), penalty_named(self.penalty).value(squares)))

@@ -12,6 +12,8 @@ from scipy.spatial.transform import Rotation
 
 from karush.core.arrays import Array
 
+_MAX_POINTS = 128
+"""A draw of this many tells a good pose from a bad one as well as all points would."""
 _BLOCK_ENTRIES = 2**17
 """How many reprojections are held at a time."""
 
@@ -25,8 +27,13 @@ def best_pose(
     reprojection error to its part in the objective.
     """
     samples, count, _ = points.shape
+    random = np.random.default_rng(seed)
+    if count > _MAX_POINTS:
+        subset = np.argpartition(random.exponential(size=count) / weights, _MAX_POINTS, axis=1)[:, :_MAX_POINTS]
+        pixels, points, weights = (x[np.arange(samples)[:, None], subset] for x in (pixels, points, weights))
+        count = _MAX_POINTS
     # Sorting by these keys draws without replacement, in proportion to the weights, and alike anywhere in a batch.
-    keys = np.random.default_rng(seed).exponential(size=(triples, count))
+    keys = random.exponential(size=(triples, count))
     block = max(_BLOCK_ENTRIES // (4 * triples * count), 1)
     poses = np.full((samples, 6), np.nan)
     for first in range(0, samples, block):

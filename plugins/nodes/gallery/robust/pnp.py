@@ -12,6 +12,7 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_count
 from karush.core.node_solver import NodeSolver
+from karush.plugins.nodes.gallery.robust.gauss_newton import Scenes, improve_poses
 from karush.plugins.nodes.gallery.robust.least_squares import RobustLeastSquares
 from karush.plugins.nodes.gallery.robust.p3p import best_pose
 from karush.plugins.nodes.gallery.robust.penalties import penalty_named
@@ -23,6 +24,8 @@ _TRIPLES_WITHOUT_OUTLIERS = 16
 _TRIPLES_WITH_OUTLIERS = 64
 """With half of many matches wrong, these miss every clean triple once in 5,000."""
 _MAX_TRIPLES = 10_000
+_LEFT_TO_THE_SOLVER = 1e-10
+"""An error that the start is given. A variable that never moves is probed for a kink, which takes two evaluations."""
 _SMALL_SQUARED_ANGLE = 1e-4
 """Below this, three terms of Taylor's series are exact to rounding, and have the derivatives that 0 / 0 lacks."""
 _CROSS_PRODUCT = np.cross(np.eye(3)[:, None], np.eye(3)).reshape(3, 9)
@@ -99,13 +102,14 @@ class PnP(RobustLeastSquares):
 
     def errors(self, pixels: Tensor, points: Tensor, weights: Tensor, camera: Tensor, pose: Tensor) -> Tensor:
         """The reprojection errors."""
-        # Joining the 3 by 3 matrices first leaves one product with all the points.
-        transposed_camera = ops.matrix_transpose(camera)
-        images = ops.matmul(points, ops.matmul(_transposed_rotation(pose[:3]), transposed_camera))
-        images = images + ops.matmul(pose[3:], transposed_camera)
+        # Joining the 3 by 3 matrices first leaves one product with all the points. They go on the last axis, along
+        # which a framework's loops are fastest.
+        projection = ops.matmul(camera, ops.matrix_transpose(_transposed_rotation(pose[:3])))
+        images = ops.matmul(projection, ops.matrix_transpose(points)) + ops.matmul(camera, pose[3:, None])
+        planar, depths = ops.split(images, [2, 1], 0)
         # A point of no weight may be padding, with a depth of zero.
-        depths = ops.where(ops.expand_dims(weights) > 0, images[:, 2:], 1.0)
-        return images[:, :2] / depths - pixels
+        inverse_depths = 1 / ops.where(weights > 0, depths, 1.0)
+        return ops.matrix_transpose(planar * inverse_depths - ops.matrix_transpose(pixels))
 
     def weights(self, pixels: Tensor, points: Tensor, weights: Tensor, camera: Tensor) -> Tensor:
         """The input of that name."""
@@ -124,7 +128,11 @@ class PnP(RobustLeastSquares):
             return costs
 
         with np.errstate(all="ignore"):
-            return [best_pose(pixels, points, weights, camera, cost, self.triples, self.seed)]
+            poses = best_pose(pixels, points, weights, camera, cost, self.triples, self.seed)
+            if not samples:
+                return [poses]
+            scenes = Scenes(np.ascontiguousarray(pixels.mT), np.ascontiguousarray(points.mT), weights, camera)
+            return [improve_poses(poses, scenes, penalty, self.scale) * (1 + _LEFT_TO_THE_SOLVER)]
 
 
 def _transposed_rotation(vector: Tensor) -> Tensor:

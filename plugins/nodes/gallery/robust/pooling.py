@@ -13,16 +13,11 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
 from karush.plugins.nodes.gallery.projections import KINK
-from karush.plugins.nodes.gallery.robust.penalties import FARTHEST, Penalty, penalty_named
+from karush.plugins.nodes.gallery.robust.mean_shift import find_best_start
+from karush.plugins.nodes.gallery.robust.penalties import FARTHEST, penalty_named
 from karush.plugins.nodes.gallery.scalar_roots import rising_root
 from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE
 from karush.toolkit.nodes import ClosedFormNode, ForwardResult, Shape
-
-SEARCH_SAMPLE_SIZE = 129
-"""How many entries or points, evenly spaced, the search for a start looks at."""
-START_STRIDE = 4
-"""One in this many of those is tried as a start."""
-MEAN_SHIFT_STEPS = 3
 
 
 class RobustPoolBase(ClosedFormNode):
@@ -74,8 +69,9 @@ class RobustPool(RobustPoolBase):
         if penalty.is_convex:
             u = rising_root(slope_and_curvature, np.median(x, axis=1, keepdims=True), lowest, highest)
         else:
+            start = find_best_start(np.sort(x, axis=1)[..., None], penalty, scale)
             # Short steps stay in the start's valley.
-            u = rising_root(slope_and_curvature, _best_start(x / scale, penalty) * scale, lowest, highest, scale / 2)
+            u = rising_root(slope_and_curvature, start, lowest, highest, scale / 2)
 
         slope, curvature = slope_and_curvature(u)
         distances = self._distances(x, u)
@@ -114,26 +110,6 @@ def _flat_derivative(offsets: Array, is_flat: Array) -> Array:
         ties = np.count_nonzero(is_nearest, axis=1, keepdims=True)
         derivative += np.where(is_flat & is_nearest, 0.5 / ties, 0.0)
     return derivative
-
-
-def _best_start(x: Array, penalty: Penalty) -> Array:
-    """Each start takes a few mean-shift steps, so that it is judged near the bottom of its valley.
-
-    The steps look at the order statistics, among them the starts. The judging looks at every entry.
-    """
-    ordered = np.sort(x, axis=1)
-    ranks = np.linspace(0, x.shape[1] - 1, SEARCH_SAMPLE_SIZE).astype(int)
-    thinned = ordered[:, np.unique(ranks)]
-    starts = ordered[:, np.unique(ranks[::START_STRIDE])]
-    objectives = np.empty_like(starts)
-    for column in range(starts.shape[1]):
-        u = starts[:, column]
-        for _ in range(MEAN_SHIFT_STEPS):
-            weights = penalty.weight(np.square(u[:, None] - thinned))
-            u = np.vecdot(weights, thinned) / weights.sum(axis=1)
-        starts[:, column] = u
-        objectives[:, column] = penalty.value(np.square(u[:, None] - x)).sum(axis=1)
-    return np.take_along_axis(starts, np.nan_to_num(objectives).argmin(axis=1, keepdims=True), axis=1)
 
 
 def _total(x: Tensor) -> Tensor:

@@ -16,18 +16,16 @@ from karush.core.dispatch import get_backend
 from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
 from karush.plugins.nodes.gallery.projections import KINK
+from karush.plugins.nodes.gallery.robust.mean_shift import find_best_start, find_rough_median, squared_distances
 from karush.plugins.nodes.gallery.robust.penalties import Penalty, penalty_named
-from karush.plugins.nodes.gallery.robust.pooling import (
-    MEAN_SHIFT_STEPS,
-    SEARCH_SAMPLE_SIZE,
-    START_STRIDE,
-    RobustPoolBase,
-)
+from karush.plugins.nodes.gallery.robust.pooling import RobustPoolBase
 from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE, POLISH_GOAL, TINY
 from karush.plugins.nodes.solvers.anderson import accelerate
 from karush.toolkit.nodes import Equation, ForwardResult, Shape, solve_by_inverse, vecmat
 
 _MAX_ITERATIONS = 2000
+_ENTRIES_AT_ONCE = 2**19
+"""A block of samples this large stays in the cache for all its passes."""
 _FLAT = 1e-9
 """A curvature below this share of the total weight is no curvature."""
 
@@ -62,10 +60,16 @@ class RobustVectorPool(RobustPoolBase):
         return [(x[1], x[1])]
 
     def forward(self, x: Array) -> ForwardResult:
+        parts = [self._solve(x[block]) for block in _blocks(x)]
+        value, code, residual, inverse = map(np.concatenate, zip(*parts, strict=True))
+        return ForwardResult(value, code, residual, saved=[inverse])
+
+    def _solve(self, x: Array) -> tuple[Array, Array, Array, Array]:
+        """The answers, their status codes and residuals, and the inverses of their Hessians."""
         penalty = penalty_named(self.penalty)
         scale = float(self.scale)
-        origin = _start(x, penalty, scale)
-        # Measured from near the answer, |p - v|² = |p|² - 2 p · v + |v|² loses no digits, and is one matrix product.
+        origin = find_rough_median(x) if penalty.is_convex else find_best_start(x, penalty, scale)
+        # Measured from near the answer, the distances lose no digits.
         points = x - origin[:, None]
         points /= scale
         lengths = np.vecdot(points, points)
@@ -74,7 +78,7 @@ class RobustVectorPool(RobustPoolBase):
         lengths[~finite] = 0
 
         def weighted_mean(v: Array) -> Array:
-            weights = penalty.weight(_squared_distances(points, lengths, v[:, None])[:, 0])
+            weights = penalty.weight(squared_distances(points, lengths, v[:, None])[:, 0])
             mean: Array = vecmat(weights, points) / weights.sum(axis=1, keepdims=True)
             return mean
 
@@ -92,19 +96,38 @@ class RobustVectorPool(RobustPoolBase):
             [Status.NOT_FINITE, Status.NOT_CONVERGED, Status.NOT_A_MINIMUM, Status.DEGENERATE],
             Status.OPTIMAL,
         )
-        return ForwardResult(origin + scale * v, code, residual, saved=[inverse])
+        return origin + scale * v, code, residual, inverse
 
     def vjp(self, x: Tensor, u: Tensor, inverse: Tensor, cotangent: Tensor) -> Tensor:
         """With z = H⁻¹ cotangent, each point's gradient is its own term of the Hessian H, times z."""
-        penalty = penalty_named(self.penalty)
-        offsets = x - ops.expand_dims(u, 1)
-        squares = ops.einsum("bpn,bpn->bp", offsets, offsets) / float(self.scale) ** 2
-        weights = penalty.weight(squares)
-        radial_weights = 2 * penalty.weight_slope(squares) / float(self.scale) ** 2
+        offsets, weights, radial_weights = self._weigh(x, u)
         equation = Equation(get_backend(u), _hessian_residual, solve_by_inverse)
         z = equation.root(vecmat(cotangent, inverse), [inverse], [offsets, weights, radial_weights, cotangent])
         along_offsets = radial_weights * vecmat(z, ops.matrix_transpose(offsets))
         return ops.expand_dims(weights) * ops.expand_dims(z, 1) + ops.expand_dims(along_offsets) * offsets
+
+    def vjp_on_host(self, x: Array, u: Array, inverse: Array, cotangent: Array) -> Array:
+        """The same, a block at a time and in place."""
+        z = vecmat(cotangent, inverse)
+        gradient = np.empty(x.shape)
+        for block in _blocks(x):
+            offsets, weights, radial_weights = self._weigh(x[block], u[block])
+            offsets *= (radial_weights * vecmat(z[block], offsets.mT))[..., None]
+            np.einsum("bp,bn->bpn", weights, z[block], out=gradient[block])
+            gradient[block] += offsets
+        return gradient
+
+    def _weigh(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each point's offset, and the factors of I and of the offset's outer product in its term of the Hessian."""
+        penalty = penalty_named(self.penalty)
+        offsets = x - ops.expand_dims(u, 1)
+        squares = ops.einsum("bpn,bpn->bp", offsets, offsets) / float(self.scale) ** 2
+        return offsets, penalty.weight(squares), 2 * penalty.weight_slope(squares) / float(self.scale) ** 2
+
+
+def _blocks(x: Array) -> list[slice]:
+    samples = max(_ENTRIES_AT_ONCE // math.prod(x.shape[1:]), 1)
+    return [slice(first, first + samples) for first in range(0, len(x), samples)]
 
 
 def _hessian_residual(z: Tensor, offsets: Tensor, weights: Tensor, radial_weights: Tensor, right: Tensor) -> Tensor:
@@ -118,44 +141,23 @@ def _invert_hessian(penalty: Penalty, errors: Array, squares: Array) -> tuple[Ar
     total_weight = penalty.weight(squares).sum(axis=1)[:, None, None] + TINY
     # No penalty's weight rises with the distance, so H = total_weight (I - BᵀB).
     errors *= np.sqrt(-2 * penalty.weight_slope(squares)[..., None] / total_weight)
-    identity = np.eye(errors.shape[2])
-    relative = identity - errors.mT @ errors
-    # The largest eigenvalue of BᵀB is at most its Frobenius norm, which saves most samples the decomposition.
-    least = 1 - np.linalg.norm(identity - relative, axis=(1, 2))
+    _, points, size = errors.shape
+    # B Bᵀ has the same eigenvalues as BᵀB, but for zeros.
+    gram = errors @ errors.mT if points < size else errors.mT @ errors
+    identity = np.eye(gram.shape[1])
+    relative = identity - gram
+    # The largest eigenvalue is at most the Frobenius norm, which saves most samples the decomposition.
+    least = 1 - np.sqrt(np.einsum("bij,bij->b", gram, gram))
     in_doubt = ~(least > _FLAT)
     inverse = np.linalg.inv(np.where(in_doubt[:, None, None], identity, relative))
-    values, vectors = np.linalg.eigh(np.nan_to_num(relative[in_doubt]))
-    least[in_doubt] = values[:, 0]
-    inverse[in_doubt] = vectors * np.where(np.abs(values) > _FLAT, 1 / values, 0)[:, None] @ vectors.mT
-    return inverse / total_weight, least
-
-
-def _start(x: Array, penalty: Penalty, scale: float) -> Array:
-    """The median of some points, or with a penalty that is not convex, the best of several starts.
-
-    Each start takes a few mean-shift steps, so that it is judged near the bottom of its valley.
-    """
-    thinned = x[:, np.unique(np.linspace(0, x.shape[1] - 1, SEARCH_SAMPLE_SIZE).astype(int))]
-    median: Array = np.median(thinned, axis=1)
-    if penalty.is_convex:
-        return median
-    points = (thinned - median[:, None]) / scale
-    lengths = np.vecdot(points, points)
-    stride = math.ceil(START_STRIDE * points.shape[1] / SEARCH_SAMPLE_SIZE)
-    starts = np.concatenate([points[:, ::stride], np.zeros_like(points[:, :1])], axis=1)
-    for _ in range(MEAN_SHIFT_STEPS):
-        weights = penalty.weight(_squared_distances(points, lengths, starts))
-        totals = weights.sum(axis=2, keepdims=True)
-        starts = np.where(totals > 0, weights @ points / totals, starts)
-    if points.shape[1] < x.shape[1]:
-        points = (x - median[:, None]) / scale
-        lengths = np.vecdot(points, points)
-    objectives = penalty.value(_squared_distances(points, lengths, starts)).sum(axis=2)
-    best: Array = median + scale * starts[np.arange(len(x)), np.nan_to_num(objectives, nan=np.inf).argmin(axis=1)]
-    return best
-
-
-def _squared_distances(points: Array, lengths: Array, centres: Array) -> Array:
-    """From each centre to each point, whose squared lengths are known."""
-    squares: Array = lengths[:, None] - 2 * centres @ points.mT + np.vecdot(centres, centres)[..., None]
-    return np.maximum(squares, 0, out=squares)
+    if in_doubt.any():
+        values, vectors = np.linalg.eigh(np.nan_to_num(relative[in_doubt]))
+        least[in_doubt] = values[:, 0]
+        # In Woodbury's identity below, -1 cancels the identity along a flat direction.
+        of_flat = -1 if points < size else 0
+        inverse[in_doubt] = vectors * np.where(np.abs(values) > _FLAT, 1 / values, of_flat)[:, None] @ vectors.mT
+    if points < size:
+        inverse = errors.mT @ (inverse @ errors)
+        inverse[:, np.arange(size), np.arange(size)] += 1
+    inverse /= total_weight
+    return inverse, least
