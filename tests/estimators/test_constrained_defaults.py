@@ -1,12 +1,15 @@
 """`ConstrainedClassifier` with models that fit themselves, its scores, and its named columns."""
 
 import pickle
+import tomllib
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import sklearn
-from people import people
+from people import FAIR, people
 from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
@@ -17,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 import karush as ks
-from karush.estimators import ConstrainedClassifier
+from karush.estimators import ConstrainedClassifier, model_choice
 
 FRAME, FRESH = people(1200).drop(columns="id"), people(2000, seed=1).drop(columns="id")
 X, Y = FRAME.drop(columns="hired"), FRAME["hired"]
@@ -71,6 +74,33 @@ def test_auto_is_as_accurate_as_the_better_model():
         models = (ConstrainedClassifier(model=name).fit(x[:1000], y[:1000]) for name in ("auto", "trees", "linear"))
         auto, *others = (model.score(x[1000:], y[1000:]) for model in models)
         assert auto >= max(others) - 0.005 > 0.9
+
+
+def test_auto_takes_a_network_for_a_table_too_large_for_memory(monkeypatch):
+    options = {"subject_to": ["recall() >= 0.7"], "assurance": None}
+    assert "network" not in fair(**options).fit(X[:300], Y[:300]).describe()
+    monkeypatch.setattr(model_choice, "MAX_CELLS_IN_MEMORY", 1000)
+    assert "network" in fair(**options).fit(X[:300], Y[:300]).describe()
+
+
+def test_the_adult_job_is_accurate_and_the_test_file_refutes_no_requirement():
+    """Its smallest group has 179 positive test rows, too few to tell a near miss from a near pass."""
+    examples = Path(__file__).parents[2] / "examples"
+    options = tomllib.loads((examples / "adult.toml").read_text())["model"]
+    del options["kind"]
+    train, test = (pd.read_csv(examples / "data" / f"adult-{part}.csv.gz") for part in ("train", "test"))
+    model = ConstrainedClassifier(**options).fit(train.drop(columns="income"), train["income"])
+    assert model.verdict_.assurance.is_met
+    assert model.evaluate(test, test["income"]).objective <= 0.133
+    assert model.certify(test, test["income"]).status != "violated"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_target_out_of_reach_costs_little_accuracy(seed):
+    rows = people()[750:].drop(columns="id")
+    model = fair(subject_to=[FAIR], random_state=seed).fit(rows[list(X)], rows["hired"])
+    assert not model.verdict_.assurance.is_met
+    assert model.score(FRESH, FRESH["hired"]) > 0.75
 
 
 def test_money_and_comparisons_stay_features_unless_withheld():

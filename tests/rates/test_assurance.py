@@ -30,9 +30,9 @@ X, Y, COLUMNS, _, _ = draw(4000, 0)
 NEW_X, NEW_Y, NEW_COLUMNS, OF_LABEL, OF_GROUP = draw(40_000, 1)
 
 
-def fit(problem, rows=None, **options):
+def fit(problem, rows=None, model="linear", **options):
     groups = {name: column[:rows] for name, column in COLUMNS.items()}
-    return rates.fit("linear", problem, X[:rows], Y[:rows], groups=groups, **{"selector": "best", **options})
+    return rates.fit(model, problem, X[:rows], Y[:rows], groups=groups, **{"selector": "best", **options})
 
 
 def test_the_blind_rule_is_near_the_best_that_the_true_probabilities_allow():
@@ -47,6 +47,7 @@ def test_the_blind_rule_is_near_the_best_that_the_true_probabilities_allow():
     assert verdict.objective < np.mean(best != NEW_Y) + 0.012
 
 
+@pytest.mark.parametrize("model", ["linear", "trees"])
 @pytest.mark.parametrize(
     "problem",
     [
@@ -58,8 +59,8 @@ def test_the_blind_rule_is_near_the_best_that_the_true_probabilities_allow():
     ],
     ids=lambda problem: problem.goal,
 )
-def test_constraints_of_every_form_are_just_met(problem):
-    verdict = fit(problem).verdict
+def test_constraints_of_every_form_are_just_met(problem, model):
+    verdict = fit(problem, model=model).verdict
     assert not verdict.constant
     assert -0.012 < max(verdict.violations.values()) <= 0
 
@@ -71,11 +72,12 @@ def test_a_price_that_is_a_feature_gives_each_row_its_own_threshold():
     assert np.mean(classifier.predict(NEW_X) != expected) < 1e-3
 
 
-def test_several_classes_and_a_rate_on_other_rows():
+@pytest.mark.parametrize("model", ["linear", "trees"])
+def test_several_classes_and_a_rate_on_other_rows(model):
     y = np.digitize(X[:, 0] + np.random.default_rng(0).normal(size=len(X)), [-0.5, 1.5])
     problem = P("error()", ["recall(per_class=True) >= 0.45", "positive_rate(label=0, on='other') <= 0.25"])
     others = NEW_X[:2000] + np.array([0, 2, 0])
-    classifier = rates.fit("linear", problem, X, y, datasets={"other": rates.Dataset(others)}, selector="best")
+    classifier = rates.fit(model, problem, X, y, datasets={"other": rates.Dataset(others)}, selector="best")
     decided = classifier.predict(X)
     assert min(np.mean(decided[y == label] == label) for label in range(3)) >= 0.45
     assert 0.23 < np.mean(classifier.predict(others) == 0) <= 0.25
@@ -122,21 +124,13 @@ def test_too_few_rows_give_a_useful_classifier_and_its_chance():
     assert 4000 < verdict.assurance.rows_needed < 200_000
 
 
-def test_a_target_out_of_reach_does_not_buy_little_chance_with_much_accuracy():
-    problem = P("error()", ["equal_opportunity('g', gap_between_groups=0.03)"])
-    for seed in range(4):
-        assurance = fit(problem, 500, assurance=0.9, seed=seed).verdict.assurance
-        assert not assurance.is_met
-        assert assurance.cost < 0.03
-
-
 def test_the_risk_goes_to_the_constraint_whose_margin_costs_more():
     """The group barely depends on the strongest feature, so the gap is cheap to narrow, and the recall is dear."""
-    problem = P("fpr()", {"floor": "recall() >= 0.9", "gap": "demographic_parity('g', gap_between_groups=0.27)"})
+    problem = P("fpr()", {"floor": "recall() >= 0.9", "gap": "demographic_parity('g', gap_between_groups=0.22)"})
     assurance = fit(problem, assurance=0.9).verdict.assurance
     floor, gap = assurance.chances.values()
     assert assurance.is_met
-    assert floor + 0.02 < gap < 0.995
+    assert floor + 0.03 < gap < 0.995
 
 
 def test_neither_weights_nor_copies_nor_the_order_change_an_assurance():
