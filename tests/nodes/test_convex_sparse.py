@@ -1,5 +1,7 @@
 """`Convex` on problems that are too large for dense matrices, and its paths against each other."""
 
+from functools import partial
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -8,8 +10,9 @@ from nodes.reference import differences, pull
 from scipy import special
 
 import karush as ks
+from benchmarks.problems import convex as problems
 from karush import nodes, ops
-from karush.plugins.nodes.conic import epigraph, linear_systems
+from karush.plugins.nodes.conic import epigraph, linear_systems, methods
 
 
 def denoiser(points, **options):
@@ -29,6 +32,38 @@ def test_total_variation_of_many_points_averages_its_cotangent_over_each_piece(b
     pieces = np.concatenate([[0], jumps.cumsum()])
     means = np.bincount(pieces, cotangent) / np.bincount(pieces)
     np.testing.assert_allclose(pull(backend, lambda x: node(x, 2.0), [signal], cotangent)[0], means[pieces], atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "make_case",
+    [
+        partial(problems.portfolio, 100),
+        partial(problems.mpc, 20),
+        partial(problems.total_variation, 200),
+        partial(problems.power_flow, 118),
+        problems.safety_filter,
+        partial(problems.dense_qp, 20),
+    ],
+    ids=["portfolio", "mpc", "total variation", "power flow", "safety filter", "dense"],
+)
+def test_the_benchmarked_problems_take_the_qp_path_and_match_differences(backend, make_case, monkeypatch):
+    monkeypatch.setattr(methods, "solve_conic", None)
+    random = np.random.default_rng(0)
+    case = make_case()
+    node = nodes.Convex(case.problem, case.parameters, [case.variable])
+    inputs = case.draw(random, 2)
+    weights = random.normal(size=(2, *case.variable.shape))
+    directions = [random.normal(size=x.shape) for x in inputs]
+
+    def loss(t):
+        return np.sum(weights * node(*(x + t * d for x, d in zip(inputs, directions, strict=True))))
+
+    slope = sum(map(np.vdot, pull(backend, node, inputs, weights), directions))
+    assert slope == pytest.approx(differences(loss, np.array(0.0), 1e-7), rel=1e-6)
+    for parameter, x in zip(case.parameters, inputs, strict=True):
+        parameter.value = x[0] if x.ndim > parameter.ndim else x
+    case.problem.solve("CLARABEL", tol_gap_abs=1e-12, tol_gap_rel=1e-12, tol_feas=1e-12)
+    np.testing.assert_allclose(node(*inputs)[0], case.variable.value, atol=1e-6)
 
 
 def test_many_exponential_cones_give_the_softmax(backend):

@@ -13,6 +13,7 @@ from scipy import sparse
 
 import karush as ks
 from karush import nodes, ops
+from karush.plugins.nodes.kkt.sparse.verifier import SparseVerifier
 from karush.plugins.nodes.solvers.piqp import PIQP
 
 pytestmark = pytest.mark.filterwarnings("ignore:This QP is a linear program", "ignore:Sparse ")
@@ -105,6 +106,28 @@ def test_float32_rows_that_are_dependent_but_for_rounding_count_as_dependent():
     A = np.concatenate([A, A.sum(1, keepdims=True) / 3], 1)
     b = (A @ u)[..., 0]
     np.testing.assert_allclose(SPARSE(np.eye(4), q, A=A, b=b), DENSE(np.eye(4), q, A=A[:, :2], b=b[:, :2]), atol=1e-5)
+
+
+def test_a_float32_q_that_is_singular_but_for_rounding_is_flagged():
+    random = np.random.default_rng(0)
+    factors = random.normal(size=(8, 6, 5)).astype("float32")
+    Q = factors @ factors.mT
+    q = (factors @ random.normal(size=(8, 5, 1)))[..., 0].astype("float32")
+    assert "optimal" not in SPARSE.solve(Q, q).status
+    assert set(SPARSE.solve(Q + np.eye(6, dtype="float32") / 1000, q).status) == {"optimal"}
+
+
+def test_the_default_goes_on_to_the_dense_solvers_if_the_sparse_one_fails(backend, monkeypatch):
+    q = np.linspace(-1, 1, 100)
+    nowhere = nodes.Attempt(np.full((1, 100), np.nan), np.zeros((1, 100)))
+    monkeypatch.setattr(PIQP, "solve", lambda *_: nowhere)
+
+    def project(q):
+        return nodes.QP()(sparse.eye_array(100), q, lower=0.0)
+
+    monkeypatch.setattr(SparseVerifier, "diagnose", lambda *_: None)
+    np.testing.assert_array_equal(project(q), np.maximum(-q, 0))
+    np.testing.assert_allclose(pull(backend, project, [q], 1.0)[0], np.where(q < 0, -1, 0), atol=1e-14)
 
 
 def test_a_large_nonconvex_qp_has_a_local_minimum():

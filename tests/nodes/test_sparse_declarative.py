@@ -1,6 +1,7 @@
 """`DeclarativeNode` on sparse matrices: against the dense path, closed forms and finite differences."""
 
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -289,3 +290,27 @@ def test_a_minimizer_is_verified_on_sparse_matrices(no_dense_matrices):
     node = node_of(lambda x, u: ops.sum(ops.cosh(u - x)), minimizer=lambda x: x + 1e-4)
     x = np.linspace(-2, 2, 120)
     np.testing.assert_allclose(node(x), x, atol=1e-14)
+
+
+def test_captured_tensors_float32_and_batches_with_no_answer(backend, no_dense_matrices):
+    weight = backend.variable(np.ones(120, "float32"))
+    node = node_of(lambda x, u: distance(x, u) + ops.sum(weight * u**2), options={"on_failure": "mask"})
+    x = np.random.default_rng(0).normal(size=(2, 120)).astype("float32")
+    _, (gradient,) = backend.gradients(lambda: ops.sum(node(backend.tensor(x))), [weight])
+    np.testing.assert_allclose(ops.to_numpy(gradient), -x.sum(0) / 4, atol=1e-6)
+    assert (node(x).dtype, node(x[:0]).shape) == (x.dtype, (0, 120))
+    np.testing.assert_array_equal(pull(backend, node, [x * np.nan], np.float32(1))[0], 0)
+
+
+def test_torch_transforms_checkpoints_and_threads(no_dense_matrices):
+    torch = pytest.importorskip("torch")
+    from torch.utils.checkpoint import checkpoint
+
+    x = torch.tensor(np.random.default_rng(0).uniform(0.5, 2, (4, 110)), requires_grad=True)
+    value, jacobian = kl_answer(x.detach().numpy())
+    for transform in (torch.func.jacrev, torch.func.jacfwd):
+        np.testing.assert_allclose(torch.func.vmap(transform(MinKL()))(x.detach()), jacobian, atol=1e-14)
+    checkpoint(MinKL(), x, use_reentrant=False)[:, 0].sum().backward()
+    np.testing.assert_allclose(x.grad, jacobian[:, 0], atol=1e-14)
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_allclose(torch.stack(list(pool.map(MinKL(), x.detach()))), value)

@@ -19,8 +19,7 @@ def is_convex(system: ActiveSetSystem, equalities: int, noise: float) -> bool:
     """Whether Q curves down by no more than `noise` in any direction that the equalities allow."""
     pattern = system.pattern
     size = pattern.variables
-    is_variable = np.arange(pattern.unknowns) < size
-    row_sums = (system.magnitudes @ is_variable.astype(float))[:size]
+    row_sums = _sum_hessian_rows(system)
     diagonal = system.matrix.data[pattern.diagonal[:size]]
     if (2 * diagonal >= row_sums * (1 - noise)).all():  # Gershgorin's theorem settles most sparse matrices.
         return True
@@ -38,6 +37,22 @@ def has_minimum_on(system: ActiveSetSystem, kept: Array) -> bool:
     return system.count_positive_pivots() == system.pattern.variables
 
 
+def rests_on_rounding(system: ActiveSetSystem, kept: Array, noise: float) -> bool:
+    """Whether an error of the share `noise` in each entry of Q could take away its curvature along `kept`."""
+    pattern = system.pattern
+    entries = system.matrix.data
+    diagonal = pattern.diagonal[: pattern.variables]
+    row_sums = _sum_hessian_rows(system)
+    if (2 * entries[diagonal] >= row_sums * (1 + noise)).all():
+        return False
+    lowered = entries.copy()
+    lowered[diagonal] -= noise * row_sums
+    system.load(lowered)
+    has_minimum = has_minimum_on(system, kept)
+    system.load(entries)
+    return not has_minimum
+
+
 def find_flat_directions(system: ActiveSetSystem, kept: Array, guesses: list[Array]) -> list[Array]:
     """Of each guess at z that has one, the part in u that keeps the constraints in `kept` active, with no curvature."""
     system.factor_pivoted(kept)
@@ -50,6 +65,14 @@ def find_flat_directions(system: ActiveSetSystem, kept: Array, guesses: list[Arr
         if np.linalg.norm(direction) > NO_NULL_COMPONENT * np.abs(guess).max():
             directions.append(direction)
     return directions
+
+
+def _sum_hessian_rows(system: ActiveSetSystem) -> Array:
+    """The sizes of the entries in each row of Q."""
+    size = system.pattern.variables
+    is_variable = np.arange(system.pattern.unknowns) < size
+    row_sums: Array = (system.magnitudes @ is_variable.astype(float))[:size]
+    return row_sums
 
 
 def _is_positive_definite(matrix: sparse.csc_matrix) -> bool:

@@ -13,7 +13,7 @@ from karush.plugins.nodes.kkt import tolerances as tol
 from karush.plugins.nodes.kkt.fallback import Verifier
 from karush.plugins.nodes.kkt.sparse.adjoint import ActiveSetUnits
 from karush.plugins.nodes.kkt.sparse.certificates import Solve, find_cause, look_for_ray
-from karush.plugins.nodes.kkt.sparse.curvature import has_minimum_on, is_convex
+from karush.plugins.nodes.kkt.sparse.curvature import has_minimum_on, is_convex, rests_on_rounding
 from karush.plugins.nodes.kkt.sparse.matrix import KKTPattern, analyze, balance_linear_program, equilibrate
 from karush.plugins.nodes.kkt.sparse.polish import Polished, Polisher, guess_active
 from karush.plugins.nodes.kkt.sparse.system import ActiveSetSystem, get_system
@@ -142,7 +142,7 @@ class SparseVerifier(Verifier[SparseProblem]):
             polisher = Polisher(system, right[sample], is_inequality, self.rounding, problem.deadline)
             answer = polisher.run(start, kept, max_steps)
             if answer is not None:
-                found.code[sample] = _judge(system, answer, convex)
+                found.code[sample] = _judge(system, answer, convex, self.curvature_noise)
                 found.point[sample] = answer.z
                 found.residual[sample] = answer.residual
                 found.objective[sample] = answer.objective
@@ -175,7 +175,12 @@ class SparseVerifier(Verifier[SparseProblem]):
         found.point[samples, variables] = problem.limits[samples, rows[places]] / slopes[samples, places] + 0.0
 
 
-def _judge(system: ActiveSetSystem, answer: Polished, convex: bool) -> Status:
+def _judge(system: ActiveSetSystem, answer: Polished, convex: bool, curvature_noise: float) -> Status:
     if not convex:
         return Status.LOCAL_MINIMUM if has_minimum_on(system, answer.kept & ~answer.weak) else Status.NOT_A_MINIMUM
-    return Status.DEGENERATE if answer.is_singular or answer.weak.any() else Status.OPTIMAL
+    if answer.is_singular or answer.weak.any():
+        return Status.DEGENERATE
+    is_rounded = curvature_noise > tol.FLAT_CURVATURE
+    if is_rounded and rests_on_rounding(system, answer.kept, curvature_noise):
+        return Status.DEGENERATE
+    return Status.OPTIMAL
