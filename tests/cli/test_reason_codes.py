@@ -65,6 +65,15 @@ def test_a_classifier_gives_its_score_and_the_true_reasons(details, options):
     assert abs(contributions["town"].mean()) < 0.05 * contributions["debt"].abs().mean()
 
 
+def test_a_scikit_learn_classifier_of_a_job_has_reasons(command, details, tmp_path):
+    frame, amount = loans()
+    frame.assign(repaid=amount > 0).to_csv(tmp_path / "loans.csv", index=False)
+    model = 'kind = "constrained"\nestimator = { name = "RandomForestClassifier", n_estimators = 10, max_depth = 4 }'
+    (tmp_path / "job.toml").write_text(f'[data]\ntrain = "loans.csv"\ntarget = "repaid"\n[model]\n{model}')
+    assert command("fit", tmp_path / "job.toml").code == 0
+    check_reasons(details(ks.load(tmp_path / "job.karush"), PROBES))
+
+
 def test_a_scikit_learn_estimator_is_probed():
     frame, amount = loans()
     forest = RandomForestClassifier(10, min_samples_leaf=10, random_state=0)

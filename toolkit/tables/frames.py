@@ -19,7 +19,6 @@ from karush.toolkit.data import is_dict
 from karush.toolkit.tables import coded
 from karush.toolkit.tables.table import Table, part_rows
 
-EXACT_FLOAT_LIMIT = MAX_EXACT_INTEGER  # ALIAS
 _SHORT_FRAME_ROWS = 2000
 """Up to this, a call into the frame's library costs more than the cells that it returns."""
 _FEW_COLUMNS = 8

@@ -15,7 +15,7 @@ from karush.core.errors import InputError
 from karush.core.model import SelfFittingModel
 from karush.core.storage import Record
 from karush.estimators import wrapping
-from karush.estimators.assessing.constrained import assess_classifier
+from karush.estimators.assessing.constrained import assess_classifier, describe_scoring_model
 from karush.estimators.base import TableClassifier, TableEstimator
 from karush.estimators.explaining import REASONS, ClassifierExplainer, like_given, reason_codes, reference_inputs
 from karush.estimators.features import ModelInputs, seen_columns, withheld_columns
@@ -27,7 +27,7 @@ from karush.estimators.upgrade import upgrade_version_1
 from karush.plugins.rates.compile.rows import find_classes
 from karush.plugins.rates.crossfit.estimates import RowEstimates
 from karush.report import ClassifierAssessment
-from karush.toolkit.tables import Table, fold
+from karush.toolkit.tables import Table
 from karush.toolkit.training.workers import is_launched
 
 _PASSED_TO_FIT = (
@@ -268,16 +268,7 @@ class ConstrainedClassifier(TableClassifier):
         return assess_classifier(self, self._arguments(parts), title, self._facts)
 
     def describe(self) -> str:
-        if self._inputs == "network":
-            kind = f"a network with hidden layers of {list(self.hidden)}" if len(self.hidden) else "a linear network"
-        elif isinstance(self.estimator, str):
-            kind = f"the scores in the column {self.estimator!r}"
-        elif self.estimator is not None:
-            kind = type(self.estimator).__name__
-        else:
-            kind = self.model_.scoring_model.label.models[0].title
-        thresholds = f", with a threshold for each {' and '.join(self.model_.columns)}" if self.model_.columns else ""
-        return f"{super().describe()}, on {kind}{thresholds}"
+        return f"{super().describe()}, on {describe_scoring_model(self)}"
 
     def to_record(self) -> Record:
         record = super().to_record()
@@ -399,18 +390,12 @@ class ConstrainedClassifier(TableClassifier):
         check_is_fitted(self)
         if self.encoder_ is None:
             raise InputError("Karush cannot look into an estimator that encodes the columns by itself.")
-        sources = self.encoder_.feature_sources
-        if self._inputs == "ordinal":
-            sources = [column.sources for column in self.encoder_.ordinal_columns]
-        names = self._names_in()
-        explainer = ClassifierExplainer(self.model_, names, sources, self._reference_inputs)
-        by_folded = {fold(name): name for name in names}
-        group_columns = [by_folded[fold(name)] for name in self.model_.columns]
-
-        def explain_rows(table: Table, features: Array) -> Array:
-            return explainer.contributions(features, self._named.read(table, self.model_.columns), group_columns)
-
-        return self._map_features(explain_rows, X)
+        is_ordinal = self._inputs == "ordinal"
+        explainer = ClassifierExplainer(
+            self.model_, self.encoder_, is_ordinal, self._names_in(), self._reference_inputs
+        )
+        named = self.model_.columns
+        return self._map_features(lambda table, x: explainer.contributions(x, self._named.read(table, named)), X)
 
     def _parts(self, rows: LabelledRows) -> Iterable[LabelledRows]:
         """An outside estimator takes all of its rows at once."""

@@ -18,7 +18,7 @@ import numpy as np
 from karush import rates
 from karush.core.arrays import Array
 from karush.core.errors import InputError, check_count
-from karush.toolkit.tables import MIN_ROWS_TO_STORE, Category, CodedText, Table, TableEncoder
+from karush.toolkit.tables import MIN_ROWS_TO_STORE, Category, CodedText, Table, TableEncoder, fold
 from karush.toolkit.tables.encoding.category import OTHER
 
 INTERCEPT = "(intercept)"
@@ -52,18 +52,26 @@ class ClassifierExplainer:
     """Explains a `rates.Classifier` that was fitted on an encoded table.
 
     Attributes:
+        is_ordinal: Whether the model's inputs are the encoder's `ordinal`, and not its `features`.
         names: The table's columns.
-        sources: For each of the model's inputs, the columns that it comes from.
         reference: The inputs from which a model is probed. A file of format version 1 has none, and gets zeros.
     """
 
     classifier: rates.Classifier
+    encoder: TableEncoder
+    is_ordinal: bool
     names: Sequence[str]
-    sources: Sequence[tuple[str, ...]]
     reference: Array | None
 
-    def contributions(self, inputs: Array, groups: Mapping[str, Array], group_columns: Sequence[str]) -> Array:
-        """(rows, columns + 1). `groups` choose each row's threshold, and `group_columns` are their names in `names`."""
+    @property
+    def sources(self) -> Sequence[tuple[str, ...]]:
+        """For each of the model's inputs, the columns that it comes from."""
+        if self.is_ordinal:
+            return [column.sources for column in self.encoder.ordinal_columns]
+        return self.encoder.feature_sources
+
+    def contributions(self, inputs: Array, groups: Mapping[str, Array]) -> Array:
+        """(rows, columns + 1). `groups` are the columns that choose each row's threshold, if any do."""
         try:
             by_input = self.classifier.explain(inputs, groups=groups)
             sources = self.sources
@@ -74,7 +82,8 @@ class ClassifierExplainer:
         if groups:
             effects = self.classifier.group_effect(inputs, groups=groups)
             contributions[:, -1] -= effects
-            contributions[:, list(map(self.names.index, group_columns))] += effects[:, None] / len(group_columns)
+            is_group = np.isin(list(map(fold, self.names)), list(map(fold, groups)))
+            contributions[:, np.flatnonzero(is_group)] += effects[:, None] / is_group.sum()
         return np.asarray(contributions)
 
     def _probe(self, inputs: Array, groups: Mapping[str, Array], sources: Sequence[tuple[str, ...]]) -> Array:

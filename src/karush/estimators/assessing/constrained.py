@@ -51,3 +51,18 @@ def assess_classifier(
         trade_offs=classifier.with_trade_offs().trade_offs,
         is_network=isinstance(classifier.scoring_model, Module),
     )
+
+
+def describe_scoring_model(estimator: "ConstrainedClassifier") -> str:
+    classifier: rates.Classifier = estimator.model_
+    if isinstance(estimator.estimator, str):
+        kind = f"the scores in the column {estimator.estimator!r}"
+    elif estimator.estimator is not None:
+        kind = type(estimator.estimator).__name__
+    elif not isinstance(classifier.scoring_model, Module):
+        kind = classifier.scoring_model.label.models[0].title
+    elif len(estimator.hidden):
+        kind = f"a network with hidden layers of {list(estimator.hidden)}"
+    else:
+        kind = "a linear network"
+    return f"{kind}, with a threshold for each {' and '.join(classifier.columns)}" if classifier.columns else kind
