@@ -142,8 +142,8 @@ class AutoregressiveDensity(Module, Saveable):
         for start in range(0, rows, _ROWS_DRAWN_AT_ONCE):
             count = min(_ROWS_DRAWN_AT_ONCE, rows - start)
             uniforms = random.random((len(self.schema), UNIFORMS_PER_CELL, count))
-            drawer = RowDrawer(self.schema, network, given[None], count)
-            samples[start : start + count] = drawer.draw(uniforms, needs_values=False)
+            drawer = RowDrawer(self.schema, network, given[None], uniforms, needs_values=False)
+            samples[start : start + count] = drawer.draw()
         return samples
 
     def sample_missing(self, x: Array, draws: int, seed: int | np.random.Generator = 0) -> Array:
@@ -161,7 +161,7 @@ class AutoregressiveDensity(Module, Saveable):
             else:
                 shared = latin_hypercube(draws, math.prod(shape), seed).T.reshape(*shape, draws)
                 uniforms = np.tile(shared, len(block))
-            rows = RowDrawer(self.schema, network, block, draws).draw(uniforms, needs_values=True)
+            rows = RowDrawer(self.schema, network, block, uniforms, needs_values=True).draw()
             return [rows.reshape(len(block), draws, x.shape[1])]
 
         (completed,) = map_in_blocks(draw_block, x, rows=max(_ROWS_DRAWN_AT_ONCE // draws, 1))

@@ -27,7 +27,7 @@ from karush.plugins.flows.tabular.grid import DecimalGrid
 UNKNOWN_BIN = -1
 """The bin of a cell that the network is neither shown nor asked for."""
 
-_DISCOUNTS = (0, 1, MIN_ROWS_PER_VALUE - 1)
+_DISCOUNTS = (0, 1, 4, 16, 64)
 """How many rows of each repeated value may be counted to the smooth part of F."""
 _ROWS_PER_BIN = 200
 _MAX_BINS = 48
@@ -81,6 +81,14 @@ class MarginalModel(ABC):
     def placeholder_bins(self) -> list[int]:
         """The bins that stand for no value, which an imputation never draws."""
 
+    def has_value(self, values: Array) -> Array:
+        """Which of these are neither unknown nor in a placeholder bin."""
+        return ~np.isnan(values)
+
+    def round(self, values: Array) -> Array:
+        """To the column's decimals."""
+        return values
+
 
 @attrs.frozen(eq=False)
 class CategoryMarginal(MarginalModel):
@@ -106,6 +114,9 @@ class CategoryMarginal(MarginalModel):
     def placeholder_bins(self) -> list[int]:
         other = len(self.masses) - 1
         return [other] if self.missing_code is None or other == 1 else [self.missing_code, other]
+
+    def has_value(self, values: Array) -> Array:
+        return ~np.isnan(values) & ~np.isin(values, self.placeholder_bins)
 
     def encode(self, values: Array) -> EncodedCells:
         zeros = np.zeros(len(values))
@@ -172,7 +183,6 @@ class NumberMarginal(MarginalModel):
         return [len(self.bin_edges) - 1]
 
     def round(self, values: Array) -> Array:
-        """To the column's decimals."""
         return self.grid.round(values) if self.grid else values
 
     def encode(self, values: Array) -> EncodedCells:
@@ -252,31 +262,37 @@ def _distribution_function(
 ) -> tuple[Array, Array]:
     """The knots and ranks of F, by absolute discounting (Ney, Essen and Kneser, 1994).
 
-    Each repeated value gives a few of its rows to the smooth part, so that values which repeat by chance take little
+    Each repeated value gives some of its rows to the smooth part, so that values which repeat by chance take little
     from their neighbours. How many is chosen by the leave-one-out likelihood of `ordered`, the independent rows.
     """
     levels, counts = np.unique(ordered, return_counts=True)
-    level_masses = _net_masses(np.searchsorted(levels, values).clip(max=len(levels) - 1), masses, len(levels))
+    level_of_row = np.searchsorted(levels, values).clip(max=len(levels) - 1)
     is_repeated = counts >= MIN_ROWS_PER_VALUE
     if is_repeated.any() and counts[~is_repeated].sum() < MIN_ROWS_PER_VALUE:
+        level_masses = _net_masses(level_of_row, masses, len(levels))
         return _merge(levels[is_repeated], level_masses[is_repeated], np.zeros(0), np.zeros(0))
 
-    def leave_one_out(discount: int) -> float:
-        smooth_counts = np.where(is_repeated, discount, counts)
-        knots = _smooth_knots(levels, smooth_counts, grid, width)
-        cumulative = np.r_[0, np.cumsum(np.bincount(_segments(knots, levels), smooth_counts, len(knots) - 1))]
-        in_cell = np.interp(levels + width / 2, knots, cumulative) - np.interp(levels - width / 2, knots, cumulative)
-        others = np.maximum(counts - smooth_counts - 1, 0) + in_cell
-        return float(counts @ np.log(np.maximum(others, _MIN_MASS)))
-
-    discount = max(_DISCOUNTS, key=leave_one_out) if is_repeated.any() else 0
-    smooth_counts = np.where(is_repeated, discount, counts)
+    discounts = _DISCOUNTS if is_repeated.any() else _DISCOUNTS[:1]
+    candidates = [np.where(is_repeated, np.minimum(counts, discount), counts) for discount in discounts]
+    smooth_counts = max(candidates, key=lambda each: _leave_one_out(levels, counts, each, grid, width))
     knots = _smooth_knots(levels, smooth_counts, grid, width)
-    smooth_masses = level_masses * smooth_counts / counts
-    # Signs cancel within a segment, and so are summed before any floor is applied.
-    smooth_share = (smooth_counts / counts)[np.searchsorted(levels, values).clip(max=len(levels) - 1)]
-    segment_masses = _net_masses(_segments(knots, values), masses * smooth_share, len(knots) - 1)
-    return _merge(levels[is_repeated], (level_masses - smooth_masses)[is_repeated], knots, segment_masses)
+    smooth_masses = masses * (smooth_counts / counts)[level_of_row]
+    point_masses = _net_masses(level_of_row, masses - smooth_masses, len(levels))
+    is_point = smooth_counts < counts
+    segment_masses = _net_masses(_segments(knots, values), smooth_masses, len(knots) - 1)
+    return _merge(levels[is_point], point_masses[is_point], knots, segment_masses)
+
+
+def _leave_one_out(levels: Array, counts: Array, smooth_counts: Array, grid: DecimalGrid | None, width: float) -> float:
+    """The log-likelihood of each row under the others, if the smooth part has `smooth_counts` of each level's rows."""
+    knots = _smooth_knots(levels, smooth_counts, grid, width)
+    segments = _segments(knots, levels)
+    rows_in_segment = np.bincount(segments, smooth_counts, len(knots) - 1)[segments]
+    is_point = smooth_counts < counts
+    at_point = np.where(is_point, counts - smooth_counts - 1, 0)
+    in_segment = np.where(is_point, rows_in_segment, rows_in_segment - 1)
+    others = at_point + in_segment * np.minimum(width / np.diff(knots)[segments], 1)
+    return float(counts @ np.log(np.maximum(others, _MIN_MASS)))
 
 
 def _smooth_knots(levels: Array, counts: Array, grid: DecimalGrid | None, width: float) -> Array:

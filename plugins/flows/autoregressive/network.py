@@ -104,13 +104,12 @@ class ColumnBlock(Module):
         bins = ops.astype(ops.relu(cells.bin), "int64")
         return ops.take_along_axis(ops.asarray(self._log_masses, cells.score), bins, 1) + cells.log_share
 
-    def draw(
-        self, hidden: Array, column: int, marginal: MarginalModel, uniforms: Array, excluded: Sequence[int]
-    ) -> Array:
-        """A value for each row of `hidden`, (n, width), from two `uniforms` each, and from no `excluded` bin."""
+    def draw(self, hidden: Array, column: int, marginal: MarginalModel, uniforms: Array, is_excluded: Array) -> Array:
+        """For each row of `hidden`, (n, width), a value from `uniforms`, (2, n), and from no excluded bin, (bins, n)."""
         logits, means, log_scales = self._mixture(hidden[None], slice(column, column + 1))
         logits = logits[0].astype(float)
-        logits[list(excluded)] = 2 * _IMPOSSIBLE
+        # Where all else is impossible, an excluded bin is still drawn.
+        logits[: len(is_excluded)] += is_excluded * (_IMPOSSIBLE / 2)
         choice, position = uniforms
         cumulative = np.cumsum(softmax(logits, 0), 0)
         outcomes = (cumulative < choice * cumulative[-1]).sum(0)
@@ -197,11 +196,11 @@ class ConditionalNetwork(Module):
         as_block = EncodedCells(*(field[None].astype(np.float32) for field in cells))
         return np.asarray(self._scale * self.blocks[block].embed(as_block, slice(place, place + 1))[0])
 
-    def draw(self, column: int, states: Array, uniforms: Array, excluded: Sequence[int]) -> Array:
+    def draw(self, column: int, states: Array, uniforms: Array, is_excluded: Array) -> Array:
         """A value of one column for each of the `states`, (n, width). See `ColumnBlock.draw`."""
         block, place = self._places[column]
         hidden = self._last_layer(states[None], slice(column, column + 1))[0]
-        return self.blocks[block].draw(hidden, place, self._marginals[column], uniforms, excluded)
+        return self.blocks[block].draw(hidden, place, self._marginals[column], uniforms, is_excluded)
 
     def _last_layer(self, states: Tensor, columns: slice) -> Tensor:
         hidden = states + self.read("queries", states)[columns]

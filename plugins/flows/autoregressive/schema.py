@@ -18,6 +18,7 @@ from karush.plugins.flows.autoregressive.marginals import (
     NumberMarginal,
 )
 from karush.plugins.flows.autoregressive.network import block_key
+from karush.plugins.flows.autoregressive.rules import Lookup, find_lookups, find_orderings
 from karush.toolkit.data import Dataset
 
 RESIDUAL = -1
@@ -40,11 +41,20 @@ class Schema:
         columns: Each variable's position in the table, or `RESIDUAL`.
         marginals: Each variable's own distribution.
         identities: By the variable that is its residual, each identity.
+        lookups: The columns that a category determines.
+        orderings: Pairs of positions in the table, of which the first is never above the second.
     """
 
     def __init__(
-        self, columns: Sequence[int], marginals: Sequence[MarginalModel], identities: Sequence[ColumnIdentity]
+        self,
+        columns: Sequence[int],
+        marginals: Sequence[MarginalModel],
+        identities: Sequence[ColumnIdentity],
+        lookups: Sequence[Lookup],
+        orderings: Sequence[tuple[int, int]],
     ) -> None:
+        self.lookups = list(lookups)
+        self.orderings = list(orderings)
         self.columns = list(columns)
         self.marginals = list(marginals)
         residuals = [variable for variable, column in enumerate(columns) if column == RESIDUAL]
@@ -75,7 +85,8 @@ class Schema:
             return block_key(own[column]), len(np.unique(distinct[:, column]))
 
         order = sorted(own, key=fineness)
-        identities = find_identities(distinct, [column for column in order if column not in categories])
+        numbers = [column for column in order if column not in categories]
+        identities = find_identities(distinct, numbers)
         identity_of = {identity.child: identity for identity in identities}
         columns = []
         marginals: list[MarginalModel] = []
@@ -92,7 +103,12 @@ class Schema:
                 )
             columns.append(column)
             marginals.append(own[column])
-        return cls(columns, marginals, identities)
+        lookups = find_lookups(distinct, {column: own[column] for column in categories})
+        return cls(columns, marginals, identities, lookups, find_orderings(distinct, numbers))
+
+    def marginal_of(self, column: int) -> MarginalModel:
+        """For a position in the table."""
+        return self.marginals[self.columns.index(column)]
 
     def values(self, x: Array, is_unknown: Array) -> tuple[Array, Array]:
         """Each variable's value, and whether it is unknown, as (variables, n), from the table's, (n, features).
@@ -119,9 +135,13 @@ class Schema:
             "columns": self.columns,
             "marginals": [attrs.asdict(marginal) for marginal in self.marginals],
             "identities": [attrs.asdict(identity) for identity in self.identities.values()],
+            "lookups": [attrs.asdict(lookup) for lookup in self.lookups],
+            "orderings": self.orderings,
         }
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
         marginals = [(NumberMarginal if "knots" in each else CategoryMarginal)(**each) for each in record["marginals"]]
-        return cls(record["columns"], marginals, list(map(ColumnIdentity.from_record, record["identities"])))
+        identities = list(map(ColumnIdentity.from_record, record["identities"]))
+        lookups = [Lookup(**lookup) for lookup in record["lookups"]]
+        return cls(record["columns"], marginals, identities, lookups, record["orderings"])
