@@ -47,6 +47,7 @@ nav:
       - diglm/tutorial.md
       - diglm/intervals.md
       - diglm/arrays.md
+      - diglm/synthetic-data.md
       - diglm/flows.md
       - diglm/families.md
       - diglm/pricing.md

@@ -105,7 +105,7 @@ class ColumnBlock(Module):
         return ops.take_along_axis(ops.asarray(self._log_masses, cells.score), bins, 1) + cells.log_share
 
     def draw(self, hidden: Array, column: int, marginal: MarginalModel, uniforms: Array, is_excluded: Array) -> Array:
-        """For each row of `hidden`, (n, width), a value from `uniforms`, (2, n), and from no excluded bin, (bins, n)."""
+        """For each row of `hidden`, (n, width), a value from `uniforms`, (2, n), in no excluded bin, (bins, n)."""
         logits, means, log_scales = self._mixture(hidden[None], slice(column, column + 1))
         logits = logits[0].astype(float)
         # Where all else is impossible, an excluded bin is still drawn.

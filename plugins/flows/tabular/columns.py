@@ -24,6 +24,9 @@ _MAX_LEVELS_OF_KIND = {"constant": 1, "binary": 2, "categorical": MAX_LEVELS, "r
 _MAX_INFERRED_LEVELS = 32
 _MAX_INFERRED_LEVELS_IF_SOME_ARE_RARE = 8
 _MIN_REPEATS = 10
+_MAX_SHARE_OF_SINGLES = 0.01
+_INNER_RANK = 1.5 * MIN_ROWS_PER_VALUE
+"""From the end, the middle of the first window of rows that leaves out the last few."""
 _MIN_SPIKE_SHARE = 0.01
 _MIN_SPIKE_RATIO = 5
 """Rounding makes ties too, so a point mass must be this much commoner than the values beside it."""
@@ -182,7 +185,7 @@ def _infer_kind(levels: Array, counts: Array, whole: bool) -> str:
 
 def _values_repeat(counts: Array) -> bool:
     """Whether a value is in 20 rows on average, and under 1% of the rows hold one of their own."""
-    has_few_singles = (counts == 1).sum() < 0.01 * counts.sum()
+    has_few_singles = (counts == 1).sum() < _MAX_SHARE_OF_SINGLES * counts.sum()
     return bool(len(counts) <= MAX_LEVELS and counts.mean() >= 2 * _MIN_REPEATS and has_few_singles)
 
 
@@ -244,7 +247,7 @@ def _upper_limit(ordered: Array) -> float:
     last_few = ordered[-MIN_ROWS_PER_VALUE:]
     if last_few[0] == last_few[-1]:
         return float(last_few[-1])
-    inner = smooth_quantile(ordered, max(1 - 1.5 * MIN_ROWS_PER_VALUE / len(ordered), 0.5))
+    inner = smooth_quantile(ordered, max(1 - _INNER_RANK / len(ordered), 0.5))
     if inner >= ordered[-1]:
         return inner
     scale = abs(smooth_quantile(ordered, 0.75) - smooth_quantile(ordered, 0.25)) or 1.0

@@ -6,6 +6,7 @@ is too easy to pass. The second is the distance to the closest record. Both take
 """
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import numpy as np
@@ -66,10 +67,16 @@ def detector_auc(real: Array, samples: Array, is_categorical: Sequence[bool], se
     folds = np.tile(np.arange(count) % _FOLDS, 2)
     options = {"objective": "binary", "verbose": -1, "deterministic": True, "force_col_wise": True, "num_threads": 1}
     categories = np.flatnonzero(is_categorical).tolist()
-    scores = np.empty(len(x))
-    for fold in range(_FOLDS):
+
+    def score_fold(fold: int) -> Array:
         rows = lightgbm.Dataset(x[folds != fold], is_sample[folds != fold], categorical_feature=categories)
-        scores[folds == fold] = lightgbm.train(options, rows, _TREES).predict(x[folds == fold], num_threads=1)
+        return np.asarray(lightgbm.train(options, rows, _TREES).predict(x[folds == fold], num_threads=1))
+
+    scores = np.empty(len(x))
+    # LightGBM's level of logging belongs to the thread, and the caller's must stay as it is.
+    with ThreadPoolExecutor(1) as thread:
+        for fold in range(_FOLDS):
+            scores[folds == fold] = thread.submit(score_fold, fold).result()
     return float(roc_auc_score(is_sample, scores))
 
 

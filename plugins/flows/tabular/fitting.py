@@ -42,10 +42,18 @@ Otherwise p could gain without end by falling to 0 at a row of negative weight. 
 _SNAPSHOTS = 30
 _PATIENCE = 12
 """Snapshots after the best one, before a fit may stop."""
+_LATEST = 3
+"""The loss is still rising if this many of the last snapshots are all above the earlier ones' median."""
 _AVERAGING_RADII = (0, 1, 2, 4)
 """How many snapshots on each side of the best one are tried in an average."""
 _USUAL_FAN_IN = 64
 _MIN_ROWS_TO_SPLIT = 20
+_ENOUGH_HELD_OUT = 500
+_MAX_HELD_OUT = 10_000
+_STEPS_PER_ROOT_OF_ROWS = 10
+_DEFAULT_STEPS_RANGE = (60, 10_000)
+_SMALL_BATCH = 256
+_LARGE_BATCH = 512
 _MIN_ROWS_FOR_LARGE_BATCHES = 8192
 
 
@@ -209,7 +217,7 @@ def hold_out(dataset: Dataset, share: object, eligible: Values = None) -> tuple[
     """
     rows = int(dataset.row_count if eligible is None else dataset.filter(eligible).row_count)
     if share is None:
-        size = min(max(rows // 10, min(rows // 5, 500)), 10_000) if rows >= _MIN_ROWS_TO_SPLIT else 0
+        size = min(max(rows // 10, min(rows // 5, _ENOUGH_HELD_OUT)), _MAX_HELD_OUT) if rows >= _MIN_ROWS_TO_SPLIT else 0
     elif isinstance(share, Real) and 0 <= float(share) < 1:
         size = min(round(float(share) * rows), rows - 1)
     else:
@@ -237,11 +245,11 @@ def train(
     callbacks = list(callback) if isinstance(callback, Sequence) else [callback]
     if steps is None:
         # More rows bear more training before they are overfitted.
-        steps = default_steps or int(np.clip(10 * problem.row_count**0.5, 60, 10_000))
+        steps = default_steps or int(np.clip(_STEPS_PER_ROOT_OF_ROWS * problem.row_count**0.5, *_DEFAULT_STEPS_RANGE))
         if held_out is not None:
             callbacks.append(_EarlyStopping())
     if batch_size is None:
-        batch_size = 512 if problem.row_count >= _MIN_ROWS_FOR_LARGE_BATCHES else 256
+        batch_size = _LARGE_BATCH if problem.row_count >= _MIN_ROWS_FOR_LARGE_BATCHES else _SMALL_BATCH
     training = Training(
         steps=steps,
         batch_size=batch_size,
@@ -283,7 +291,9 @@ class _EarlyStopping:
     def __call__(self, progress: Progress) -> bool:
         self._objectives.append(progress.measurement.objective)
         since_best = self._objectives[int(np.argmin(self._objectives)) :]
-        return len(since_best) > _PATIENCE and min(since_best[-3:]) > float(np.median(since_best[:-3]))
+        if len(since_best) <= _PATIENCE:
+            return False
+        return min(since_best[-_LATEST:]) > float(np.median(since_best[:-_LATEST]))
 
 
 def _transpose(noise: Tensor) -> Tensor:
