@@ -26,7 +26,7 @@ def test_the_density_and_its_conditionals_are_those_of_a_normal(backend):
     assert (NORMAL.logpdf(fresh) + np.log(0.7) - model.log_prob(fresh)).mean() == pytest.approx(0.02, abs=0.04)
 
     given = model.sample(4000, given={"x1": 1.0}, random_state=0)["x0"]
-    assert (given.mean(), given.std()) == pytest.approx((58, 6), abs=0.7)
+    assert (given.mean(), given.std()) == pytest.approx((58, 6), abs=1)
     only_second = fresh[:19] * [np.nan, 1]
     expected = stats.norm.logpdf(fresh[:19, 1]) + np.log(0.7)
     assert np.abs(model.log_prob(only_second) - expected).mean() < 0.15

@@ -34,7 +34,7 @@ def as_table(data: Any) -> Table:
     Args:
         data: A pandas, Polars or Arrow frame, which keeps its column names. Or an array or sparse matrix of the
             shape (rows, columns), whose columns are named x0, x1 and so on. A masked cell is missing. Or one
-            row, as a dict from each column's name to its value.
+            row, as a dict from each column's name to its value. Or a dict of NumPy arrays, which are whole columns.
 
     Example:
         >>> table = as_table(np.array([[1.0, 2.0], [3.0, 4.0]]))
@@ -46,7 +46,7 @@ def as_table(data: Any) -> Table:
     if isinstance(data, pa.Table):
         return from_arrow(data)
     if is_dict(data):
-        return _from_row(data)
+        return _from_dict(data)
     if is_pandas_dataframe(data) and 0 < len(data) <= _FEW_ROWS:
         table = _from_few_pandas_rows(data)
         if table is not None:
@@ -127,6 +127,16 @@ def narrow_type(values: Array) -> Array:
     if any(type(cell) is int and abs(cell) >= MAX_EXACT_INTEGER for cell in cells):
         return values
     return values.astype(np.int64 if types == {int} else float)
+
+
+def _from_dict(data: Mapping[Any, Any]) -> Table:
+    """NumPy arrays are whole columns, as `sample` gives them. Any other values are the cells of one row."""
+    if not data or not all(isinstance(column, np.ndarray) and column.ndim == 1 for column in data.values()):
+        return _from_row(data)
+    lengths = {len(column) for column in data.values()}
+    if len(lengths) > 1:
+        raise InputError(f"The columns of a dict must have one length, but have {sorted(lengths)}.")
+    return Table.of({str(name): as_column(column) for name, column in data.items()})
 
 
 def _from_row(row: Mapping[Any, Any]) -> Table:

@@ -1,8 +1,4 @@
-"""The density of a table's rows as a product of each cell's distribution given those before it.
-
-Half of the training steps take the columns in one fixed order, in which rows are scored and sampled. The others take a
-random order, which teaches the same network each cell given any set of the others.
-"""
+"""The density of a table's rows as a product of each cell's distribution given those before it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,42 +7,26 @@ from typing import Self
 import attrs
 import numpy as np
 
-from karush.core import ops
-from karush.core.arrays import Array, Tensor
+from karush.core.arrays import Array
 from karush.core.backend import Backend
-from karush.core.dispatch import backend_for_loading, get_backend
+from karush.core.dispatch import backend_for_loading
 from karush.core.errors import InputError, check_count
 from karush.core.module import Module
-from karush.core.optimizer import Optimizer
-from karush.core.problem import Batch
 from karush.core.solver import History
 from karush.core.storage import Record, Saveable
 from karush.plugins.flows.autoregressive.drawing import UNIFORMS_PER_CELL, RowDrawer
-from karush.plugins.flows.autoregressive.marginals import EncodedCells
 from karush.plugins.flows.autoregressive.network import ConditionalNetwork
 from karush.plugins.flows.autoregressive.schema import Levels, Schema
+from karush.plugins.flows.autoregressive.training import AnyOrderLikelihood, score_in_fixed_order, train_network
 from karush.plugins.flows.bijectors.base import MAX_FEATURES
 from karush.plugins.flows.tabular.calibration import Calibration, check_false_alarm_rate
 from karush.plugins.flows.tabular.checks import check_sample_size
-from karush.plugins.flows.tabular.fitting import SIGNED_FLOOR, MeanLoss, hold_out, relative_weights, train
+from karush.plugins.flows.tabular.fitting import hold_out
 from karush.plugins.flows.tabular.table_model import latin_hypercube
-from karush.toolkit.data import Dataset, map_in_blocks, map_once, map_widening
-from karush.toolkit.training import Cosine, place_columns
+from karush.toolkit.data import Dataset, map_in_blocks, map_once
 
-OPTIMIZER = Optimizer("adam", 0.01, Cosine(warmup=0.05), clip_norm=2.0)
 DEFAULT_HIDDEN = (64, 128, 128)
 
-_WEIGHT_DECAY_PER_EPOCH = 2.0
-"""Spread over the steps of an epoch, it acts as a prior does: less, the more rows there are."""
-_SHARE_IN_FIXED_ORDER = 0.5
-_MAX_TRAINING_CELLS = 12_000_000
-"""How many cells a default fit trains on at most, which bounds its time."""
-_CELLS_PER_BATCH = 3000
-_BATCH_SIZES = (32, 256)
-_STEPS_PER_ROOT_OF_ROWS = 25
-_MIN_STEPS = 100
-_CELLS_AT_ONCE = 2**12
-"""Cells that are scored together, whose layers then fit in the cache."""
 _ROWS_DRAWN_AT_ONCE = 2048
 
 
@@ -99,23 +79,8 @@ class AutoregressiveDensity(Module, Saveable):
         # The held-out rows take no part in the marginals either, or they would score higher than new rows do.
         model = cls(Schema.fit(training, categories), DEFAULT_HIDDEN if hidden is None else hidden)
         model.build(backend=backend, seed=seed)
-        if batch_size is None:
-            batch_size = int(np.clip(_CELLS_PER_BATCH // len(model.schema), *_BATCH_SIZES))
-        check_count("batch_size", batch_size)
-        affordable_steps = _MAX_TRAINING_CELLS // (batch_size * len(model.schema))
-        useful_steps = int(_STEPS_PER_ROOT_OF_ROWS * math.sqrt(training.row_count))
-        weight_decay = _WEIGHT_DECAY_PER_EPOCH * min(batch_size / training.row_count, 1)
-        model.history = train(
-            AnyOrderLikelihood(model, training),
-            held_out,
-            seed=seed,
-            steps=steps,
-            default_steps=max(min(affordable_steps, useful_steps), _MIN_STEPS),
-            batch_size=batch_size,
-            optimizer=attrs.evolve(OPTIMIZER, weight_decay=weight_decay).overridden_by(optimizer),
-            callback=None,
-            checkpoint=None,
-        )
+        problem = AnyOrderLikelihood(model.network, model.schema, training)
+        model.history = train_network(problem, held_out, steps, batch_size, optimizer, seed)
         if held_out is not None:
             scores = map_once(lambda rows: model._log_densities(rows, np.zeros(rows.shape, bool))[1], held_out.x)
             model.calibration = Calibration.from_scores(np.asarray(scores), held_out)
@@ -201,57 +166,3 @@ class AutoregressiveDensity(Module, Saveable):
         for variable, marginal in enumerate(self.schema.marginals):
             totals += np.where(is_counted[variable], marginal.log_prob(values[variable], log_probs[:, variable]), 0)
         return totals[0], totals[1]
-
-
-class AnyOrderLikelihood(MeanLoss):
-    """The mean of -log p over a row's cells. A step takes them in one order, which is drawn from its seed."""
-
-    def __init__(self, model: AutoregressiveDensity, dataset: Dataset) -> None:
-        self._schema = model.schema
-        self._network = model.network
-        super().__init__(model, [], dataset, penalty=0.0)
-
-    def place(self, dataset: Dataset) -> Batch:
-        def encode(rows: Array) -> Array:
-            return self._schema.encode(*self._schema.values(rows, np.zeros(rows.shape, bool)))
-
-        # A table that is too large for memory once encoded goes to disk, so that it is encoded only once.
-        cells = map_once(np.asarray, map_widening(encode, dataset.x))
-        like = self.variables[0]
-        return place_columns({"x": (cells, like), "weights": (relative_weights(dataset), like)})
-
-    def terms(self, batch: Batch, training: bool) -> dict[str, Tensor]:
-        cells = _as_cells(batch["x"])
-        if training:
-            log_probs = self._network.log_probs(cells, self._draw_order(batch["seed"], cells.score))
-        else:
-            log_probs = score_in_fixed_order(self._network, batch["x"]).T
-        if self.is_signed:
-            floor = math.log(SIGNED_FLOOR) + self._network.marginal_log_probs(cells)
-            log_probs = ops.logaddexp(log_probs, floor)
-        return {"objective": -ops.sum(log_probs, 0)}
-
-    def _draw_order(self, seed: Tensor, like: Tensor) -> Tensor:
-        """Which variable precedes which, as `ConditionalNetwork.log_probs` takes it."""
-        count = len(self._schema)
-        uniforms = get_backend(like).uniform((count + 1,), seed, like)
-        is_fixed = uniforms[count] < _SHARE_IN_FIXED_ORDER
-        times = ops.where(is_fixed, ops.arange(count, like), uniforms[:count])
-        return ops.asarray(times[None] < times[:, None], like)
-
-
-def score_in_fixed_order(network: ConditionalNetwork, encoded: Array) -> Array:
-    """Each cell's log-probability, (n, variables), for NumPy rows from `Schema.encode`."""
-    count = encoded.shape[2]
-    precedes = np.tri(count, k=-1, dtype=np.float32)
-
-    def score(block: Array) -> list[Array]:
-        return [network.log_probs(_as_cells(block), precedes).T]
-
-    if not len(encoded):
-        return np.zeros((0, count))
-    return np.asarray(map_in_blocks(score, encoded, rows=max(_CELLS_AT_ONCE // count, _BATCH_SIZES[0]))[0])
-
-
-def _as_cells(encoded: Tensor) -> EncodedCells:
-    return EncodedCells(*ops.unstack(ops.permute_dims(encoded, (1, 2, 0))))

@@ -5,8 +5,7 @@ grid to F just above. A point mass is a wide interval and a rare value a narrow 
 ranks depend on one another, which is the copula, and whatever it draws has the column's support, decimals and point
 masses. The ranks are also cut into bins. A category has only bins, one for each level.
 
-F is a sum of steps, at values that several rows hold, and a piecewise-linear part whose knots are means of several
-rows. A row's mass is its weight times its count, and may be negative.
+A row's mass is its weight times its count, and may be negative.
 """
 
 from abc import ABC, abstractmethod
@@ -19,16 +18,14 @@ from scipy.special import ndtr, ndtri
 
 from karush.core.arrays import Array
 from karush.core.storage import Record
-from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE, smooth_quantile
-from karush.plugins.flows.tabular.columns import private_limits
+from karush.plugins.flows.autoregressive.quantiles import fit_distribution_function, net_masses
+from karush.plugins.flows.bijectors.standardise import smooth_quantile
 from karush.plugins.flows.tabular.discrete import UNSEEN_LOG_PROB
 from karush.plugins.flows.tabular.grid import DecimalGrid
 
 UNKNOWN_BIN = -1
 """The bin of a cell that the network is neither shown nor asked for."""
 
-_DISCOUNTS = (0, 1, 4, 16, 64)
-"""How many rows of each repeated value may be counted to the smooth part of F."""
 _ROWS_PER_BIN = 200
 _MAX_BINS = 48
 _MIN_MASS = 1e-10
@@ -37,8 +34,6 @@ _END_SCORE = 40.0
 """Stands for the infinite normal scores of the ranks 0 and 1."""
 _RELATIVE_WIDTH = 1e-6
 """The cell of a number that lies on no grid, as a share of the column's spread."""
-_MIN_NET_SHARE = 0.01
-"""Negative weights may cancel the mass of a value, down to this share of the weights' sizes."""
 _PSEUDO_COUNT = 0.5
 
 
@@ -101,7 +96,7 @@ class CategoryMarginal(MarginalModel):
     @classmethod
     def fit(cls, codes: Array, masses: Array, levels: int, missing_code: int | None) -> Self:
         is_known = ~np.isnan(codes)
-        totals = _net_masses(codes[is_known].astype(int), masses[is_known], levels + 1)
+        totals = net_masses(codes[is_known].astype(int), masses[is_known], levels + 1)
         # A level may be in the held-out rows alone. The last code is drawn only if some row has it.
         totals[:-1] += _PSEUDO_COUNT * np.abs(masses).mean()
         return cls(totals / totals.sum(), missing_code)
@@ -152,10 +147,11 @@ class NumberMarginal(MarginalModel):
     def fit(cls, values: Array, masses: Array, distinct: Array, grid: DecimalGrid | None = None) -> Self:
         """From the training `values` with their `masses`, and the values of the independent rows among them."""
         is_missing = np.isnan(values)
-        _, missing_share = _shares(_net_masses(is_missing.astype(int), masses, 2))
+        known_mass, missing_mass = net_masses(is_missing.astype(int), masses, 2)
         distinct = distinct[~np.isnan(distinct)]
         if not len(distinct):
             return cls(np.zeros(2), np.arange(2.0), None, 1.0, 1.0, 0.5, np.arange(2.0))
+        missing_share = float(missing_mass / (known_mass + missing_mass))
         grid = grid or DecimalGrid.find(distinct)
         values = values[~is_missing]
         if grid:
@@ -164,8 +160,8 @@ class NumberMarginal(MarginalModel):
         ordered = np.sort(distinct)
         spread = _spread(ordered)
         width = _cell_width(grid, spread, smooth_quantile(ordered, 0.5))
-        knots, ranks = _distribution_function(values, masses[~is_missing], ordered, grid, width)
-        marginal = cls(knots, ranks, grid, spread, float(missing_share), 1 / (len(distinct) + 1), np.arange(2.0))
+        knots, ranks = fit_distribution_function(values, masses[~is_missing], ordered, grid, width)
+        marginal = cls(knots, ranks, grid, spread, missing_share, 1 / (len(distinct) + 1), np.arange(2.0))
         bins = int(np.clip(len(distinct) // _ROWS_PER_BIN, 2, _MAX_BINS))
         return attrs.evolve(marginal, bin_edges=marginal.quantile_edges(bins))
 
@@ -255,90 +251,6 @@ class NumberMarginal(MarginalModel):
 
     def _quantiles(self, ranks: Array) -> Array:
         return self.round(np.interp(ranks, self.ranks, self.knots))
-
-
-def _distribution_function(
-    values: Array, masses: Array, ordered: Array, grid: DecimalGrid | None, width: float
-) -> tuple[Array, Array]:
-    """The knots and ranks of F, by absolute discounting (Ney, Essen and Kneser, 1994).
-
-    Each repeated value gives some of its rows to the smooth part, so that values which repeat by chance take little
-    from their neighbours. How many is chosen by the leave-one-out likelihood of `ordered`, the independent rows.
-    """
-    levels, counts = np.unique(ordered, return_counts=True)
-    level_of_row = np.searchsorted(levels, values).clip(max=len(levels) - 1)
-    is_repeated = counts >= MIN_ROWS_PER_VALUE
-    if is_repeated.any() and counts[~is_repeated].sum() < MIN_ROWS_PER_VALUE:
-        level_masses = _net_masses(level_of_row, masses, len(levels))
-        return _merge(levels[is_repeated], level_masses[is_repeated], np.zeros(0), np.zeros(0))
-
-    discounts = _DISCOUNTS if is_repeated.any() else _DISCOUNTS[:1]
-    candidates = [np.where(is_repeated, np.minimum(counts, discount), counts) for discount in discounts]
-    smooth_counts = max(candidates, key=lambda each: _leave_one_out(levels, counts, each, grid, width))
-    knots = _smooth_knots(levels, smooth_counts, grid, width)
-    smooth_masses = masses * (smooth_counts / counts)[level_of_row]
-    point_masses = _net_masses(level_of_row, masses - smooth_masses, len(levels))
-    is_point = smooth_counts < counts
-    segment_masses = _net_masses(_segments(knots, values), smooth_masses, len(knots) - 1)
-    return _merge(levels[is_point], point_masses[is_point], knots, segment_masses)
-
-
-def _leave_one_out(levels: Array, counts: Array, smooth_counts: Array, grid: DecimalGrid | None, width: float) -> float:
-    """The log-likelihood of each row under the others, if the smooth part has `smooth_counts` of each level's rows."""
-    knots = _smooth_knots(levels, smooth_counts, grid, width)
-    segments = _segments(knots, levels)
-    rows_in_segment = np.bincount(segments, smooth_counts, len(knots) - 1)[segments]
-    is_point = smooth_counts < counts
-    at_point = np.where(is_point, counts - smooth_counts - 1, 0)
-    in_segment = np.where(is_point, rows_in_segment, rows_in_segment - 1)
-    others = at_point + in_segment * np.minimum(width / np.diff(knots)[segments], 1)
-    return float(counts @ np.log(np.maximum(others, _MIN_MASS)))
-
-
-def _smooth_knots(levels: Array, counts: Array, grid: DecimalGrid | None, width: float) -> Array:
-    """Quantiles that are about 2 sqrt(n) rows apart, and closer in the tails."""
-    ordered = np.repeat(levels, counts)
-    rows = len(ordered)
-    spacing = max(2 * np.sqrt(rows), 2 * MIN_ROWS_PER_VALUE)
-    tail = 2.0 * MIN_ROWS_PER_VALUE * 2 ** np.arange(np.ceil(np.log2(spacing / (2 * MIN_ROWS_PER_VALUE))))
-    middle = np.linspace(0, rows, int(rows / spacing) + 1)[1:-1]
-    shares = np.r_[tail, middle, rows - tail] / rows
-    low, high = private_limits(levels[counts > 0], counts[counts > 0], whole=False)
-    knots = np.clip([low, *(smooth_quantile(ordered, share) for share in shares), high], min(low, high), max(low, high))
-    if grid:
-        # Knots lie between cells, so that each value's mass is spread over its own segment.
-        points = np.unique(grid.round(knots))
-        return np.asarray(np.r_[points[0] - width / 2, points + width / 2])
-    knots = np.unique(knots)
-    return knots if len(knots) > 1 else knots + width * np.array([-0.5, 0.5])
-
-
-def _segments(knots: Array, values: Array) -> Array:
-    """Which pair of knots each value lies between. One beyond the ends counts to the nearest pair."""
-    return np.searchsorted(knots[1:-1], values)
-
-
-def _merge(points: Array, point_masses: Array, knots: Array, segment_masses: Array) -> tuple[Array, Array]:
-    """The knots and ranks of the sum of point masses and a piecewise-uniform density."""
-    places = np.union1d(points, knots)
-    smooth = np.interp(places, knots, np.r_[0, np.cumsum(segment_masses)]) if len(knots) else np.zeros(len(places))
-    is_point = np.isin(places, points)
-    jumps = np.zeros(len(places))
-    jumps[is_point] = point_masses
-    above = smooth + np.cumsum(jumps)
-    is_kept = np.column_stack([is_point, np.ones_like(is_point)]).ravel()
-    ranks = np.column_stack([above - jumps, above]).ravel()[is_kept]
-    return np.repeat(places, 2)[is_kept], np.maximum.accumulate(ranks / ranks[-1])
-
-
-def _net_masses(groups: Array, masses: Array, count: int) -> Array:
-    """The total mass of each of `count` groups, which is above 0 wherever a row has any."""
-    sizes = np.bincount(groups, np.abs(masses), count)
-    return np.asarray(np.maximum(np.bincount(groups, masses, count), _MIN_NET_SHARE * sizes))
-
-
-def _shares(masses: Array) -> Array:
-    return np.asarray(masses / masses.sum())
 
 
 def _spread(ordered: Array) -> float:

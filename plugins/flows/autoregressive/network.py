@@ -25,16 +25,16 @@ _COMPONENTS = 6
 _INITIAL_MEANS = ndtri((np.arange(_COMPONENTS) + 0.5) / _COMPONENTS)[:, None]
 _INITIAL_LOG_SCALE = -1.4
 _LOG_SCALE_RANGE = (-8.0, 2.0)
-_INITIAL_SHARE_OF_BINS = 0.2
+_INITIAL_SHARE_OF_BINS = 0.05
 _SCORE_KNOTS = np.linspace(-2.5, 2.5, 11)
 """The centres of the hat functions by which a score is embedded, beside the score itself."""
-_HAT_HEIGHT = 0.25
+_HAT_HEIGHT = 0.5
 """Below 1, so that a smooth effect is learnt before a jagged one."""
 _MAX_SCORE = 4.0
 _EMBEDDING_SCALE = 0.5
 _BIN_EMBEDDING_SCALE = 0.1
-_STATE_SCALE = 2.0
-_OUTPUT_SCALE = 0.25
+_STATE_SCALE = 4.0
+_OUTPUT_SCALE = 2.0
 _IMPOSSIBLE = -1e4
 """The logit of an outcome that never occurs. It is finite, so that its gradient is."""
 _MIN_WIDTH = 1e-30
@@ -173,13 +173,12 @@ class ConditionalNetwork(Module):
 
         Args:
             cells: Each field has the shape (D, n).
-            precedes: Shape (D, D). It is 1 at [j, k] if column k comes before column j, and else 0.
+            precedes: Shape (n, D, D), or (D, D) for all rows: 1 at [j, k] if column k comes before j, and else 0.
         """
         by_block = self._split(cells)
         embeddings = ops.concat([block.embed(own) for block, own in zip(self.blocks, by_block, strict=True)])
-        columns = len(self._marginals)
-        sums = (precedes * self._scale) @ ops.reshape(embeddings, (columns, -1))
-        hidden = self._last_layer(ops.reshape(sums, (columns, -1, self.width)), slice(None))
+        states = precedes @ ops.permute_dims(embeddings, (1, 0, 2))
+        hidden = self._last_layer(self._scale * ops.permute_dims(states, (1, 0, 2)), slice(None))
         hidden_by_block = ops.split(hidden, [block.count for block in self.blocks])
         parts = zip(self.blocks, hidden_by_block, by_block, strict=True)
         log_probs = ops.concat([block.log_probs(own_hidden, own) for block, own_hidden, own in parts])
@@ -207,7 +206,7 @@ class ConditionalNetwork(Module):
         for layer in range(self.depth):
             inner = hidden @ self.read(f"inward{layer}", states) + self.read(f"biases{layer}", states)[columns]
             hidden = hidden + ops.silu(inner) @ self.read(f"outward{layer}", states)
-        return hidden * _OUTPUT_SCALE
+        return hidden * (_OUTPUT_SCALE * self.width**-0.5)
 
     def _split(self, cells: EncodedCells) -> list[EncodedCells]:
         counts = [block.count for block in self.blocks]

@@ -86,12 +86,17 @@ class Standardise(Bijector):
 
 def smooth_quantile(ordered: Array, share: float) -> float:
     """The mean of a few sorted values around a quantile, which unlike the quantile is no single row's value."""
-    start = np.clip(int(share * len(ordered)) - MIN_ROWS_PER_VALUE // 2, 0, max(len(ordered) - MIN_ROWS_PER_VALUE, 0))
-    window = ordered[start : start + MIN_ROWS_PER_VALUE]
-    if window[0] == window[-1]:
-        return float(window[0])
+    return float(smooth_quantiles(ordered, np.array([share]))[0])
+
+
+def smooth_quantiles(ordered: Array, shares: Array) -> Array:
+    """`smooth_quantile` for several shares."""
+    size = min(MIN_ROWS_PER_VALUE, len(ordered))
+    starts = np.clip((shares * len(ordered)).astype(int) - MIN_ROWS_PER_VALUE // 2, 0, len(ordered) - size)
+    windows = ordered[starts[:, None] + np.arange(size)]
     # Equal weights would give back the middle one of evenly spaced values.
-    return float(np.average(window, weights=np.sqrt(np.arange(1, len(window) + 1))))
+    weights = np.sqrt(np.arange(1, size + 1))
+    return np.where(windows[:, 0] == windows[:, -1], windows[:, 0], (windows * weights).sum(1) / weights.sum())
 
 
 def _asinh_and_log_cosh(x: Tensor) -> tuple[Tensor, Tensor]:

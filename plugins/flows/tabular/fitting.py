@@ -217,7 +217,9 @@ def hold_out(dataset: Dataset, share: object, eligible: Values = None) -> tuple[
     """
     rows = int(dataset.row_count if eligible is None else dataset.filter(eligible).row_count)
     if share is None:
-        size = min(max(rows // 10, min(rows // 5, _ENOUGH_HELD_OUT)), _MAX_HELD_OUT) if rows >= _MIN_ROWS_TO_SPLIT else 0
+        size = (
+            min(max(rows // 10, min(rows // 5, _ENOUGH_HELD_OUT)), _MAX_HELD_OUT) if rows >= _MIN_ROWS_TO_SPLIT else 0
+        )
     elif isinstance(share, Real) and 0 <= float(share) < 1:
         size = min(round(float(share) * rows), rows - 1)
     else:

@@ -32,8 +32,9 @@ class LatentClassModel:
         numbers = layout.numeric_part(x.T)
         at_spike = layout.at_spike(x.T)
         self._set_coordinates(np.where(at_spike, np.nan, numbers))
-        # Noise would blur an exact relation.
-        numbers = numbers + np.where(self._is_affine, 0, layout.steps) * random.uniform(-0.5, 0.5, numbers.shape)
+        # Noise on a parent would blur an exact relation.
+        steps = np.where(self._is_affine & ~layout.related, 0, layout.steps)
+        numbers = numbers + steps * random.uniform(-0.5, 0.5, numbers.shape)
         # A cell at its point mass is replaced by noise, as it is for the flow.
         points = np.where(at_spike, random.normal(size=numbers.shape), self._to_points(numbers)[0]).T
         self._fit(points, layout.one_hot(x.T), random)

@@ -33,7 +33,7 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
         columns: Kinds by name, where the values mislead: "number", "date" or "categorical".
         hidden: The width of the network's state, and then that of each residual layer. The default is (64, 128, 128).
         steps: By default as many as the rows bear, within about a minute, or fewer if the held-out loss keeps rising.
-        batch_size: By default 256, or fewer for a wide table.
+        batch_size: By default 128, or fewer for a wide table.
         optimizer: A `karush.Optimizer`. The default is AdamW with a cosine schedule.
         validation: The share of rows to hold out, for early stopping and for the thresholds of `is_outlier`.
         backend: The framework that fits it. Everything after the fit needs only NumPy.
@@ -45,7 +45,7 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
         >>> model = TableDensity(hidden=(16, 16), steps=20).fit(table)
         >>> model.sample(2, given={"kind": "flat"})["kind"].tolist()
         ['flat', 'flat']
-        >>> model.is_outlier({"size": [50.0, 5000.0], "kind": ["flat", "flat"]}).tolist()
+        >>> model.is_outlier({"size": np.array([50.0, 5000.0]), "kind": np.array(["flat", "flat"])}).tolist()
         [False, True]
     """
 
@@ -86,7 +86,7 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
         """Fit on a table.
 
         Args:
-            X: A data frame, a dict of columns or an array, of the shape (rows, columns).
+            X: A data frame, a dict of NumPy arrays or an array, of the shape (rows, columns).
             y: Ignored, as in scikit-learn. To model a target, leave it among the columns.
             sample_weight: How much each row matters. Some may be negative, if the density that they add up to is not.
             counts: How many observations each row stands for, as whole numbers.

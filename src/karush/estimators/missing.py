@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 from scipy import stats
 
@@ -14,7 +15,7 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError, unknown
 from karush.plugins.flows.tabular import SplineFlow
 from karush.toolkit.data import map_in_blocks
-from karush.toolkit.tables import Category, Table, TableEncoder, as_column
+from karush.toolkit.tables import Category, Quantity, Table, TableEncoder, as_column
 
 MissingSampler: TypeAlias = Callable[[Array, int, int | np.random.Generator], Array]
 """From rows, a number of draws and a seed to the completed rows, (draws, n, columns)."""
@@ -42,14 +43,23 @@ def impute(encoder: TableEncoder, table: Table, sampler: MissingSampler, random_
     columns = {name: np.array(table[name]) for name in table.columns}
     for position, column in enumerate(encoder.columns):
         name = table.name(column.name)
-        gaps = is_gap[:, position]
-        if not isinstance(column, Category):
-            columns[name] = column.to_cells(values[:, position])
-        elif gaps.any():
-            # The other cells keep their text, which the encoder may not know.
-            columns[name] = columns[name] if columns[name].dtype.kind == "f" else columns[name].astype(object)
-            columns[name][gaps] = column.to_cells(values[gaps, position])
+        columns[name] = _fill_column(column, columns[name], values[:, position], is_gap[:, position])
     return columns
+
+
+def _fill_column(column: Quantity | Category, cells: Array, values: Array, is_gap: Array) -> Array:
+    """The other cells stay as they are, but that text in a column of numbers or dates is parsed."""
+    if isinstance(column, Quantity) and cells.dtype.kind in "OU":
+        return column.to_cells(values)
+    if not is_gap.any():
+        return cells
+    # With "(other)" among them, the levels would all be text.
+    plain = attrs.evolve(column, has_other=False) if isinstance(column, Category) else column
+    imputed = plain.to_cells(values[is_gap])
+    is_alike = imputed.dtype.kind in {"f": "fi", "M": "M"}.get(cells.dtype.kind, "")
+    cells = cells.astype(np.result_type(cells, imputed) if is_alike else object)
+    cells[is_gap] = imputed
+    return cells
 
 
 def given_values(encoder: TableEncoder, given: Mapping[str, Any] | None) -> Array:
