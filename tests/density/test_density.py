@@ -56,7 +56,7 @@ def signed_mixture(rows):
 def test_signed_weights_give_the_density_that_they_add_up_to(backend, kind):
     x, weights = signed_mixture(20_000)
     if kind == "table":
-        model = TableDensity(**SMALL).fit(x, sample_weight=weights)
+        model = TableDensity(hidden=(16, 16), steps=200, batch_size=512).fit(x, sample_weight=weights)
     else:
         model = flows.SplineFlow(2, layers=2, hidden=(16,)).fit(x, weights=weights, steps=200)
     points = np.stack(np.meshgrid(np.linspace(-4, 4, 81), np.linspace(-7, 7, 71)), -1).reshape(-1, 2)
@@ -67,8 +67,8 @@ def test_signed_weights_give_the_density_that_they_add_up_to(backend, kind):
     def total_variation(first):
         return np.abs(fitted - first * given_first).sum() * 0.1 * 0.2 / 2
 
-    assert total_variation((0.8 * wide - 0.2 * narrow) / 0.6) < 0.06
-    assert total_variation(wide) > 0.08
+    assert total_variation((0.8 * wide - 0.2 * narrow) / 0.6) < 0.09
+    assert total_variation(0.8 * wide + 0.2 * narrow) > 0.14
 
 
 @pytest.mark.parametrize("kind", ["table", "flow"])

@@ -46,7 +46,7 @@ ORDERS = orders(1500, seed=0)
 
 @pytest.fixture(scope="module", params=["torch", "tensorflow"])
 def model(request):
-    return TableDensity(hidden=(32, 32), steps=200, batch_size=128, backend=request.param).fit(ORDERS)
+    return TableDensity(hidden=(32, 32), steps=400, batch_size=64, backend=request.param).fit(ORDERS)
 
 
 def assert_keeps_relations(rows):

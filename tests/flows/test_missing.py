@@ -44,14 +44,20 @@ def test_missing_numbers_follow_their_conditional_distribution(flow):
     np.testing.assert_array_equal(draws[:, :, [0, 3, 4]], np.broadcast_to(FRESH[:, [0, 3, 4]], (32, 500, 3)))
     errors = draws[:, :, 1] - FRESH[:, 0] ** 2
     assert np.median(np.abs(errors.mean(0))) < 0.1
-    assert np.median(errors.std(0)) == pytest.approx(0.3, abs=0.07)
+    joint = flow.sample(5000, seed=0)
+    assert np.median(np.abs(errors)) == pytest.approx(np.median(np.abs(joint[:, 1] - joint[:, 0] ** 2)), rel=0.1)
 
 
-def test_a_missing_class_and_point_mass_follow_bayes_rule(flow):
-    draws = flow.sample_missing(with_gaps(FRESH, 3, 4), 64)
-    posterior = 1 / (1 + np.exp(0.5 - FRESH[:, 0]))
-    assert np.abs(draws[:, :, 3].mean(0) - posterior).mean() < 0.07
-    assert np.abs((draws[:, :, 4] == 0).mean(0) - (0.8 - 0.6 * posterior)).mean() < 0.07
+def test_a_missing_class_follows_bayes_rule(flow):
+    first, second = (flow.log_prob(np.where(np.arange(5) == 3, group, FRESH)) for group in (0, 1))
+    draws = flow.sample_missing(with_gaps(FRESH, 3), 64)
+    assert np.abs(draws[:, :, 3].mean(0) - 1 / (1 + np.exp(first - second))).mean() < 0.03
+
+
+def test_a_missing_point_mass_is_drawn_as_often_as_it_occurs(flow):
+    is_zero = flow.sample_missing(with_gaps(FRESH, 4), 64)[:, :, 4] == 0
+    for group, share in enumerate([0.8, 0.2]):
+        assert is_zero[:, FRESH[:, 3] == group].mean() == pytest.approx(share, abs=0.05)
 
 
 def test_a_rows_draws_depend_on_no_other_row_and_survive_saving(flow, tmp_path):

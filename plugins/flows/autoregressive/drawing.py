@@ -86,8 +86,8 @@ class RowDrawer:
         column = self._schema.columns[variable]
         lows = [low for low, high in self._schema.orderings if high == column]
         highs = [high for low, high in self._schema.orderings if low == column]
-        floor = np.fmax.reduce(self._x[np.ix_(rows, lows)], 1, initial=-np.inf)
-        ceiling = np.fmin.reduce(self._x[np.ix_(rows, highs)], 1, initial=np.inf)
+        floor = np.fmax.reduce(self._x[:, lows][rows], 1, initial=-np.inf)
+        ceiling = np.fmin.reduce(self._x[:, highs][rows], 1, initial=np.inf)
         values = self._draw_variable(variable, rows, self._needs_values)
         for _ in range(_MAX_REDRAWS):
             is_outside = (values < floor) | (values > ceiling)

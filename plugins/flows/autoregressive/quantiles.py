@@ -1,6 +1,6 @@
 """Estimates a numeric column's distribution function, in a form that holds no single row's value.
 
-It is a sum of steps, at values that several rows hold, and a piecewise-linear part whose knots are means of several
+It is a sum of steps, at values that several rows hold, and a smooth part whose knots are means of several
 rows. Each repeated value gives some of its rows to the smooth part, so that values which repeat by chance take little
 from their neighbours. That is absolute discounting (Ney, Essen and Kneser, 1994). The discount and the spacing of the
 knots are chosen by the leave-one-out likelihood.
@@ -8,6 +8,7 @@ knots are chosen by the leave-one-out likelihood.
 
 import attrs
 import numpy as np
+from scipy.interpolate import PchipInterpolator
 
 from karush.core.arrays import Array
 from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE, smooth_quantiles
@@ -16,9 +17,11 @@ from karush.plugins.flows.tabular.grid import DecimalGrid
 
 _DISCOUNTS = (0, 1, 4, 16, 64)
 """How many rows of each repeated value may be counted to the smooth part."""
-_SPACINGS = (2, 1, 4, 8)
+_SPACINGS = (2, 1, 4, 8, 16)
 """The rows between two knots, in square roots of all the rows. The discount is chosen with the first."""
 _MIN_ROWS_BETWEEN_KNOTS = 2 * MIN_ROWS_PER_VALUE
+_PIECES = 4
+"""The smooth part is a monotone cubic, which is kept as this many straight pieces between two knots."""
 _MIN_NET_SHARE = 0.01
 """Negative weights may cancel a mass down to this share of the weights' sizes."""
 _MIN_ROWS_IN_CELL = 1e-10
@@ -54,7 +57,7 @@ def fit_distribution_function(
     point_masses = net_masses(level_of_row, masses - smooth_masses, len(levels))
     is_point = smooth.smooth_counts < counts
     segment_masses = net_masses(_segments(knots, values), smooth_masses, len(knots) - 1)
-    return _merge(levels[is_point], point_masses[is_point], knots, segment_masses)
+    return _merge(levels[is_point], point_masses[is_point], *_subdivide(knots, segment_masses))
 
 
 def net_masses(groups: Array, masses: Array, count: int) -> Array:
@@ -65,7 +68,7 @@ def net_masses(groups: Array, masses: Array, count: int) -> Array:
 
 @attrs.frozen(eq=False)
 class _SmoothPart:
-    """A choice of the piecewise-linear part, which has `smooth_counts` of the `counts` rows at each of `levels`."""
+    """A choice of the smooth part, which has `smooth_counts` of the `counts` rows at each of `levels`."""
 
     levels: Array
     counts: Array
@@ -95,17 +98,32 @@ class _SmoothPart:
         """The log-likelihood of each row under the others, but for a constant."""
         knots = self.knots()
         segments = _segments(knots, self.levels)
-        rows_in_segment = np.bincount(segments, self.smooth_counts, len(knots) - 1)[segments]
+        segment_rows = np.bincount(segments, self.smooth_counts, len(knots) - 1)
+        rows_in_segment = segment_rows[segments]
+        places, piece_rows = _subdivide(knots, segment_rows)
+        centres = np.clip(self.levels, knots[0] + self.width / 2, knots[-1] - self.width / 2)
+        cell_ends = [centres - self.width / 2, centres + self.width / 2]
+        below, above = np.interp(cell_ends, places, np.r_[0, np.cumsum(piece_rows)])
+        share_of_segment = (above - below) / np.maximum(rows_in_segment, 1)
         is_point = self.smooth_counts < self.counts
         at_point = np.where(is_point, self.counts - self.smooth_counts - 1, 0)
         in_segment = np.where(is_point, rows_in_segment, rows_in_segment - 1)
-        in_cell = at_point + in_segment * np.minimum(self.width / np.diff(knots)[segments], 1)
+        in_cell = at_point + in_segment * share_of_segment
         return float(self.counts @ np.log(np.maximum(in_cell, _MIN_ROWS_IN_CELL)))
 
 
 def _segments(knots: Array, values: Array) -> Array:
     """Which pair of knots each value lies between. One beyond the ends counts to the nearest pair."""
     return np.searchsorted(knots[1:-1], values)
+
+
+def _subdivide(knots: Array, masses: Array) -> tuple[Array, Array]:
+    """Finer knots, and the masses between them, which follow the slope from one segment to the next."""
+    places = np.unique(np.interp(np.arange(len(masses) * _PIECES + 1) / _PIECES, np.arange(len(knots)), knots))
+    # A cubic in the column's own unit could overflow.
+    span = knots[-1] - knots[0]
+    cubic = PchipInterpolator((knots - knots[0]) / span, np.r_[0, np.cumsum(masses)])
+    return places, np.maximum(np.diff(cubic((places - knots[0]) / span)), 0)
 
 
 def _merge(points: Array, point_masses: Array, knots: Array, segment_masses: Array) -> tuple[Array, Array]:

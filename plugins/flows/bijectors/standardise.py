@@ -96,7 +96,8 @@ def smooth_quantiles(ordered: Array, shares: Array) -> Array:
     windows = ordered[starts[:, None] + np.arange(size)]
     # Equal weights would give back the middle one of evenly spaced values.
     weights = np.sqrt(np.arange(1, size + 1))
-    return np.where(windows[:, 0] == windows[:, -1], windows[:, 0], (windows * weights).sum(1) / weights.sum())
+    means = (windows * weights).sum(1) / weights.sum()
+    return np.asarray(np.where(windows[:, 0] == windows[:, -1], windows[:, 0], means))
 
 
 def _asinh_and_log_cosh(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -61,7 +61,10 @@ class ConditionalSampler:
             log_weights = self._log_probs(rows) - log_densities
             for column, values in excluded.items():
                 log_weights[np.isnan(block[:, column, None]) & np.isin(rows[:, :, column], values)] = -np.inf
-            return [_resample(rows, log_weights, (np.arange(draws) + shifts) / draws)]
+            # In the order of a missing cell, evenly spaced draws are that cell's quantiles, whose mean is precise.
+            order = np.argsort(rows[np.arange(len(block)), :, np.isnan(block).argmax(1)], 1, kind="stable")
+            chosen = _resample(np.take_along_axis(log_weights, order, 1), (np.arange(draws) + shifts) / draws)
+            return [np.take_along_axis(rows, np.take_along_axis(order, chosen, 1)[:, :, None], 1)]
 
         completed = np.repeat(x[:, None], draws, 1)
         is_incomplete = np.isnan(x).any(1)
@@ -174,9 +177,8 @@ def _open_uniforms(random: np.random.Generator, shape: tuple[int, ...]) -> Array
     return random.uniform(_UNIFORM_MARGIN, 1 - _UNIFORM_MARGIN, shape)
 
 
-def _resample(rows: Array, log_weights: Array, ranks: Array) -> Array:
-    """Systematic resampling along the second axis. Where the flow rules out every proposal, all count alike."""
+def _resample(log_weights: Array, ranks: Array) -> Array:
+    """The proposal at each of the weighted `ranks`, (n, draws). Where the flow rules out all, they count alike."""
     log_weights = np.nan_to_num(log_weights, nan=_LEAST_LOG_WEIGHT, neginf=_LEAST_LOG_WEIGHT)
     cumulative = np.cumsum(softmax(log_weights, 1), 1)
-    chosen = (cumulative[:, None, :-1] < ranks[:, :, None]).sum(2)
-    return np.take_along_axis(rows, chosen[:, :, None], 1)
+    return np.asarray((cumulative[:, None, :-1] < ranks[:, :, None]).sum(2))

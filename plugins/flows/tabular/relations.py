@@ -177,5 +177,7 @@ def central_width(values: Array) -> Array:
 
 def _standardise(values: Array) -> Array:
     centred = values - values.mean(0)
-    spreads = centred.std(0)
-    return np.asarray(centred / np.where(spreads > 0, spreads, 1))
+    # The squares of the values themselves could overflow.
+    sizes = np.abs(centred).max(0)
+    centred /= np.where(sizes > 0, sizes, 1)
+    return np.asarray(centred / np.where(sizes > 0, centred.std(0), 1))
