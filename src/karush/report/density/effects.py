@@ -45,7 +45,7 @@ class ColumnEffect:
         position: The column's place among those of the model.
         changes: The mean size of the change in a prediction when the column is shuffled, (2,).
         grid: The values at which its shape is known. Only the strongest columns have any.
-        curves: The mean prediction at those values, (2, len(grid)).
+        curves: There, the mean prediction for a category, or its change for a number, (2, len(grid)).
     """
 
     column: ReportColumn
@@ -138,11 +138,10 @@ def _accumulated_local_effect(
     if not len(rows):
         return np.full(len(grid), np.nan)
     steps = np.clip(np.searchsorted(grid, values[rows]) - 1, 0, len(grid) - 2)
-    at_start = predict_at(rows, grid[steps])
-    changes = predict_at(rows, grid[steps + 1]) - at_start
+    changes = predict_at(rows, grid[steps + 1]) - predict_at(rows, grid[steps])
     rows_in_step = np.bincount(steps, minlength=len(grid) - 1)
     accumulated = np.append(0, np.cumsum(np.bincount(steps, changes, len(grid) - 1) / np.maximum(rows_in_step, 1)))
-    return np.asarray(accumulated + np.mean(at_start - accumulated[steps]))
+    return np.asarray(accumulated - np.interp(values[rows], grid, accumulated).mean())
 
 
 def _grid(column: ReportColumn, values: Array) -> Array:
@@ -165,6 +164,8 @@ def _dependence_chart(effect: ColumnEffect, prediction: str, baseline: str) -> "
         effect.column.set_ticks(axes, places.tolist(), effect.grid.tolist())
     else:
         effect.column.label_axis(axes)
-    axes.set_ylabel(charts.short_label(prediction, charts.AXIS_LABEL_WIDTH))
+    axes.set_ylabel(
+        charts.short_label(prediction if is_categorical else f"change in {prediction}", charts.AXIS_LABEL_WIDTH)
+    )
     charts.add_legend(figure)
     return figure
