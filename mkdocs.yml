@@ -68,6 +68,7 @@ nav:
       - plugins/nodes.md
       - plugins/node-solvers.md
       - plugins/models.md
+      - plugins/flows.md
       - plugins/links.md
       - plugins/backends.md
       - plugins/toolkit.md
