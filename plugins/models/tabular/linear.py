@@ -92,13 +92,16 @@ class _Design:
 
     def effect_positions(self, x: Array) -> Array:
         """For each cell, the position of its effect among those of all columns, (n, columns)."""
+        # NumPy is slow along a short last axis, so the rows go there.
+        by_column = np.ascontiguousarray(x.T)
         # With so few edges, comparing with each is several times quicker than a binary search.
-        is_above = x > self._edges_by_rank[:, None]
+        is_above = by_column > self._edges_by_rank[..., None]
         bins = is_above.view(np.uint8).sum(0, dtype=np.min_scalar_type(len(is_above)))
-        positions = np.where(self.levels > 0, x, bins)
-        is_known = (positions >= 0) & (positions < self.widths - 1) & ~np.isnan(x)
-        ends = np.cumsum(self.widths)
-        return np.asarray(np.where(is_known, positions + (ends - self.widths), ends - 1), np.int32)
+        positions = np.where(self.levels[:, None] > 0, by_column, bins)
+        widths = self.widths[:, None]
+        is_known = (positions >= 0) & (positions < widths - 1) & ~np.isnan(by_column)
+        ends = np.cumsum(widths, 0)
+        return np.ascontiguousarray(np.where(is_known, positions + (ends - widths), ends - 1).T, np.int32)
 
     def effect_penalties(self) -> Array:
         penalties = np.repeat(np.where(self.levels > 0, _LEVEL_PENALTY, _BIN_PENALTY), self.widths)
