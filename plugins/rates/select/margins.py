@@ -38,6 +38,11 @@ _CHANCE_PER_GAIN = 0.5
 """Where no useful classifier nearly meets the target, a tenth of that gain is given up only for 5 points of chance."""
 _MAX_SHARE_OF_GAP = 0.8
 """A gap is safest near 0, and only a constant is sure to reach that. Its margin is at most this share of its bound."""
+_OPTIMISM_OF_SQUEEZED_GAP = 0.35
+"""In standard errors. Where the rows are too few for the target, a gap is narrowed until their noise helps to close it.
+
+Simulations of 300 to 1,000 rows gave this size.
+"""
 _OWN_ROWS_DIFFER = (
     "What fails here holds on the held-out rows. A model scores its own rows differently, and new data comes first."
 )
@@ -244,6 +249,9 @@ class AssuredFit:
     def _describe(self, chosen: Trial, free: Trial) -> Assurance:
         compiled = chosen.compiled
         outlook = self._outlook(chosen)
+        if outlook.chance < self.target - _NEARLY_MET:
+            is_gap = np.isfinite(largest_margins(compiled))
+            outlook = Outlook(chosen.evidence, np.maximum(outlook.optimism, _OPTIMISM_OF_SQUEEZED_GAP * is_gap))
         _, violations = compiled.violations(compiled.values(chosen.evidence.table))
         withheld = public_names(chosen.selection.splits.given)
         prospects = zip(compiled.names, violations.tolist(), outlook.chances.tolist(), strict=True)
