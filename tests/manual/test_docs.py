@@ -28,7 +28,10 @@ BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | r
 PICTURE = re.compile(r"!\[[^]]+]\([^)]*pictures/([^)]+)\)")
 ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = [page for page in ALL_PAGES if BLOCK.search(page.read_text())]
-NEEDS_NO_FRAMEWORK = {ROOT / "docs" / "rates" / "fair-classifier.md"}  # Slow, and the same on either backend.
+# These fit only trees and linear models, so a second backend would repeat the same work.
+NEEDS_NO_FRAMEWORK = {
+    ROOT / "docs" / "rates" / f"{name}.md" for name in ("assurance", "certificates", "fair-classifier")
+}
 RUNS = [
     pytest.param(page, backend, id=f"{backend}-{page.relative_to(ROOT)}")
     for page in PAGES
