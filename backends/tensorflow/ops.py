@@ -200,10 +200,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _matrix_product(a: Tensor, b: Tensor) -> Tensor:
-    # In a graph, oneDNN fuses a MatMul with the sum that follows it, and aborts the process if `b` has no entries.
-    # Written as a sum of products, the same result costs nothing then, and keeps its derivatives.
-    if 0 in b.shape[-2:]:
-        return tf.reduce_sum(a[..., None] * b[..., None, :, :], axis=-2)
+    # In a graph, oneDNN fuses a MatMul with the sum that follows it, and aborts the process if a side has no entries.
+    # Grappler does the same to an elementwise product with an empty constant. The result is all zeros or empty then,
+    # and these sums give it with its derivatives.
+    if 0 in (*a.shape[-2:], *b.shape[-2:]):
+        return tf.reduce_sum(a, -1, keepdims=True) + tf.reduce_sum(b, -2, keepdims=True)
     return tf.matmul(a, b)
 
 

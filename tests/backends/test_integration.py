@@ -33,6 +33,14 @@ for inner, outer in ((0, 3), (2, 0)):
     assert np.array_equal(both(tf.ones((4, inner))), np.ones((4, outer)))
 x = np.random.default_rng(0).random((100, 2)) < 0.5
 ks.DIGLM(flows.SplineFlow(2, 1, hidden=(16,))).fit(x, x[:, 0], steps=5, backend="tensorflow")
+column = tf.random.normal((256, 1))
+flow = flows.SplineFlow(1, 2, bins=32).build(column)
+@tf.function
+def gradients():
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(flow.log_prob(column))
+    return tape.gradient(loss, list(flow.parameters()))
+gradients()
 """
 
 
