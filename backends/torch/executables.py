@@ -39,6 +39,9 @@ class Executable:
         device = inputs[0].device
         self._graph = torch.cuda.CUDAGraph()
         self._constants: list[Tensor] = []
+        # The copies last as long as the graph. One cut from a large cached block would keep all of it reserved.
+        with _lock:
+            torch.cuda.empty_cache()
         with torch.inference_mode(False):
             self.inputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in inputs]
         token = _current_capture.set(_Capture(self._constants, torch.cuda.current_stream(device)))
