@@ -27,6 +27,7 @@ settings.load_profile("seeded")
 # Whole fits, subprocesses and the manual.
 SLOW = """
 backends/test_integration backends/test_repeated_fits cli/test_commands cli/test_report data/test_streams
+audit/test_trade_offs cli/test_density_commands cli/test_density_report cli/test_reason_codes
 density/test_density density/test_samples flows/test_missing
 diglm/test_diglm diglm/test_invariance diglm/test_safety estimators/test_constrained
 estimators/test_constrained_defaults estimators/test_diglm estimators/test_invariance estimators/test_scikit_learn
