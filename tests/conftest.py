@@ -30,7 +30,8 @@ backends/test_integration backends/test_repeated_fits cli/test_commands cli/test
 audit/test_trade_offs cli/test_density_commands cli/test_density_report cli/test_reason_codes
 density/test_density density/test_samples flows/test_missing
 diglm/test_diglm diglm/test_invariance diglm/test_safety estimators/test_constrained
-estimators/test_constrained_defaults estimators/test_diglm estimators/test_invariance estimators/test_scikit_learn
+estimators/test_constrained_defaults estimators/test_diglm estimators/test_diglm_distribution
+estimators/test_invariance estimators/test_scikit_learn diglm/test_conformal
 flows/test_spline_flow manual/test_composition manual/test_demo manual/test_docs manual/test_docstrings
 nodes/test_convex_outputs nodes/test_declarative nodes/test_examples nodes/test_existence nodes/test_frameworks
 nodes/test_geometry nodes/test_reference nodes/test_scales nodes/test_sparse plugins/test_conformance

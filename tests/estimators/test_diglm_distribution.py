@@ -8,6 +8,8 @@ from scipy import special, stats
 import karush as ks
 from karush import glm
 from karush.estimators import DIGLMClassifier, DIGLMRegressor
+from karush.toolkit.data import lazy
+from karush.toolkit.tables import table
 
 SMALL_FLOW = {"layers": 1, "hidden": (16,)}
 
@@ -208,3 +210,14 @@ def test_the_unit_and_origin_of_the_label_change_no_likelihood():
         fitted = DIGLMRegressor(steps=28, **SMALL_FLOW).fit(x, unit * y + origin)
         found.append(fitted.label_log_prob(x, unit * y + origin).mean() + np.log(unit))
     assert np.ptp(found) < 0.01
+
+
+def test_a_table_that_is_read_from_disk_in_parts(monkeypatch):
+    monkeypatch.setattr(table, "PART_CELLS", 4000)
+    monkeypatch.setattr(lazy, "MAX_BYTES", 300_000)
+    frame, y, _ = prices(3000, 0)
+    frame["shop"] = [f"shop {row % 550}" for row in range(3000)]
+    frame["log_size"] = 0.0
+    fitted = DIGLMRegressor(steps=100, offset="log_size", **SMALL_FLOW).fit(frame, y, sample_weight=1 + frame["risk"])
+    fresh = FRESH.assign(shop="shop 7", log_size=0.0)
+    assert fitted.label_log_prob(fresh, FRESH_PRICES).mean() > TRUTH.logpdf(FRESH_PRICES).mean() - 0.3

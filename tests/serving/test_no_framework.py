@@ -12,6 +12,7 @@ import pytest
 
 import karush as ks
 from karush import flows, rates
+from karush.estimators import DIGLMRegressor
 
 VERSION_1 = Path(__file__).parents[1] / "files" / "version-1"
 TABLE = pd.read_csv(VERSION_1 / "rows.csv", dtype={"zip": str})
@@ -70,6 +71,21 @@ def test_models_from_a_framework_answer_alike_without_it(backend, serve, tmp_pat
     assert not reply["available"]
     for (name, method, arguments, keywords), found in zip(calls, reply["answers"], strict=True):
         np.testing.assert_equal(found, getattr(models[name], method)(*arguments, **keywords), f"{name}.{method}")
+
+
+def test_a_regressor_gives_intervals_and_fills_missing_values_without_a_framework(serve, tmp_path):
+    x, y = rows(300, seed=0)
+    model = DIGLMRegressor("flow", layers=1, hidden=(8,), steps=14).fit(x, y**2)
+    model.save(tmp_path / "model")
+    new_x = np.where(np.eye(10, 3), np.nan, x[:10])
+    calls = [(method, [new_x], {}) for method in ("predict", "predict_interval", "impute")]
+    calls.append(("sample", [5], {"given": {"x2": 1}, "random_state": 0}))
+
+    reply = serve([(tmp_path / "model", *call) for call in calls], "hide")
+
+    assert not reply["available"]
+    for (method, arguments, keywords), found in zip(calls, reply["answers"], strict=True):
+        np.testing.assert_equal(found, getattr(model, method)(*arguments, **keywords), method)
 
 
 @pytest.mark.parametrize("mode", ["hide", "leave"])

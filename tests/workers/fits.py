@@ -11,7 +11,7 @@ import numpy as np
 
 import karush as ks
 from karush import flows, rates
-from karush.estimators import DIGLMClassifier
+from karush.estimators import DIGLMClassifier, DIGLMRegressor
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(601, 3))
@@ -80,6 +80,11 @@ def diglm(_):
     flow = flows.SplineFlow(4, layers=1, hidden=(4,), columns={3: "integer"})
     model = ks.DIGLM(flow).fit(x, y, dtype="float64", steps=12, batch_size=63)
     return {"objective": model.history["objective"], "accuracy": model.history["accuracy"], **model.state()}
+
+
+def regressor(_):
+    model = DIGLMRegressor("flow", layers=1, hidden=(4,), steps=14).fit(X, np.abs(X[:, 0] + Y))
+    return {"mean": model.predict(X[:20]), "log_prob": model.label_log_prob(X[:20], np.ones(20))}
 
 
 def own_model():

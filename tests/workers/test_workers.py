@@ -50,7 +50,7 @@ def launch(backend, folder, *names):
 @pytest.fixture(scope="module", params=["torch", "tensorflow"])
 def ran(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    first = launch(request.param, folder, *MATCHING, "whole", "disagreeing", "killed")
+    first = launch(request.param, folder, *MATCHING, "regressor", "whole", "disagreeing", "killed")
     second = launch(request.param, folder, "resumed")
     assert (first != 0, second) == (True, 0), (folder / "log").read_text()[-5000:]
 
@@ -71,6 +71,16 @@ def test_two_workers_match_one_process(ran, name):
         assert (single.pop("ran on"), chief["ran on"]) == ([1, 0], [0, 1])
     for key, wanted in single.items():
         np.testing.assert_allclose(chief[key], wanted, rtol=1e-7, atol=1e-9, err_msg=key)
+
+
+def test_two_workers_fit_the_regressor_of_one_process(ran):
+    """It trains in float32, so the workers' sums round differently."""
+    chief, other = ran.results("regressor")
+    with ks.use_backend(ran.backend):
+        single = fits.run("regressor", None)
+    assert chief == other
+    for key, wanted in single.items():
+        np.testing.assert_allclose(chief[key], wanted, rtol=1e-4, atol=1e-4, err_msg=key)
 
 
 def test_a_fit_resumes_to_the_same_result_after_a_worker_is_killed(ran):

@@ -22,6 +22,8 @@ _EMBEDDING_RATE = 8.0
 """The lookup table is stored divided by this, so that one learning rate moves it faster than the layers."""
 _BUMP_SIZE = 0.15
 """A number's embedding is a random walk along its knots, plus a bump of this size at each for the finest detail."""
+_FEW_LEVELS = 10
+"""A category with more has smaller embeddings, which would otherwise memorise the few rows of each level."""
 _USUAL_FAN_IN = 64
 _INITIAL_BIAS = 0.3
 _SOFT_LIMIT = 4.0
@@ -68,8 +70,10 @@ class FeatureNetwork(Module):
         column_of_entry = np.repeat(np.arange(len(columns.sizes)), columns.sizes)
         is_number = column_of_entry < len(columns.numeric)
         self._middle_entries = (columns.starts + (columns.sizes - 1) // 2)[column_of_entry]
-        self._step_sizes = _EMBEDDING_RATE * np.where(is_number, columns.sizes[column_of_entry] ** -0.5, 0)[:, None]
-        self._bump_sizes = _EMBEDDING_RATE * np.where(is_number, _BUMP_SIZE, 1)[:, None]
+        column_sizes = columns.sizes[column_of_entry]
+        level_sizes = np.minimum(np.sqrt(_FEW_LEVELS / column_sizes), 1)
+        self._step_sizes = _EMBEDDING_RATE * np.where(is_number, column_sizes**-0.5, 0)[:, None]
+        self._bump_sizes = _EMBEDDING_RATE * np.where(is_number, _BUMP_SIZE, level_sizes)[:, None]
 
     def prepare(self, predictor: Array, unit: Array | float) -> None:
         """Take the scale of the linear predictors so far, and the typical size of a change to them."""
