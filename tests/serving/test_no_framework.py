@@ -12,7 +12,7 @@ import pytest
 
 import karush as ks
 from karush import flows, rates
-from karush.estimators import DIGLMRegressor
+from karush.estimators import DIGLMRegressor, TableDensity
 
 VERSION_1 = Path(__file__).parents[1] / "files" / "version-1"
 TABLE = pd.read_csv(VERSION_1 / "rows.csv", dtype={"zip": str})
@@ -55,10 +55,16 @@ def test_models_from_a_framework_answer_alike_without_it(backend, serve, tmp_pat
         "diglm": diglm,
         "mixture": ks.DIGLMMixture([(1, diglm), (2, diglm)]),
     }
+    predictions = [(name, "predict", [new_x], {}) for name in models]
+    models["density"] = TableDensity(hidden=(8,), steps=5).fit(x)
     for name, model in models.items():
         model.save(tmp_path / name)
     calls = [
-        *((name, "predict", [new_x], {}) for name in models),
+        *predictions,
+        ("density", "log_prob", [new_x], {}),
+        ("density", "is_outlier", [new_x], {}),
+        ("density", "impute", [new_x[:5] * [1, np.nan, 1]], {}),
+        ("density", "sample", [20], {"given": {"x2": 1}, "random_state": 0}),
         ("binary", "decision_probability", [new_x], {}),
         ("diglm", "log_prob", [new_x], {}),
         ("diglm", "is_outlier", [new_x], {}),

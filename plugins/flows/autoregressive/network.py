@@ -26,15 +26,19 @@ _INITIAL_MEANS = ndtri((np.arange(_COMPONENTS) + 0.5) / _COMPONENTS)[:, None]
 _INITIAL_LOG_SCALE = -1.4
 _LOG_SCALE_RANGE = (-8.0, 2.0)
 _INITIAL_SHARE_OF_BINS = 0.05
-_SCORE_KNOTS = np.linspace(-2.5, 2.5, 11)
+_KNOT_SPACING = 0.5
+_SCORE_KNOTS = _KNOT_SPACING * np.arange(-5, 6)
 """The centres of the hat functions by which a score is embedded, beside the score itself."""
 _HAT_HEIGHT = 0.5
 """Below 1, so that a smooth effect is learnt before a jagged one."""
 _MAX_SCORE = 4.0
 _EMBEDDING_SCALE = 0.5
 _BIN_EMBEDDING_SCALE = 0.1
-_STATE_SCALE = 4.0
+_BIAS_SCALE = 0.3
+"""These three are standard deviations at the start. A number's bins begin with less say than its score."""
+_STATE_SCALE = 3.0
 _OUTPUT_SCALE = 2.0
+"""Over the root of the number of columns, and of the width, so that one learning rate suits every size."""
 _IMPOSSIBLE = -1e4
 """The logit of an outcome that never occurs. It is finite, so that its gradient is."""
 _MIN_WIDTH = 1e-30
@@ -76,9 +80,7 @@ class ColumnBlock(Module):
         embeddings = ops.reshape(embeddings, (len(first_rows), -1, self.width))
         if self.components:
             scores = ops.expand_dims(ops.clip(cells.score, -_MAX_SCORE, _MAX_SCORE), 1)
-            distances = abs(scores - ops.asarray(_SCORE_KNOTS[:, None], like)) / float(
-                _SCORE_KNOTS[1] - _SCORE_KNOTS[0]
-            )
+            distances = abs(scores - ops.asarray(_SCORE_KNOTS[:, None], like)) / _KNOT_SPACING
             is_number = ops.expand_dims(ops.asarray(cells.width > 0, like), 1)
             features = ops.concat([scores, _HAT_HEIGHT * ops.relu(1 - distances)], 1) * is_number
             embeddings = embeddings + ops.matrix_transpose(features) @ self.read("score_embeddings", like)[columns]
@@ -161,11 +163,11 @@ class ConditionalNetwork(Module):
         self._marginals = list(marginals)
         self._places = [(index, column) for index, block in enumerate(self.blocks) for column in range(block.count)]
         self._scale = _STATE_SCALE * len(marginals) ** -0.5
-        self.add_parameter("queries", partial(_normal, (len(marginals), 1, self.width), 0.3))
+        self.add_parameter("queries", partial(_normal, (len(marginals), 1, self.width), _BIAS_SCALE))
         for layer, layer_width in enumerate(layer_widths):
             check_layer(self.width, layer_width)
             self.add_weight_matrix(f"inward{layer}", partial(_normal, (self.width, layer_width), self.width**-0.5))
-            self.add_parameter(f"biases{layer}", partial(_normal, (len(marginals), 1, layer_width), 0.3))
+            self.add_parameter(f"biases{layer}", partial(_normal, (len(marginals), 1, layer_width), _BIAS_SCALE))
             self.add_weight_matrix(f"outward{layer}", partial(_normal, (layer_width, self.width), layer_width**-0.5))
 
     def log_probs(self, cells: EncodedCells, precedes: Tensor) -> Tensor:

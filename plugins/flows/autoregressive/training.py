@@ -27,18 +27,19 @@ from karush.toolkit.training import Cosine, place_columns
 
 OPTIMIZER = Optimizer("adam", 0.01, Cosine(warmup=0.05), clip_norm=2.0)
 
-_WEIGHT_DECAY_PER_EPOCH = 2.0
+_WEIGHT_DECAY_PER_EPOCH = 4.0
 """Spread over the steps of an epoch, it acts as a prior does: less, the more rows there are."""
 _SHARE_IN_FIXED_ORDER = 0.3
 _SHARE_IN_RANDOM_ORDER = 0.1
 """The other rows lie between these two, mostly with few cells given, as most calls of `sample` have."""
-_MAX_TRAINING_CELLS = 12_000_000
+_MAX_TRAINING_CELLS = 10_000_000
 """How many cells a default fit trains on at most, which bounds its time."""
 _CELLS_PER_BATCH = 2000
 _MIN_BATCH_SIZE = 32
 _MAX_BATCH_SIZE = 128
 _STEPS_PER_ROOT_OF_ROWS = 40
 _MIN_STEPS = 100
+_STEPS_PER_BEST_STEP = 2
 _SNAPSHOTS_RANGE = (5, 30)
 _ROWS_TRAINED_PER_ROW_MEASURED = 8
 """Keeps the snapshots to a small part of a fit's time."""
@@ -124,17 +125,28 @@ def train_network(
     useful_steps = int(_STEPS_PER_ROOT_OF_ROWS * math.sqrt(problem.row_count))
     default_steps = max(min(affordable_steps, useful_steps), _MIN_STEPS)
     rows_measured = problem.row_count if held_out is None else len(held_out)
-    snapshots = (steps or default_steps) * batch_size / (_ROWS_TRAINED_PER_ROW_MEASURED * rows_measured)
     weight_decay = _WEIGHT_DECAY_PER_EPOCH * min(batch_size / problem.row_count, 1)
-    return train(
-        problem,
-        held_out,
-        seed=seed,
-        steps=steps,
-        default_steps=default_steps,
-        batch_size=batch_size,
-        optimizer=attrs.evolve(OPTIMIZER, weight_decay=weight_decay).overridden_by(optimizer),
-        callback=None,
-        checkpoint=None,
-        snapshots=int(np.clip(snapshots, *_SNAPSHOTS_RANGE)),
-    )
+
+    def run(steps: int | None) -> History:
+        snapshots = (steps or default_steps) * batch_size / (_ROWS_TRAINED_PER_ROW_MEASURED * rows_measured)
+        return train(
+            problem,
+            held_out,
+            seed=seed,
+            steps=steps,
+            default_steps=default_steps,
+            batch_size=batch_size,
+            optimizer=attrs.evolve(OPTIMIZER, weight_decay=weight_decay).overridden_by(optimizer),
+            callback=None,
+            checkpoint=None,
+            snapshots=int(np.clip(snapshots, *_SNAPSHOTS_RANGE)),
+        )
+
+    start = problem.owner.state()
+    history = run(steps)
+    shorter_steps = max(_STEPS_PER_BEST_STEP * int(history["step"][history["objective"].argmin()]), _MIN_STEPS)
+    if steps is not None or held_out is None or shorter_steps >= default_steps:
+        return history
+    # The network began to overfit while its learning rate was high. A shorter schedule lets it settle there.
+    problem.owner.load_state(start)
+    return run(shorter_steps)

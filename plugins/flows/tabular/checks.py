@@ -8,7 +8,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_count, unknown
-from karush.toolkit.data import Names, as_matrix, map_lazily
+from karush.toolkit.data import Dataset, Names, as_matrix, column_names, map_lazily, select_columns, to_float64
 
 MAX_SAMPLE_CELLS = 10**9
 """8 GB of samples. More is taken for a mistake."""
@@ -22,6 +22,27 @@ def check_sample_size(rows: int, features: int) -> None:
             f"A sample of {rows:,} rows is above the limit of {MAX_SAMPLE_CELLS:,} cells. Draw it in parts, each with "
             "a seed of its own."
         )
+
+
+def check_flow_rows(dataset: Dataset, features: int, names: Names, context: int, allow_missing: bool) -> Dataset:
+    """`dataset.check()` for a flow with these columns and this width of context. Both come back in float64."""
+    given_names = column_names(dataset.x)
+    if names and given_names and len(given_names) != features:
+        for name in names:
+            if name not in given_names:
+                raise unknown("column", name, given_names)
+        dataset = dataset.replace(x=select_columns(dataset.x, names))
+    if context > 1 and len(np.shape(dataset.context)) == 1:
+        dataset = dataset.replace(context=to_float64(dataset.context)[None])
+    if allow_missing and context:
+        raise InputError("A flow with a context takes no missing values. Add the context to x, as columns.")
+    dataset = dataset.check(features="gaps" if allow_missing else "finite", names=names or (), signed=True)
+    x = to_float64(as_matrix(dataset.x, features, finite=False))
+    if not len(dataset):
+        raise InputError("x has no rows.")
+    if not (dataset.total_weights > 0).any():
+        raise InputError("At least one row needs a weight above 0.")
+    return dataset.replace(x=x, context=check_context(dataset.context, context, x))
 
 
 def check_context(context: Tensor, width: int, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.dispatch import backend_for_loading
-from karush.core.errors import InputError, check_count, unknown
+from karush.core.errors import InputError, check_count
 from karush.core.flow import Flow
 from karush.core.solver import Callback, History
 from karush.core.storage import FilePath, Record, Saveable
@@ -21,7 +21,7 @@ from karush.plugins.flows.bijectors.chain import Chain
 from karush.plugins.flows.bijectors.conditioner import ConditionerFactory
 from karush.plugins.flows.tabular.architecture import Architecture
 from karush.plugins.flows.tabular.calibration import Calibration, outliers
-from karush.plugins.flows.tabular.checks import check_context, check_given, check_sample_size
+from karush.plugins.flows.tabular.checks import check_context, check_flow_rows, check_given, check_sample_size
 from karush.plugins.flows.tabular.columns import ColumnSpec, declared_kinds
 from karush.plugins.flows.tabular.fitting import Likelihood, ParameterPlacement, hold_out, train
 from karush.plugins.flows.tabular.layout import TableLayout
@@ -35,7 +35,7 @@ from karush.plugins.flows.tabular.missing import (
 from karush.plugins.flows.tabular.relations import LinearRelation
 from karush.plugins.flows.tabular.table_model import TableModel
 from karush.plugins.flows.tabular.version_1 import coarsen_calibration, coarsen_columns, upgrade_column
-from karush.toolkit.data import Dataset, Names, as_matrix, column_names, select_columns, to_float64
+from karush.toolkit.data import Dataset, Names, as_matrix, column_names, to_float64
 from karush.toolkit.training import distributed_fit, gather_dataset
 
 _FIELDS = ("x", "context", "weights", "counts")
@@ -286,23 +286,7 @@ class SplineFlow(Flow, Saveable):
 
     def check_dataset(self, dataset: Dataset, allow_missing: bool = False) -> Dataset:
         """`dataset.check()`, with this flow's columns and context in float64."""
-        given_names = column_names(dataset.x)
-        if self.names and given_names and len(given_names) != self.features:
-            for name in self.names:
-                if name not in given_names:
-                    raise unknown("column", name, given_names)
-            dataset = dataset.replace(x=select_columns(dataset.x, self.names))
-        if self.context > 1 and len(np.shape(dataset.context)) == 1:
-            dataset = dataset.replace(context=to_float64(dataset.context)[None])
-        if allow_missing and self.context:
-            raise InputError("A flow with a context takes no missing values. Add the context to x, as columns.")
-        dataset = dataset.check(features="gaps" if allow_missing else "finite", names=self.names or (), signed=True)
-        x = to_float64(as_matrix(dataset.x, self.features, finite=False))
-        if not len(dataset):
-            raise InputError("x has no rows.")
-        if not (dataset.total_weights > 0).any():
-            raise InputError("At least one row needs a weight above 0.")
-        return dataset.replace(x=x, context=check_context(dataset.context, self.context, x))
+        return check_flow_rows(dataset, self.features, self.names, self.context, allow_missing)
 
     def adopt_names(self, x: object) -> None:
         """Take the column names of a training table, unless some were given."""
