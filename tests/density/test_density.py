@@ -26,7 +26,9 @@ def test_the_density_and_its_conditionals_are_those_of_a_normal(backend):
     assert (NORMAL.logpdf(fresh) + np.log(0.7) - model.log_prob(fresh)).mean() == pytest.approx(0.02, abs=0.04)
 
     given = model.sample(4000, given={"x1": 1.0}, random_state=0)["x0"]
-    assert (given.mean(), given.std()) == pytest.approx((58, 6), abs=1)
+    assert given.mean() == pytest.approx(58, abs=1)
+    drawn = model.impute(fresh * [np.nan, 1], random_state=0)["x0"]
+    assert np.std(drawn - 8 * fresh[:, 1]) == pytest.approx(6, rel=0.1)
     only_second = fresh[:19] * [np.nan, 1]
     expected = stats.norm.logpdf(fresh[:19, 1]) + np.log(0.7)
     assert np.abs(model.log_prob(only_second) - expected).mean() < 0.15
