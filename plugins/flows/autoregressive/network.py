@@ -25,7 +25,7 @@ _COMPONENTS = 6
 _INITIAL_MEANS = ndtri((np.arange(_COMPONENTS) + 0.5) / _COMPONENTS)[:, None]
 _INITIAL_LOG_SCALE = -1.4
 _LOG_SCALE_RANGE = (-8.0, 2.0)
-_INITIAL_SHARE_OF_BINS = 0.05
+_INITIAL_SHARE_OF_BINS = 0.01
 _KNOT_SPACING = 0.5
 _SCORE_KNOTS = _KNOT_SPACING * np.arange(-5, 6)
 """The centres of the hat functions by which a score is embedded, beside the score itself."""
