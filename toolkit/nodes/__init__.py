@@ -15,7 +15,14 @@ from karush.toolkit.nodes.batching import (
 )
 from karush.toolkit.nodes.closed_form import ClosedFormNode, ForwardResult
 from karush.toolkit.nodes.host_node import ADVICE, Attached, HostNode, Plan
-from karush.toolkit.nodes.implicit import Equation, solve_by_inverse, solve_tight_rows, sum_if_shared, vecmat
+from karush.toolkit.nodes.implicit import (
+    Equation,
+    LinearSolve,
+    solve_by_inverse,
+    solve_tight_rows,
+    sum_if_shared,
+    vecmat,
+)
 from karush.toolkit.nodes.recording import Recording, example_inputs, record, replay
 from karush.toolkit.nodes.roots import (
     MAX_DENSE_UNKNOWNS,
@@ -36,6 +43,7 @@ __all__ = [
     "Equation",
     "ForwardResult",
     "HostNode",
+    "LinearSolve",
     "NodeBatch",
     "NodeInputs",
     "Plan",

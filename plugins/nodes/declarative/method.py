@@ -20,8 +20,7 @@ from karush.plugins.nodes.kkt.fallback import resolve_solver
 from karush.plugins.nodes.kkt.smooth import kkt_outputs, solve_smooth, verify_answers
 from karush.plugins.nodes.kkt.solver_node import MAX_UNKNOWNS
 from karush.plugins.nodes.kkt.verified import AnyVerified
-from karush.toolkit.nodes import solve_tight_rows
-from karush.toolkit.nodes.implicit import LinearSolve
+from karush.toolkit.nodes import LinearSolve, solve_tight_rows
 
 _ALWAYS_DENSE = 100
 """Up to this many variables, the compiled dense solve costs less than the sparse one's calls from Python."""

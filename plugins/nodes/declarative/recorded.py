@@ -21,8 +21,7 @@ from karush.core.node_solver import Expansion, NodeProblem, Pattern, SparseExpan
 from karush.plugins.nodes.declarative.sparsity import Compression, find_pattern, merge_patterns
 from karush.plugins.nodes.kkt.solver_node import MAX_UNKNOWNS
 from karush.plugins.nodes.kkt.tolerances import MIN_SIZE
-from karush.toolkit.nodes import Equation, Recording, Shape
-from karush.toolkit.nodes.implicit import LinearSolve
+from karush.toolkit.nodes import Equation, LinearSolve, Recording, Shape
 
 _BISECTION_GROUPS = 4
 """A batch that the framework refuses is split into this many, to find the samples at fault."""
