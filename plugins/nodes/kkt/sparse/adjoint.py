@@ -65,7 +65,7 @@ def solve_active_sets(pattern: KKTPattern, entries: Array, units: Array, right: 
 def _solve(system: ActiveSetSystem, right: Array, units: Array) -> Array:
     if not system.is_pivoted:
         found = system.refine(np.zeros(len(right)), right)
-        if found.error <= tol.STRICT_TOLERANCE and not _is_settled(found):
+        if found.error <= tol.KKT_TOLERANCE and not _is_settled(found):
             found = system.refine(found.z, right)
         if _is_settled(found):
             return found.z

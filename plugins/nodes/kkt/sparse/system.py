@@ -24,7 +24,9 @@ from karush.toolkit.jit.kernels import as_kernel_array
 
 _MAX_REFINEMENT_STEPS = 20
 _SLOWEST_REFINEMENT = 0.5
-_MAX_PROBE_STEPS = 8
+_PROBE_STEPS = 8
+_MAX_PROBE_STEPS = 24
+"""A probe goes on to this many only while it shrinks fast enough. That costs less than a pivoted factorisation."""
 
 
 class Refined(NamedTuple):
@@ -143,15 +145,19 @@ class ActiveSetSystem:
         Refining a random vector towards a solution of K v = 0 leaves its part in that space.
         """
         v = np.where(self.kept, self.noise, 0)
-        for _ in range(_MAX_PROBE_STEPS):
+        square = np.inf
+        for count in range(1, _MAX_PROBE_STEPS + 1):
             step = self.solve_regularized(np.where(self.kept, self.matrix @ v, 0))
             v -= step
+            previous_square = square
             square = v @ v
             if square < tol.NO_NULL_COMPONENT**2:
                 return False
             # A step takes away the share e / d of an eigenvector with the small eigenvalue e.
             if step @ step < square * (tol.PIVOTED_REGULARIZATION / self.shift[0]) ** 2:
                 return True
+            if count >= _PROBE_STEPS and not square < _SLOWEST_REFINEMENT**2 * previous_square:
+                break
         return None
 
     def bound_errors(self, found: Refined, right: Array) -> Array:
