@@ -8,7 +8,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -18,6 +18,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.dispatch import get_backend
 from karush.core.errors import InputError, SolveError, check_choice, check_options
 from karush.core.node import Node, Solution, Status, is_ok
+from karush.core.numpy_backend import NUMPY
 from karush.toolkit.jit.kernels import as_kernel_array
 from karush.toolkit.jit.tiers import note_node_call
 from karush.toolkit.nodes.batching import NodeBatch, NodeInputs, Shape
@@ -102,6 +103,8 @@ class HostNode(Node):
     quick_start: bool = False
     """Whether a process's first call leaves even cached kernels for the second to load, which takes some tenths of a
     second."""
+    solves_in_numpy: ClassVar[bool] = False
+    """Whether its plan needs no framework for NumPy inputs. They then stay in NumPy, which speeds up a small call."""
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
         check_options(cls.__init__, options)
@@ -124,11 +127,11 @@ class HostNode(Node):
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         """The answer for each sample."""
-        return self._with_batch(self._value, inputs, options)
+        return self._with_batch(self._value, inputs, options, self.solves_in_numpy)
 
     def solve(self, *inputs: Any, **options: Any) -> Solution:
         """The answer for each sample, with its status, multipliers and residual."""
-        return self._with_batch(self._solution, inputs, options)
+        return self._with_batch(self._solution, inputs, options, self.solves_in_numpy)
 
     def jacobian(self, *inputs: Any, argument: int | str = 0, **options: Any) -> Any:
         """The derivative of each sample's value in one input.
@@ -148,16 +151,20 @@ class HostNode(Node):
             check_choice("argument", name, batch.names)
             return jacobian(partial(self._value, **settings), batch, str(name))
 
-        return self._with_batch(differentiate, inputs, options)
+        return self._with_batch(differentiate, inputs, options, numpy_suffices=False)
 
-    def _with_batch(self, action: Callable[..., Result], inputs: Sequence[Any], options: Mapping[str, Any]) -> Result:
+    def _with_batch(
+        self, action: Callable[..., Result], inputs: Sequence[Any], options: Mapping[str, Any], numpy_suffices: bool
+    ) -> Result:
         try:
             named, settings = self.arguments(*inputs, **options)
         except TypeError as error:
             check_options(self.arguments, options)
             raise InputError(f"The call does not fit {type(self).__name__}: {error}") from error
-        backend = get_backend(self, *(value for value, _ in named.values()))
-        result: Result = backend.uncompiled(lambda: action(NodeBatch(backend, named), **settings))()
+        values = [value for value, _ in named.values()]
+        backend = get_backend(self, *values)
+        holder = NUMPY if numpy_suffices and not any(map(ops.is_tensor, values)) else backend
+        result: Result = backend.uncompiled(lambda: action(NodeBatch(holder, named), **settings))()
         return result
 
     def _value(self, batch: NodeBatch, **settings: Any) -> Any:

@@ -64,6 +64,8 @@ class LP(SolverNode):
         Status.NOT_CONVERGED: "no answer was verified, so raise max_nodes, or bring the coefficients closer in size",
     }
 
+    solves_in_numpy = True
+
     def __init__(
         self, integer: bool | ArrayLike = False, *, max_nodes: int = 1_000_000, on_failure: str = "raise"
     ) -> None:

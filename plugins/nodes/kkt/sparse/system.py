@@ -150,7 +150,7 @@ class ActiveSetSystem:
             step = self.solve_regularized(np.where(self.kept, self.matrix @ v, 0))
             v -= step
             previous_square = square
-            square = v @ v
+            square = float(v @ v)
             if square < tol.NO_NULL_COMPONENT**2:
                 return False
             # A step takes away the share e / d of an eigenvector with the small eigenvalue e.
