@@ -66,7 +66,7 @@ class RowSplit(NamedTuple):
     held_out: Array
 
 
-class Settings(NamedTuple):
+class BoostingSettings(NamedTuple):
     objective: Mapping[str, Any]
     """As LightGBM's parameters."""
     learning_rate: float
@@ -95,7 +95,9 @@ class Boosting:
         with _Thread() as thread:
             self._dataset = thread.run(self._read_table)
 
-    def grow(self, splits: Sequence[RowSplit], targets: Array, weights: Array, settings: Settings) -> list[Forest]:
+    def grow(
+        self, splits: Sequence[RowSplit], targets: Array, weights: Array, settings: BoostingSettings
+    ) -> list[Forest]:
         """A forest for each split. `targets` and `weights` cover all rows of the table."""
         table = self._table
         fewest_rows = min(len(split.training) for split in splits)
@@ -151,7 +153,7 @@ def _new_booster(
     return booster if held_out is None else booster.add_valid(held_out, "held out")
 
 
-def _boost_and_stop(learners: Sequence["_Learner"], settings: Settings) -> int:
+def _boost_and_stop(learners: Sequence["_Learner"], settings: BoostingSettings) -> int:
     """The result is the number of rounds with the least held-out loss."""
     stage = _stage_rounds(settings)
     done = min(_MIN_STAGES * stage, settings.rounds)
@@ -168,7 +170,7 @@ def _boost_and_stop(learners: Sequence["_Learner"], settings: Settings) -> int:
     return best_rounds
 
 
-def _boost_blindly(learners: Sequence["_Learner"], settings: Settings) -> int:
+def _boost_blindly(learners: Sequence["_Learner"], settings: BoostingSettings) -> int:
     rounds = min(_BLIND_STAGES * _stage_rounds(settings), settings.rounds)
     _boost(learners, rounds, settings.first_leaves)
     return rounds
@@ -179,7 +181,7 @@ def _boost(learners: Sequence["_Learner"], rounds: int, leaves: int) -> float:
     return sum(map_blocks(lambda learner: learner.boost(rounds, leaves), learners))
 
 
-def _stage_rounds(settings: Settings) -> int:
+def _stage_rounds(settings: BoostingSettings) -> int:
     return max(round(_STAGE_LENGTH / settings.learning_rate), 1)
 
 

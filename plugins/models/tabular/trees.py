@@ -147,7 +147,7 @@ class _TreeFitter(FoldFitter):
     def _grow(
         self, rows: Array, targets: Array, weights: Array, seed: int, objective: dict[str, Any]
     ) -> list["Forest"]:
-        from karush.plugins.models.tabular.boosting import RowSplit, Settings, stopping_split
+        from karush.plugins.models.tabular.boosting import BoostingSettings, RowSplit, stopping_split
 
         if self._folds is None:
             splits = [stopping_split(rows, seed % 2**31)]
@@ -156,7 +156,7 @@ class _TreeFitter(FoldFitter):
             splits = [RowSplit(rows[folds != fold], rows[folds == fold]) for fold in np.unique(folds)]
         model = self._model
         first_leaves = _LEAVES if len(rows) < _MANY_ROWS else 2 * _LEAVES + 1
-        settings = Settings(
+        settings = BoostingSettings(
             objective=objective,
             learning_rate=model.learning_rate or _LEARNING_RATE,
             rounds=model.rounds,

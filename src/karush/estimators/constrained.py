@@ -30,17 +30,8 @@ from karush.report import ClassifierAssessment
 from karush.toolkit.tables import Table
 from karush.toolkit.training.workers import is_launched
 
-_PASSED_TO_FIT = (
-    "assurance",
-    "solver",
-    "selector",
-    "surrogate",
-    "steps",
-    "batch_size",
-    "optimizer",
-    "on_infeasible",
-    "backend",
-)
+_NETWORK_OPTIONS = ("surrogate", "steps", "batch_size", "optimizer", "backend")
+_PASSED_TO_FIT = ("assurance", "solver", "selector", "on_infeasible", *_NETWORK_OPTIONS)
 
 
 class ConstrainedClassifier(TableClassifier):
@@ -273,12 +264,7 @@ class ConstrainedClassifier(TableClassifier):
     def to_record(self) -> Record:
         record = super().to_record()
         has_estimator = self.estimator is not None and not isinstance(self.estimator, str)
-        stated = stated_values(self.model_.problem, self.classes_)
-        common = self.model_.group_values
-        groups = {
-            name: [value for value in values if value in common or value in stated[name]]
-            for name, values in self.groups_.items()
-        }
+        groups = self._named.storable_groups(self.model_, self.classes_)
         options = {**record["options"], **self.model_.problem.to_record()}
         if not isinstance(self.validation, Real):
             options["validation"] = None

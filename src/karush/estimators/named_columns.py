@@ -58,6 +58,15 @@ class NamedColumns:
         for name, known in self.groups.items():
             self.groups[name] = list(dict.fromkeys([*known, *distinct_values(table, name, known)[0].tolist()]))
 
+    def storable_groups(self, classifier: rates.Classifier, classes: Array) -> dict[str, list[Any]]:
+        """The values that a file may name: those that the problem spells, and those with enough rows to hide each."""
+        stated = stated_values(classifier.problem, classes)
+        common = classifier.group_values
+        return {
+            name: [value for value in values if value in common or value in stated[name]]
+            for name, values in self.groups.items()
+        }
+
     def read(self, table: Table, names: Iterable[str]) -> dict[str, Array]:
         return {name: self._read_column(table, name) for name in names}
 
