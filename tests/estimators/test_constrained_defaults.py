@@ -183,7 +183,7 @@ def test_a_job_takes_a_column_of_scores_and_a_file_of_later_rows(command, tmp_pa
     model = f'[model]\nkind="constrained"\npositive="yes"\nestimator="score"\nsubject_to=["{PARITY}"]'
     (tmp_path / "job.toml").write_text(data + model)
     result = command("fit", tmp_path / "job.toml")
-    assert (result.code, "from 2,000 rows that their scoring model never saw" in result.out) == (0, True), result.err
+    assert (result.code, "from 2,000 held-out rows" in " ".join(result.out.split())) == (0, True), result.err
     rows = FRESH.drop(columns="sex").assign(score=scorer.predict_proba(FRESH)[:, 1])
     assert ks.load(tmp_path / "job.karush").score(rows, FRESH["hired"]) > 0.7
 
