@@ -179,3 +179,27 @@ def test_rates_on_both_sides_and_several_classes():
 def test_bad_input_names_its_cause(rule, arguments, message):
     with pytest.raises(ks.InputError, match=message):
         rates.audit(rule, **arguments)
+
+
+@pytest.mark.parametrize("labelled_share_of_denied", [0.0, 0.3])
+def test_labels_that_depend_on_the_decision_certify_no_recall(labelled_share_of_denied):
+    random = np.random.default_rng(0)
+    y = random.random(20_000) < 0.6
+    approved = random.random(20_000) < np.where(y, 0.7, 0.2)
+    is_labelled = approved | (random.random(20_000) < labelled_share_of_denied)
+    rules = {"recall": "recall() >= 0.8", "precision": "precision() >= 0.8", "approvals": "positive_rate() >= 0.4"}
+    result = rates.audit(rules, approved, np.where(is_labelled, y, np.nan))
+    assert [rule.status for rule in result.rules.values()] == ["inconclusive", "certified", "certified"]
+    assert "depends on its decision" in result.findings[0].remark
+
+
+def test_labels_that_are_late_or_missing_at_random_are_not_selective():
+    random = np.random.default_rng(0)
+    month = np.repeat([1, 2], 10_000)
+    y = random.random(20_000) < np.where(month == 1, 0.8, 0.2)
+    approved = random.random(20_000) < np.where(y, 0.9, 0.1)
+    is_labelled = random.random(20_000) < np.where(month == 1, 0.9, 0.1)
+    labels = np.where(is_labelled, y, np.nan)
+    assert (
+        rates.audit("recall() >= 0.8", approved, labels, groups={"month": month}, period="month").status == "certified"
+    )

@@ -85,6 +85,16 @@ class CountedRule:
         in_each_measure = np.tile(self.rows, len(self.compiled.cells.measures))
         return np.asarray((self.compiled.denominators.sign() @ in_each_measure.T).T)
 
+    @cached_property
+    def needs_labels_across_decisions(self) -> Array:
+        """Whether each rate compares labelled rows of several decisions, as recall does and precision does not."""
+        cells = self.compiled.cells
+        classes = len(cells.classes)
+        in_denominator = abs(self.compiled.denominators)
+        decisions = sum(in_denominator[:, decision::classes].sum(1) > 0 for decision in range(classes))
+        needs_labels = np.array([cells.ratio(rate).needs_labels for rate in self.compiled.rates])
+        return np.asarray(needs_labels & (decisions > 1))
+
     @property
     def subset_rows(self) -> Array:
         """The size of each set of rows that the rule's figures tell of: its groups and its denominators."""

@@ -25,6 +25,7 @@ from karush.plugins.rates.audit.result import (
     AuditedRule,
     AuditFinding,
 )
+from karush.plugins.rates.audit.selective_labels import has_selective_labels
 from karush.plugins.rates.compile.arithmetic import Intervals, interval, safe_divide
 from karush.plugins.rates.compile.rows import MAX_CLASSES, label_array
 from karush.plugins.rates.evaluate.certificate import assumptions_on_weights
@@ -46,6 +47,8 @@ from karush.toolkit.data import Scalar, python_value, sort_values
 _ALARM_SHARE = 0.8
 """The alarm's share of the chance of a false "violated". The rest is for the pooled rows, at all looks together."""
 _VALUES_QUOTED = 6
+_UNBOUNDED = (-1e300, 1e300)
+"""Finite, so that JSON can hold it."""
 _INDEPENDENCE = "It assumes that each row is an independent case, and that the model was not trained on these rows."
 
 
@@ -77,6 +80,7 @@ def judge_counts(
         assumptions += on_order
         pooled_tail = tail * (1 - _ALARM_SHARE) * period_weights(len(periods))[-1]
 
+    is_selective = has_selective_labels(table)
     audited = {}
     for name, constraint in rules.items():
         rule = CountedRule(name, constraint, table, classes)
@@ -84,7 +88,7 @@ def judge_counts(
         if periods:
             crossings = find_crossings(rule, tail * _ALARM_SHARE / len(rules))
             alarms = {line: Alarm(line, periods[each.period], periods[each.since]) for line, each in crossings.items()}
-        audited[name] = _judge_rule(rule, len(periods), alarms, pooled_tail / len(rules), tail)
+        audited[name] = _judge_rule(rule, len(periods), alarms, pooled_tail / len(rules), tail, is_selective)
     return Audit(float(confidence), audited, periods, classes, table, tuple(assumptions))
 
 
@@ -102,7 +106,12 @@ def _remarks_on_lone_groups(rules: Mapping[str, Constraint], table: CountTable) 
 
 
 def _judge_rule(
-    rule: CountedRule, periods: int, alarms: Mapping[str, Alarm], violated_tail: float, certified_tail: float
+    rule: CountedRule,
+    periods: int,
+    alarms: Mapping[str, Alarm],
+    violated_tail: float,
+    certified_tail: float,
+    labels_are_selective: bool,
 ) -> AuditedRule:
     compiled = rule.compiled
     evidence = rule.evidence()
@@ -118,9 +127,16 @@ def _judge_rule(
     findings = []
     for (name, comparison), unit in zip(compiled.comparisons.items(), compiled.violation_units, strict=True):
         tree = comparison.violation
-        least, most = bound_expression(evidence, tree, violated_tail / len(compiled.names), certified_tail)
+        own_rates = [compiled.terms[rate] for rate in rates_of(tree)]
+        is_biased = labels_are_selective and bool(rule.needs_labels_across_decisions[own_rates].any())
+        if is_biased:
+            alarm = None
+            least, most = _UNBOUNDED
+        else:
+            alarm = alarms.get(name)
+            least, most = bound_expression(evidence, tree, violated_tail / len(compiled.names), certified_tail)
         status = INCONCLUSIVE
-        if least / unit > TOLERANCE or name in alarms:
+        if least / unit > TOLERANCE or alarm is not None:
             status = VIOLATED
         elif most / unit <= TOLERANCE:
             status = CERTIFIED
@@ -128,7 +144,6 @@ def _judge_rule(
         bounds = (limit + least, limit + most) if comparison.sense == "<=" else (limit - most, limit - least)
         possible = _possible_values(measured)
         low, high = np.clip(bounds, *possible).tolist()
-        own_rates = [compiled.terms[rate] for rate in rates_of(tree)]
         own_values = np.where(is_defined[:, own_rates].all(1), interval(measured, exact)[0], np.nan)
         findings.append(
             AuditFinding(
@@ -141,7 +156,8 @@ def _judge_rule(
                 high=high,
                 rows=float(rows_of_rate[own_rates].min()),
                 status=status,
-                alarm=alarms.get(name),
+                alarm=alarm,
+                has_selective_labels=is_biased,
                 by_period=np.column_stack([own_values[1:], *np.clip(interval(measured, by_period), *possible)]),
                 rows_by_period=rule.denominator_rows[:periods, own_rates].min(1),
             )

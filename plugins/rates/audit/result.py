@@ -59,6 +59,8 @@ class AuditFinding:
         rows: The fewest rows in the denominator of any of its rates.
         status: "certified", "violated" or "inconclusive".
         alarm: Its alarm, if that has gone off. The status is then "violated", whatever the pooled rows show.
+        has_selective_labels: Whether it is biased because having a label depends on the decision. It is then
+            "inconclusive".
         by_period: Each period's value, and the ends of a 95% interval for that period alone, (periods, 3).
         rows_by_period: `rows` for each period, (periods,).
 
@@ -79,6 +81,7 @@ class AuditFinding:
     rows: float
     status: str
     alarm: Alarm | None
+    has_selective_labels: bool
     by_period: Array
     rows_by_period: Array
 
@@ -94,6 +97,8 @@ class AuditFinding:
             return f"alarm in {self.alarm.period}, most likely since {self.alarm.since}"
         if self.status != INCONCLUSIVE:
             return ""
+        if self.has_selective_labels:
+            return "whether a row has a label depends on its decision"
         if math.isnan(self.value):
             return "one of its rates has no rows"
         if self.is_past_limit(self.value):
