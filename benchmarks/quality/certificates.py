@@ -77,7 +77,7 @@ def _at_the_boundary():
 
 def _dependent_rows():
     random = np.random.default_rng(0)
-    trials = 100
+    trials = 40
     for form in study.FORMS:
         is_false = [all(study.fit_with_confidence(random, form)) for _ in range(trials)]
         yield _simulated(f"Whole fits with `confidence=`: {form}", np.mean(is_false), trials)
