@@ -48,6 +48,8 @@ def test_a_saved_estimator_takes_it(name):
 def test_a_dict_of_columns_or_one_that_lacks_a_column_is_refused(table, classifier):
     with pytest.raises(ks.InputError, match="A dict is one row"):
         classifier.predict(table.to_dict("list"))
+    with pytest.raises(ks.InputError, match="several rows as a data frame"):
+        classifier.predict(table.to_dict("records"))
     with pytest.raises(ks.InputError, match="test"):
         classifier.predict(table.drop(columns="test").iloc[1].to_dict())
 

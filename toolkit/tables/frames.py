@@ -47,6 +47,8 @@ def as_table(data: Any) -> Table:
         return from_arrow(data)
     if is_dict(data):
         return _from_dict(data)
+    if isinstance(data, list) and data and is_dict(data[0]):
+        raise InputError("A dict is one row. Pass several rows as a data frame, as in pandas.DataFrame(rows).")
     if is_pandas_dataframe(data) and 0 < len(data) <= _FEW_ROWS:
         table = _from_few_pandas_rows(data)
         if table is not None:
