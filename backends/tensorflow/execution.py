@@ -13,12 +13,11 @@ from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend, Carry, Step
 from karush.core.workers import Workers
 
-# What XLA takes to compile a small graph, and what it then saves on each run.
+# What XLA takes to compile a graph, and what it then saves on each run.
 _SECONDS_TO_COMPILE = 0.3
 _SECONDS_TO_COMPILE_AN_OPERATION = 1e-3
 _SECONDS_SAVED_ON_AN_OPERATION = 1e-6
 _SECONDS_SAVED_ON_AN_ELEMENT = 3e-10
-_MAX_SMALL_GRAPH = 1000
 _COST_NOTHING = {"Const", "Identity", "Placeholder", "Reshape", "StatelessWhile", "While"}
 
 
@@ -102,7 +101,7 @@ def _is_brief(operations: list[Any], repeats: int | None) -> bool:
 
     This is judged from sizes and not from a clock, so that a seed always gives the same result.
     """
-    if repeats is None or len(operations) > _MAX_SMALL_GRAPH:
+    if repeats is None:
         return False
     working = [operation for operation in operations if operation.op not in _COST_NOTHING]
     shapes = [shape for operation in working for shape in private.output_shapes(operation)]

@@ -57,8 +57,10 @@ def first_calls(run):
 
 def wait_for_compiler(case, run, set_up):
     seconds, compiling = in_fresh_process(run.backend, time_call_and_numba, set_up)
-    value = f"{duration(seconds)}, {compiling:.1f} s compiling"
-    return Row(case, value, goal=f"{MAX_COMPILE_SECONDS:g} s compiling", misses=compiling > MAX_COMPILE_SECONDS)
+    # TensorFlow's own tracing and compiling cannot be told from its work, so there the whole call counts.
+    wait = seconds if run.backend == "tensorflow" else compiling
+    value = f"{duration(seconds)}; {compiling:.1f} s in Numba"
+    return Row(case, value, goal=f"A wait of {MAX_COMPILE_SECONDS:g} s", misses=wait > MAX_COMPILE_SECONDS)
 
 
 def time_call(set_up):
