@@ -207,6 +207,16 @@ def test_pnp_finds_a_few_weighted_points_among_many(backend):
     assert_same_poses(nodes.PnP("truncated_quadratic")(pixels, points, np.arange(400) < 90, CAMERA), poses, 1e-7)
 
 
+def test_pnp_has_the_same_gradient_in_a_compiled_function(backend):
+    pixels, points, _ = scenes(2, 6)
+
+    def gradient(pixels):
+        return backend.vjp(lambda x: nodes.PnP()(x, points, camera=CAMERA), [pixels], backend.tensor(X.T[:2]))[0]
+
+    compiled, plain = (ops.to_numpy(f(backend.tensor(pixels))) for f in (backend.compile(gradient), gradient))
+    np.testing.assert_allclose(compiled, plain, atol=1e-12)
+
+
 def test_robust_least_squares_matches_scipy(backend):
     class Decay(nodes.RobustLeastSquares):
         input_ranks = (1, 1)
