@@ -26,7 +26,9 @@ class TensorFlowDerivatives(Backend):
         return indices.T, x.values
 
     def cannot_factor(self, error: Exception) -> bool:
-        return isinstance(error, tf.errors.InvalidArgumentError) and "not invertible" in error.message
+        if not isinstance(error, tf.errors.InvalidArgumentError):
+            return False
+        return "not invertible" in error.message or "decomposition was not successful" in error.message
 
     def gradients(self, loss: Callable[[], Tensor], variables: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         with tf.GradientTape() as tape:

@@ -88,7 +88,11 @@ class _CallRecorder(TorchFunctionMode):
             func = Tensor.double
         template = self.describe((args, kwargs))
         args, kwargs = _rebuild(template, self._values, self.captured)
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+            # Only the shapes matter here, and the sample that is recorded may be one that fails.
+            result = func(*map(_identity_if_matrix, args), **kwargs)
         self.steps.append((func, template))
         for tensor in _tensors(result):
             self._positions[id(tensor)] = len(self._values)
@@ -129,6 +133,12 @@ class _CallRecorder(TorchFunctionMode):
         return (
             any(map(self._depends_on_input, value)) if isinstance(value, _SEQUENCES) else id(value) in self._positions
         )
+
+
+def _identity_if_matrix(value: Any) -> Any:
+    if not isinstance(value, Tensor) or value.ndim < 2:
+        return value
+    return torch.eye(*value.shape[-2:], dtype=value.dtype, device=value.device).expand(value.shape)
 
 
 def _writes_in_place(name: str) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from nodes.reference import pull
-from scipy import optimize, special
+from scipy import linalg, optimize, special
 
 import karush as ks
 from karush import nodes, ops
@@ -141,6 +141,40 @@ def test_value_iteration_with_a_discount_near_one(backend):
     values = node(rewards.ravel())
     policy = (rewards + 0.999 * transitions @ values).argmax(axis=0), np.arange(LARGE)
     np.testing.assert_allclose(values, np.linalg.solve(np.eye(LARGE) - 0.999 * transitions[policy], rewards[policy]))
+
+
+def test_value_iteration_on_a_long_chain(backend):
+    states = np.arange(60)
+    moves = np.eye(60)[np.clip([states - 1, states + 1], 0, 59)]
+    rewards = np.random.default_rng(0).normal(size=(4, 2, 60))
+    node = fixed_point_of(
+        lambda x, u: ops.logsumexp(ops.reshape(x, (2, 60)) + 0.999 * ops.sum(ops.multiply(moves, u), -1), 0),
+        lambda x: np.zeros(60),
+    )
+    values = node(rewards.reshape(4, -1))
+    stepped = special.logsumexp(rewards + 0.999 * np.einsum("aij,bj->bai", moves, values), axis=1)
+    np.testing.assert_allclose(values, stepped, rtol=1e-10)
+
+
+def test_the_gradient_of_an_ill_conditioned_riccati_equation(backend):
+    class Riccati(nodes.FixedPoint):
+        input_ranks = (2, 2)
+
+        def step(self, A, B, P):
+            At, Bt = ops.matrix_transpose(A), ops.matrix_transpose(B)
+            return ops.eye(7, A) + At @ P @ A - At @ P @ B @ (Bt @ P @ A) / (1 + Bt @ P @ B)
+
+        def start(self, A, B):
+            return np.eye(7)
+
+    draws = [np.random.default_rng(seed) for seed in range(20)]
+    As = np.stack([np.eye(7) + 0.1 * random.normal(size=(7, 7)) for random in draws])
+    Bs = np.stack([0.3 * random.normal(size=(7, 1)) for random in draws])
+    for A, B, gradient in zip(As, Bs, pull(backend, Riccati(), [As, Bs], 1.0)[0], strict=True):
+        P = linalg.solve_discrete_are(A, B, np.eye(7), np.eye(1))
+        closed_loop = A - B @ B.T @ P @ A / (1 + B.T @ P @ B)
+        expected = 2 * P @ closed_loop @ linalg.solve_discrete_lyapunov(closed_loop, np.ones((7, 7)))
+        np.testing.assert_allclose(gradient, expected, atol=1e-5 * np.abs(expected).max())
 
 
 def test_a_derivative_that_does_not_exist_is_an_error(backend):

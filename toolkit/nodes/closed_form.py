@@ -23,6 +23,7 @@ from karush.toolkit.nodes.batching import NodeBatch, NodeInputs, Shape, find_nan
 from karush.toolkit.nodes.host_node import Attached, HostNode, Plan
 from karush.toolkit.nodes.implicit import solve_by_inverse
 from karush.toolkit.nodes.recording import example_inputs, record
+from karush.toolkit.nodes.refusals import isolate_refusals, regular_stand_in
 
 _NEAR_A_ROOT = 1e-4
 """An answer with a larger backward error is wrong. One with a smaller error is polished."""
@@ -177,6 +178,9 @@ class _ClosedFormCall:
         self._shapes = [tuple(node.value_shape(*shapes)), *map(tuple, node.saved_shapes(*shapes))]
         self._dtype = batch.dtype if node.keeps_dtype else "float64"
         self._host_dtype = np.float32 if node.keeps_dtype and node.vjp and batch.dtype == "float32" else np.float64
+        self._masks = node.on_failure == "mask"
+        # Masking then has no good sample to put in place of the failed ones. A trace learns that too late.
+        self._all_failed = False
 
     def plan_by_vjp(self) -> Plan:
         pullback = partial(self._pullback, self._node.vjp)
@@ -185,7 +189,9 @@ class _ClosedFormCall:
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             u, *saved = found
             inputs = self._for_each_sample(inputs, u)
-            if not self._batch.from_numpy:
+            if self._all_failed:
+                u = self._batch.backend.with_pullback(u, inputs, _no_gradients, [])
+            elif not self._batch.from_numpy:
                 u = self._batch.backend.with_pullback(u, inputs, pullback, saved, on_host)
             return self._results(inputs, u, saved)
 
@@ -207,13 +213,15 @@ class _ClosedFormCall:
         def search(captured: Array, *inputs: Array) -> list[Array]:
             code, _, u, *saved = self._forward(*inputs)
             u = u.reshape(len(u), size)
-            linearize = roots.linearization(recording, shared, [captured, *inputs, *saved])
+            linearize = roots.linearization(recording, shared, [captured, *inputs, *saved], size)
             is_near = roots.backward_error(u, *linearize(u)) <= _NEAR_A_ROOT
             found = roots.find_roots(linearize, u, _POLISHING_STEPS)
             verdict = np.where(is_near | (found.code == Status.NOT_FINITE), found.code, Status.NOT_CONVERGED)
             # The node's own status stands, unless the residual shows a failure that it did not report.
             overruled = (code == Status.OPTIMAL) | (is_ok(code) & ~is_ok(verdict))
-            return [np.where(overruled, verdict, code), found.residual, found.value, found.inverse, *saved]
+            code = np.where(overruled, verdict, code)
+            self._note_codes(code)
+            return [code, found.residual, found.value, found.inverse, *saved]
 
         def attach(inputs: Sequence[Tensor], found: Sequence[Tensor]) -> Attached:
             u, inverse, *saved = found
@@ -227,12 +235,27 @@ class _ClosedFormCall:
 
     def _forward(self, *inputs: Array) -> list[Array]:
         """The status codes, the residuals, u and the saved arrays."""
+        results = isolate_refusals(self._forward_together, inputs, self._is_masked_refusal, self._not_finite)
+        self._note_codes(results[0])
+        return results
+
+    def _note_codes(self, code: Array) -> None:
+        self._all_failed = self._masks and not is_ok(code).any()
+
+    def _is_masked_refusal(self, error: Exception) -> bool:
+        """Where a failure is to raise, NumPy's own error says more than a status would."""
+        return self._masks and isinstance(error, np.linalg.LinAlgError)
+
+    def _not_finite(self, samples: int = 1) -> list[Array]:
+        blanks = [np.zeros((samples, *shape), self._host_dtype) for shape in self._shapes]
+        return [np.full(samples, Status.NOT_FINITE), np.full(samples, np.inf), *blanks]
+
+    def _forward_together(self, *inputs: Array) -> list[Array]:
         samples = max(map(len, inputs))
         has_nan = find_nan(inputs, samples)
         nan_samples = np.count_nonzero(has_nan)
         if nan_samples == samples:
-            blanks = [np.zeros((samples, *shape)) for shape in self._shapes]
-            return [np.full(samples, Status.NOT_FINITE), np.full(samples, np.inf), *blanks]
+            return self._not_finite(samples)
         if nan_samples:
             inputs = tuple(replace_samples(inputs, has_nan))
         result = self._node.forward(*self._with_omitted([_read_only_rows(x, samples) for x in inputs]))
@@ -285,6 +308,8 @@ class _ClosedFormCall:
         return [roots.flatten_residual(residual, vector)]
 
     def _results(self, inputs: Sequence[Tensor], u: Tensor, saved: Sequence[Tensor]) -> Attached:
+        if self._all_failed:
+            *inputs, u = map(regular_stand_in, (*inputs, u))
         arguments = (*self._with_omitted(inputs), u, *saved)
         multipliers = None if self._node.multipliers is None else partial(self._node.multipliers, *arguments)
         return self._node.output(*arguments), multipliers
@@ -312,6 +337,10 @@ def _read_only_rows(x: Array, samples: int) -> Array:
     view = x.view()
     view.setflags(write=False)
     return view
+
+
+def _no_gradients(u: Tensor, cotangent: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+    return [ops.zeros_like(inputs[index]) for index in wanted]
 
 
 def _gradient_like(name: str, gradient: Tensor | None, x: Tensor) -> Tensor:

@@ -29,7 +29,9 @@ Attached: TypeAlias = tuple[Tensor | tuple[Tensor, ...], Callable[[], Tensor] | 
 """The value, or a tuple of them, and a function that gives the multipliers if there are any."""
 
 ADVICE = {
-    Status.NOT_FINITE: "its input, or the problem or its derivatives at the start, hold NaN or infinity",
+    Status.NOT_FINITE: (
+        "its input, or the problem or its derivatives at the start, hold NaN, infinity or a matrix that has no factors"
+    ),
     Status.INFEASIBLE: "it is infeasible: no point was found that meets the constraints",
     Status.UNBOUNDED: "it is unbounded: the objective keeps falling as u grows",
     Status.NOT_A_MINIMUM: "the point found is a maximum, a saddle or a plateau, so try another start, or starts=8",

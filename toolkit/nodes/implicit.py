@@ -70,7 +70,13 @@ class Equation:
             return self.backend.trace(lambda z, w, *inputs: self._input_vjp(z, w, inputs, wanted), 1)
 
         def sensitivities(z: Tensor, w: Tensor, inputs: Sequence[Tensor], wanted: Sequence[int]) -> Sequence[Tensor]:
-            return traced_vjp(tuple(wanted))(z, w, *inputs)
+            try:
+                return traced_vjp(tuple(wanted))(z, w, *inputs)
+            except Exception as error:
+                if not self.backend.cannot_factor(error):
+                    raise
+            # Masking had no good sample to put in place of the failed ones. It drops these gradients.
+            return [ops.ones_like(inputs[index]) * np.nan for index in wanted]
 
         return attrs.evolve(self, sensitivities=sensitivities)
 

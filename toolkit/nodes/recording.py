@@ -8,11 +8,13 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 
 import attrs
+import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
-from karush.toolkit.nodes.batching import NodeBatch
+from karush.toolkit.nodes.batching import NodeBatch, Shape
+from karush.toolkit.nodes.refusals import isolate_refusals
 
 _EVALUATIONS_BEFORE_TRACING = 16
 """A trace costs about as much as this many plain evaluations."""
@@ -40,16 +42,26 @@ class Recording:
         return self.backend.vmap(of_sample)(*mapped)
 
     def on_host(
-        self, function: Callable[..., list[Tensor]], shared: Sequence[bool], inputs: Sequence[Array], varying: int = 0
+        self,
+        function: Callable[..., list[Tensor]],
+        shared: Sequence[bool],
+        inputs: Sequence[Array],
+        shapes: Sequence[Shape],
+        varying: int = 0,
     ) -> Callable[..., list[Array]]:
         """`function(self, *sample)` for a batch in NumPy. Each call gives `varying` arrays, which precede `inputs`.
 
-        `function` must capture nothing, because its traces are kept.
+        `function` must capture nothing, because its traces are kept. `shapes` are those of its results, which are NaN
+        for a sample with a matrix that cannot be factored.
         """
         # A transform may have given rows to an input that the call saw as shared.
         still_shared = [flag and len(array) == 1 for flag, array in zip(shared, inputs, strict=True)]
         batched = _batched(self, function, (*[False] * varying, *still_shared))
-        return lambda *arrays: batched(*arrays, *inputs)
+
+        def failed_sample() -> list[Array]:
+            return [np.full((1, *shape), np.nan) for shape in shapes]
+
+        return lambda *arrays: isolate_refusals(batched, (*arrays, *inputs), self.backend.cannot_factor, failed_sample)
 
 
 def record(

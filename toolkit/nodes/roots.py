@@ -64,9 +64,11 @@ def flatten_residual(residual: Tensor | Sequence[Tensor], u: Tensor) -> Tensor:
     return vector
 
 
-def linearization(residual: Recording, shared: Sequence[bool], inputs: Sequence[Array]) -> ResidualAndJacobian:
-    """For a recording of `(captured, *x, u) -> [F]`, where u and F are vectors. `inputs` begins with `captured`."""
-    return residual.on_host(_linearize, shared, inputs, varying=1)
+def linearization(
+    residual: Recording, shared: Sequence[bool], inputs: Sequence[Array], size: int
+) -> ResidualAndJacobian:
+    """For a recording of `(captured, *x, u) -> [F]`, where u and F have `size` entries. `captured` is an input."""
+    return residual.on_host(_linearize, shared, inputs, [(size,), (size, size)], varying=1)
 
 
 def _linearize(residual: Recording, u: Tensor, *inputs: Tensor) -> list[Tensor]:

@@ -20,11 +20,12 @@ from karush.core.node import Status
 from karush.plugins.nodes.declarative.layout import Layout, Unknowns
 from karush.plugins.nodes.declarative.root import RecordedSystem, Root, RootMethod, dense_method
 from karush.plugins.nodes.solvers.anderson import accelerate
-from karush.plugins.nodes.solvers.gmres import solve_by_gmres
+from karush.plugins.nodes.solvers.gmres import KrylovSolution, solve_by_gmres
 from karush.toolkit.nodes import Recording, Roots, root_equation
 
 _Product: TypeAlias = Callable[..., list[Tensor]]
 """`_vjp` or `_jvp`."""
+_Size: TypeAlias = Callable[[Array], Array]
 
 _MAX_DENSE_SIZE = 32
 """Up to here the Jacobian costs less than the products of a Krylov solve, and lets Newton's method finish the job."""
@@ -34,6 +35,9 @@ _AMPLIFICATION = 1e4
 """The distance to the fixed point may exceed the tolerance of the residual by this much, as for a rate of 0.9999."""
 _ROUGH_SOLVE = 1e-2
 """The tolerance of the solve that estimates that distance."""
+_NEWTON_SOLVE = 1e-4
+"""The tolerance of the solve for a step of Newton's method, which then gains up to four digits."""
+_MAX_NEWTON_STEPS = 20
 
 
 class FixedPoint(Root):
@@ -45,7 +49,8 @@ class FixedPoint(Root):
     Args:
         tolerance: The largest entry of step(x, u) - u that counts as converged, relative to the largest of u. It is
             also the tolerance of the backward pass.
-        max_iterations: How many times the forward or the backward pass may evaluate `step`. The default is 1,000.
+        max_iterations: How many times `step` or its derivative may be evaluated by the iteration, by Newton's method if
+            that has to finish it, and by the backward pass. The default is 1,000.
         on_failure: "raise" for a `SolveError` that names the failed samples, or "mask" to give them zeros.
 
     Example:
@@ -102,7 +107,7 @@ class _Iteration:
     max_iterations: int
 
     def search_with_jacobian(self, system: RecordedSystem, start: Array) -> Roots:
-        u, _, _ = self._iterate(system, start)
+        u, _ = self._iterate(system, start)
         return system.find_roots(u, self.max_iterations)
 
     def search(self, system: RecordedSystem, start: Array) -> list[Array]:
@@ -111,17 +116,21 @@ class _Iteration:
         A small residual is not enough: under u <- u + exp(-u) it tends to zero with no fixed point. So Newton's step,
         which estimates the distance to one, must be short too.
         """
-        u, residual, size = self._iterate(system, start)
+        u, size_of = self._iterate(system, start)
+        u, values = self._finish_by_newton(system, u, size_of)
+        size = size_of(u)
+        rounding = np.finfo(float).eps * np.abs(u).max(axis=1)
+        largest = np.nan_to_num(np.abs(values).max(axis=1), nan=np.inf, posinf=np.inf)
+        residual = np.fmax(largest, rounding)
         is_small = residual <= self.tolerance * size
-        (values,) = self.residual.on_host(_values, self.shared, system.inputs, varying=1)(u)
-        values = np.where(is_small[:, None], values, 0)
-        newton_step, errors = self._solve_on_host(_jvp, _ROUGH_SOLVE, -values, u, *system.inputs)
+        right = np.where(is_small[:, None], -values, 0)
+        newton_step = self._solve_on_host(_jvp, _ROUGH_SOLVE, self.max_iterations, right, u, *system.inputs)
         longest = min(_AMPLIFICATION * self.tolerance, math.sqrt(self.tolerance)) * size
-        is_near = (errors <= _ROUGH_SOLVE) & (np.abs(newton_step).max(axis=1) <= longest)
+        is_near = newton_step.converged & (np.abs(newton_step.value).max(axis=1) <= longest)
         code = np.select(
             [np.isinf(residual), is_small & is_near], [Status.NOT_FINITE, Status.OPTIMAL], Status.NOT_CONVERGED
         )
-        return [code, np.where(residual == 0, 0, residual / size), u + newton_step]
+        return [code, np.where(residual == 0, 0, residual / size), u + newton_step.value]
 
     def attach(self, inputs: Sequence[Tensor], u: Tensor) -> Tensor:
         factors = [u, *map(ops.stop_gradient, inputs)]
@@ -133,9 +142,9 @@ class _Iteration:
         outputs = [(tuple(right.shape), "float64")]
         return self.residual.backend.host_call(solve, [right, *factors], outputs)[0]
 
-    def _iterate(self, system: RecordedSystem, start: Array) -> tuple[Array, Array, Array]:
-        """The best u, the largest entry of its residual, and the size to measure that against."""
-        values = self.residual.on_host(_values, self.shared, system.inputs, varying=1)
+    def _iterate(self, system: RecordedSystem, start: Array) -> tuple[Array, _Size]:
+        """The best u, and the function that gives the size to measure a residual against."""
+        values = self._values_on_host(system, start)
         first_size = np.maximum(np.abs(start), np.abs(start + values(start)[0])).max(axis=1)
 
         def size(u: Array) -> Array:
@@ -144,31 +153,60 @@ class _Iteration:
             return sizes
 
         best = accelerate(lambda u: u + values(u)[0], start, lambda u: self.tolerance * size(u), self.max_iterations)
-        rounding = np.finfo(float).eps * np.abs(best.value).max(axis=1)
-        return best.value, np.fmax(best.residual, rounding), size(best.value)
+        return best.value, size
+
+    def _finish_by_newton(self, system: RecordedSystem, best: Array, size_of: _Size) -> tuple[Array, Array]:
+        """u and its F, after Newton's steps for the samples that are left. One that they do not solve stays as it was.
+
+        A slow contraction with many modes, such as value iteration on a long chain, outlasts Anderson's short memory.
+        There these steps are policy iteration, whose residual need not fall at each one, so they are not damped.
+        """
+        evaluate = self._values_on_host(system, best)
+        best_values = np.array(evaluate(best)[0])
+        u = best
+        values = best_values
+        products_left = self.max_iterations
+        for _ in range(_MAX_NEWTON_STEPS):
+            running = np.isfinite(values).all(axis=1) & (np.abs(values).max(axis=1) > self.tolerance * size_of(u))
+            if not running.any() or products_left <= 0:
+                break
+            right = np.where(running[:, None], -values, 0)
+            step = self._solve_on_host(_jvp, _NEWTON_SOLVE, products_left, right, u, *system.inputs)
+            products_left -= step.products
+            u = u + step.value
+            (values,) = evaluate(u)
+            solved = running & (np.abs(values).max(axis=1) <= self.tolerance * size_of(u))
+            best[solved] = u[solved]
+            best_values[solved] = values[solved]
+        return best, best_values
+
+    def _values_on_host(self, system: RecordedSystem, like: Array) -> Callable[[Array], list[Array]]:
+        return self.residual.on_host(_values, self.shared, system.inputs, [like.shape[1:]], varying=1)
 
     def _solve_or_raise(self, product: _Product, right: Array, *factors: Array) -> list[Array]:
         if not len(right):
             return [np.array(right)]
         is_finite = np.isfinite(right).all(axis=1, keepdims=True)
+        right = np.where(is_finite, right, 0)
         with np.errstate(all="ignore"):
-            solution, errors = self._solve_on_host(product, self.tolerance, np.where(is_finite, right, 0), *factors)
-        failed = np.flatnonzero(~(errors <= self.tolerance))
+            solution = self._solve_on_host(product, self.tolerance, self.max_iterations, right, *factors)
+        errors = solution.errors
+        failed = np.flatnonzero(~solution.converged)
         if len(failed):
             raise SolveError(
                 f"The derivative of a FixedPoint did not converge for {len(failed)} of {len(errors)} samples: for "
                 f"sample {failed[0]} the residual is {errors[failed[0]]:.1e}. The fixed point may not be unique. "
                 "If it is, raise max_iterations or tolerance."
             )
-        return [np.where(is_finite, solution, np.nan)]
+        return [np.where(is_finite, solution.value, np.nan)]
 
     def _solve_on_host(
-        self, product: _Product, tolerance: float, right: Array, u: Array, *inputs: Array
-    ) -> tuple[Array, Array]:
+        self, product: _Product, tolerance: float, max_products: int, right: Array, u: Array, *inputs: Array
+    ) -> KrylovSolution:
         # Under `vmap`, a batch of one sample has many right sides.
         u = np.broadcast_to(u, right.shape).copy()
-        multiply = self.residual.on_host(product, self.shared, inputs, varying=2)
-        return solve_by_gmres(lambda vector: multiply(vector, u)[0], right, tolerance, self.max_iterations)
+        multiply = self.residual.on_host(product, self.shared, inputs, [u.shape[1:]], varying=2)
+        return solve_by_gmres(lambda vector: multiply(vector, u)[0], right, tolerance, max_products)
 
 
 def _values(residual: Recording, u: Tensor, *inputs: Tensor) -> list[Tensor]:

@@ -111,7 +111,9 @@ class DeclarativeNode(SolverNode):
         captured_by_start, *warm_start = arrays[len(shared) :]
         has_nan = find_nan(given, samples)
         inputs = replace_samples(given, has_nan)
-        start, *bounds = statement.start.on_host(replay, shared, [captured_by_start, *inputs])()
+        vectors = 1 if self.bounds is None else 3
+        shapes = [(statement.layout.size,)] * vectors
+        start, *bounds = statement.start.on_host(replay, shared, [captured_by_start, *inputs], shapes)()
         lower, upper = bounds or NO_BOUNDS
         start = np.clip(warm_start[0] if warm_start else start, lower, upper, out=np.empty((samples, start.shape[1])))
         problem = RecordedProblem(

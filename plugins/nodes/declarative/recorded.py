@@ -23,8 +23,6 @@ from karush.plugins.nodes.kkt.solver_node import MAX_UNKNOWNS
 from karush.plugins.nodes.kkt.tolerances import MIN_SIZE
 from karush.toolkit.nodes import Equation, LinearSolve, Recording, Shape
 
-_BISECTION_GROUPS = 4
-"""A batch that the framework refuses is split into this many, to find the samples at fault."""
 _NEARBY = 1e-3
 """A pattern is looked for this far from a point, as a share of each variable. That seldom leaves the domain."""
 _RECORDINGS_KEPT = 128
@@ -214,18 +212,8 @@ class RecordedProblem(NodeProblem):
         weights[:, 1:] = multipliers
         point = (u[self._padded_rows], weights[self._padded_rows]) if self.padded else (u, weights)
         shared = [*[True] * len(common), *self.shared]
-        try:
-            results = self.terms.on_host(function, shared, [*common, *self._padded_inputs], varying=2)(*point)
-            return [result[:samples] for result in results]
-        except Exception as error:
-            if not self.terms.backend.cannot_factor(error):
-                raise
-        # A step may leave the domain of a factorisation. That is a NaN for one sample, as with a logarithm.
-        if samples == 1:
-            return [np.full((1, *shape), np.nan) for shape in shapes]
-        groups = np.array_split(np.arange(samples), min(samples, _BISECTION_GROUPS))
-        parts = [self.take(group)._call(function, u[group], multipliers[group], common, shapes) for group in groups]
-        return list(map(np.concatenate, zip(*parts, strict=True)))
+        results = self.terms.on_host(function, shared, [*common, *self._padded_inputs], shapes, varying=2)(*point)
+        return [result[:samples] for result in results]
 
     @cached_property
     def _padded_rows(self) -> Array:

@@ -55,7 +55,9 @@ class RecordedSystem:
         return attrs.evolve(self, inputs=[take_rows(x, samples) for x in self.inputs])
 
     def find_roots(self, start: Array, max_evaluations: int) -> Roots:
-        return find_roots(linearization(self.residual, self.shared, self.inputs), start, max_evaluations)
+        return find_roots(
+            linearization(self.residual, self.shared, self.inputs, start.shape[1]), start, max_evaluations
+        )
 
 
 class Root(HostNode):
@@ -122,7 +124,7 @@ class Root(HostNode):
             inputs = replace_samples(given, has_nan)
             guess = arrays[-1]
             if warm_start is None:
-                (guess,) = start.on_host(replay, shared, [guess, *inputs])()
+                (guess,) = start.on_host(replay, shared, [guess, *inputs], [(layout.size,)])()
             system = RecordedSystem(residual, shared, [captured, *inputs])
             code, error, *found = method.search(system, np.broadcast_to(guess, (samples, layout.size)).copy())
             return [np.where(has_nan, Status.NOT_FINITE, code), np.where(has_nan, np.inf, error), *found]
@@ -203,7 +205,7 @@ def _search(max_evaluations: int, system: RecordedSystem, start: Array) -> Roots
 
 
 def _powell_hybrid(system: RecordedSystem, start: Array, max_evaluations: int) -> Array:
-    linearize = linearization(system.residual, system.shared, system.inputs)
+    linearize = linearization(system.residual, system.shared, system.inputs, len(start))
 
     def residual_and_jacobian(u: Array) -> tuple[Array, Array]:
         values, jacobian = linearize(u[None].copy())

@@ -5,6 +5,7 @@ all samples take their steps together, which SciPy's solvers cannot do, each in 
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +19,25 @@ _MAX_BASIS_ENTRIES = 2**25
 _GOOD_PROGRESS = 0.1
 _BREAKDOWN = 1e-14
 """A product that keeps less of its length after orthogonalising adds nothing to the Krylov space."""
+_MAX_ROUNDING = 1e-6
+"""A product's rounding grows with x, so an ill-conditioned system has a floor under its residual. Up to this height the
+floor counts as convergence. A higher one is the mark of a system with no solution."""
+
+
+class KrylovSolution(NamedTuple):
+    """For each row: x, the length of its residual relative to that of the right side, and whether it converged."""
+
+    value: Array
+    errors: Array
+    converged: Array
+    products: int
+    """How many the whole batch took."""
 
 
 def solve_by_gmres(
     product: Callable[[Array], Array], right: Array, tolerance: float, max_products: int
-) -> tuple[Array, Array]:
-    """The x with `product(x) = right` for each row, and the length of its residual relative to that of `right`."""
+) -> KrylovSolution:
+    """The x with `product(x) = right` for each row, to the `tolerance` or as near as rounding allows."""
     # Rows of unit size keep the squares in range.
     sizes = np.abs(right).max(axis=1, keepdims=True)
     right = _divide(right, sizes)
@@ -32,23 +46,31 @@ def solve_by_gmres(
     residual = right
     errors = np.where(lengths > 0, 1.0, 0.0)
     restart = _FIRST_RESTART
-    while max_products > 0 and (errors > tolerance).any():
-        running = errors > tolerance
-        steps = min(restart, right.shape[1], max_products)
+    products = 0
+    converged = errors <= tolerance
+    running = ~converged
+    while products < max_products and running.any():
+        steps = min(restart, right.shape[1], max_products - products)
         # Aiming lower allows for the difference between the estimated residual and the true one.
-        x += _cycle(product, np.where(running[:, None], residual, 0), tolerance / 2 * lengths, steps)
-        max_products -= steps
+        goals = tolerance / 2 * lengths
+        correction, estimates, used = _cycle(product, np.where(running[:, None], residual, 0), goals, steps)
+        x += correction
+        products += used
         residual = right - product(x)
         previous_errors = errors
         errors = _divide(np.linalg.norm(residual, axis=1), lengths)
+        # In exact arithmetic the estimate is the residual, so what remains of one that no longer falls is rounding.
+        has_stalled = (estimates <= goals) & (errors > _GOOD_PROGRESS * previous_errors)
+        converged |= (errors <= tolerance) | (has_stalled & (errors <= _MAX_ROUNDING))
+        running = ~converged & np.isfinite(errors)
         is_slow = running & (errors > _GOOD_PROGRESS * previous_errors)
         if is_slow.any() and 2 * restart * right.size <= _MAX_BASIS_ENTRIES:
             restart *= 2
-    return x * sizes, errors
+    return KrylovSolution(x * sizes, errors, converged, products)
 
 
-def _cycle(product: Callable[[Array], Array], residual: Array, goals: Array, steps: int) -> Array:
-    """The correction of least residual in a Krylov space, which Arnoldi's method builds."""
+def _cycle(product: Callable[[Array], Array], residual: Array, goals: Array, steps: int) -> tuple[Array, Array, int]:
+    """The best correction in a Krylov space, the estimated length of its residual, and the number of products."""
     samples, size = residual.shape
     basis = np.zeros((samples, steps + 1, size))
     # Givens rotations turn the Hessenberg matrix into `triangle`, and the residual's coordinates into `target`.
@@ -87,8 +109,7 @@ def _cycle(product: Callable[[Array], Array], residual: Array, goals: Array, ste
         basis[running, k + 1] = _divide(vector, below[:, None])[running]
     used = k + 1
     coefficients = np.linalg.solve(triangle[:, :used, :used], target[:, :used, None])[..., 0]
-    correction: Array = vecmat(coefficients, basis[:, :used])
-    return correction
+    return vecmat(coefficients, basis[:, :used]), np.abs(target[:, used]), used
 
 
 def _divide(values: Array, divisors: Array) -> Array:
