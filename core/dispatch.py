@@ -1,6 +1,7 @@
 """Decides which backend a value belongs to, and which one to use when no value says."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -78,7 +79,10 @@ def get_backend(*values: object, backend: str | Backend | None = None) -> Backen
     """
     found = {owner.name: owner for owner in map(backend_of, values) if owner}
     if len(found) > 1:
-        raise InputError(f"The tensors and models given mix {' and '.join(found)}. Use one, or pass NumPy arrays.")
+        raise InputError(
+            f"The tensors and models given mix {' and '.join(found)}. Use one, or pass NumPy arrays. "
+            "To choose the backend of the models that Karush builds, call karush.use_backend(name) first."
+        )
     if backend is None:
         if found:
             return found.popitem()[1]
@@ -100,6 +104,17 @@ def backend_for_loading(model: object = None) -> Backend:
     KARUSH_BACKEND and the config file only say which framework to use once one is needed.
     """
     return backend_of(model) or _block_choice.get() or _process_choice or NUMPY
+
+
+def overlooked_framework() -> str | None:
+    """The framework that the process has imported, if nothing chooses a backend and the default is not imported."""
+    is_chosen = _block_choice.get() or _process_choice or os.environ.get("KARUSH_BACKEND", "").strip()
+    if is_chosen or read_config()[0].backend:
+        return None
+    specs = registry.components("backend")
+    installed = registry.available("backend")
+    imported = [name for name in installed if any(package in sys.modules for package in specs[name].requires)]
+    return imported[0] if imported and installed[0] not in imported else None
 
 
 def _configured() -> Backend:

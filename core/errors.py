@@ -8,6 +8,8 @@ from numbers import Integral, Real
 from typing import Any
 
 _MAX_CHOICES_LISTED = 20
+_OUR_OPTIONS = {"lb": "lower", "ub": "upper", "integrality": "integer", "maxiter": "max_iterations", "tol": "tolerance"}
+"""For SciPy's names, which are too unlike ours to be taken for misspellings."""
 
 
 class KarushError(Exception):
@@ -83,11 +85,11 @@ class InfeasibleError(SolveError):
         self.classifier = classifier
 
 
-def unknown(what: str, name: object, known: Iterable[object]) -> InputError:
-    """The error for a name that is not among `known`, with the nearest one."""
+def unknown(what: str, name: object, known: Iterable[object], meant: str | None = None) -> InputError:
+    """The error for a name that is not among `known`, with the one that was `meant` or else the nearest."""
     names = sorted(str(choice) for choice in known)
     by_lower_case = {choice.casefold(): choice for choice in names}
-    nearest = difflib.get_close_matches(str(name).casefold(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(str(meant or name).casefold(), by_lower_case, n=1)
     hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
     choices = ", ".join(names[:_MAX_CHOICES_LISTED])
     if len(names) > _MAX_CHOICES_LISTED:
@@ -105,10 +107,14 @@ def check_options(function: Callable[..., object], options: Collection[str]) -> 
     """Refuse keywords that `function` does not name."""
     if not options:
         return
-    parameters = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for option in options:
-            check_choice("option", option, parameters)
+    parameters = inspect.signature(function).parameters.values()
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return
+    known = [each.name for each in parameters if each.kind is not each.VAR_POSITIONAL and each.name != "self"]
+    for option in options:
+        if option not in known:
+            ours = _OUR_OPTIONS.get(option)
+            raise unknown("option", option, known, ours if ours in known else None)
 
 
 def check_count(name: str, value: object, least: int = 1, most: float = math.inf) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError
 from karush.core.module import Module
+from karush.core.node import Node, Solution
 
 
 def held_by(module: Module) -> Iterator[tuple[str, Any]]:
@@ -54,6 +55,12 @@ class ModuleLayer:
     """The base of what `as_layer` gives: a layer that registers all variables of `module` with its framework."""
 
     module: Module
+
+    def solve(self, *inputs: Any, **options: Any) -> Solution:
+        """The `Solution` of the layer's node: its value, with each sample's `ok` and status."""
+        if not isinstance(self.module, Node):
+            raise InputError(f"Only the layer of a node can solve, but this holds a {type(self.module).__name__}.")
+        return self.module.solve(*inputs, **options)
 
 
 def _callers() -> Iterator[object]:

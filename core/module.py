@@ -10,6 +10,7 @@ is given a tensor, is built, or is asked for them.
 import copy
 import math
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,7 +22,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
-from karush.core.dispatch import get_backend, holder_of
+from karush.core.dispatch import get_backend, holder_of, overlooked_framework
 from karush.core.errors import InputError, check_choice
 from karush.core.numpy_backend import NUMPY, NumPyBackend
 
@@ -387,4 +388,13 @@ def as_layer(module: Module, *, backend: str | Backend | None = None) -> Any:
         >>> ops.to_numpy(layer(ks.get_backend().tensor([[2.0, 0.0]]))).tolist()
         [[1.0, 0.0]]
     """
-    return get_backend(module, backend=backend).layer(module)
+    # Following what is imported would make the choice depend on whether an earlier call had loaded the default.
+    overlooked = overlooked_framework() if backend is None and module.backend is None else None
+    chosen = get_backend(module, backend=backend)
+    if overlooked:
+        warnings.warn(
+            f"as_layer gives a layer of {chosen.name}, the default, although only {overlooked} was imported. "
+            f"Pass backend={overlooked!r}, or call karush.use_backend({overlooked!r}) first.",
+            stacklevel=2,
+        )
+    return chosen.layer(module)

@@ -9,6 +9,7 @@ import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
+from karush.core.errors import InputError
 from karush.core.module import Module
 
 
@@ -88,7 +89,14 @@ class Solution:
     @property
     def status(self) -> Array:
         """The lower-case name of each sample's `Status`."""
-        names: Array = _NAMES[ops.to_numpy(self.code)]
+        try:
+            codes = ops.to_numpy(self.code)
+        except (AttributeError, NotImplementedError, RuntimeError) as error:
+            raise InputError(
+                "status needs values, which a trace such as tf.function does not have. Use `ok`, or `code`, which "
+                "holds nodes.Status values."
+            ) from error
+        names: Array = _NAMES[codes]
         return names
 
 

@@ -13,6 +13,7 @@ from karush.backends.tensorflow import private, serialization
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.dispatch import backend_in_block, load_backend
+from karush.core.errors import InputError
 from karush.core.layers import ModuleLayer, held_by
 from karush.core.module import Module
 from karush.core.node import Node
@@ -50,6 +51,8 @@ class KarushLayer(keras.layers.Layer, ModuleLayer):  # type: ignore[misc]
         self._register_new_variables()
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
+        if not inputs:
+            raise InputError("A Keras layer takes its first input by position, but this call has only keywords.")
         if not self.built:
             # A module may make its variables at its first call, when Keras takes no more. A trace runs nothing.
             known = {name: value for name, value in options.items() if name != "training"}

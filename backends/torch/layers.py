@@ -13,6 +13,7 @@ from karush.core import storage
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
 from karush.core.derivatives import CANNOT_EXPORT
+from karush.core.dispatch import backend_of
 from karush.core.errors import InputError
 from karush.core.layers import ModuleLayer, held_by
 from karush.core.module import Module
@@ -61,7 +62,11 @@ class TorchLayer(private.ConvertibleModule, ModuleLayer):
         has_new_parameters = self._follow_module()
         # The module must see what `functional_call` puts in place of the parameters.
         with self.module.substituted(self._tensors()):
-            result = self.module(*inputs, **options)  # type: ignore[operator]
+            try:
+                result = self.module(*inputs, **options)  # type: ignore[operator]
+            except Exception as error:
+                _note_other_framework(error, inputs)
+                raise
         if self._follow_module() or has_new_parameters:
             self._refuse_if_listed("Give it its input size, or call or fit it once, before you make the layer.")
         return result
@@ -142,6 +147,12 @@ class TorchLayer(private.ConvertibleModule, ModuleLayer):
             if id(tensor) in buffers:
                 delattr(self, self._names[path])
                 self.register_buffer(self._names[path], tensor)
+
+
+def _note_other_framework(error: Exception, inputs: Iterable[object]) -> None:
+    others = [owner.name for owner in map(backend_of, inputs) if owner and owner.name != "torch"]
+    if others:
+        error.add_note(f"This layer is torch's, but got a tensor of {others[0]}. Give as_layer backend={others[0]!r}.")
 
 
 def _pack(records: Mapping[str, Any]) -> Tensor:

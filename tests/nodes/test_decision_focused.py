@@ -37,7 +37,7 @@ def test_spo_plus_is_its_definition_and_bounds_the_regret(backend, node):
 
 def test_the_perturbed_choice_of_two_has_the_derivatives_of_a_normal_cdf(backend):
     """Of the costs (0, t), the first is chosen with the probability Phi(t / (noise sqrt(2)))."""
-    node, spread = nodes.Perturbed(cheapest, noise=0.5, samples=4), stats.norm(scale=0.5 * np.sqrt(2))
+    node, spread = nodes.Perturbed(cheapest, noise=0.5, samples=4, seed=0), stats.norm(scale=0.5 * np.sqrt(2))
     t, one = backend.tensor(0.6, "float64"), backend.tensor(1.0, "float64")
 
     def share(t):
@@ -52,10 +52,25 @@ def test_the_perturbed_choice_of_two_has_the_derivatives_of_a_normal_cdf(backend
 
 
 def test_draws_follow_the_seed_and_are_new_at_each_call_even_when_compiled(backend):
-    first, second = nodes.Perturbed(cheapest), backend.compile(nodes.Perturbed(by_lp).__call__)
+    first, second = nodes.Perturbed(cheapest, seed=0), backend.compile(nodes.Perturbed(by_lp, seed=0).__call__)
     ours = [ops.to_numpy(second(backend.tensor(TRUE))) for _ in range(2)]
     np.testing.assert_allclose(ours, [first(TRUE), first(TRUE)], atol=1e-14)
     assert (ours[0] != ours[1]).any()
+
+
+def test_a_node_that_is_made_for_each_call_makes_new_draws(backend):
+    assert (nodes.Perturbed(cheapest)(TRUE) != nodes.Perturbed(cheapest)(TRUE)).any()
+
+
+def test_an_oracle_that_maximises_is_found_out(backend):
+    def dearest(costs):
+        return cheapest(-costs)
+
+    with pytest.raises(ks.SolveError, match="the oracle does not minimise"):
+        nodes.SPOPlus(dearest)(PREDICTED, TRUE)
+    assert nodes.SPOPlus(dearest, on_failure="mask").solve([3.0, 1.0], [1.0, 2.0]).status == "not_a_minimum"
+    assert nodes.SPOPlus(dearest, tolerance=1)([3.0, 1.0], [1.0, 2.0]) == -5
+    assert nodes.SPOPlus(dearest).solve([1.001, 1.0], [1.0, 1.001]).ok
 
 
 def test_a_failure_of_the_oracle_fails_its_sample_alone(backend):

@@ -4,7 +4,9 @@ The last axes of an input are those of one sample, and the leading ones are batc
 TensorFlow trace a batch length may be unknown: it is None in a static shape, and a tensor in `ops.shape`.
 """
 
+import itertools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
@@ -198,6 +200,7 @@ def _signature(*kinds: tuple[str, int, str, tuple[int | None, ...], bool]) -> _S
     floats = [each.dtype for each in tensors or inputs if each.dtype in _FLOAT_BITS]
     batch_axes = [each.batch_axes for each in inputs]
     is_known = not any(None in axes for axes in batch_axes)
+    _warn_of_columns(inputs)
     return _Signature(
         inputs,
         shared=[each.shared for each in inputs],
@@ -208,6 +211,20 @@ def _signature(*kinds: tuple[str, int, str, tuple[int | None, ...], bool]) -> _S
         low_precision=frozenset(each.name for each in inputs if _FLOAT_BITS.get(each.dtype, 64) < 64),
         integral=tuple(each.name for each in inputs if each.dtype not in _FLOAT_BITS),
     )
+
+
+def _warn_of_columns(inputs: Sequence[_InputKind]) -> None:
+    """A network gives a number for each sample as (n, 1). Beside a batch of (n,), that broadcasts to every pair."""
+    for column, other in itertools.permutations(inputs, 2):
+        axes = other.batch_axes
+        if not column.sample_shape and not other.shared and None not in axes and column.batch_axes == (*axes, 1):
+            warnings.warn(
+                f"{column.name!r} is one number for a sample, so its shape {column.batch_axes} is all batch axes. With "
+                f"the batch {axes} of {other.name!r}, every pair is solved. Drop its last axis, or if you want every "
+                f"pair, give {other.name!r} a first axis of length 1.",
+                stacklevel=1,
+            )
+            return
 
 
 def _is_one(length: int | Tensor) -> bool:

@@ -4,6 +4,7 @@ The solve runs in NumPy and float64, outside autodiff, so it may use any algorit
 as constants, which the node then makes differentiable functions of its inputs.
 """
 
+import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +22,7 @@ from karush.core.node import Node, Solution, Status, is_ok
 from karush.core.numpy_backend import NUMPY
 from karush.toolkit.jit.kernels import as_kernel_array
 from karush.toolkit.jit.tiers import note_node_call
-from karush.toolkit.nodes.batching import NodeBatch, NodeInputs, Shape
+from karush.toolkit.nodes.batching import NodeBatch, NodeInputs
 from karush.toolkit.nodes.jacobian import jacobian
 
 Result = TypeVar("Result")
@@ -58,6 +59,7 @@ class Plan:
         outputs: The shape for one sample and the dtype of each array that `attach` needs.
         attach: From the inputs and the outputs, as tensors, to the differentiable results.
         objective: From the inputs and the value, as tensors, to each sample's objective.
+        names: What errors call the first of the `inputs`. By default, those that are the batch's own have its names.
     """
 
     inputs: Sequence[Tensor]
@@ -65,6 +67,7 @@ class Plan:
     outputs: Sequence[tuple[Sequence[int | None], str]]
     attach: Callable[[Sequence[Tensor], Sequence[Tensor]], Attached]
     objective: Callable[[Sequence[Tensor], Tensor], Tensor] | None = None
+    names: Sequence[str] = ()
 
 
 class _Outcome(NamedTuple):
@@ -155,6 +158,13 @@ class HostNode(Node):
 
         return self._with_batch(differentiate, inputs, options, numpy_suffices=False)
 
+    def explain_failure(self, status: Status, inputs: Mapping[str, Array]) -> str:
+        """What an error says of a failed sample, whose inputs are given by name."""
+        with_nan = [repr(name) for name, x in inputs.items() if np.isnan(x).any()]
+        if status == Status.NOT_FINITE and with_nan:
+            return f"there is NaN in {' and '.join(with_nan)}"
+        return self.advice[status]
+
     def _with_batch(
         self, action: Callable[..., Result], inputs: Sequence[Any], options: Mapping[str, Any], numpy_suffices: bool
     ) -> Result:
@@ -162,7 +172,10 @@ class HostNode(Node):
             named, settings = self.arguments(*inputs, **options)
         except TypeError as error:
             check_options(self.arguments, options)
-            raise InputError(f"The call does not fit {type(self).__name__}: {error}") from error
+            parameters = inspect.signature(self.arguments).parameters.values()
+            keywords = ", ".join(f"{each.name}=" for each in parameters if each.kind is each.KEYWORD_ONLY)
+            advice = f" These go only by keyword: {keywords}." if keywords else ""
+            raise InputError(f"The call does not fit {type(self).__name__}: {error}.{advice}") from error
         values = [value for value, _ in named.values()]
         backend = get_backend(self, *values)
         holder = NUMPY if numpy_suffices and not any(map(ops.is_tensor, values)) else backend
@@ -190,7 +203,7 @@ class HostNode(Node):
         plan = self.plan(batch, **settings)
         samples = batch.samples
         masks = self.on_failure == "mask"
-        search = partial(self._search_and_report, plan, batch.shape if samples else (), masks)
+        search = partial(self._search_and_report, plan, batch, masks)
         outputs = [((samples, *shape), dtype) for shape, dtype in (*_CODE_AND_RESIDUAL, *plan.outputs)]
         if with_status or masks or not plan.outputs:
             code, residual, *found = batch.backend.host_call(search, plan.inputs, outputs)
@@ -215,7 +228,7 @@ class HostNode(Node):
         value = tuple(map(restore, value)) if isinstance(value, tuple) else restore(value)
         return _Outcome(value, restore_multipliers, code, residual, objective)
 
-    def _search_and_report(self, plan: Plan, batch_shape: Shape, masks: bool, *inputs: Array) -> list[Array]:
+    def _search_and_report(self, plan: Plan, batch: NodeBatch, masks: bool, *inputs: Array) -> list[Array]:
         if not all(map(len, inputs)):
             outputs = (*_CODE_AND_RESIDUAL, *plan.outputs)
             return [np.zeros((0, *(length or 0 for length in shape)), dtype) for shape, dtype in outputs]
@@ -226,22 +239,32 @@ class HostNode(Node):
         if np.count_nonzero(ok) == len(ok):
             return [code, residual, *found]
         if not masks:
-            raise SolveError(self._describe_failures(code, batch_shape))
+            raise SolveError(self._describe_failures(code, batch, _by_name(plan, batch, inputs)))
         # A failed sample copies the first good one, so that its derivative is finite before it is dropped.
         for array in found:
             array[~ok] = array[ok.argmax()] if ok.any() else 0
         return [code, residual, *found]
 
-    def _describe_failures(self, code: Array, batch_shape: Shape) -> str:
+    def _describe_failures(self, code: Array, batch: NodeBatch, inputs: Mapping[str, Array]) -> str:
+        batch_shape = batch.shape if batch.samples else ()
         failed = np.flatnonzero(~is_ok(code))
         # Under a transform such as `vmap`, the host sees more samples than the call did.
         has_several_axes = len(batch_shape) > 1 and math.prod(batch_shape) == len(code) > 1
         sentences = [f"{type(self).__name__} failed on {len(failed)} of {len(code)} samples."]
         for sample in failed[:_MAX_SAMPLES_NAMED]:
             place = tuple(map(int, np.unravel_index(sample, batch_shape))) if has_several_axes else sample
-            sentences.append(f"For sample {place}, {self.advice[Status(code[sample])]}.")
+            own = {name: x[sample % len(x)] for name, x in inputs.items()}
+            sentences.append(f"For sample {place}, {self.explain_failure(Status(code[sample]), own)}.")
         sentences.append('With on_failure="mask", failed samples give zeros and `solve` reports the status of each.')
         return " ".join(sentences)
+
+
+def _by_name(plan: Plan, batch: NodeBatch, arrays: Sequence[Array]) -> dict[str, Array]:
+    """Those of a search's arrays that have a name."""
+    if plan.names:
+        return dict(zip(plan.names, arrays, strict=False))
+    names = {id(x): name for name, x in zip(batch.names, batch.inputs, strict=True)}
+    return {names[id(x)]: array for x, array in zip(plan.inputs, arrays, strict=True) if id(x) in names}
 
 
 def _as_column(flags: Tensor, like: Tensor) -> Tensor:

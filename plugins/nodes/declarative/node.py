@@ -4,6 +4,7 @@ The methods are recorded, a node solver finds each sample's minimiser, and the d
 by implicit differentiation: Gould, Hartley and Campbell, "Deep declarative networks" (2019).
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from karush.core.node import Status
 from karush.core.node_solver import NO_BOUNDS, NodeSolver
 from karush.plugins.nodes.declarative.layout import Layout, Unknowns
 from karush.plugins.nodes.declarative.method import Method
+from karush.plugins.nodes.declarative.objective import objective_at
 from karush.plugins.nodes.declarative.recorded import RecordedProblem, kkt_equation
 from karush.plugins.nodes.declarative.statement import Statement
 from karush.plugins.nodes.kkt.solver_node import SolverNode
@@ -103,7 +105,15 @@ class DeclarativeNode(SolverNode):
             return layout.unflatten(z[:, : layout.size]), lambda: z[:, layout.size :]
 
         find = partial(self._find, statement, (True, *batch.shared), method)
-        return Plan([*differentiable, *for_the_start], find, method.outputs(statement.constraints), attach)
+
+        def objective(inputs: Sequence[Tensor], value: Unknowns) -> Tensor:
+            parts = zip(layout.parts(value), layout.shapes, strict=True)
+            u = ops.concat([ops.reshape(part, (-1, math.prod(shape))) for part, shape in parts if all(shape)], -1)
+            given = [ops.astype(x, "float64") for x in inputs[: len(differentiable)]]
+            return objective_at(statement.terms, (True, *batch.shared), u, given)
+
+        outputs = method.outputs(statement.constraints)
+        return Plan([*differentiable, *for_the_start], find, outputs, attach, objective)
 
     def _find(self, statement: Statement, shared: Sequence[bool], method: Method, *arrays: Array) -> list[Array]:
         samples = max(map(len, arrays))

@@ -3,10 +3,8 @@
 They are read afresh at each call, so that no change to what they capture goes unseen.
 """
 
-import difflib
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Self
 
 import attrs
@@ -16,6 +14,7 @@ from karush.core import ops
 from karush.core.arrays import Tensor
 from karush.core.errors import InputError
 from karush.plugins.nodes.declarative.layout import Layout, Unknowns, as_tensor, as_vector
+from karush.plugins.nodes.declarative.spelling import check_methods
 from karush.toolkit.nodes import NodeBatch, Recording, example_inputs, record
 
 if TYPE_CHECKING:
@@ -23,15 +22,8 @@ if TYPE_CHECKING:
 
 MAX_VARIABLES = 1_000_000
 """The products that give one sample's sparse derivatives then take gigabytes."""
-_SPELLINGS = {
-    **{name: name for name in ("objective", "equalities", "inequalities", "bounds", "start", "minimizer")},
-    "equality": "equalities",
-    "equality_constraints": "equalities",
-    "inequality": "inequalities",
-    "inequality_constraints": "inequalities",
-}
-"""Names that a user may give a method, each with the one that Karush calls."""
-_LIKENESS_OF_A_MISSPELLING = 0.88
+_NOTHING = {"equalities": "[]", "inequalities": "[]", "bounds": "(None, None)"}
+"""How each optional method says that it has no constraints."""
 
 
 @attrs.frozen(eq=False)
@@ -50,7 +42,7 @@ class Statement:
 
     @classmethod
     def of(cls, node: "DeclarativeNode", batch: NodeBatch) -> Self:
-        _check_methods(node)
+        check_methods(node)
         sample = example_inputs(batch)
         reader = _MethodReader(node, sample)
         start, captured_by_start = record(batch, reader.start, sample)
@@ -129,9 +121,12 @@ class _MethodReader:
 
 
 def _call(name: str, method: Callable[..., Tensor] | None, *arguments: Unknowns) -> Tensor:
-    result = None if method is None else method(*arguments)
-    if result is None and name in ("start", "objective"):
-        raise InputError(f"{name} returned None.")
+    if method is None:
+        return None
+    result = method(*arguments)
+    if result is None:
+        advice = f" For none, return {_NOTHING[name]}." if name in _NOTHING else ""
+        raise InputError(f"{name} returned None. Does it lack a `return`?{advice}")
     if isinstance(result, dict):
         raise InputError(f"{name} must give an array or a tuple of arrays, but gave a dict.")
     return result
@@ -146,27 +141,6 @@ def _constraints(value: Tensor, like: Tensor) -> list[Tensor]:
     if ops.dtype(value) == "bool":
         raise InputError("A constraint must give numbers, not a comparison: for a <= b, return a - b.")
     return [ops.asarray(value, like)]
-
-
-def _check_methods(node: "DeclarativeNode") -> None:
-    name = type(node).__name__
-    if node.objective is None:
-        raise InputError(f"{name} needs the method objective. Write `def objective(self, x, u)`.")
-    if node.start is None and node.minimizer is None:
-        raise InputError(f"{name} needs the method start. Write `def start(self, x)`.")
-    # A misspelt method would silently drop its constraints.
-    for own in vars(type(node)):
-        meant = _meant_method(own)
-        if meant and getattr(node, meant) is None and callable(getattr(node, own)):
-            raise InputError(f"{name} has a method {own!r} that is never called. Did you mean {meant!r}?")
-
-
-@cache
-def _meant_method(name: str) -> str | None:
-    if name.startswith("_"):
-        return None
-    close = difflib.get_close_matches(name, _SPELLINGS, 1, _LIKENESS_OF_A_MISSPELLING)
-    return _SPELLINGS[close[0]] if close else None
 
 
 def _zeros_like_answer(minimizer: Callable[..., Unknowns], sample: Sequence[Tensor]) -> Unknowns:

@@ -20,6 +20,10 @@ from karush.plugins.nodes.kkt.verified import AnyVerified
 
 Posed = TypeVar("Posed")
 
+_SOLVERS_OF_METHODS = {"clarabel": ("cvxpy", "clarabel"), "scs": ("cvxpy", "scs"), "slsqp": ("scipy", "SLSQP")}
+_SOLVERS_OF_METHODS |= {"trust-constr": ("scipy", "trust-constr")}
+"""Names that other libraries give a solver, each with our solver and its `method`."""
+
 
 @attrs.frozen(eq=False)
 class Verifier(ABC, Generic[Posed]):
@@ -116,7 +120,16 @@ def fall_back(
 
 def resolve_solver(solver: str | NodeSolver) -> NodeSolver:
     """The solver that is given by name or as an instance."""
-    resolved: NodeSolver = registry.resolve("node_solver", solver, NodeSolver)
+    try:
+        resolved: NodeSolver = registry.resolve("node_solver", solver, NodeSolver)
+    except InputError:
+        if str(solver).lower() not in _SOLVERS_OF_METHODS:
+            raise
+        name, method = _SOLVERS_OF_METHODS[str(solver).lower()]
+        raise InputError(
+            f"{solver!r} is a method of the node solver {name!r}. "
+            f"Pass solver=karush.create('node_solver', {name!r}, method={method!r})."
+        ) from None
     return resolved
 
 

@@ -1,10 +1,13 @@
 """The base of the nodes that hand a problem to a node solver, and the warning that linear programs share."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from karush.core.arrays import Tensor
+import numpy as np
+
+from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
+from karush.core.node import Status
 from karush.core.node_solver import NodeSolver
 from karush.plugins.nodes.kkt.fallback import resolve_solver
 from karush.toolkit.nodes.host_node import HostNode
@@ -25,6 +28,14 @@ class SolverNode(HostNode):
             resolve_solver(solver)
         self.solver = solver
 
+    def explain_failure(self, status: Status, inputs: Mapping[str, Array]) -> str:
+        """Bounds that cross are named."""
+        if status == Status.INFEASIBLE and "lower" in inputs and "upper" in inputs:
+            crossed = np.flatnonzero(inputs["lower"] > inputs["upper"])
+            if len(crossed):
+                return f"it is infeasible: lower is above upper for variable {crossed[0]}"
+        return super().explain_failure(status, inputs)
+
     def watch_linear_cost(self, backend: Backend, cost: Tensor) -> Tensor:
         """The cost of a linear program, unchanged. The first backward pass that reaches it warns that it gets zero."""
         if self._has_warned_of_linear_cost:
@@ -43,3 +54,11 @@ class SolverNode(HostNode):
             return [cotangent]
 
         return backend.with_pullback(cost, [cost], warn, [])
+
+
+def column_advice(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    """A sentence for an error about shapes, if one of these vectors has a single entry for a sample."""
+    for name, shape in shapes.items():
+        if shape == (1,):
+            return f" If {name} is a column, drop its last axis: it is read as a batch of vectors with one entry."
+    return ""

@@ -14,7 +14,7 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_count
 from karush.core.node import Status
 from karush.core.node_solver import take_rows
-from karush.plugins.nodes.kkt.solver_node import SolverNode
+from karush.plugins.nodes.kkt.solver_node import SolverNode, column_advice
 from karush.plugins.nodes.kkt.tolerances import KKT_TOLERANCE
 from karush.plugins.nodes.linear.derivative import PAIRS, BasisEquations, assign_roles, stack_matrices
 from karush.plugins.nodes.linear.program import Constraints, Limits, group_samples
@@ -48,7 +48,8 @@ class LP(SolverNode):
     between calls, because it keeps its solver's last basis.
 
     Args:
-        integer: Whether u must hold whole numbers: one flag, or a mask with a flag for each variable.
+        integer: Whether u must hold whole numbers: one flag, or a mask with a flag for each variable. 1 and 0
+            serve as flags, as in SciPy.
         max_nodes: How large a branch-and-bound tree may grow before its sample fails as not converged.
         on_failure: "raise" for a `SolveError` that names the failed samples, or "mask" to give them zeros.
 
@@ -71,10 +72,10 @@ class LP(SolverNode):
     ) -> None:
         super().__init__(on_failure=on_failure)
         flags = np.asarray(integer)
-        if flags.ndim > 1 or flags.dtype != bool:
-            raise InputError(f"integer must be True, False or a vector of those, but got {integer!r}.")
+        if flags.ndim > 1 or flags.dtype.kind not in "biuf" or not np.isin(flags, (0, 1)).all():
+            raise InputError(f"integer must be True, False or a mask of those or of 1 and 0, but got {integer!r}.")
         check_count("max_nodes", max_nodes, most=np.iinfo(np.int32).max)
-        self.integer = flags.tolist()
+        self.integer = flags.astype(bool).tolist()
         self.max_nodes = max_nodes
         self._solvers = _SolverCache()
 
@@ -214,7 +215,12 @@ def _sizes(shapes: Mapping[str, Shape], integer: Shape) -> tuple[int, int]:
     for matrix, right in PAIRS:
         if right in shapes and shapes[matrix] != (*shapes[right], size):
             expected = (*shapes[right], size)
-            raise InputError(f"To match {right} and c, {matrix} must end in {expected}, but has {shapes[matrix]}.")
+            raise InputError(
+                f"To match {right} and c, {matrix} must end in {expected}, but has {shapes[matrix]}."
+                + column_advice({right: shapes[right], "c": shapes["c"]})
+            )
+    if integer == (1,) and size > 1:
+        raise InputError(f"integer must be one value, or a mask of all {size} variables. It is no list of indices.")
     for name, shape in (("lower", shapes.get("lower", ())), ("upper", shapes.get("upper", ())), ("integer", integer)):
         if shape not in ((), (1,), (size,)):
             raise InputError(f"{name} must be one value, or have one for each of the {size} variables, not {shape[0]}.")

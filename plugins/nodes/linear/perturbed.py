@@ -5,6 +5,7 @@ the costs changes only the density of the noisy costs, so the derivative needs n
 score-function estimator.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +19,8 @@ from karush.toolkit.nodes import ForwardResult, Shape
 
 _MAX_DRAWN_ENTRIES = 2**28
 """The noise of one call, like its decisions, then takes 2 GB."""
+_default_seeds = itertools.count()
+"""A node that is made anew for each call must not repeat its draws, while a script that is run again should."""
 
 
 class Perturbed(OracleNode):
@@ -32,7 +35,7 @@ class Perturbed(OracleNode):
             take negative costs too.
         noise: The standard deviation of the noise, in the units of the costs.
         samples: The number of draws for each sample of the batch.
-        seed: The seed of the node's sequence of draws.
+        seed: The seed of the node's sequence of draws. By default a process's nodes get 0, 1, 2 and so on.
         batched: False for an oracle that takes one vector (n,) at a time.
         on_failure: "raise" for a `SolveError` that names the failed samples, or "mask" to give them zeros.
 
@@ -41,7 +44,7 @@ class Perturbed(OracleNode):
         >>> from karush import nodes
         >>> def cheapest(costs):
         ...     return np.eye(costs.shape[1])[costs.argmin(axis=1)]
-        >>> nodes.Perturbed(cheapest, noise=1.0, samples=10_000)([0.0, 0.75]).round(1)
+        >>> nodes.Perturbed(cheapest, noise=1.0, samples=10_000, seed=0)([0.0, 0.75]).round(1)
         array([0.7, 0.3])
     """
 
@@ -51,13 +54,15 @@ class Perturbed(OracleNode):
         noise: float = 1.0,
         samples: int = 10,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         batched: bool = True,
         on_failure: str = "raise",
     ) -> None:
         super().__init__(oracle, batched, on_failure)
         check_positive("noise", noise)
         check_count("samples", samples)
+        if seed is None:
+            seed = next(_default_seeds)
         check_count("seed", seed, least=0)
         self.noise = noise
         self.samples = samples

@@ -10,10 +10,13 @@ import numpy as np
 
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
-from karush.core.errors import InputError
+from karush.core.errors import InputError, check_positive
 from karush.core.node import Status
 from karush.plugins.nodes.linear.oracle import Decisions, Oracle, OracleNode
-from karush.toolkit.nodes import ForwardResult, Shape
+from karush.toolkit.nodes import ADVICE, ForwardResult, Shape
+
+_ZERO_DECISION = 1e-6
+"""A solver's rounding may leave this much in an entry of a decision that should be zero."""
 
 
 class SPOPlus(OracleNode):
@@ -28,6 +31,8 @@ class SPOPlus(OracleNode):
         oracle: From a NumPy array of costs (rows, n) to a minimiser for each row, or to a `Solution` of them. It must
             take negative costs too.
         batched: False for an oracle that takes one vector (n,) at a time.
+        tolerance: How far from optimal the oracle may be, as a share of its objective's terms. A loss that is negative
+            by more shows that it does not minimise, and its sample fails as `not_a_minimum`. 1 allows any heuristic.
         on_failure: "raise" for a `SolveError` that names the failed samples, or "mask" to give them zeros.
 
     Example:
@@ -41,8 +46,19 @@ class SPOPlus(OracleNode):
 
     input_ranks = (1, 1, 1)
 
-    def __init__(self, oracle: Oracle, *, batched: bool = True, on_failure: str = "raise") -> None:
+    advice = ADVICE | {
+        Status.NOT_A_MINIMUM: (
+            "the oracle does not minimise: another decision, its own or one in true_decisions, costs less than its "
+            "answer. If it maximises, give it negated costs. If it is approximate, raise tolerance"
+        ),
+    }
+
+    def __init__(
+        self, oracle: Oracle, *, batched: bool = True, tolerance: float = 0.01, on_failure: str = "raise"
+    ) -> None:
         super().__init__(oracle, batched, on_failure)
+        check_positive("tolerance", tolerance, or_zero=True)
+        self.tolerance = tolerance
 
     def value_shape(self, predicted_costs: Shape, true_costs: Shape, true_decisions: Shape | None) -> Shape:
         if predicted_costs == (0,) or true_costs != predicted_costs or true_decisions not in (None, true_costs):
@@ -64,7 +80,12 @@ class SPOPlus(OracleNode):
             true = Decisions(true_decisions, reflected.code)
         gap = true.value - reflected.value
         code = np.where(reflected.code == Status.OPTIMAL, true.code, reflected.code)
-        return ForwardResult(np.vecdot(reflected_costs, gap), code, saved=[gap])
+        loss = np.vecdot(reflected_costs, gap)
+        if (loss < 0).any():
+            slack = self.tolerance * (np.abs(true.value) + np.abs(reflected.value)) + _ZERO_DECISION
+            is_beaten = loss < -np.vecdot(np.abs(reflected_costs), slack)
+            code = np.where(is_beaten & (code == Status.OPTIMAL), Status.NOT_A_MINIMUM, code)
+        return ForwardResult(loss, code, saved=[gap])
 
     def vjp(
         self,

@@ -1,6 +1,8 @@
 """Quadratic and linear programs as a layer: Amos and Kolter, "OptNet" (2017)."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,8 @@ from karush.core.arrays import Array, Tensor
 from karush.core.errors import InputError, check_choice, check_positive
 from karush.core.node import Solution
 from karush.core.node_solver import NodeSolver, Pattern
-from karush.plugins.nodes.kkt.solver_node import SolverNode
+from karush.plugins.nodes.kkt.solver_node import SolverNode, column_advice
+from karush.plugins.nodes.kkt.sparse.matrix import PATTERNS_KEPT
 from karush.plugins.nodes.qp.derivative import CONSTRAINT_PAIRS, QuadraticKKT
 from karush.plugins.nodes.qp.layout import BOUND_SIGNS, QPLayout
 from karush.plugins.nodes.qp.least_violation import LeastViolationProgram
@@ -30,7 +33,8 @@ class QP(SolverNode):
     that a problem with no sparsity to use may have up to 4,096 variables.
 
     Any constraint may be left out, or be empty. Q may be singular, or None for an LP, and only its symmetric part
-    counts. If it is not convex, a verified answer has the status `local_minimum`. An infinite bound or entry of h turns
+    (Q + Qᵀ) / 2 counts, so give the whole matrix and not one triangle as for OSQP.
+    If it is not convex, a verified answer has the status `local_minimum`. An infinite bound or entry of h turns
     its row off. An active bound, or row with one nonzero entry, holds exactly. The multipliers are those of A, G,
     `lower` and `upper`, in that order. `solve` also gives the objective.
 
@@ -107,6 +111,8 @@ class QP(SolverNode):
         """Solve on the host, and attach the answer as a root of the KKT equations."""
         shapes = dict(zip(batch.names, batch.sample_shapes, strict=True))
         size, equalities, inequalities = _check_shapes(shapes, settings["patterns"])
+        if "Q" in settings["patterns"]:
+            _warn_if_triangular(settings["patterns"]["Q"])
         data = dict(zip(batch.names, batch.inputs, strict=True))
         starts = [data.pop("start")] if "start" in data else []
         for name in BOUND_SIGNS:
@@ -141,7 +147,18 @@ class QP(SolverNode):
             z = program.root(batch.backend, inputs, found)
             return z[:, :size], lambda: z[:, size:]
 
-        return Plan([*data.values(), *starts], find, program.outputs, attach, QuadraticKKT(layout).objective)
+        objective = QuadraticKKT(layout).objective
+        return Plan([*data.values(), *starts], find, program.outputs, attach, objective, layout.names)
+
+
+@lru_cache(PATTERNS_KEPT)
+def _warn_if_triangular(pattern: Pattern) -> None:
+    if (pattern.rows < pattern.columns).any() != (pattern.rows > pattern.columns).any():
+        warnings.warn(
+            "The sparse Q is triangular. Only its symmetric part counts, which halves the entries off the diagonal. "
+            "If it is one triangle of a symmetric matrix, as OSQP takes, pass Q + Q.T with its diagonal halved.",
+            stacklevel=1,
+        )
 
 
 def _start_point(start: Any) -> Tensor:
@@ -167,7 +184,11 @@ def _check_shapes(shapes: Mapping[str, tuple[int, ...]], patterns: Mapping[str, 
     for name, rows, source in (("Q", size, "q"), ("A", equalities, "b and q"), ("G", inequalities, "h and q")):
         shape = patterns[name].shape if name in patterns else shapes.get(name, (rows, size))
         if shape != (rows, size):
-            raise InputError(f"To match {source}, {name} must end in the shape {(rows, size)}, but has {shape}.")
+            vectors = {vector: shapes[vector] for vector in source.split(" and ") if vector in shapes}
+            raise InputError(
+                f"To match {source}, {name} must end in the shape {(rows, size)}, but has {shape}."
+                + column_advice(vectors)
+            )
     for name in BOUND_SIGNS:
         if name in shapes and shapes[name] not in ((), (1,), (size,)):
             raise InputError(f"To match q, {name} must be a number or end in {(size,)}, but has {shapes[name]}.")

@@ -4,8 +4,10 @@ It is robust least squares on the reprojection errors, from a start that RANSAC 
 Gould, "Solving the blind perspective-n-point problem end-to-end with robust differentiable geometric optimization".
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from karush.core import ops
@@ -26,6 +28,8 @@ _TRIPLES_WITH_OUTLIERS = 64
 _MAX_TRIPLES = 10_000
 _LEFT_TO_THE_SOLVER = 1e-10
 """An error that the start is given. A variable that never moves is probed for a kink, which takes two evaluations."""
+_NEARLY_ZERO = 1e-3
+"""A camera's last row may be this far from (0, 0, 1), as it is in a test by finite differences."""
 _SMALL_SQUARED_ANGLE = 1e-4
 """Below this, three terms of Taylor's series are exact to rounding, and have the derivatives that 0 / 0 lacks."""
 _CROSS_PRODUCT = np.cross(np.eye(3)[:, None], np.eye(3)).reshape(3, 9)
@@ -94,7 +98,14 @@ class PnP(RobustLeastSquares):
         if warm_start is None:
             (poses,) = batch.backend.host_call(self._search_for_start, batch.inputs, [((batch.samples, 6), "float64")])
             warm_start = ops.reshape(poses, (*batch.shape, 6))
-        return super().plan(batch, warm_start)
+        plan = super().plan(batch, warm_start)
+        camera_position = len(batch.inputs)  # The captured values come first.
+
+        def search(*arrays: Array) -> Sequence[Array]:
+            _refuse_transposed(arrays[camera_position])
+            return plan.search(*arrays)
+
+        return attrs.evolve(plan, search=search)
 
     def start(self, pixels: Tensor, *_: Tensor) -> Tensor:
         """The structure of a pose. RANSAC or the caller gives its values."""
@@ -132,6 +143,17 @@ class PnP(RobustLeastSquares):
                 return [poses]
             scenes = Scenes(np.ascontiguousarray(pixels.mT), np.ascontiguousarray(points.mT), weights, camera)
             return [improve_poses(poses, scenes, penalty, self.scale) * (1 + _LEFT_TO_THE_SOLVER)]
+
+
+def _refuse_transposed(cameras: Array) -> None:
+    """Another last row may be meant, as when the whole matrix is learnt."""
+    if not cameras[:, 2, :2].any():
+        return
+    has_centre_in_last_row = np.abs(cameras[:, 2, :2]).max(axis=1) > _NEARLY_ZERO * np.abs(cameras[:, 2, 2])
+    is_transposed = has_centre_in_last_row & ~cameras[:, :2, 2].any(axis=1)
+    if is_transposed.any():
+        last_row = cameras[is_transposed.argmax(), 2].tolist()
+        raise InputError(f"camera is transposed: its last row must be (0, 0, 1), but is {last_row}.")
 
 
 def _transposed_rotation(vector: Tensor) -> Tensor:
