@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -106,15 +107,23 @@ def backend_for_loading(model: object = None) -> Backend:
     return backend_of(model) or _block_choice.get() or _process_choice or NUMPY
 
 
-def overlooked_framework() -> str | None:
-    """The framework that the process has imported, if nothing chooses a backend and the default is not imported."""
+def warn_of_overlooked_framework() -> None:
+    """For `as_layer`: warn if nothing chooses a backend, and the process has imported another than the default.
+
+    To choose the imported one instead would make the result depend on whether an earlier call had loaded the default.
+    """
     is_chosen = _block_choice.get() or _process_choice or os.environ.get("KARUSH_BACKEND", "").strip()
     if is_chosen or read_config()[0].backend:
-        return None
+        return
     specs = registry.components("backend")
     installed = registry.available("backend")
     imported = [name for name in installed if any(package in sys.modules for package in specs[name].requires)]
-    return imported[0] if imported and installed[0] not in imported else None
+    if imported and installed[0] not in imported:
+        warnings.warn(
+            f"as_layer gives a layer of {installed[0]}, the default, although only {imported[0]} was imported. "
+            f"Pass backend={imported[0]!r}, or call karush.use_backend({imported[0]!r}) first.",
+            stacklevel=3,
+        )
 
 
 def _configured() -> Backend:

@@ -10,7 +10,6 @@ is given a tensor, is built, or is asked for them.
 import copy
 import math
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,7 +21,7 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.core.backend import Backend
-from karush.core.dispatch import get_backend, holder_of, overlooked_framework
+from karush.core.dispatch import get_backend, holder_of, warn_of_overlooked_framework
 from karush.core.errors import InputError, check_choice
 from karush.core.numpy_backend import NUMPY, NumPyBackend
 
@@ -388,13 +387,6 @@ def as_layer(module: Module, *, backend: str | Backend | None = None) -> Any:
         >>> ops.to_numpy(layer(ks.get_backend().tensor([[2.0, 0.0]]))).tolist()
         [[1.0, 0.0]]
     """
-    # Following what is imported would make the choice depend on whether an earlier call had loaded the default.
-    overlooked = overlooked_framework() if backend is None and module.backend is None else None
-    chosen = get_backend(module, backend=backend)
-    if overlooked:
-        warnings.warn(
-            f"as_layer gives a layer of {chosen.name}, the default, although only {overlooked} was imported. "
-            f"Pass backend={overlooked!r}, or call karush.use_backend({overlooked!r}) first.",
-            stacklevel=2,
-        )
-    return chosen.layer(module)
+    if backend is None and module.backend is None:
+        warn_of_overlooked_framework()
+    return get_backend(module, backend=backend).layer(module)
