@@ -15,24 +15,24 @@ SET_ASIDE = ("Concrete", "Protein")
 """No default was chosen with these in view."""
 
 
-class Split(NamedTuple):
+class TableSplit(NamedTuple):
     x: pd.DataFrame
     y: np.ndarray
     test_x: pd.DataFrame
     test_y: np.ndarray
 
 
-def split_table(table: pd.DataFrame, target: str, seed: int = 0, training_rows: int | None = None) -> Split:
+def split_table(table: pd.DataFrame, target: str, seed: int = 0, training_rows: int | None = None) -> TableSplit:
     """A random four fifths of the rows for training, or `training_rows` of them, and the rest for the test."""
     table = table.take(np.random.default_rng(seed).permutation(len(table)))
     x = table.drop(columns=target)
     x = x.astype({name: "category" for name in x if not pd.api.types.is_numeric_dtype(x[name])})
     y = table[target].to_numpy()
     cut = training_rows or len(table) * 4 // 5
-    return Split(x[:cut], y[:cut], x[cut:], y[cut:])
+    return TableSplit(x[:cut], y[:cut], x[cut:], y[cut:])
 
 
-def regression_split(run, name: str, seed: int = 0) -> Split:
+def regression_split(run, name: str, seed: int = 0) -> TableSplit:
     file, target = REGRESSION[name]
     return split_table(run.table(file), target, seed)
 

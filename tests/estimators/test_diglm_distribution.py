@@ -1,5 +1,6 @@
 """The label's whole distribution from the DIGLM estimators, on tables whose true one is known."""
 
+import attrs
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +9,7 @@ from scipy import special, stats
 import karush as ks
 from karush import glm
 from karush.estimators import DIGLMClassifier, DIGLMRegressor
+from karush.plugins.models.diglm.augmented.columns import NumericColumn
 from karush.toolkit.data import lazy
 from karush.toolkit.tables import table
 
@@ -221,3 +223,9 @@ def test_a_table_that_is_read_from_disk_in_parts(monkeypatch):
     fitted = DIGLMRegressor(steps=100, offset="log_size", **SMALL_FLOW).fit(frame, y, sample_weight=1 + frame["risk"])
     fresh = FRESH.assign(shop="shop 7", log_size=0.0)
     assert fitted.label_log_prob(fresh, FRESH_PRICES).mean() > TRUTH.logpdf(FRESH_PRICES).mean() - 0.3
+
+
+@pytest.mark.parametrize("others", [np.zeros(300), np.linspace(20, 60, 300)], ids=["zeros", "ages"])
+def test_what_is_kept_of_a_column_does_not_tell_one_wild_value_from_another(others):
+    first, second = (NumericColumn.fit(0, np.r_[others, wild], None, 256) for wild in (918_273_645, 900_000_000))
+    np.testing.assert_equal(attrs.astuple(first), attrs.astuple(second))

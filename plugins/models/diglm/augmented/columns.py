@@ -57,7 +57,8 @@ class NumericColumn:
     def fit(cls, position: int, values: Array, spike: float | None, max_bins: int) -> Self:
         if spike is not None and (values != spike).any():
             values = values[values != spike]
-        knots = _knots(np.sort(values), int(np.clip(len(values) // _ROWS_PER_BIN, _MIN_BINS, max_bins)))
+        values = _with_coarse_tails(np.sort(values))
+        knots = _knots(values, int(np.clip(len(values) // _ROWS_PER_BIN, _MIN_BINS, max_bins)))
         # Measured from the first knot and in units of the range, so that neither a sum nor a square can overflow.
         span = float(np.ptp(knots)) or 1.0
         relative = (np.clip(values, knots[0], knots[-1]) - knots[0]) / span
@@ -166,6 +167,27 @@ class ColumnEncoding:
         """The standardised outer knots, (2, numeric)."""
         ends = [(column.knots[[0, -1]] - column.centre) / column.scale for column in self.numeric]
         return np.reshape(ends, (-1, 2)).T
+
+
+def _with_coarse_tails(ordered: Array) -> Array:
+    """Round down each of the last few values' distance from the rest, to a power of two of their range.
+
+    A mean of neighbours would otherwise give away one value that is far larger than the others.
+    """
+    few = MIN_ROWS_PER_VALUE - 1
+    inner = ordered[few:-few]
+    if len(inner) < MIN_ROWS_PER_VALUE:
+        return ordered
+    low = smooth_quantile(inner, 0)
+    high = smooth_quantile(inner, 1)
+    nearest = np.clip(ordered, low, high)
+    if low == high:
+        return np.asarray(nearest)
+    with np.errstate(divide="ignore", over="ignore"):
+        ranges_away = np.exp2(np.floor(np.log2(np.abs(ordered - nearest) / (high - low))))
+    coarse = nearest + np.sign(ordered - nearest) * ranges_away * (high - low)
+    is_in_tail = (ordered < inner[0]) | (ordered > inner[-1])
+    return np.sort(np.where(is_in_tail, coarse, ordered))
 
 
 def _knots(ordered: Array, bins: int) -> Array:

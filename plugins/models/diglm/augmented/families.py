@@ -16,6 +16,7 @@ from karush.plugins.glm.family import Dispersed
 from karush.plugins.glm.links import Identity, Log, Squareplus
 from karush.plugins.glm.tweedie import Tweedie
 from karush.plugins.models.diglm.augmented.loss import MeanCriterion
+from karush.toolkit.data import Dataset
 
 _SQUAREPLUS_WIDTH = 0.03
 """In standard deviations of the label. Means well above it are linear in the predictor."""
@@ -71,9 +72,9 @@ def _options_under(link: Link, labels: LabelRange, flow: LabelFlow, y: Array) ->
     return FamilyOptions(criterion, [family.on_host() for family in classical], flow)
 
 
-def link_score(options: FamilyOptions, predictor: Array, y: Array, weights: Array) -> float:
+def link_score(options: FamilyOptions, predictor: Array, rows: Dataset) -> float:
     """The Poisson loss, which is fair to links for positive labels, as it heeds both small and large means."""
     with np.errstate(all="ignore"):
         mean = options.criterion.family.mean(predictor)
-        score = float(np.average(mean - y * np.log(mean), weights=weights))
+        score = float(np.average(mean - rows.y * np.log(mean), weights=rows.total_weights))
     return score if np.isfinite(score) else np.inf

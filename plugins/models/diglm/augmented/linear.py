@@ -138,9 +138,8 @@ class LinearSearch:
         basis = self._basis(None if band_ridge is None else math.sqrt(ridge / band_ridge))
         estimates = self._estimates(basis, ridge)
         slopes, basis_coefficients = np.split(estimates[1:], [self._linear.shape[1]])
-        return self._score(
-            LinearStart(np.asarray(estimates[0]), slopes, basis @ basis_coefficients, self._reach), ridge
-        )
+        start = LinearStart(np.asarray(estimates[0]), slopes, basis @ basis_coefficients, self._reach)
+        return self._score(start, ridge)
 
     def _estimates(self, basis: Any, ridge: float) -> Array:
         """The intercept and then the coefficients. Where Newton's method is too slow or fails, those are 0."""

@@ -28,7 +28,7 @@ from karush.plugins.models.diglm.augmented.spread import SpreadModel, SpreadSear
 from karush.plugins.models.diglm.augmented.training import NetworkSettings, batch_size_for
 from karush.plugins.models.diglm.base import DATASET_FIELDS, MIN_LABELS_FOR_DISPERSION, BaseDIGLM, labelled_rows
 from karush.plugins.models.diglm.conformal import RankCalibration
-from karush.toolkit.data import Dataset, check_offset, map_in_blocks, representative_rows, to_float64
+from karush.toolkit.data import Dataset, check_offset, is_unlabelled, map_in_blocks, representative_rows, to_float64
 from karush.toolkit.training import distributed_fit, gather_dataset
 
 _USUAL_HELD_OUT_ROWS = 100
@@ -134,13 +134,9 @@ class AugmentedDIGLM(BaseDIGLM):
             self._fit_flow(training, held_out, settings)
             self.columns = ColumnEncoding.fit(training.replace(y=None, offset=None).sample().distinct().x, self.flow)
             (labels,) = representative_rows(labelled_rows(dataset).y)
-            judges = held_out and labelled_rows(held_out)
-            self._fit_labels(
-                family_options(self._asked, labels),
-                labelled_rows(training),
-                judges if judges and len(judges) else None,
-                settings,
-            )
+            if held_out is not None:
+                held_out = None if is_unlabelled(held_out.y).all() else labelled_rows(held_out)
+            self._fit_labels(family_options(self._asked, labels), labelled_rows(training), held_out, settings)
             self._calibrate_ranks(held_out)
         return self
 
@@ -196,32 +192,36 @@ class AugmentedDIGLM(BaseDIGLM):
     def _fit_labels(
         self, choices: list[FamilyOptions], training: Dataset, held_out: Dataset | None, settings: NetworkSettings
     ) -> None:
+        """Both sets of rows have labels. With none held out, the training rows make every choice."""
         sample = training.sample().in_memory()
-        judges = sample if held_out is None else held_out.sample().in_memory()
-        searches = [LinearSearch(self.columns, options.criterion, sample, judges) for options in choices]
-        chosen = 0
-        if len(choices) > 1:
-            guesses = [search.first_guess().held_out_predictor for search in searches]
-            pairs = zip(choices, guesses, strict=True)
-            chosen = int(np.argmin([link_score(*pair, judges.y, judges.total_weights) for pair in pairs]))
-        options = choices[chosen]
-        linear_search = searches[chosen]
+        validation = sample if held_out is None else held_out.sample().in_memory()
+        options, linear_search = self._choose_link(choices, sample, validation)
         plain = linear_search.plain()
-        linear = MeanModel(self.columns, linear_search.with_large_categories(linear_search.additive(plain)))
-        self.mean, self.history = add_network(linear, options.criterion, training, held_out, settings)
-
-        if judges.row_count < MIN_LABELS_FOR_DISPERSION:
-            judges = Dataset.concatenate([sample, judges])
         plain_mean = MeanModel(self.columns, linear_search.with_large_categories(plain))
-        plain_search = SpreadSearch(plain_mean, judges)
+        additive_mean = MeanModel(self.columns, linear_search.with_large_categories(linear_search.additive(plain)))
+        self.mean, self.history = add_network(additive_mean, options.criterion, training, held_out, settings)
+
+        if validation.row_count < MIN_LABELS_FOR_DISPERSION:
+            validation = Dataset.concatenate([sample, validation])
+        plain_search = SpreadSearch(plain_mean, validation)
         self.plain = plain_mean, plain_search.best([plain_search.constant(family) for family in options.classical])
 
-        search = SpreadSearch(self.mean, judges)
-        spreads = [search.constant(family) for family in options.classical if options.may_be_classical]
+        search = SpreadSearch(self.mean, validation)
+        spreads = [search.constant(family) for family in options.classical] if options.may_be_classical else []
         if options.distributional:
             spreads.append(search.varying(options.distributional, training, settings))
         self.spread = search.best(spreads)
         self.family = self.spread.family
+
+    def _choose_link(
+        self, choices: list[FamilyOptions], sample: Dataset, validation: Dataset
+    ) -> tuple[FamilyOptions, LinearSearch]:
+        """The options whose plain GLM is best, and the search that has begun under them."""
+        pairs = [(options, LinearSearch(self.columns, options.criterion, sample, validation)) for options in choices]
+        if len(pairs) == 1:
+            return pairs[0]
+        scores = [link_score(options, search.first_guess().held_out_predictor, validation) for options, search in pairs]
+        return pairs[int(np.argmin(scores))]
 
 
 def _held_out_share(rows: float) -> float:
