@@ -229,3 +229,8 @@ def test_a_table_that_is_read_from_disk_in_parts(monkeypatch):
 def test_what_is_kept_of_a_column_does_not_tell_one_wild_value_from_another(others):
     first, second = (NumericColumn.fit(0, np.r_[others, wild], None, 256) for wild in (918_273_645, 900_000_000))
     np.testing.assert_equal(attrs.astuple(first), attrs.astuple(second))
+
+
+def test_intervals_from_sixty_rows_cover_about_their_level():
+    fits = (DIGLMRegressor(layers=1, hidden=(4,)).fit(*prices(60, seed)[:2]) for seed in range(2, 8))
+    assert np.mean([is_covered(fitted, FRESH, FRESH_PRICES).mean() for fitted in fits]) > 0.8

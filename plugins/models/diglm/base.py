@@ -32,8 +32,8 @@ from karush.toolkit.families import interval_tails, label_quantiles, randomised_
 from karush.toolkit.training import gather_dataset
 
 DATASET_FIELDS = ("x", "y", "offset", "weights", "counts")
-MIN_LABELS_FOR_DISPERSION = 25
-"""With fewer held-out labels, the training rows help to set the spread, and intervals are not conformal."""
+_MIN_LABELS_TO_CALIBRATE = 3
+"""Even so few held-out labels say more of new rows than the training rows do, whose residuals are too small."""
 _MIN_LABELS_TO_SPLIT = 50
 
 
@@ -64,7 +64,7 @@ class BaseDIGLM(Saveable):
         return self.family.variance(self(x, offset=offset))
 
     def quantiles(self, x: Tensor, levels: Sequence[float] | Array, *, offset: Tensor = None) -> Array:
-        """The label's quantiles, (n, levels). They are conformal if the fit held out 25 labels or more."""
+        """The label's quantiles, (n, levels). They are conformal if the fit held out some labels."""
         return label_quantiles(self.family, to_float64(self(x, offset=offset)), self.calibrated_levels(levels))
 
     def interval(self, x: Tensor, level: float = 0.95, *, offset: Tensor = None) -> tuple[Array, Array]:
@@ -167,7 +167,7 @@ class BaseDIGLM(Saveable):
     def _calibrate_ranks(self, held_out: Dataset | None) -> None:
         """Make quantiles conformal, if the labels have an order and enough of them were held out."""
         self.rank_calibration = None
-        if held_out is None or labelled_rows(held_out).row_count < MIN_LABELS_FOR_DISPERSION:
+        if held_out is None or labelled_rows(held_out).row_count < _MIN_LABELS_TO_CALIBRATE:
             return
         rows = labelled_rows(held_out).sample().in_memory()
         eta = self(rows.x, offset=rows.offset)

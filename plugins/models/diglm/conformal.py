@@ -47,13 +47,14 @@ class RankCalibration:
     def adjust(self, levels: Array) -> Array:
         """The levels at which to take the model's quantiles. Each errs away from the median.
 
-        A level beyond 1 / (m + 1) has no held-out rank to go by, and lies as far beyond the last as the model says.
+        A level beyond 1 / (m + 1) has no held-out rank to go by. It lies as far beyond the last as Student's t says,
+        which allows for a spread that is known from m rows only.
         """
         count = len(self.scores)
         exact = levels * (count + 1)
         ranks = np.where(levels < 0.5, np.floor(exact + _RANK_TOLERANCE), np.ceil(exact - _RANK_TOLERANCE))
         scores = self.scores[np.clip(ranks, 1, count).astype(int) - 1]
-        nominal = scipy.special.ndtri(levels)
-        last_nominal = scipy.special.ndtri(count / (count + 1))
+        nominal = scipy.special.stdtrit(count, levels)
+        last_nominal = scipy.special.stdtrit(count, count / (count + 1))
         beyond = nominal - np.clip(nominal, -last_nominal, last_nominal)
         return np.asarray(scipy.special.ndtr(np.clip(scores + beyond, -_MAX_SCORE, _MAX_SCORE)))

@@ -16,7 +16,7 @@ from karush.core.optimizer import Schedule
 from karush.core.solver import Callback
 from karush.core.storage import FilePath, Record
 from karush.plugins.flows.tabular import ParameterPlacement, TableModel, train
-from karush.plugins.models.diglm.base import DATASET_FIELDS, MIN_LABELS_FOR_DISPERSION, BaseDIGLM, labelled_rows
+from karush.plugins.models.diglm.base import DATASET_FIELDS, BaseDIGLM, labelled_rows
 from karush.plugins.models.diglm.conformal import RankCalibration
 from karush.plugins.models.diglm.head import GLMHead, HeadShape, placeholder_label
 from karush.plugins.models.diglm.problem import JointLikelihood, as_schedule
@@ -28,6 +28,8 @@ from karush.toolkit.data import (
 )
 from karush.toolkit.families import fit_family_parameters
 from karush.toolkit.training import distributed_fit, gather_dataset
+
+_MIN_LABELS_FOR_DISPERSION = 25
 
 
 class DIGLM(BaseDIGLM, DifferentiableModel):
@@ -269,7 +271,7 @@ class DIGLM(BaseDIGLM, DifferentiableModel):
         """Residuals on the training rows are too small, so held-out ones set the dispersion where there are enough."""
         if not self.family.parameters():
             return
-        if held_out is not None and labelled_rows(held_out).row_count >= MIN_LABELS_FOR_DISPERSION:
+        if held_out is not None and labelled_rows(held_out).row_count >= _MIN_LABELS_FOR_DISPERSION:
             dataset = held_out
         rows = labelled_rows(dataset).sample()
         eta = self(rows.x, offset=rows.offset)

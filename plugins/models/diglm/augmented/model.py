@@ -26,7 +26,7 @@ from karush.plugins.models.diglm.augmented.mean import MeanModel, add_network
 from karush.plugins.models.diglm.augmented.pooling import PooledFlow
 from karush.plugins.models.diglm.augmented.spread import SpreadModel, SpreadSearch
 from karush.plugins.models.diglm.augmented.training import NetworkSettings, batch_size_for
-from karush.plugins.models.diglm.base import DATASET_FIELDS, MIN_LABELS_FOR_DISPERSION, BaseDIGLM, labelled_rows
+from karush.plugins.models.diglm.base import DATASET_FIELDS, BaseDIGLM, labelled_rows
 from karush.plugins.models.diglm.conformal import RankCalibration
 from karush.toolkit.data import Dataset, check_offset, is_unlabelled, map_in_blocks, representative_rows, to_float64
 from karush.toolkit.training import distributed_fit, gather_dataset
@@ -34,7 +34,10 @@ from karush.toolkit.training import distributed_fit, gather_dataset
 _USUAL_HELD_OUT_ROWS = 100
 """Enough for a 95% interval and a false-alarm rate of 1%. A smaller table gives a fifth, and a larger one a tenth."""
 _MAX_HELD_OUT_ROWS = 10_000
-_MIN_ROWS_TO_SPLIT = 20
+_MIN_HELD_OUT_ROWS = 4
+_MIN_ROWS_TO_SPLIT = 10
+_MIN_LABELS_FOR_VARYING_SPREAD = 40
+"""Fewer held-out labels cannot tell a spread that depends on the row from one that has memorised the training rows."""
 _FLOW_STEPS_PER_ROOT_ROW = 3.5
 """A third of a joint fit's steps give as good a density, since none of them go to the labels."""
 _FLOW_STEP_LIMITS = (60, 5000)
@@ -200,16 +203,19 @@ class AugmentedDIGLM(BaseDIGLM):
         plain_mean = MeanModel(self.columns, linear_search.with_large_categories(plain))
         additive_mean = MeanModel(self.columns, linear_search.with_large_categories(linear_search.additive(plain)))
         self.mean, self.history = add_network(additive_mean, options.criterion, training, held_out, settings)
+        if held_out is None and training.row_count < _MIN_ROWS_TO_SPLIT:
+            # No row could be spared to support more than the plain GLM.
+            self.mean = plain_mean
 
-        if validation.row_count < MIN_LABELS_FOR_DISPERSION:
-            validation = Dataset.concatenate([sample, validation])
         plain_search = SpreadSearch(plain_mean, validation)
         self.plain = plain_mean, plain_search.best([plain_search.constant(family) for family in options.classical])
 
         search = SpreadSearch(self.mean, validation)
         spreads = [search.constant(family) for family in options.classical] if options.may_be_classical else []
-        if options.distributional:
+        if options.distributional and validation.row_count >= _MIN_LABELS_FOR_VARYING_SPREAD:
             spreads.append(search.varying(options.distributional, training, settings))
+        elif options.distributional and not spreads:
+            spreads.append(search.constant(options.distributional))
         self.spread = search.best(spreads)
         self.family = self.spread.family
 
@@ -227,4 +233,5 @@ class AugmentedDIGLM(BaseDIGLM):
 def _held_out_share(rows: float) -> float:
     if rows < _MIN_ROWS_TO_SPLIT:
         return 0.0
-    return min(max(rows / 10, min(rows / 5, _USUAL_HELD_OUT_ROWS)), _MAX_HELD_OUT_ROWS) / rows
+    held_out = max(rows / 10, min(rows / 5, _USUAL_HELD_OUT_ROWS))
+    return float(np.clip(held_out, _MIN_HELD_OUT_ROWS, _MAX_HELD_OUT_ROWS)) / rows
