@@ -41,7 +41,7 @@ def nearest_with(**methods):
         (lambda: nearest_with(constraints=sums_to_one)(X), "Did you mean 'equalities' or 'inequalities'"),
         (lambda: nearest_with(ineq_constraints=sums_to_one)(X), "Did you mean 'inequalities'"),
         (lambda: nearest_with(equalities=lambda self, x, u: None)(X), "equalities returned None"),
-        (lambda: nearest_with(bounds=lambda self, x: None)(X), "bounds returned None"),
+        (lambda: nearest_with(inequalities=lambda self, x, u: None)(X), "inequalities returned None"),
         (lambda: nodes.PnP()(PIXELS, POINTS, camera=CAMERA.T), "camera is transposed"),
         (lambda: nodes.PnP()(PIXELS, POINTS, camera=CAMERA.T, start=np.zeros(6)), "camera is transposed"),
         (lambda: nodes.QP()(EYE, X, lb=0), "Did you mean 'lower'"),

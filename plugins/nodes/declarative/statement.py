@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 MAX_VARIABLES = 1_000_000
 """The products that give one sample's sparse derivatives then take gigabytes."""
-_NOTHING = {"equalities": "[]", "inequalities": "[]", "bounds": "(None, None)"}
-"""How each optional method says that it has no constraints."""
 
 
 @attrs.frozen(eq=False)
@@ -124,8 +122,9 @@ def _call(name: str, method: Callable[..., Tensor] | None, *arguments: Unknowns)
     if method is None:
         return None
     result = method(*arguments)
-    if result is None:
-        advice = f" For none, return {_NOTHING[name]}." if name in _NOTHING else ""
+    # None from `bounds` means no bounds, as it does for either of them.
+    if result is None and name != "bounds":
+        advice = " For no constraints, return []." if name in ("equalities", "inequalities") else ""
         raise InputError(f"{name} returned None. Does it lack a `return`?{advice}")
     if isinstance(result, dict):
         raise InputError(f"{name} must give an array or a tuple of arrays, but gave a dict.")

@@ -33,10 +33,10 @@ class QP(SolverNode):
     that a problem with no sparsity to use may have up to 4,096 variables.
 
     Any constraint may be left out, or be empty. Q may be singular, or None for an LP, and only its symmetric part
-    (Q + Qᵀ) / 2 counts, so give the whole matrix and not one triangle as for OSQP.
-    If it is not convex, a verified answer has the status `local_minimum`. An infinite bound or entry of h turns
-    its row off. An active bound, or row with one nonzero entry, holds exactly. The multipliers are those of A, G,
-    `lower` and `upper`, in that order. `solve` also gives the objective.
+    (Q + Qᵀ) / 2 counts, so give the whole matrix and not one triangle as for OSQP. If it is not convex, a verified
+    answer has the status `local_minimum`. An infinite bound or entry of h turns its row off. An active bound, or row
+    with one nonzero entry, holds exactly. The multipliers are those of A, G, `lower` and `upper`, in that order.
+    `solve` also gives the objective.
 
     A call may also have `start=`, an earlier `Solution` or value, from whose active set a sparse solve begins, and
     `time_limit=`, the seconds after which the samples that are left fail as `not_converged`.
