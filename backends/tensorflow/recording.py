@@ -116,10 +116,22 @@ class _GraphRecorder:
             if kind == "ReadVariableOp":
                 return [value]
             return self._apply("GatherV2", [value, operands[1], np.int32(0)], (), 1)
+        if kind == "SplitV" and all(part.shape.is_fully_defined() for part in operation.outputs):
+            return self._split_by_slices(operands[0], int(operands[2]), [part.shape for part in operation.outputs])
         if any(attribute.type == "func" for attribute in operation.op_def.attr):
             raise InputError(f"{NEEDS_VALUES} This one holds the control flow {kind}.")
         settings = tuple((keyword, _as_hashable(operation.get_attr(name))) for name, keyword in _settings(kind).items())
         return self._apply(kind, operands, settings, len(operation.outputs))
+
+    def _split_by_slices(self, whole: Any, axis: int, shapes: Sequence[Any]) -> list[Any]:
+        """In a graph, the parts of an uneven split that is vectorised over a batch can come out in the wrong shape."""
+        parts: list[Any] = []
+        begin = np.zeros(len(shapes[0]), np.int32)
+        for shape in shapes:
+            end = begin + np.array(shape, np.int32)
+            parts += self._apply("StridedSlice", [whole, begin.copy(), end, np.ones_like(begin)], (), 1)
+            begin[axis] += shape[axis]
+        return parts
 
     def _apply(self, kind: str, operands: list[Any], settings: Any, count: int) -> Sequence[Any]:
         if not any(isinstance(operand, tuple) for operand in operands):

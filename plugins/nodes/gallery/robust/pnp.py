@@ -117,9 +117,10 @@ class PnP(RobustLeastSquares):
         # which a framework's loops are fastest.
         projection = ops.matmul(camera, ops.matrix_transpose(_transposed_rotation(pose[:3])))
         images = ops.matmul(projection, ops.matrix_transpose(points)) + ops.matmul(camera, pose[3:, None])
+        planar, depths = ops.split(images, [2, 1], 0)
         # A point of no weight may be padding, with a depth of zero.
-        inverse_depths = 1 / ops.where(weights > 0, images[2], 1.0)
-        return ops.matrix_transpose(images[:2] * inverse_depths - ops.matrix_transpose(pixels))
+        inverse_depths = 1 / ops.where(weights > 0, depths, 1.0)
+        return ops.matrix_transpose(planar * inverse_depths - ops.matrix_transpose(pixels))
 
     def weights(self, pixels: Tensor, points: Tensor, weights: Tensor, camera: Tensor) -> Tensor:
         """The input of that name."""
