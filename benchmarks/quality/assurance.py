@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from scipy.special import expit
+from sklearn.model_selection import train_test_split
 
 from benchmarks.harness import Row
 from karush.estimators import ConstrainedClassifier
@@ -14,6 +15,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 POPULATION_ROWS = 100_000
 FITS_BY_ROWS = {500: 24, 2000: 14, 10_000: 5, 50_000: 1}
 """For each problem."""
+ADULT_SPLITS = 24
 STATED_RANGES = {"below 60%": (0, 0.6), "60% to 89%": (0.6, 0.895), "90% or more": (0.895, 1.01)}
 
 
@@ -120,3 +122,13 @@ def _adult():
         misses=verdict.objective > 0.133 or not verdict.feasible,
         tuned=True,
     )
+
+    all_rows = pd.concat([train, test], ignore_index=True)
+    verdicts = []
+    for seed in range(ADULT_SPLITS):
+        train, test = train_test_split(all_rows, test_size=len(test), random_state=seed)
+        model = ConstrainedClassifier(**options).fit(train.drop(columns="income"), train["income"])
+        verdicts.append(model.evaluate(test, test["income"]))
+    error = np.mean([each.objective for each in verdicts])
+    value = f"Error {error:.3f}; holds in {sum(each.feasible for each in verdicts)} of {ADULT_SPLITS}"
+    yield Row("The same job on random splits of both files", value, tuned=True)

@@ -56,7 +56,7 @@ def test_scores_decisions_and_reasons_agree(fitted):
     assert reasons[list(X)].std().idxmax() in ("test", "height")
     assert fitted.label_probability(FRESH).mean() == pytest.approx(np.mean(Y == "yes"), abs=0.04)
     assert fitted.verdict_.lot_share == 0
-    assert "Kept from the model: sex." in str(fitted.verdict_)
+    assert "Withheld from the model: sex." in str(fitted.verdict_)
 
 
 def test_a_saved_or_pickled_copy_gives_the_same_answers(fitted, tmp_path):

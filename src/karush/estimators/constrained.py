@@ -338,7 +338,7 @@ class ConstrainedClassifier(TableClassifier):
         if isinstance(model, wrapping.OutsideEstimator):
             self.estimator_ = classifier.scoring_model.label.models[0].estimator
         if self.withheld_columns_:
-            classifier = classifier.with_notes(f"Kept from the model: {', '.join(self.withheld_columns_)}.")
+            classifier = classifier.with_notes(f"Withheld from the model: {', '.join(self.withheld_columns_)}.")
         self.model_ = classifier
 
     def _validation_rows(self) -> float | rates.Dataset | None:
