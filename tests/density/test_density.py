@@ -112,6 +112,14 @@ def test_neither_the_file_nor_a_sample_holds_a_single_rows_value(copies, tmp_pat
     assert "Lonely Farm" not in samples["town"]
 
 
+def test_several_rows_for_each_individual_get_a_warning():
+    random = np.random.default_rng(0)
+    customers = pd.DataFrame({"name": [f"customer {row}" for row in range(60)], "pay": random.lognormal(10, 1, 60)})
+    months = pd.concat([customers] * 8).assign(balance=random.normal(size=480))
+    with pytest.warns(UserWarning, match="'name' has its own 'pay'"):
+        TableDensity(hidden=(4,), steps=2).fit(months)
+
+
 @pytest.mark.parametrize(
     "column",
     [

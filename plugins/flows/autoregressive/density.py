@@ -149,7 +149,7 @@ class AutoregressiveDensity(Module, Saveable):
         return model.build(backend=backend_for_loading(model)).load_state(record["state"])
 
     def _host_network(self) -> ConditionalNetwork:
-        """A copy in NumPy, so that each parameter leaves its framework once in a call."""
+        """A copy in NumPy's float32, so that each parameter leaves its framework once in a call."""
         network = self.network.on_host()
         network.replace_variables({name: value.astype(np.float32) for name, value in network.state().items()})
         return network
@@ -157,7 +157,8 @@ class AutoregressiveDensity(Module, Saveable):
     def _log_densities(self, x: Array, is_unknown: Array) -> tuple[Array, Array]:
         """Each row's log-density, and the same without the columns' units."""
         values, unknown = self.schema.values(x, is_unknown)
-        log_probs = score_in_fixed_order(self._host_network(), self.schema.encode(values, unknown)).astype(float)
+        # In float32, a product's rounding would depend on how many other rows are scored.
+        log_probs = score_in_fixed_order(self.network.on_host(), self.schema.encode(values, unknown).astype(float))
         is_counted = ~unknown
         for residual in self.schema.identities:
             # A known residual stands for the column after it.

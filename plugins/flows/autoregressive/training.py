@@ -94,7 +94,7 @@ class AnyOrderLikelihood(MeanLoss):
 def score_in_fixed_order(network: ConditionalNetwork, encoded: Array) -> Array:
     """Each cell's log-probability, (n, variables), for NumPy rows from `Schema.encode`."""
     count = encoded.shape[2]
-    precedes = np.tri(count, k=-1, dtype=np.float32)
+    precedes = np.tri(count, k=-1, dtype=encoded.dtype)
 
     def score(block: Array) -> list[Array]:
         return [network.log_probs(_as_cells(block), precedes).T]

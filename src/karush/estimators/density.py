@@ -1,5 +1,6 @@
 """`TableDensity`: a generative model of a raw table, for synthetic data, imputation and outlier detection."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -21,6 +22,9 @@ from karush.toolkit.tables import Category, Table, TableEncoder
 
 _MAX_LEVELS = 10_000
 """Of all categories together. Each level costs an output of the network for every row."""
+_MIN_ENTITIES = 20
+_MAX_ROWS_PER_ENTITY = 100
+"""A category with so many levels of so few rows, most with a value of their own elsewhere, may name individuals."""
 
 
 class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
@@ -178,6 +182,21 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
             backend=self.backend,
             seed=self._seed(),
         )
+        self._warn_of_entities(rows.survey.rows)
+
+    def _warn_of_entities(self, rows: int) -> None:
+        """Rows are all that protects a value, and one customer may have many. A product with its price looks alike."""
+        names = self.encoder_.names
+        for lookup in self.model_.schema.lookups:
+            values = lookup.values[~np.isnan(lookup.values)]
+            has_small_levels = len(lookup.values) >= max(_MIN_ENTITIES, rows / _MAX_ROWS_PER_ENTITY)
+            if has_small_levels and len(np.unique(values)) > len(values) / 2:
+                warnings.warn(
+                    f"Each value of {names[lookup.key]!r} has its own {names[lookup.column]!r}, and the model and its "
+                    "samples hold those pairs. If they describe individuals, fit on one row for each.",
+                    stacklevel=2,
+                )
+                return
 
     def _inputs(self, table: Table) -> tuple[Array, Array]:
         """The table's values, and which of them are unknown."""
