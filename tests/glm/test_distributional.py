@@ -88,7 +88,11 @@ def test_what_cannot_vary_is_refused():
         glm.fit([[0], [1], [2]], [1.0, 2.0, 4.0], "flow")
 
 
-@pytest.mark.parametrize("family", [glm.Gamma(dispersion=0.3), glm.Poisson(), glm.Tweedie(dispersion=1.0)], ids=repr)
+@pytest.mark.parametrize(
+    "family",
+    [glm.Gamma(dispersion=0.3), glm.Poisson(), glm.Tweedie(dispersion=1.0)],
+    ids=lambda family: type(family).__name__,
+)
 def test_a_mixtures_quantiles_are_those_of_its_draws(family):
     eta = np.log([[0.5, 3.0, 20.0]])
     levels = [0.05, 0.5, 0.9]
