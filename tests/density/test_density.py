@@ -112,12 +112,19 @@ def test_neither_the_file_nor_a_sample_holds_a_single_rows_value(copies, tmp_pat
     assert "Lonely Farm" not in samples["town"]
 
 
-def test_several_rows_for_each_individual_get_a_warning():
+def test_the_name_of_an_individual_with_several_rows_is_neither_stored_nor_sampled(tmp_path):
     random = np.random.default_rng(0)
     customers = pd.DataFrame({"name": [f"customer {row}" for row in range(60)], "pay": random.lognormal(10, 1, 60)})
     months = pd.concat([customers] * 8).assign(balance=random.normal(size=480))
-    with pytest.warns(UserWarning, match="'name' has its own 'pay'"):
-        TableDensity(hidden=(4,), steps=2).fit(months)
+    months["branch"] = random.integers(40, size=480).astype(str).astype(object) + " Street"
+    with pytest.warns(UserWarning, match="'name' is left out.*its own 'pay'"):
+        model = TableDensity(hidden=(4,), steps=2).fit(months)
+    assert list(model.sample(5)) == ["pay", "balance", "branch"]
+    assert np.isfinite(model.log_prob(months)).all()
+    model.save(tmp_path / "model.karush")
+    assert b"customer" not in (tmp_path / "model.karush").read_bytes()
+    declared = TableDensity(columns={"name": "categorical"}, hidden=(4,), steps=2).fit(months)
+    assert "name" in declared.sample(5)
 
 
 @pytest.mark.parametrize(

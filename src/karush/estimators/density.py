@@ -13,18 +13,16 @@ from karush.core.arrays import Array
 from karush.estimators import missing
 from karush.estimators.assessing.density import assess_density
 from karush.estimators.base import TableEstimator
+from karush.estimators.panels import find_panel_keys
 from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
 from karush.plugins.flows.autoregressive import AutoregressiveDensity, Levels
 from karush.report import DensityAssessment
 from karush.report.density.assessment import FALSE_ALARM_RATE
 from karush.toolkit.data import Dataset
-from karush.toolkit.tables import Category, Table, TableEncoder
+from karush.toolkit.tables import Category, Survey, Table, TableEncoder
 
 _MAX_LEVELS = 10_000
 """Of all categories together. Each level costs an output of the network for every row."""
-_MIN_ENTITIES = 20
-_MAX_ROWS_PER_ENTITY = 100
-"""A category with so many levels of so few rows, most with a value of their own elsewhere, may name individuals."""
 
 
 class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
@@ -161,7 +159,7 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
         return assess_density(self, parts, title, self._facts)
 
     def _fit(self, rows: TrainingRows) -> None:
-        self.encoder_ = TableEncoder.fit(rows.survey, self.columns, max_levels=_MAX_LEVELS)
+        self.encoder_ = self._fit_encoder(rows.survey)
         arguments = gather_parts(
             {"x": self.encoder_.values(part.table), "weights": part.signed_weights, "counts": part.table.counts}
             for part in rows.parts()
@@ -182,21 +180,21 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
             backend=self.backend,
             seed=self._seed(),
         )
-        self._warn_of_entities(rows.survey.rows)
 
-    def _warn_of_entities(self, rows: int) -> None:
-        """Rows are all that protects a value, and one customer may have many. A product with its price looks alike."""
-        names = self.encoder_.names
-        for lookup in self.model_.schema.lookups:
-            values = lookup.values[~np.isnan(lookup.values)]
-            has_small_levels = len(lookup.values) >= max(_MIN_ENTITIES, rows / _MAX_ROWS_PER_ENTITY)
-            if has_small_levels and len(np.unique(values)) > len(values) / 2:
-                warnings.warn(
-                    f"Each value of {names[lookup.key]!r} has its own {names[lookup.column]!r}, and the model and its "
-                    "samples hold those pairs. If they describe individuals, fit on one row for each.",
-                    stacklevel=2,
-                )
-                return
+    def _fit_encoder(self, survey: Survey) -> TableEncoder:
+        """Without a column that seems to name individuals, unless the user has declared it."""
+        encoder = TableEncoder.fit(survey, self.columns, max_levels=_MAX_LEVELS)
+        declared = {survey.sample.name(name) for name in self.columns or ()}
+        keys = {key: other for key, other in find_panel_keys(encoder, survey).items() if key not in declared}
+        if not keys:
+            return encoder
+        for key, other in keys.items():
+            warnings.warn(
+                f"The column {key!r} is left out: each value has a few rows and its own {other!r}, so it may name "
+                f"individuals. If it does not, declare it with columns={{{key!r}: 'categorical'}}.",
+                stacklevel=2,
+            )
+        return TableEncoder.fit(survey.without(keys), self.columns, max_levels=_MAX_LEVELS)
 
     def _inputs(self, table: Table) -> tuple[Array, Array]:
         """The table's values, and which of them are unknown."""
