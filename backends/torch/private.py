@@ -24,6 +24,8 @@ _has_forward_level = find_private("torch.autograd.forward_ad:_current_level") is
 _count_dispatch_modes = find_private("torch._C:_len_torch_dispatch_stack")
 _DispatchMode = find_private("torch.utils._python_dispatch:TorchDispatchMode")
 _tensor_hooks = find_private("torch:Tensor._backward_hooks")
+untracked_view = find_private("torch:ops.aten._unsafe_view.default")
+"""The operation that `reshape` and `matmul` leave in a trace. If it is None, a trace keeps those that do nothing."""
 _global_module_hooks = [
     find_private(f"torch.nn.modules.module:_global_{kind}_hooks")
     for kind in ("forward", "forward_pre", "backward", "backward_pre")

@@ -21,7 +21,7 @@ from karush.core.arrays import Array
 _aten = torch.ops.aten
 _TAKE_A_SHAPE = {_aten.view.default, _aten.expand.default, _aten.permute.default}
 _ALIASES = {_aten.alias.default, _aten.detach.default}
-_VIEWS = {*_TAKE_A_SHAPE, _aten._unsafe_view.default, _aten.slice.Tensor, _aten.transpose.int, _aten.t.default}
+_VIEWS = {*_TAKE_A_SHAPE, private.untracked_view, _aten.slice.Tensor, _aten.transpose.int, _aten.t.default}
 _NEUTRAL_OPERANDS = {_aten.mul.Tensor: 1, _aten.add.Tensor: 0}
 _METHODS = {
     *_TAKE_A_SHAPE,

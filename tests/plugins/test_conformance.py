@@ -28,6 +28,7 @@ CHECKED_BY_NAME = [kind for kind in hooks.KINDS if kind not in ("node", "result"
 OPTIONS = {
     "power": {"exponent": 0.25},
     "diglm": {"flow": flows.SplineFlow(3, layers=1)},
+    "scikit_learn": {"estimator": "LogisticRegression"},
     "cost": {"fp": 1.0, "fn": 5.0},
     **{name: {"baseline": "earlier"} for name in ("churn", "wins", "losses")},
     "categorical": {"classes": 3},

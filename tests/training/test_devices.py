@@ -42,7 +42,7 @@ def steps(monkeypatch):
 
     monkeypatch.setattr("karush.backends.torch.ops.to_numpy", to_numpy)
     monkeypatch.setattr(TorchBackend, "repeat", repeat)
-    monkeypatch.setattr("karush.plugins.rates.train.bound_problem._inspect", lambda *_: None)
+    monkeypatch.setattr("karush.plugins.rates.train.bound_problem.BoundProblem._inspect_model", lambda *_: None)
     adam = Mock()
     monkeypatch.setattr(private, "adamw_step", adam)
     yield found

@@ -129,9 +129,6 @@ def _check_self_fitting(model: SelfFittingModel) -> None:
     def fit_classifier(labels: Array, classes: int, weights: Array) -> SelfFittingModel:
         return model.fit_classifier(x, labels, classes=classes, weights=weights, seed=0)
 
-    def fit_regressor(weights: Array) -> SelfFittingModel:
-        return model.fit_regressor(x, targets, weights=weights, seed=0)
-
     binary = _check_fit(model, lambda: fit_classifier(labels, 2, ones), x, (_ROWS,))
     scores = binary.scores(x)
     require(np.mean((scores > 0) == labels) > _MIN_ACCURACY, "a score is above 0 where class 1 is the likelier")
@@ -143,11 +140,20 @@ def _check_self_fitting(model: SelfFittingModel) -> None:
     require(accuracy > _MIN_ACCURACY - 0.1, "the likeliest class has the highest score")
     _check_fit(model, lambda: fit_classifier(labels, 3, ones), x, (_ROWS, 3))
 
-    means = _check_fit(model, lambda: fit_regressor(ones), x, (_ROWS,)).scores(x)
+    # A fit asks only these for a regression. By default they are the model itself.
+    for regressor in model.auxiliary_models():
+        _check_regressor(regressor, x, targets)
+    require_close(binary.scores(x), scores, 0, "a later fit leaves an earlier one as it was")
+
+
+def _check_regressor(model: SelfFittingModel, x: Array, targets: Array) -> None:
+    def fit_regressor(weights: Array) -> SelfFittingModel:
+        return model.fit_regressor(x, targets, weights=weights, seed=0)
+
+    means = _check_fit(model, lambda: fit_regressor(np.ones(_ROWS)), x, (_ROWS,)).scores(x)
     require(np.mean((means - targets) ** 2) < 0.6 * targets.var(), "a regressor's scores estimate the targets")
     favoured = fit_regressor(np.where(targets > means, 9.0, 1.0)).scores(x)
     require(favoured.mean() > means.mean() + 0.01, "fit_regressor heeds the weights")
-    require_close(binary.scores(x), scores, 0, "a later fit leaves an earlier one as it was")
 
 
 def _check_fit(
