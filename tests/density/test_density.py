@@ -11,7 +11,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import karush as ks
 from karush import flows
-from karush.estimators import TableDensity
+from karush.estimators import DIGLMRegressor, TableDensity
 from karush.plugins.flows.tabular.grid import DecimalGrid
 
 SMALL = {"hidden": (16, 16), "steps": 150}
@@ -112,6 +112,19 @@ def test_neither_the_file_nor_a_sample_holds_a_single_rows_value(copies, tmp_pat
     assert "Lonely Farm" not in samples["town"]
 
 
+@pytest.mark.parametrize("kind", [TableDensity, DIGLMRegressor])
+def test_samples_do_not_tell_the_size_of_one_extreme_value(kind):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"pay": random.lognormal(10.5, 0.5, 1000).round(), "age": random.integers(18, 80, 1000)})
+    usual_greatest = table["pay"].max()
+    table.loc[7, "pay"] = 5e8
+    samples = (
+        kind(hidden=(8,), steps=5).fit(table, table["age"] + random.normal(size=1000)).sample(20_000, random_state=0)
+    )
+    pay = (samples if kind is TableDensity else samples[0])["pay"]
+    assert usual_greatest / 2 < pay.max() < 3 * usual_greatest
+
+
 def test_the_name_of_an_individual_with_several_rows_is_neither_stored_nor_sampled(tmp_path):
     random = np.random.default_rng(0)
     customers = pd.DataFrame({"name": [f"customer {row}" for row in range(60)], "pay": random.lognormal(10, 1, 60)})
@@ -119,7 +132,10 @@ def test_the_name_of_an_individual_with_several_rows_is_neither_stored_nor_sampl
     months["branch"] = random.integers(40, size=480).astype(str).astype(object) + " Street"
     with pytest.warns(UserWarning, match="'name' is left out.*its own 'pay'"):
         model = TableDensity(hidden=(4,), steps=2).fit(months)
-    assert list(model.sample(5)) == ["pay", "balance", "branch"]
+    samples = model.sample(1000, random_state=0)
+    assert "name" not in samples
+    assert "branch" in samples
+    assert not np.isin(samples["pay"], customers["pay"]).any()
     assert np.isfinite(model.log_prob(months)).all()
     model.save(tmp_path / "model.karush")
     assert b"customer" not in (tmp_path / "model.karush").read_bytes()

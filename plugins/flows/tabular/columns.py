@@ -27,6 +27,9 @@ _MIN_REPEATS = 10
 _MAX_SHARE_OF_SINGLES = 0.01
 _INNER_RANK = 1.5 * MIN_ROWS_PER_VALUE
 """From the end, the middle of the first window of rows that leaves out the last few."""
+_TAIL_RANK = 4 * _INNER_RANK
+_MAX_TAIL_WIDTHS = 4
+"""In widths between those two ranks. The greatest value of an exponential tail lies about two of them out."""
 _MIN_SPIKE_SHARE = 0.01
 _MIN_SPIKE_RATIO = 5
 """Rounding makes ties too, so a point mass must be this much commoner than the values beside it."""
@@ -240,18 +243,21 @@ def private_limits(levels: Array, counts: Array, whole: bool) -> tuple[float, fl
 
 
 def _upper_limit(ordered: Array) -> float:
-    """From a mean of rows below the last few, at least half the way to the greatest, in a power of two of the scale.
+    """From a mean of rows below the last few, towards the greatest, by a power of two of the scale.
 
-    So it tells that value's distance only within a factor of two.
+    It goes no further than the rest of the tail suggests, so the size of one extreme value has no say in it.
     """
     last_few = ordered[-MIN_ROWS_PER_VALUE:]
     if last_few[0] == last_few[-1]:
         return float(last_few[-1])
     inner = smooth_quantile(ordered, max(1 - _INNER_RANK / len(ordered), 0.5))
-    if inner >= ordered[-1]:
+    deeper = smooth_quantile(ordered, max(1 - _TAIL_RANK / len(ordered), 0.25))
+    tail_width = max(inner - deeper, last_few[0] - inner)
+    distance = min(ordered[-1] - inner, _MAX_TAIL_WIDTHS * tail_width)
+    if distance <= 0:
         return inner
     scale = abs(smooth_quantile(ordered, 0.75) - smooth_quantile(ordered, 0.25)) or 1.0
-    return float(inner + scale * np.exp2(np.floor(np.log2((ordered[-1] - inner) / scale))))
+    return float(inner + scale * np.exp2(np.floor(np.log2(distance / scale))))
 
 
 def natural_limits(least: float, greatest: float) -> tuple[float, float]:

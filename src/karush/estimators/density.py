@@ -13,13 +13,13 @@ from karush.core.arrays import Array
 from karush.estimators import missing
 from karush.estimators.assessing.density import assess_density
 from karush.estimators.base import TableEstimator
-from karush.estimators.panels import find_panel_keys
+from karush.estimators.panels import ROWS_KEPT, find_panel_keys, thin_individuals
 from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
 from karush.plugins.flows.autoregressive import AutoregressiveDensity, Levels
 from karush.report import DensityAssessment
 from karush.report.density.assessment import FALSE_ALARM_RATE
 from karush.toolkit.data import Dataset
-from karush.toolkit.tables import Category, Survey, Table, TableEncoder
+from karush.toolkit.tables import Category, Table, TableEncoder
 
 _MAX_LEVELS = 10_000
 """Of all categories together. Each level costs an output of the network for every row."""
@@ -159,7 +159,7 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
         return assess_density(self, parts, title, self._facts)
 
     def _fit(self, rows: TrainingRows) -> None:
-        self.encoder_ = self._fit_encoder(rows.survey)
+        rows, self.encoder_ = self._protect_individuals(rows)
         arguments = gather_parts(
             {"x": self.encoder_.values(part.table), "weights": part.signed_weights, "counts": part.table.counts}
             for part in rows.parts()
@@ -181,20 +181,23 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
             seed=self._seed(),
         )
 
-    def _fit_encoder(self, survey: Survey) -> TableEncoder:
-        """Without a column that seems to name individuals, unless the user has declared it."""
-        encoder = TableEncoder.fit(survey, self.columns, max_levels=_MAX_LEVELS)
-        declared = {survey.sample.name(name) for name in self.columns or ()}
-        keys = {key: other for key, other in find_panel_keys(encoder, survey).items() if key not in declared}
+    def _protect_individuals(self, rows: TrainingRows) -> tuple[TrainingRows, TableEncoder]:
+        """The rows to fit and their encoder, without any undeclared column that seems to name individuals."""
+        encoder = TableEncoder.fit(rows.survey, self.columns, max_levels=_MAX_LEVELS)
+        declared = {rows.survey.sample.name(name) for name in self.columns or ()}
+        keys = {key: other for key, other in find_panel_keys(encoder, rows.survey).items() if key.name not in declared}
         if not keys:
-            return encoder
+            return rows, encoder
         for key, other in keys.items():
             warnings.warn(
-                f"The column {key!r} is left out: each value has a few rows and its own {other!r}, so it may name "
-                f"individuals. If it does not, declare it with columns={{{key!r}: 'categorical'}}.",
+                f"The column {key.name!r} is left out, and the fit uses {ROWS_KEPT} rows for each of its values: each "
+                f"has a few rows and its own {other!r}, so it may name individuals. If it does not, declare it with "
+                f"columns={{{key.name!r}: 'categorical'}}.",
                 stacklevel=2,
             )
-        return TableEncoder.fit(survey.without(keys), self.columns, max_levels=_MAX_LEVELS)
+            rows = thin_individuals(rows, key, self._seed())
+        survey = rows.survey.without([key.name for key in keys])
+        return rows, TableEncoder.fit(survey, self.columns, max_levels=_MAX_LEVELS)
 
     def _inputs(self, table: Table) -> tuple[Array, Array]:
         """The table's values, and which of them are unknown."""

@@ -1,14 +1,20 @@
-"""Finds the column that names the individual in panel data, such as a customer with a row for each month.
+"""Protects the individuals in panel data, such as a customer with a row for each month.
 
 A value is stored if five rows hold it, and one customer can have five rows. A density would then tie the name to the
-customer's salary and date of birth, and its samples would repeat them together.
+customer's salary and date of birth, and its samples would repeat them together. So a fit finds the column
+that names the individual, and keeps fewer rows of each.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.toolkit.tables import Category, Survey, TableEncoder
+from karush.estimators.rows import LabelledRows, TrainingRows
+from karush.toolkit.tables import MIN_ROWS_TO_STORE, Category, Survey, TableEncoder
 
+ROWS_KEPT = MIN_ROWS_TO_STORE - 1
+"""Of each individual. No value of theirs alone is then held by enough rows to be stored."""
 _MIN_INDIVIDUALS = 20
 _MAX_ROWS_PER_INDIVIDUAL = 36
 """Three years of monthly rows. Larger levels are taken for products or places, which have values of their own too."""
@@ -17,7 +23,7 @@ _MIN_CONSTANT_SHARE = 0.9
 _MIN_DISTINCT_SHARE = 0.5
 
 
-def find_panel_keys(encoder: TableEncoder, survey: Survey) -> dict[str, str]:
+def find_panel_keys(encoder: TableEncoder, survey: Survey) -> dict[Category, str]:
     """Each category of many small levels, with another column in which most of those have a value of their own."""
     values = encoder.values(survey.sample)
     keys = {}
@@ -31,9 +37,28 @@ def find_panel_keys(encoder: TableEncoder, survey: Survey) -> dict[str, str]:
             continue
         for other, name in enumerate(encoder.names):
             if other != position and _is_own_attribute(rows[:, position], rows[:, other]):
-                keys[column.name] = name
+                keys[column] = name
                 break
     return keys
+
+
+def thin_individuals(rows: TrainingRows, key: Category, seed: int) -> TrainingRows:
+    """With `ROWS_KEPT` random rows of each level of `key`, and all rows that have no level."""
+    codes = np.concatenate([key.read(part.table) for part in rows.parts()])
+    order = np.lexsort((np.random.default_rng(seed).random(len(codes)), codes))
+    rank_in_level = np.empty(len(codes), int)
+    rank_in_level[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
+    is_kept = (rank_in_level < ROWS_KEPT) | (codes == len(key.levels)) | (codes == key.missing_code)
+
+    def kept_parts() -> Iterator[LabelledRows]:
+        start = 0
+        for part in rows.parts():
+            (kept,) = is_kept[start : start + part.table.rows].nonzero()
+            start += part.table.rows
+            if len(kept):
+                yield part.take(kept)
+
+    return TrainingRows.read(kept_parts, count_labels=False)
 
 
 def _is_own_attribute(sorted_codes: Array, values: Array) -> bool:

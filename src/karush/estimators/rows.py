@@ -72,11 +72,13 @@ class LabelledRows:
     def table_with_labels(self) -> Table:
         return attrs.evolve(self.table, labels=self.y)
 
+    def take(self, rows: Array | slice) -> "LabelledRows":
+        labels = None if self.y is None else self.y[rows]
+        signs = None if self.signs is None else self.signs[rows]
+        return LabelledRows(self.table.take(rows), labels, signs=signs)
+
     def parts(self) -> Iterator["LabelledRows"]:
-        for rows in self.table.part_slices():
-            labels = None if self.y is None else self.y[rows]
-            signs = None if self.signs is None else self.signs[rows]
-            yield LabelledRows(self.table.take(rows), labels, signs=signs)
+        return map(self.take, self.table.part_slices())
 
 
 @attrs.frozen(eq=False)
