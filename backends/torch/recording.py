@@ -122,7 +122,7 @@ class _CallRecorder(TorchFunctionMode):
     def _capture(self, tensor: Tensor) -> _Template:
         # Indices and masks have no derivative, and may decide a shape, so they are part of the program.
         if not tensor.is_floating_point():
-            return "indices", (tuple(tensor.reshape(-1).tolist()), tensor.dtype, tensor.shape)
+            return "indices", (_entries(tensor), tensor.dtype, tensor.shape)
         self.captured.append(tensor.to(self._device, torch.float64, copy=True))
         return "captured", len(self.captured) - 1
 
@@ -143,6 +143,15 @@ def _identity_if_matrix(value: Any) -> Any:
 
 def _writes_in_place(name: str) -> bool:
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+def _entries(tensor: Tensor) -> tuple[int, ...]:
+    flat = tensor.reshape(-1)
+    try:
+        return tuple(flat.tolist())
+    except RuntimeError:
+        # Under a torch.func transform, torch 2.6 gives up a tensor's values only one at a time.
+        return tuple(int(entry) for entry in flat)
 
 
 def _mark_as_recorded(tensor: Tensor) -> Tensor:
