@@ -2,6 +2,9 @@
 
 The folds of a cross-fit are boosted in step, and all stop where their pooled held-out loss is least, as in
 `lightgbm.cv`. So no row is set aside just to stop on, the choice rests on all rows, and the folds' models are alike.
+
+Noisy labels stop a fit early, and a strong signal keeps it going. So the first trees are small and partly random, which
+lowers the variance, and the later ones are large and greedy, which lowers the bias.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -30,11 +33,13 @@ _MIN_STOPPING_ROWS = 10
 _STAGE_LENGTH = 0.5
 """Rounds times the learning rate. The held-out loss is read after each such stage."""
 _MIN_STAGES = 3
-"""On a few held-out rows the first trees can look useless by chance."""
+"""On a few held-out rows the first trees can look useless by chance. These trees draw their thresholds at random."""
 _BLIND_STAGES = 6
 """How long to boost where the rows are too few to hold any out."""
 _SMALL_TREE_STAGES = 6
 """A loss that still falls after these shows a strong signal, which larger trees fit better and sooner."""
+_COLUMN_SHARE_IN_SMALL_TREE = 0.4
+"""Once thresholds are no longer random, each split of a small tree chooses among this share of the columns."""
 _PATIENCE = 0.6
 """Rounds times the learning rate. So long without a gain ends the boosting."""
 _MIN_GAIN = 3e-4
@@ -76,6 +81,14 @@ class BoostingSettings(NamedTuple):
     seed: int
 
 
+class _TreeShape(NamedTuple):
+    """LightGBM's parameters that change from stage to stage."""
+
+    num_leaves: int
+    extra_trees: bool = False
+    feature_fraction_bynode: float = 1.0
+
+
 def stopping_split(rows: Array, seed: int) -> RowSplit:
     """For a forest by itself, which has to set some of its `rows` aside."""
     held_count = min(int(_STOPPING_SHARE * len(rows)), _MAX_STOPPING_ROWS)
@@ -105,7 +118,6 @@ class Boosting:
             **_FIXED_PARAMETERS,
             **settings.objective,
             "learning_rate": settings.learning_rate,
-            "num_leaves": settings.first_leaves,
             "min_data_in_leaf": int(np.clip(fewest_rows // 20, MIN_ROWS_TO_STORE, _MIN_ROWS_IN_LEAF)),
             "feature_fraction": float(np.clip(_MIN_COLUMNS_IN_TREE / len(table.edges), 0.5, 1)),
         }
@@ -118,7 +130,7 @@ class Boosting:
             for number, (thread, split) in enumerate(zip(threads, splits, strict=True)):
                 own_parameters = {**parameters, "seed": (settings.seed + number) % 2**31}
                 booster = thread.run(partial(_new_booster, own_parameters, *subsets[number]))
-                learners.append(_Learner(thread, booster, float(weights[split.held_out].sum()), settings.first_leaves))
+                learners.append(_Learner(thread, booster, float(weights[split.held_out].sum())))
             can_stop = sum(len(split.held_out) for split in splits) >= _MIN_STOPPING_ROWS
             rounds = _boost_and_stop(learners, settings) if can_stop else _boost_blindly(learners, settings)
             texts = [learner.model_text(rounds) for learner in learners]
@@ -157,12 +169,13 @@ def _boost_and_stop(learners: Sequence["_Learner"], settings: BoostingSettings) 
     """The result is the number of rounds with the least held-out loss."""
     stage = _stage_rounds(settings)
     done = min(_MIN_STAGES * stage, settings.rounds)
-    best_loss = _boost(learners, done, settings.first_leaves)
+    best_loss = _boost(learners, done, _TreeShape(settings.first_leaves, extra_trees=True))
     best_rounds = done
+    small = _TreeShape(settings.first_leaves, feature_fraction_bynode=_COLUMN_SHARE_IN_SMALL_TREE)
+    large = _TreeShape(settings.later_leaves)
     while done < settings.rounds and (done - best_rounds) * settings.learning_rate < _PATIENCE:
-        leaves = settings.first_leaves if best_rounds < _SMALL_TREE_STAGES * stage else settings.later_leaves
         rounds = min(stage, settings.rounds - done)
-        loss = _boost(learners, rounds, leaves)
+        loss = _boost(learners, rounds, small if done < _SMALL_TREE_STAGES * stage else large)
         done += rounds
         if loss < best_loss * (1 - _MIN_GAIN):
             best_loss = loss
@@ -172,13 +185,13 @@ def _boost_and_stop(learners: Sequence["_Learner"], settings: BoostingSettings) 
 
 def _boost_blindly(learners: Sequence["_Learner"], settings: BoostingSettings) -> int:
     rounds = min(_BLIND_STAGES * _stage_rounds(settings), settings.rounds)
-    _boost(learners, rounds, settings.first_leaves)
+    _boost(learners, rounds, _TreeShape(settings.first_leaves))
     return rounds
 
 
-def _boost(learners: Sequence["_Learner"], rounds: int, leaves: int) -> float:
+def _boost(learners: Sequence["_Learner"], rounds: int, shape: _TreeShape) -> float:
     """The pooled held-out loss after `rounds` more."""
-    return sum(map_blocks(lambda learner: learner.boost(rounds, leaves), learners))
+    return sum(map_blocks(lambda learner: learner.boost(rounds, shape), learners))
 
 
 def _stage_rounds(settings: BoostingSettings) -> int:
@@ -202,15 +215,15 @@ class _Learner:
     _thread: _Thread
     _booster: lightgbm.Booster
     _held_out_weight: float
-    _leaves: int
+    _shape: _TreeShape | None = None
 
-    def boost(self, rounds: int, leaves: int) -> float:
-        """Add trees of at most `leaves`. The result is the summed loss of the held-out rows."""
+    def boost(self, rounds: int, shape: _TreeShape) -> float:
+        """Add trees of this `shape`. The result is the summed loss of the held-out rows."""
 
         def add_trees() -> float:
-            if leaves != self._leaves:
-                self._booster.reset_parameter({"num_leaves": leaves})
-                self._leaves = leaves
+            if shape != self._shape:
+                self._booster.reset_parameter(shape._asdict())
+                self._shape = shape
             for _ in range(rounds):
                 self._booster.update()
             return sum(result[2] * self._held_out_weight for result in self._booster.eval_valid())
