@@ -49,6 +49,7 @@ from karush.toolkit.data.lazy import (
     sample_positions,
     sum_blocks,
 )
+from karush.toolkit.data.privacy import MIN_ROWS_TO_STORE
 from karush.toolkit.data.sampling import MAX_LEVELS, representative_rows
 from karush.toolkit.data.spool import Spool, as_lazy, collect_pieces, map_once, map_widening, true_positions
 from karush.toolkit.data.streams import read_stream
@@ -57,6 +58,7 @@ __all__ = [
     "ABSENT",
     "CACHE_BLOCK_ROWS",
     "MAX_LEVELS",
+    "MIN_ROWS_TO_STORE",
     "STREAM_FIELDS",
     "CodedColumn",
     "Dataset",

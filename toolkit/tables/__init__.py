@@ -11,12 +11,13 @@ Example:
     [[5300.0]]
 """
 
+from karush.toolkit.data.privacy import MIN_ROWS_TO_STORE
 from karush.toolkit.tables.cells import fold, spelling
 from karush.toolkit.tables.coded import CodedText, TableColumn
 from karush.toolkit.tables.encoding.category import Category
 from karush.toolkit.tables.encoding.encoder import OrdinalColumn, TableEncoder
 from karush.toolkit.tables.encoding.quantity import Quantity
-from karush.toolkit.tables.encoding.survey import MIN_ROWS_TO_STORE, Survey
+from karush.toolkit.tables.encoding.survey import Survey
 from karush.toolkit.tables.files.chunk import Chunk
 from karush.toolkit.tables.files.parquet import is_parquet
 from karush.toolkit.tables.files.reading import TableFile, read_chunks

@@ -11,15 +11,16 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 
 from karush.core.arrays import Array
-from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE, smooth_quantiles
+from karush.plugins.flows.bijectors.standardise import smooth_quantiles
 from karush.plugins.flows.tabular.columns import private_limits
 from karush.plugins.flows.tabular.grid import DecimalGrid
+from karush.toolkit.data import MIN_ROWS_TO_STORE
 
 _DISCOUNTS = (0, 1, 4, 16, 64)
 """How many rows of each repeated value may be counted to the smooth part."""
 _SPACINGS = (2, 1, 4, 8, 16)
 """The rows between two knots, in square roots of all the rows. The discount is chosen with the first."""
-_MIN_ROWS_BETWEEN_KNOTS = 2 * MIN_ROWS_PER_VALUE
+_MIN_ROWS_BETWEEN_KNOTS = 2 * MIN_ROWS_TO_STORE
 _PIECES = 4
 """The smooth part is a monotone cubic, which is kept as this many straight pieces between two knots."""
 _MIN_NET_SHARE = 0.01
@@ -40,8 +41,8 @@ def fit_distribution_function(
     """
     levels, counts = np.unique(distinct, return_counts=True)
     level_of_row = np.searchsorted(levels, values).clip(max=len(levels) - 1)
-    is_repeated = counts >= MIN_ROWS_PER_VALUE
-    if is_repeated.any() and counts[~is_repeated].sum() < MIN_ROWS_PER_VALUE:
+    is_repeated = counts >= MIN_ROWS_TO_STORE
+    if is_repeated.any() and counts[~is_repeated].sum() < MIN_ROWS_TO_STORE:
         level_masses = net_masses(level_of_row, masses, len(levels))
         return _merge(levels[is_repeated], level_masses[is_repeated], np.zeros(0), np.zeros(0))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.flows.autoregressive.marginals import MarginalModel
-from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE
+from karush.toolkit.data import MIN_ROWS_TO_STORE
 
 _MIN_EVIDENCE = 15
 """A rule must hold in this many rows where independent columns would be likely to break it."""
@@ -90,7 +90,7 @@ def _fit_lookup(x: Array, key: int, column: int, codes: int) -> Lookup | None:
     table = np.full(codes, np.nan)
     table[keys] = values
     counts = np.bincount(keys, minlength=codes)
-    table[counts < MIN_ROWS_PER_VALUE] = np.nan
+    table[counts < MIN_ROWS_TO_STORE] = np.nan
     # Rows that hold the column's commonest value would agree in any case.
     distinct, occurrences = np.unique(values, return_counts=True)
     is_telling = ~np.isnan(table) & (table != distinct[occurrences.argmax()])

@@ -8,10 +8,8 @@ import numpy as np
 from karush.core import ops
 from karush.core.arrays import Array, Tensor
 from karush.plugins.flows.bijectors.base import Bijector, set_buffer
-from karush.toolkit.data import as_matrix, to_float64
+from karush.toolkit.data import MIN_ROWS_TO_STORE, as_matrix, to_float64
 
-MIN_ROWS_PER_VALUE = 5
-"""A value is saved only if this many rows hold it, or if it is a mean of as many."""
 _QUANTILES = 512
 _MAX_WIDTH = 4.0
 """In units of the column's scale. At this width the map is nearly affine over the data."""
@@ -91,8 +89,8 @@ def smooth_quantile(ordered: Array, share: float) -> float:
 
 def smooth_quantiles(ordered: Array, shares: Array) -> Array:
     """`smooth_quantile` for several shares."""
-    size = min(MIN_ROWS_PER_VALUE, len(ordered))
-    starts = np.clip((shares * len(ordered)).astype(int) - MIN_ROWS_PER_VALUE // 2, 0, len(ordered) - size)
+    size = min(MIN_ROWS_TO_STORE, len(ordered))
+    starts = np.clip((shares * len(ordered)).astype(int) - MIN_ROWS_TO_STORE // 2, 0, len(ordered) - size)
     windows = ordered[starts[:, None] + np.arange(size)]
     # Equal weights would give back the middle one of evenly spaced values.
     weights = np.sqrt(np.arange(1, size + 1))

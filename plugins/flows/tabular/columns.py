@@ -12,9 +12,9 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError, check_choice, unknown
-from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE, smooth_quantile
+from karush.plugins.flows.bijectors.standardise import smooth_quantile
 from karush.plugins.flows.tabular.grid import DecimalGrid
-from karush.toolkit.data import MAX_LEVELS, Names
+from karush.toolkit.data import MAX_LEVELS, MIN_ROWS_TO_STORE, Names
 
 DISCRETE = ("binary", "categorical", "constant")
 INFLATED = ("zero_inflated", "inflated")
@@ -25,7 +25,7 @@ _MAX_INFERRED_LEVELS = 32
 _MAX_INFERRED_LEVELS_IF_SOME_ARE_RARE = 8
 _MIN_REPEATS = 10
 _MAX_SHARE_OF_SINGLES = 0.01
-_INNER_RANK = 1.5 * MIN_ROWS_PER_VALUE
+_INNER_RANK = 1.5 * MIN_ROWS_TO_STORE
 """From the end, the middle of the first window of rows that leaves out the last few."""
 _TAIL_RANK = 4 * _INNER_RANK
 _MAX_TAIL_WIDTHS = 4
@@ -80,7 +80,7 @@ class ColumnSpec:
             storable = _storable_levels(levels, counts)
             if not storable:
                 raise InputError(
-                    f"No value of the {kind} {label} is in {MIN_ROWS_PER_VALUE} training rows, so none can be stored. "
+                    f"No value of the {kind} {label} is in {MIN_ROWS_TO_STORE} training rows, so none can be stored. "
                     "Number its categories from 0, or leave it out."
                 )
             return cls(kind, storable)
@@ -101,7 +101,7 @@ class ColumnSpec:
     def _describe_rounded(cls, levels: Array, counts: Array) -> Self:
         if len(levels) == 1:
             return cls("constant", levels.tolist())
-        common = levels[counts >= MIN_ROWS_PER_VALUE]
+        common = levels[counts >= MIN_ROWS_TO_STORE]
         step = _step(levels, counts) or _median_gap(levels)
         if len(common) > 1:
             return cls("rounded", common.tolist(), step=step)
@@ -112,7 +112,7 @@ class ColumnSpec:
     def _describe_inflated(cls, kind: str, levels: Array, counts: Array, whole: bool) -> Self:
         if kind == "zero_inflated":
             spike = 0.0
-        elif counts.max() >= MIN_ROWS_PER_VALUE:
+        elif counts.max() >= MIN_ROWS_TO_STORE:
             found = _find_spike(levels, counts)
             spike = float(levels[counts.argmax()]) if found is None else found
         else:
@@ -212,7 +212,7 @@ def _storable_levels(levels: Array, counts: Array) -> list[float]:
     if len(levels) == 1:
         return list(levels.tolist())
     is_code = (levels % 1 == 0) & (levels >= 0) & (levels < max(10, 2 * len(levels)))
-    return list(levels[is_code | (counts >= MIN_ROWS_PER_VALUE)].tolist())
+    return list(levels[is_code | (counts >= MIN_ROWS_TO_STORE)].tolist())
 
 
 def _step(levels: Array, counts: Array) -> float:
@@ -247,7 +247,7 @@ def _upper_limit(ordered: Array) -> float:
 
     It goes no further than the rest of the tail suggests, so the size of one extreme value has no say in it.
     """
-    last_few = ordered[-MIN_ROWS_PER_VALUE:]
+    last_few = ordered[-MIN_ROWS_TO_STORE:]
     if last_few[0] == last_few[-1]:
         return float(last_few[-1])
     inner = smooth_quantile(ordered, max(1 - _INNER_RANK / len(ordered), 0.5))

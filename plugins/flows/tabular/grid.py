@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE
+from karush.toolkit.data import MIN_ROWS_TO_STORE
 
 _SECONDS_PER_DAY = 86_400
 _DENOMINATORS = (*(10**decimals for decimals in range(13)), _SECONDS_PER_DAY)
@@ -31,7 +31,7 @@ class DecimalGrid:
     @classmethod
     def find(cls, values: Array) -> Self | None:
         """The coarsest grid that the finite `values` lie on, if any. A few rows with more digits do not count."""
-        exceptions = min(MIN_ROWS_PER_VALUE - 1, len(values) // _ROWS_PER_EXCEPTION)
+        exceptions = min(MIN_ROWS_TO_STORE - 1, len(values) // _ROWS_PER_EXCEPTION)
         size = float(np.abs(values).max(initial=0))
         with np.errstate(over="ignore"):
             is_float32 = bool((values.astype(np.float32) == values).all())

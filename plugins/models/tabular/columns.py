@@ -7,9 +7,8 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError, check_count
+from karush.toolkit.data import MIN_ROWS_TO_STORE as MIN_ROWS_TO_STORE
 
-MIN_ROWS_TO_STORE = 5
-"""Each stored number is a mean over at least this many rows, so that a model file gives no row away."""
 MAX_LEVELS = 100_000
 
 _EDGE_POSITION = math.sqrt(2) - 1

@@ -13,14 +13,13 @@ from typing import Self
 import attrs
 import numpy as np
 
+from karush.toolkit.data.privacy import MIN_ROWS_TO_STORE
 from karush.toolkit.tables.encoding.evidence import ValueSupport
 from karush.toolkit.tables.table import Table, concatenate_tables
 
 MAX_SAMPLE_ROWS = 2**16
 MAX_SAMPLE_CELLS = 2**22
 
-MIN_ROWS_TO_STORE = 5
-"""A value that fewer rows hold could give one of them away, so no model keeps it."""
 _MIN_SHARE_TO_STORE = 0.1
 """In a table of under 50 rows this share is enough, or such a table would have no category at all."""
 

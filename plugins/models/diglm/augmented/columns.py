@@ -16,9 +16,10 @@ import numpy as np
 import scipy
 
 from karush.core.arrays import Array
-from karush.plugins.flows.bijectors.standardise import MIN_ROWS_PER_VALUE, smooth_quantile
+from karush.plugins.flows.bijectors.standardise import smooth_quantile
 from karush.plugins.flows.tabular.columns import INFLATED, declared_kinds
 from karush.plugins.models.diglm.augmented.pooling import PooledFlow
+from karush.toolkit.data import MIN_ROWS_TO_STORE
 
 _ROWS_PER_BIN = 30
 _MIN_BINS = 4
@@ -174,9 +175,9 @@ def _with_coarse_tails(ordered: Array) -> Array:
 
     A mean of neighbours would otherwise give away one value that is far larger than the others.
     """
-    few = MIN_ROWS_PER_VALUE - 1
+    few = MIN_ROWS_TO_STORE - 1
     inner = ordered[few:-few]
-    if len(inner) < MIN_ROWS_PER_VALUE:
+    if len(inner) < MIN_ROWS_TO_STORE:
         return ordered
     low = smooth_quantile(inner, 0)
     high = smooth_quantile(inner, 1)
@@ -193,7 +194,7 @@ def _with_coarse_tails(ordered: Array) -> Array:
 def _knots(ordered: Array, bins: int) -> Array:
     values, counts = np.unique(ordered, return_counts=True)
     shares = np.linspace(_OUTER_SHARE, 1 - _OUTER_SHARE, bins + 1)
-    common = values[counts >= MIN_ROWS_PER_VALUE]
+    common = values[counts >= MIN_ROWS_TO_STORE]
     if len(values) <= _MAX_VALUES_AS_KNOTS and len(common) > len(values) / 2:
         knots = np.r_[common, smooth_quantile(ordered, 0), smooth_quantile(ordered, 1)]
     else:
