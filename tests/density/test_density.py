@@ -125,24 +125,6 @@ def test_samples_do_not_tell_the_size_of_one_extreme_value(kind):
     assert usual_greatest / 2 < pay.max() < 3 * usual_greatest
 
 
-def test_the_name_of_an_individual_with_several_rows_is_neither_stored_nor_sampled(tmp_path):
-    random = np.random.default_rng(0)
-    customers = pd.DataFrame({"name": [f"customer {row}" for row in range(60)], "pay": random.lognormal(10, 1, 60)})
-    months = pd.concat([customers] * 8).assign(balance=random.normal(size=480))
-    months["branch"] = random.integers(40, size=480).astype(str).astype(object) + " Street"
-    with pytest.warns(UserWarning, match="'name' is left out.*its own 'pay'"):
-        model = TableDensity(hidden=(4,), steps=2).fit(months)
-    samples = model.sample(1000, random_state=0)
-    assert "name" not in samples
-    assert "branch" in samples
-    assert not np.isin(samples["pay"], customers["pay"]).any()
-    assert np.isfinite(model.log_prob(months)).all()
-    model.save(tmp_path / "model.karush")
-    assert b"customer" not in (tmp_path / "model.karush").read_bytes()
-    declared = TableDensity(columns={"name": "categorical"}, hidden=(4,), steps=2).fit(months)
-    assert "name" in declared.sample(5)
-
-
 @pytest.mark.parametrize(
     "column",
     [

@@ -13,9 +13,10 @@ from karush.core.arrays import MAX_EXACT_INTEGER
 from karush.core.errors import InputError, unknown
 from karush.toolkit.data.categorical import CodedColumn
 from karush.toolkit.data.foreign import column_names, group_column, is_frame, is_sparse, named_columns, select_columns
+from karush.toolkit.data.hashing import key_hashes, scramble
 from karush.toolkit.data.host import as_values, as_vector, to_array
 from karush.toolkit.data.lazy import Values, first_true, is_large, is_lazy, row_blocks
-from karush.toolkit.data.spool import as_lazy
+from karush.toolkit.data.spool import as_lazy, map_once
 
 Names = Sequence[str] | None
 """The names of a table's columns, if it has any."""
@@ -78,6 +79,7 @@ def check_row_columns(x: Any, given: Mapping[str, Any], signed: bool = False) ->
         "key": _check_key,
         "offset": _check_offset,
         "context": _check_context,
+        "individuals": _check_individuals,
     }
     columns = {name: read(given[name], rows) for name, read in readers.items() if given[name] is not None}
     return {"x": x} | {name: each if np.isscalar(each) else match_storage(each, x) for name, each in columns.items()}
@@ -164,6 +166,14 @@ def _check_counts(counts: Any, rows: int) -> Values:
 
 def _check_key(key: Any, rows: int) -> Values:
     return key if np.isscalar(key) else as_vector("key", key, rows)
+
+
+def _check_individuals(individuals: Any, rows: int) -> Values:
+    """A hash of each, which puts them in a random order."""
+    values = as_vector("individuals", individuals, rows)
+    return map_once(
+        lambda block: scramble(block) if block.dtype == np.uint64 else key_hashes(block, len(block)), values
+    )
 
 
 def _check_offset(offset: Any, rows: int) -> Values:

@@ -26,6 +26,7 @@ from karush.toolkit.data.lazy import (
     rows_in_memory,
     sample_positions,
 )
+from karush.toolkit.data.privacy import is_repeat
 from karush.toolkit.data.sampling import representative_positions
 from karush.toolkit.data.spool import as_lazy, map_once, true_positions
 from karush.toolkit.data.streams import read_stream
@@ -33,7 +34,7 @@ from karush.toolkit.data.streams import read_stream
 STREAM_FIELDS = ("x", "y", "groups", "weights", "counts", "key")
 """What a stream's batches hold, unless a fit says otherwise."""
 
-_PER_ROW_FIELDS = ("x", "y", "weights", "counts", "key", "offset", "context", "hashes", "derived")
+_PER_ROW_FIELDS = ("x", "y", "weights", "counts", "key", "offset", "context", "individuals", "hashes", "derived")
 _MAX_EXPANDED_ROWS = 50_000
 _MAX_INDEPENDENT_ROWS = 200_000
 
@@ -55,6 +56,7 @@ class Dataset:
         counts: How many independent rows each line stands for, (n,) in whole numbers. They are evidence.
         offset: A term to add to a linear predictor: (n,), (n, k), or one number.
         context: What a conditional density is conditioned on: (n, c), or one row for all.
+        individuals: For panel data, whose each row is, (n,). `hold_out` and `without_repeats` heed it.
 
     Example:
         >>> data = Dataset([[0.0], [1.0]], ["no", "yes"], weights=[1.0, 0.5], counts=[30, 20]).check()
@@ -70,6 +72,7 @@ class Dataset:
     counts: Any = attrs.field(default=None, kw_only=True)
     offset: Any = attrs.field(default=None, kw_only=True)
     context: Any = attrs.field(default=None, kw_only=True)
+    individuals: Any = attrs.field(default=None, kw_only=True)
     amounts: Mapping[str, Values] = attrs.field(factory=dict, kw_only=True)
     """The group columns that `check` read as numbers. Those that it read as categories are in `groups`."""
     hashes: Values | None = attrs.field(default=None, kw_only=True)
@@ -236,6 +239,16 @@ class Dataset:
         equal_rows_together = np.argsort(np.asarray(self.copies.hashes), kind="stable")
         return self.take(np.sort(equal_rows_together[:: self.copies.times_pasted]))
 
+    def without_repeats(self, values: Array) -> Array:
+        """`values`, (n,) or (n, k), with NaN where an earlier row of the same individual has the same in that column.
+
+        What is left of a column has each value once for each individual, and so shows which values may be stored.
+        """
+        if self.individuals is None:
+            return values
+        repeats = np.apply_along_axis(is_repeat, 0, values, np.asarray(self.individuals))
+        return np.where(repeats, np.nan, values)
+
     def canonical(self) -> Self:
         """Sorted, and with counts written out as repeats, so that a fit depends on neither the order nor the form.
 
@@ -295,8 +308,8 @@ class Dataset:
     def hold_out(self, size: int, eligible: Values | None = None) -> tuple[Self, Self | None]:
         """Hold out about `size` rows for early stopping: the same ones at every call, and of a large table 32,768.
 
-        Copies of a row stay on one side. A weighted table of all the combinations of a few values has no line to
-        spare, so each line gives up the share `size / row_count` of its weight.
+        Copies of a row stay on one side, as do the rows of an individual. A weighted table of all the combinations of
+        a few values has no line to spare, so each line gives up the share `size / row_count` of its weight.
 
         Args:
             size: How many rows to hold out.
@@ -308,7 +321,13 @@ class Dataset:
         if size == 0:
             return self, None
         is_weighted = self.weights is not None or self.counts is not None
-        if is_weighted and not is_lazy(self.x) and self.copies.is_coarse and (self.total_weights >= 0).all():
+        if (
+            is_weighted
+            and self.individuals is None
+            and not is_lazy(self.x)
+            and self.copies.is_coarse
+            and (self.total_weights >= 0).all()
+        ):
             field = "weights" if self.counts is None else "counts"
             whole = getattr(self, field)
             held = splits.draw_held_weights(whole, size / self.row_count, eligible)
@@ -317,7 +336,10 @@ class Dataset:
             rest = self.replace(**{field: whole - held})
             return rest.drop_weightless(), self.replace(**{field: held}).drop_weightless()
         lines = max(1, round(size * len(self) / self.row_count))
-        rest_rows, held_rows = splits.choose_held_rows(self.copies, lines, eligible)
+        if self.individuals is None:
+            rest_rows, held_rows = splits.choose_held_rows(self.copies, lines, eligible)
+        else:
+            rest_rows, held_rows = splits.choose_held_individuals(self.individuals, lines, eligible)
         return (self.take(rest_rows), self.take(held_rows)) if len(held_rows) else (self, None)
 
     def folds(self, count: int, random: np.random.Generator, strata: Array | None = None) -> tuple[Self, Array]:

@@ -51,6 +51,23 @@ def choose_held_rows(copies: Copies, size: int, eligible: Values | None) -> tupl
     return true_positions(~is_chosen), candidates[np.isin(originals, chosen)]
 
 
+def choose_held_individuals(individuals: Values, size: int, eligible: Values | None) -> tuple[Values, Array]:
+    """As `choose_held_rows`, with all eligible rows of the `individuals` whose hashes are the lowest."""
+    is_eligible = full_column(individuals, True) if eligible is None else eligible
+    candidates = individuals[true_positions(is_eligible)]
+    sample = np.sort(candidates[sample_positions(candidates)])
+    if len(sample) < len(candidates):
+        size = min(size, len(sample) // _MAX_SAMPLE_HELD)
+    last_held = sample[min(size * len(sample) // len(candidates), len(sample) - 1)]
+
+    def is_held_in(block: Array, is_eligible_in_block: Array) -> Array:
+        # The last individual is never held out, so that training has a row.
+        return np.asarray(is_eligible_in_block & (block <= last_held) & (block < sample[-1]))
+
+    is_held = map_lazily(is_held_in, individuals, is_eligible)
+    return true_positions(~is_held), np.asarray(true_positions(is_held))
+
+
 def assign_folds(
     copies: Copies, counts: Array | None, strata: Array | None, folds: int, random: np.random.Generator
 ) -> tuple[Array, Array, Array]:

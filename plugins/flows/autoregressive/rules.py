@@ -11,7 +11,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.flows.autoregressive.marginals import MarginalModel
-from karush.toolkit.data import MIN_ROWS_TO_STORE
+from karush.toolkit.data import MIN_ROWS_TO_STORE, Dataset
 
 _MIN_EVIDENCE = 15
 """A rule must hold in this many rows where independent columns would be likely to break it."""
@@ -38,9 +38,9 @@ class Lookup:
         return np.asarray(np.abs(self.values[:, None] - values) > 0)
 
 
-def find_lookups(x: Array, categories: Mapping[int, MarginalModel]) -> list[Lookup]:
-    """In the independent rows `x`, (n, features), whose columns are numbers but for the `categories`."""
-    x = x.copy()
+def find_lookups(rows: Dataset, categories: Mapping[int, MarginalModel]) -> list[Lookup]:
+    """In distinct `rows`, whose columns are numbers but for the `categories`."""
+    x = rows.x.copy()
     for column, marginal in categories.items():
         x[~marginal.has_value(x[:, column]), column] = np.nan
     first_rows = x[np.random.default_rng(0).permutation(len(x))[:_ROWS_TRIED_FIRST]]
@@ -48,7 +48,7 @@ def find_lookups(x: Array, categories: Mapping[int, MarginalModel]) -> list[Look
     for key, marginal in categories.items():
         codes = len(marginal.bin_masses)
         for column in np.flatnonzero(_is_determined(first_rows[:, key], first_rows)).tolist():
-            lookup = _fit_lookup(x, key, column, codes) if column != key else None
+            lookup = _fit_lookup(rows.replace(x=x), key, column, codes) if column != key else None
             if lookup is not None:
                 lookups.append(lookup)
             if len(lookups) == _MAX_RULES:
@@ -81,12 +81,14 @@ def _is_determined(keys: Array, x: Array) -> Array:
     return np.asarray(~(np.abs(np.diff(x[order], axis=0)[has_same_key]) > 0).any(0))
 
 
-def _fit_lookup(x: Array, key: int, column: int, codes: int) -> Lookup | None:
-    rows = x[:, [key, column]]
-    keys, values = rows[~np.isnan(rows).any(1)].T
-    if not len(keys) or not _is_determined(keys, values[:, None])[0]:
+def _fit_lookup(rows: Dataset, key: int, column: int, codes: int) -> Lookup | None:
+    values = rows.x[:, column]
+    keys = np.where(np.isnan(values), np.nan, rows.x[:, key])
+    if np.isnan(keys).all() or not _is_determined(keys, values[:, None])[0]:
         return None
-    keys = keys.astype(int)
+    is_counted = ~np.isnan(rows.without_repeats(keys))
+    keys = keys[is_counted].astype(int)
+    values = values[is_counted]
     table = np.full(codes, np.nan)
     table[keys] = values
     counts = np.bincount(keys, minlength=codes)

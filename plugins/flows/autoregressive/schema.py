@@ -73,13 +73,14 @@ class Schema:
         rows = dataset.representative()
         x = rows.x
         masses = np.asarray(rows.total_weights)
-        distinct = rows.distinct().x
+        distinct_rows = rows.distinct()
+        distinct = distinct_rows.x
         own: dict[int, MarginalModel] = {}
         for column, values in enumerate(x.T):
             if column in categories:
                 own[column] = CategoryMarginal.fit(values, masses, *categories[column])
             else:
-                own[column] = NumberMarginal.fit(values, masses, distinct[:, column])
+                own[column] = NumberMarginal.fit(values, masses, distinct_rows.without_repeats(distinct[:, column]))
 
         def fineness(column: int) -> tuple[tuple[bool, int], int]:
             return block_key(own[column]), len(np.unique(distinct[:, column]))
@@ -96,14 +97,11 @@ class Schema:
                 has_parents = ~np.isnan(x[:, identity.parents]).any(1)
                 residuals = identity.residuals(x[has_parents])
                 columns.append(RESIDUAL)
-                marginals.append(
-                    NumberMarginal.fit(
-                        residuals, masses[has_parents], identity.residuals(distinct), identity.resolution
-                    )
-                )
+                independent = distinct_rows.without_repeats(identity.residuals(distinct))
+                marginals.append(NumberMarginal.fit(residuals, masses[has_parents], independent, identity.resolution))
             columns.append(column)
             marginals.append(own[column])
-        lookups = find_lookups(distinct, {column: own[column] for column in categories})
+        lookups = find_lookups(distinct_rows, {column: own[column] for column in categories})
         return cls(columns, marginals, identities, lookups, find_orderings(distinct, numbers))
 
     def marginal_of(self, column: int) -> MarginalModel:

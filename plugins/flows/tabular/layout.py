@@ -12,7 +12,7 @@ from karush.core.errors import InputError
 from karush.core.module import check_layer
 from karush.plugins.flows.tabular.columns import DISCRETE, INFLATED, ColumnSpec
 from karush.plugins.flows.tabular.relations import LinearRelation, find_relations
-from karush.toolkit.data import MAX_LEVELS, Names, column_label
+from karush.toolkit.data import MAX_LEVELS, Dataset, Names, column_label
 
 _FLOAT32_TOLERANCE = 1e-6
 _MAX_RELATIVE_RESIDUAL = 0.15
@@ -50,13 +50,13 @@ class TableLayout:
         self._set_relations()
 
     @classmethod
-    def describe(cls, x: Array, kinds: Mapping[int | str, str], names: Names) -> Self:
-        """The layout of the independent rows `x`, (n, features), with the `kinds` declared for some positions."""
+    def describe(cls, rows: Dataset, kinds: Mapping[int | str, str], names: Names) -> Self:
+        """The layout of distinct `rows`, with the `kinds` declared for some positions."""
         columns = [
             ColumnSpec.describe(values[~np.isnan(values)], kinds.get(position), column_label(position, names))
-            for position, values in enumerate(x.T)
+            for position, values in enumerate(rows.without_repeats(rows.x).T)
         ]
-        return cls(columns, _find_relations(x, columns))
+        return cls(columns, _find_relations(rows.x, columns))
 
     @cached_property
     def membership(self) -> Array:

@@ -39,6 +39,7 @@ from karush.toolkit.data import Dataset, Names, as_matrix, column_names, to_floa
 from karush.toolkit.training import distributed_fit, gather_dataset
 
 _FIELDS = ("x", "context", "weights", "counts")
+_TRAINING_FIELDS = (*_FIELDS, "individuals")
 _ROWS_PER_COLUMN_FOR_MORE_BINS = 5000
 
 
@@ -213,6 +214,7 @@ class SplineFlow(Flow, Saveable):
         context: Tensor = None,
         weights: Tensor = None,
         counts: Tensor = None,
+        individuals: Tensor = None,
         allow_missing: bool = False,
         penalty: float = 1.0,
         seed: int = 0,
@@ -234,6 +236,7 @@ class SplineFlow(Flow, Saveable):
             context: Shape (n, context).
             weights: How much each row matters, (n,). Some may be negative, if the density that they add up to is not.
             counts: How many rows each line stands for, (n,).
+            individuals: For panel data, whose each row is, (n,). They then count as one, and are held out together.
             allow_missing: Whether a NaN cell is a value that is missing at random. Otherwise it is an error.
             penalty: The strength of a prior that keeps a fit on few rows smooth.
             seed: Fixes the initial parameters, the batches and the noise.
@@ -247,7 +250,8 @@ class SplineFlow(Flow, Saveable):
             checkpoint: A file from which an interrupted fit resumes.
         """
         with distributed_fit(self, x, backend):
-            given = gather_dataset(Dataset(x, context=context, weights=weights, counts=counts), _FIELDS)
+            rows = Dataset(x, context=context, weights=weights, counts=counts, individuals=individuals)
+            given = gather_dataset(rows, _TRAINING_FIELDS)
             self.adopt_names(given.x)
             checked = self.check_dataset(given, allow_missing).drop_weightless().canonical()
             dataset, held_out = self._split(checked, validation, allow_missing)
@@ -276,10 +280,10 @@ class SplineFlow(Flow, Saveable):
             self._use_bins(16)
         rows = dataset.replace(y=None).representative()
         distinct_rows = rows.replace(context=None, offset=None).distinct()
-        model = self._use_layout(TableLayout.describe(distinct_rows.x, kinds, self.names))
+        model = self._use_layout(TableLayout.describe(distinct_rows, kinds, self.names))
         place.build(self)
         x, distinct_x = with_rough_values(model.layout, rows.x, distinct_rows.x)
-        model.prepare(x, rows.context, distinct_x)
+        model.prepare(x, rows.context, distinct_rows.replace(x=distinct_x))
         self._is_from_version_1 = False
         self.calibration = None
         return self

@@ -23,7 +23,7 @@ from karush.core.module import Module
 from karush.plugins.flows.bijectors.standardise import Standardise
 from karush.plugins.flows.tabular.discrete import DiscreteModel
 from karush.plugins.flows.tabular.layout import TableLayout
-from karush.toolkit.data import CACHE_BLOCK_ROWS, is_on_host, map_in_blocks
+from karush.toolkit.data import CACHE_BLOCK_ROWS, Dataset, is_on_host, map_in_blocks
 
 _LOG_ROOT_2_PI = math.log(2 * math.pi) / 2
 _DEVICE_CELLS = 2**20
@@ -59,13 +59,15 @@ class TableModel(Module):
         self.body = body
         self.discrete = discrete
 
-    def prepare(self, x: Array, context: Array | None, distinct: Array) -> None:
-        """Take the levels' shares from the training rows, and the columns' scales from the `distinct` ones."""
+    def prepare(self, x: Array, context: Array | None, distinct_rows: Dataset) -> None:
+        """Take the levels' shares from the training rows, and the columns' scales from the distinct ones."""
         if self.discrete:
             (counts,) = map_in_blocks(lambda rows: [self.layout.one_hot(rows.T).sum(0, keepdims=True)], x)
             self.discrete.prepare(counts.sum(0))
         if self.standardise and self.body:
+            distinct = distinct_rows.x
             residuals = self.layout.to_residuals(self.layout.numeric_part(distinct.T))
+            residuals = distinct_rows.without_repeats(residuals.T).T
             if self.layout.relations:
                 # A residual may have no spread but that of its noise.
                 residuals += np.where(self.layout.related, self.layout.steps, 0) * (self.noise(distinct) - 0.5)

@@ -31,7 +31,7 @@ from karush.toolkit.data import (
 from karush.toolkit.families import interval_tails, label_quantiles, randomised_ranks
 from karush.toolkit.training import gather_dataset
 
-DATASET_FIELDS = ("x", "y", "offset", "weights", "counts")
+DATASET_FIELDS = ("x", "y", "offset", "weights", "counts", "individuals")
 _MIN_LABELS_TO_CALIBRATE = 3
 """Even so few held-out labels say more of new rows than the training rows do, whose residuals are too small."""
 _MIN_LABELS_TO_SPLIT = 50

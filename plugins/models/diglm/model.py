@@ -139,6 +139,7 @@ class DIGLM(BaseDIGLM, DifferentiableModel):
         offset: Tensor = None,
         weights: Tensor = None,
         counts: Tensor = None,
+        individuals: Tensor = None,
         penalty: float = 1.0,
         seed: int = 0,
         steps: int | None = None,
@@ -165,7 +166,8 @@ class DIGLM(BaseDIGLM, DifferentiableModel):
         """
         schedule = as_schedule(1 / self.flow.features if density_weight is None else density_weight)
         with distributed_fit(self, x, backend):
-            given = gather_dataset(Dataset(x, y, offset=offset, weights=weights, counts=counts), DATASET_FIELDS)
+            rows = Dataset(x, y, offset=offset, weights=weights, counts=counts, individuals=individuals)
+            given = gather_dataset(rows, DATASET_FIELDS)
             place = ParameterPlacement.of(self, given.x, backend, dtype, seed)
             dataset, held_out = self._split(self._check_training_rows(given).canonical(), validation)
             self._prepare(dataset, place)

@@ -1,6 +1,5 @@
 """`TableDensity`: a generative model of a raw table, for synthetic data, imputation and outlier detection."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -13,7 +12,6 @@ from karush.core.arrays import Array
 from karush.estimators import missing
 from karush.estimators.assessing.density import assess_density
 from karush.estimators.base import TableEstimator
-from karush.estimators.panels import ROWS_KEPT, find_panel_keys, thin_individuals
 from karush.estimators.rows import LabelledRows, TrainingRows, gather_parts
 from karush.plugins.flows.autoregressive import AutoregressiveDensity, Levels
 from karush.report import DensityAssessment
@@ -159,9 +157,15 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
         return assess_density(self, parts, title, self._facts)
 
     def _fit(self, rows: TrainingRows) -> None:
-        rows, self.encoder_ = self._protect_individuals(rows)
+        survey = rows.survey.with_declared(self.columns)
+        self.encoder_ = TableEncoder.fit(survey, self.columns, max_levels=_MAX_LEVELS)
         arguments = gather_parts(
-            {"x": self.encoder_.values(part.table), "weights": part.signed_weights, "counts": part.table.counts}
+            {
+                "x": self.encoder_.values(part.table),
+                "weights": part.signed_weights,
+                "counts": part.table.counts,
+                "individuals": survey.identify(part.table),
+            }
             for part in rows.parts()
         )
         categories = {
@@ -180,24 +184,6 @@ class TableDensity(DensityMixin, TableEstimator):  # type: ignore[misc]
             backend=self.backend,
             seed=self._seed(),
         )
-
-    def _protect_individuals(self, rows: TrainingRows) -> tuple[TrainingRows, TableEncoder]:
-        """The rows to fit and their encoder, without any undeclared column that seems to name individuals."""
-        encoder = TableEncoder.fit(rows.survey, self.columns, max_levels=_MAX_LEVELS)
-        declared = {rows.survey.sample.name(name) for name in self.columns or ()}
-        keys = {key: other for key, other in find_panel_keys(encoder, rows.survey).items() if key.name not in declared}
-        if not keys:
-            return rows, encoder
-        for key, other in keys.items():
-            warnings.warn(
-                f"The column {key.name!r} is left out, and the fit uses {ROWS_KEPT} rows for each of its values: each "
-                f"has a few rows and its own {other!r}, so it may name individuals. If it does not, declare it with "
-                f"columns={{{key.name!r}: 'categorical'}}.",
-                stacklevel=2,
-            )
-            rows = thin_individuals(rows, key, self._seed())
-        survey = rows.survey.without([key.name for key in keys])
-        return rows, TableEncoder.fit(survey, self.columns, max_levels=_MAX_LEVELS)
 
     def _inputs(self, table: Table) -> tuple[Array, Array]:
         """The table's values, and which of them are unknown."""

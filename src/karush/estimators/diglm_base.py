@@ -24,7 +24,7 @@ from karush.plugins.models.diglm.sampling import sample_rows
 from karush.report import DIGLMAssessment
 from karush.report.density.assessment import FALSE_ALARM_RATE
 from karush.toolkit.data import is_unlabelled
-from karush.toolkit.tables import Category, NumberFormat, Table, TableEncoder, as_column
+from karush.toolkit.tables import Category, NumberFormat, Survey, Table, TableEncoder, as_column
 
 _MAX_LEVELS = 20_000
 """Of all categories together. A joint fit has only those that the flow can model one by one."""
@@ -202,14 +202,16 @@ class DIGLMEstimator(TableEstimator):
         usual_family = self._learn_labels(rows)
         for name in self._offset_columns:
             self.formats_[name] = NumberFormat.fit(rows.survey.sample, name)[1]
-        survey = rows.survey.without(self._offset_columns)
+        survey = rows.survey.without(self._offset_columns).with_declared(self.columns)
         is_joint = self.density_weight is not None or self._labelled_share(survey.sample) < _MIN_LABELLED_SHARE
         self.encoder_ = TableEncoder.fit(survey, self.columns, max_levels=MAX_FLOW_LEVELS if is_joint else _MAX_LEVELS)
         names, kinds = zip(*self.encoder_.layout(), strict=True)
         declared = {position: kind for position, kind in enumerate(kinds) if kind}
         sizes = (len(names), self.layers, self.bins, self.hidden)
         options: dict[str, Any] = {"columns": declared, "names": names, "layer": self.layer}
-        arguments = {name: values for name, values in self._arguments(rows.parts()).items() if values is not None}
+        arguments = {
+            name: values for name, values in self._arguments(rows.parts(), survey).items() if values is not None
+        }
         self._learn_label_values(arguments["y"])
         self._integrates_missing = True
         family = copy.deepcopy(self.family) or usual_family
@@ -253,7 +255,7 @@ class DIGLMEstimator(TableEstimator):
                 common[column.name] = np.flatnonzero(shares >= _MIN_SHARE_OF_COMMON_LEVEL).tolist()
         return common
 
-    def _arguments(self, parts: Iterable[LabelledRows]) -> dict[str, Any]:
+    def _arguments(self, parts: Iterable[LabelledRows], survey: Survey) -> dict[str, Any]:
         """The rows as `DIGLM.fit` takes them."""
         return gather_parts(
             {
@@ -262,6 +264,7 @@ class DIGLMEstimator(TableEstimator):
                 "y": self._encode_labels(part.labels),
                 "weights": part.signed_weights,
                 "counts": part.table.counts,
+                "individuals": survey.identify(part.table),
             }
             for part in parts
         )

@@ -18,6 +18,7 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
+from karush.toolkit.data.privacy import is_repeat
 from karush.toolkit.tables.cells import alias_of, fold, spelling
 from karush.toolkit.tables.encoding.evidence import hash_rows
 from karush.toolkit.tables.encoding.survey import MAX_SAMPLE_ROWS, Survey
@@ -150,9 +151,9 @@ class LevelTally:
         self._sampled: set[str] | None = None
         """The spellings that are still counted, once there are too many. None stands for all."""
         self._distinct_rows: dict[str, dict[int, float]] = {}
-        """For a value that is rare in the sample, the counts of its first few distinct rows, by their hashes."""
+        """For a value that is rare in the sample, the counts of its first few distinct rows or individuals, by hash."""
 
-    def add(self, part: Table) -> None:
+    def add(self, part: Table, individuals: Array | None) -> None:
         spellings, positions = part.spellings(self.name)
         counts = np.bincount(positions, part.row_counts())
         self._rows += counts.sum()
@@ -160,7 +161,7 @@ class LevelTally:
             if self._sampled is None or text in self._sampled:
                 self._counts[text] += count
         if self._seeks_copies_in_parts:
-            self._note_distinct_rows(part, spellings, positions)
+            self._note_distinct_rows(part, spellings, positions, individuals)
         if len(self._counts) > _MAX_SPELLINGS_COUNTED:
             self._sampled = set(self._survey.sample.spellings(self.name)[0])
             self._counts = Counter({text: self._counts[text] for text in self._sampled})
@@ -185,6 +186,9 @@ class LevelTally:
         levels = self.frequent[:max_levels]
         other_share = 1 - sum(counts[level] for level in levels) / self._rows
         mostly_differs = self._sampled is not None or len(counts) > max(self._rows / 2, _MIN_IDENTIFIERS)
+        if self._survey.panel and not levels:
+            warn_left_out(self.name, "each of its values seems to belong to one individual or a few", self._advice())
+            return None
         if not levels and max(counts.values()) >= self._survey.min_rows:
             advice = " If equal rows are separate observations, give each once, with its count."
             warn_left_out(self.name, "its values repeat only in copies of a row", advice)
@@ -196,7 +200,7 @@ class LevelTally:
             reason = (
                 f"are not among its {max_levels:,} commonest"
                 if len(self.frequent) > max_levels
-                else f"occur in fewer than {self._survey.min_rows} rows"
+                else f"occur in fewer than {self._survey.min_rows} {'individuals' if self._survey.panel else 'rows'}"
             )
             warnings.warn(
                 f"In the column {self.name!r}, values that {reason} count as one. They fill {other_share:.0%} of it."
@@ -208,41 +212,50 @@ class LevelTally:
 
     @property
     def _seeks_copies_in_parts(self) -> bool:
-        return not self._survey.is_whole and not self._survey.evidence.is_coarse
+        return not self._survey.is_whole and (self._survey.panel is not None or not self._survey.evidence.is_coarse)
 
     @cached_property
     def _independent_in_sample(self) -> Counter[str]:
         spellings, positions = self._survey.sample.spellings(self.name)
-        totals = np.bincount(positions, self._survey.evidence.counts)
+        totals = np.bincount(positions, self._survey.evidence.counts_for(positions))
         rows: Counter[str] = Counter()
         for text, total in zip(spellings, totals.tolist(), strict=True):
             rows[text] += round(total)
         return rows
 
     def _independent_rows(self, text: str) -> int:
-        """How many rows hold this spelling, copies aside. Past the survey's `min_rows`, it may fall short."""
+        """How many independent rows hold this spelling. Past the survey's `min_rows`, it may fall short."""
         if self._survey.is_whole:
             return self._independent_in_sample[text]
-        if self._survey.evidence.is_coarse:
+        if not self._seeks_copies_in_parts:
             return round(self._counts[text])
         in_parts = sum(self._distinct_rows.get(text, {}).values())
         return max(self._independent_in_sample[text], round(in_parts))
 
-    def _note_distinct_rows(self, part: Table, spellings: list[str], positions: Array) -> None:
+    def _note_distinct_rows(
+        self, part: Table, spellings: list[str], positions: Array, individuals: Array | None
+    ) -> None:
         """Only the rows of values that are still below the bar are hashed, which soon leaves few."""
         min_rows = self._survey.min_rows
         is_rare = [text in self._counts and self._independent_rows(text) < min_rows for text in spellings]
         rows = np.flatnonzero(np.array(is_rare, bool)[positions])
         if not len(rows):
             return
-        rare = part.take(rows)
-        for position, row_hash, count in zip(positions[rows], hash_rows(rare).tolist(), rare.row_counts(), strict=True):
+        if individuals is None:
+            hashes = hash_rows(part.take(rows))
+        else:
+            rows = rows[~is_repeat(positions[rows], individuals[rows])]
+            hashes = individuals[rows]
+        for position, row_hash, count in zip(positions[rows], hashes.tolist(), part.row_counts()[rows], strict=True):
             distinct_rows = self._distinct_rows.setdefault(spellings[position], {})
             if len(distinct_rows) < min_rows:
                 distinct_rows[row_hash] = count
 
     def _advice(self) -> str:
-        """A further sentence if the column looks like amounts, which text has turned into categories."""
+        """A further sentence if the column is the key of a panel, or looks like amounts that are spelt as text."""
+        if self._survey.panel and self.name in self._survey.panel.keys:
+            kinds = dict.fromkeys(sorted({self.name, *self._survey.panel.text_keys}), "categorical")
+            return f" If it names products or places, and no people, keep it with columns={kinds}."
         amounts = sum(1 for text in self._counts if _AMOUNT.fullmatch(text))
         if amounts <= len(self._counts) / 2 or all(text.isdigit() for text in self._counts if text):
             return ""

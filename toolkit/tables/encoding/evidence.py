@@ -1,4 +1,4 @@
-"""Counts the independent rows of a table: a row and its copies are one.
+"""Counts the independent rows of a table: a row and its copies are one, and so are the rows of an individual.
 
 The encoder stores only values that several rows hold. Pasting a table five times must not lift each person's name over
 that bar. Rows are equal if their cells, label and declared count are, whatever their weights. `Copies` decides whether
@@ -13,6 +13,7 @@ import numpy as np
 from karush.core.arrays import Array
 from karush.toolkit.data.copies import MIN_COMMON_ROWS, Copies
 from karush.toolkit.data.hashing import row_hashes
+from karush.toolkit.data.privacy import is_repeat
 from karush.toolkit.tables import coded
 from karush.toolkit.tables.table import Table
 
@@ -25,6 +26,8 @@ class ValueSupport:
     """For each row, its declared count or 1, shared equally with its copies: (rows,)."""
     is_coarse: bool = False
     """Whether some rows are equal, and chance explains it."""
+    individuals: Array | None = None
+    """In a panel, whose each row is: (rows,)."""
 
     @classmethod
     def of(cls, table: Table) -> Self:
@@ -46,7 +49,13 @@ class ValueSupport:
 
     def total(self, where: Array | slice = slice(None)) -> int:
         """The independent observations among these rows."""
+        if self.individuals is not None:
+            return len(np.unique(self.individuals[where]))
         return round(float(self.counts[where].sum()))
+
+    def counts_for(self, values: Array) -> Array:
+        """What each row adds to the support of its value in a column. An individual adds to a value once."""
+        return self.counts if self.individuals is None else (~is_repeat(values, self.individuals)).astype(float)
 
 
 def hash_rows(table: Table) -> Array:

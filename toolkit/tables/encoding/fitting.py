@@ -29,6 +29,7 @@ def fit_columns(
     for kind in kinds.values():
         check_choice("kind of column", kind, KINDS)
     declared = {sample.name(name): kind for name, kind in kinds.items()}
+    survey = survey.with_declared(declared)
 
     level_tallies = []
     quantities: dict[str, Quantity] = {}
@@ -52,8 +53,9 @@ def fit_columns(
         masses = part.row_masses()
         for moments in moment_tallies:
             moments.add(moments.quantity.read(part), masses)
+        individuals = survey.identify(part) if level_tallies and not survey.is_whole else None
         for levels in level_tallies:
-            levels.add(part)
+            levels.add(part, individuals)
     quantities |= {moments.quantity.name: moments.result() for moments in moment_tallies}
 
     found: dict[str, Quantity | Category] = {**quantities, **_categories(level_tallies, max_levels)}

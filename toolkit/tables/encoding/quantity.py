@@ -223,6 +223,7 @@ class _Histogram:
 
     values: Array
     rows: Array
+    """In a panel, the individuals."""
     masses: Array
     independent_rows: Array
     """`rows`, where a row and its copies count once."""
@@ -235,8 +236,11 @@ class _Histogram:
             rows = rows.astype(float)
             return cls(distinct, rows, masses=rows, independent_rows=rows)
         distinct, positions = coded.distinct(values[is_known])
-        rows = np.bincount(positions, sample.row_counts()[is_known])
         masses = np.bincount(positions, sample.row_masses()[is_known])
+        if survey.panel:
+            individuals = np.bincount(positions, survey.evidence.counts_for(values)[is_known])
+            return cls(distinct, individuals, masses, independent_rows=individuals)
+        rows = np.bincount(positions, sample.row_counts()[is_known])
         # A small count is taken as the copies that it could be written out as, so that both give one median.
         counts = sample.row_counts()
         evidence = survey.evidence.counts / np.where(counts <= MIN_COMMON_ROWS, counts, 1)

@@ -19,7 +19,7 @@ from karush.core.arrays import Array
 from karush.plugins.flows.bijectors.standardise import smooth_quantile
 from karush.plugins.flows.tabular.columns import INFLATED, declared_kinds
 from karush.plugins.models.diglm.augmented.pooling import PooledFlow
-from karush.toolkit.data import MIN_ROWS_TO_STORE
+from karush.toolkit.data import MIN_ROWS_TO_STORE, Dataset
 
 _ROWS_PER_BIN = 30
 _MIN_BINS = 4
@@ -92,8 +92,9 @@ class ColumnEncoding:
     """Decorrelates the standardised numbers, so that a network sees the difference of two similar columns."""
 
     @classmethod
-    def fit(cls, x: Array, flow: PooledFlow) -> Self:
-        """From independent rows. Only what the fitted `flow` was told is categorical loses its order."""
+    def fit(cls, rows: Dataset, flow: PooledFlow) -> Self:
+        """From distinct rows. Only what the fitted `flow` was told is categorical loses its order."""
+        x = rows.x
         declared = declared_kinds(flow.columns, flow.features, flow.names)
         max_bins = int(np.clip(_MAX_BINS_IN_ALL // flow.features, _MIN_BINS, _MAX_BINS))
         numeric = []
@@ -103,7 +104,8 @@ class ColumnEncoding:
                 categories.append(CategoryColumn(position, flow.levels(position)))
             else:
                 spike = column.spike if column.kind in INFLATED else None
-                numeric.append(NumericColumn.fit(position, x[:, position], spike, max_bins))
+                values = rows.without_repeats(x[:, position])
+                numeric.append(NumericColumn.fit(position, values[~np.isnan(values)], spike, max_bins))
         unwhitened = cls(numeric, categories, np.eye(len(numeric)))
         numbers = unwhitened.clip(unwhitened.encode(x).numbers, reach=0)
         variances, directions = np.linalg.eigh(numbers.T @ numbers / len(x))

@@ -112,6 +112,7 @@ class AugmentedDIGLM(BaseDIGLM):
         offset: Tensor = None,
         weights: Tensor = None,
         counts: Tensor = None,
+        individuals: Tensor = None,
         penalty: float = 1.0,
         seed: int = 0,
         steps: int | None = None,
@@ -126,16 +127,19 @@ class AugmentedDIGLM(BaseDIGLM):
         """
         check_positive("penalty", penalty, or_zero=True)
         with distributed_fit(self.flow, x, backend):
-            given = gather_dataset(Dataset(x, y, offset=offset, weights=weights, counts=counts), DATASET_FIELDS)
+            rows = Dataset(x, y, offset=offset, weights=weights, counts=counts, individuals=individuals)
+            given = gather_dataset(rows, DATASET_FIELDS)
             dataset = self._check_training_rows(given).canonical()
             if validation is None:
                 validation = _held_out_share(dataset.row_count)
-            training, held_out = self._split(dataset, validation)
+            # The labels are for later rows of the same individuals too, so only the flow holds individuals out.
+            training, held_out = self._split(dataset.replace(individuals=None), validation)
+            flow_rows = (training, held_out) if dataset.individuals is None else self._split(dataset, validation)
             place = ParameterPlacement.of(self.flow, given.x, backend, None, seed)
             settings = NetworkSettings(place, penalty, steps, batch_size, optimizer)
             self.flow.pool_levels(dataset)
-            self._fit_flow(training, held_out, settings)
-            self.columns = ColumnEncoding.fit(training.replace(y=None, offset=None).sample().distinct().x, self.flow)
+            self._fit_flow(*flow_rows, settings)
+            self.columns = ColumnEncoding.fit(flow_rows[0].replace(y=None, offset=None).sample().distinct(), self.flow)
             (labels,) = representative_rows(labelled_rows(dataset).y)
             if held_out is not None:
                 held_out = None if is_unlabelled(held_out.y).all() else labelled_rows(held_out)
@@ -183,6 +187,7 @@ class AugmentedDIGLM(BaseDIGLM):
             self.flow.pool(training.x),
             weights=training.weights,
             counts=training.counts,
+            individuals=training.individuals,
             validation=0 if held_out is None else (self.flow.pool(held_out.x), None, held_out.weights, held_out.counts),
             penalty=settings.penalty,
             seed=settings.place.seed,

@@ -1,0 +1,141 @@
+"""The rows of one individual count as one, and those of a product or a place do not."""
+
+import attrs
+import numpy as np
+import pandas as pd
+import pytest
+
+from karush.toolkit.tables import Survey, TableEncoder, as_table
+from karush.toolkit.tables.encoding import survey
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is left out|count as one)")
+
+
+def panel(individuals=100, months=12):
+    """The index is the individual."""
+    random = np.random.default_rng(0)
+    customers = pd.DataFrame(
+        {
+            "name": [f"Person {number}" for number in range(individuals)],
+            "number": 10**6 + random.permutation(individuals),
+            "salary": random.lognormal(10, 0.5, individuals).round(2),
+            "birth": np.datetime64("1950-01-01") + random.choice(18_000, individuals, replace=False),
+            "age": random.integers(20, 60, individuals),
+            "town": random.choice(["Rom", "Ulm", "Oslo"], individuals),
+        }
+    )
+    customers.loc[:3, "town"] = "Four"
+    customers.loc[4:8, "town"] = "Five"
+    rows = customers.loc[customers.index.repeat(months)]
+    return rows.assign(month=np.tile(np.arange(months), individuals), balance=random.normal(size=len(rows)))
+
+
+def uneven(frame):
+    return frame[np.random.default_rng(0).random(len(frame)) < 0.2 + 0.1 * (frame.index % 8)]
+
+
+def with_raises(frame):
+    return frame.assign(salary=(frame["salary"] * 1.03 ** (frame["month"] // 12)).round(2))
+
+
+def sales(products, rows=6000):
+    random = np.random.default_rng(0)
+    product = random.integers(products, size=rows)
+    prices = random.lognormal(3, 1, products).round(2)
+    return pd.DataFrame(
+        {"sku": [f"S{each}" for each in product], "price": prices[product], "sold": random.random(rows)}
+    )
+
+
+def individuals_in(frame):
+    return Survey.of(as_table(frame).parts).individuals
+
+
+PANELS = {
+    "no key": panel()[["salary", "birth", "balance"]],
+    "numeric key": panel()[["number", "salary", "balance"]],
+    "coarse attributes": panel(300)[["name", "age", "town", "month", "balance"]],
+    "long, with a period": uneven(panel(40, 150))[["name", "salary", "month", "balance"]],
+    "long, with a date": uneven(panel(40, 150))[["salary", "birth", "balance"]],
+    "long and balanced": panel(40, 80)[["name", "salary", "balance"]],
+    "raises": with_raises(panel(100, 120))[["salary", "birth", "month", "balance"]],
+    "text": panel()[["salary", "birth", "balance"]].astype(str),
+}
+
+
+@pytest.mark.parametrize("kind", PANELS)
+def test_each_individual_of_a_panel_is_found(kind):
+    frame = PANELS[kind].sample(frac=1, random_state=0)
+    np.testing.assert_array_equal(pd.factorize(individuals_in(frame))[0], pd.factorize(frame.index)[0])
+
+
+def test_a_second_key_stands_in_where_the_first_is_missing_or_common():
+    frame = panel(200)[["salary", "birth", "month", "balance"]]
+    frame.loc[frame.index % 4 == 0, "birth"] = pd.NaT
+    frame.loc[frame.index % 4 == 1, "salary"] = 0.0
+    np.testing.assert_array_equal(pd.factorize(individuals_in(frame))[0], frame.index)
+
+
+def test_the_label_can_be_the_attribute_that_shows_a_key():
+    frame = panel()
+    table = as_table(frame[["name", "balance"]])
+    assert TableEncoder.fit(table).names == ["name", "balance"]
+    assert TableEncoder.fit(attrs.evolve(table, labels=frame["salary"].to_numpy())).names == ["balance"]
+
+
+def ordinary_tables():
+    random = np.random.default_rng(0)
+    noise = random.normal(size=6000)
+    amount = random.lognormal(5, 1, 6000).round()
+    angle = np.arange(6000) % 365 * 2 * np.pi / 365
+    day = np.arange(6000) // 20
+    weather = {name: random.normal(size=300)[day] for name in ("temperature", "rain")}
+    postcode = random.integers(600, size=6000)
+    measured = pd.DataFrame(random.normal(size=(3000, 3)), columns=list("abc"))
+    return {
+        "products": sales(60),
+        "derived numbers": pd.DataFrame({"amount": amount, "log": np.log(amount), "band": amount // 10, "z": noise}),
+        "seasons": pd.DataFrame({"sine": np.sin(angle), "cosine": np.cos(angle), "z": noise}),
+        "daily weather": pd.DataFrame({"day": np.datetime64("2020-01-01") + day, **weather, "z": noise}),
+        "hierarchy": pd.DataFrame({"postcode": postcode, "county": [f"C{each % 40}" for each in postcode], "z": noise}),
+        "some near copies": pd.concat([measured, measured[:1000].assign(c=noise[:1000])]),
+    }
+
+
+@pytest.mark.parametrize("kind", ordinary_tables())
+def test_an_ordinary_table_has_no_individuals(kind):
+    assert individuals_in(ordinary_tables()[kind]) is None
+
+
+@pytest.mark.parametrize("sample_rows", [2**16, 1500])
+@pytest.mark.parametrize("order", ["name", "month"])
+def test_the_encoder_stores_what_five_individuals_hold(order, sample_rows, monkeypatch):
+    monkeypatch.setattr(survey, "MAX_SAMPLE_ROWS", sample_rows)
+    frame = panel(600, 24)[["name", "salary", "town", "month", "balance"]].sort_values(order)
+    frame["bonus"] = np.where(frame.index < 4, 100.0 + frame.index, np.nan)
+    table = as_table(frame)
+    parts = [table.take(slice(start, start + 999)) for start in range(0, table.rows, 999)]
+    encoder = TableEncoder.fit(Survey.of(parts.__iter__), bins=8)
+    assert encoder.names == ["salary", "town", "month", "balance"]
+    salary, town, *_ = encoder.columns
+    assert town.levels == ["Five", "Oslo", "Rom", "Ulm"]
+    assert np.abs(frame["salary"].to_numpy() - salary.median).min() > 0.005
+    np.testing.assert_equal(TableEncoder.fit(table, bins=8).to_record(), encoder.to_record())
+
+
+def test_a_key_that_is_left_out_of_the_features_still_tells_the_individuals():
+    rows = Survey.of(as_table(panel()[["name", "salary", "town", "balance"]]).parts)
+    town, _ = TableEncoder.fit(rows.without(["name", "salary"])).columns
+    assert town.levels == ["Five", "Oslo", "Rom", "Ulm"]
+
+
+def test_the_warning_says_how_to_keep_a_product():
+    table = as_table(sales(300))
+    with pytest.warns(UserWarning, match="'sku' is left out.*one individual.*columns={'sku': 'categorical'}"):
+        assert TableEncoder.fit(table).names == ["price", "sold"]
+    assert len(TableEncoder.fit(table, {"SKU": "categorical"}).columns[0].levels) == 300
+
+
+@pytest.mark.parametrize("kinds", [{"number": "categorical"}, {"birth": "date"}, {"town": "categorical"}])
+def test_declaring_another_column_does_not_store_the_names(kinds):
+    assert "name" not in TableEncoder.fit(as_table(panel()), kinds).names
