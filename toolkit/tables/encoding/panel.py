@@ -218,7 +218,8 @@ class _KeySearch:
     @cached_property
     def _tie_probabilities(self) -> Array:
         """For each column, that two rows hold the same cell."""
-        return np.array([_count_pairs(column.sizes) for column in self._columns]) / math.comb(self._probe.rows, 2)
+        pairs = math.comb(self._probe.rows, 2)
+        return np.array([_count_pairs(column.sizes) / pairs for column in self._columns])
 
     def _attributes(self, key: _Column) -> list[_Column]:
         """The columns that stay the same within a value of the key, and are no mere function of it."""

@@ -4,7 +4,7 @@ Row i is in it if the fractional part of i times the golden ratio is below a sha
 grows too large. That depends on positions alone, so a frame and any kind of file, read in parts of any size, give the
 same sample and the same model.
 
-So even a sample seldom has two rows of one individual. A smaller, random one, the probe, is searched for those.
+Such a sample seldom has two rows of one individual. A smaller, random one, the probe, is searched for those.
 """
 
 import math
@@ -57,7 +57,7 @@ class Survey:
     """In a panel, that of each row of the sample."""
 
     @classmethod
-    def of(cls, read_parts: Callable[[], Iterable[Table]]) -> Self:
+    def of(cls, read_parts: Callable[[], Iterable[Table]], *, find_individuals: bool = True) -> Self:
         """Go once through the parts that `read_parts` gives, of which there must be at least one."""
         even = _Reservoir()
         probe = _Reservoir()
@@ -69,7 +69,7 @@ class Survey:
             even.add(part, positions * _GOLDEN_RATIO % 1, limit)
             probe.add(part, _random_draws(positions), limit, _PROBE_ROWS_PER_ROOT / math.sqrt(max(rows, 1)))
         sample = concatenate_tables(even.parts)
-        panel = Panel.find(concatenate_tables(probe.parts), sample, rows)
+        panel = Panel.find(concatenate_tables(probe.parts), sample, rows) if find_individuals else None
         return cls(sample, rows, read_parts, panel, panel.identify(sample) if panel else None)
 
     @property

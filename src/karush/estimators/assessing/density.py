@@ -63,7 +63,7 @@ def summarise_rows(parts: Iterable[LabelledRows], score: Callable[[LabelledRows]
                 totals[name] += masses[counts] @ values[counts], masses[counts].sum(), counts.sum()
             yield attrs.evolve(part.table, labels=np.column_stack([y, masses]))
 
-    sample = Survey.of(scored_tables).sample
+    sample = Survey.of(scored_tables, find_individuals=False).sample
     sample = sample.take(slice(None, None, math.ceil(sample.rows / MAX_CHARTED_ROWS)))
     means = {
         name: float(total / mass) if mass > 0 and not is_small(count) else math.nan
