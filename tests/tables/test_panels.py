@@ -58,7 +58,9 @@ PANELS = {
     "long, with a period": uneven(panel(40, 150))[["name", "salary", "month", "balance"]],
     "long, with a date": uneven(panel(40, 150))[["salary", "birth", "balance"]],
     "long and balanced": panel(40, 80)[["name", "salary", "balance"]],
+    "short and uneven": uneven(panel(200, 24))[["name", "salary", "balance"]],
     "raises": with_raises(panel(100, 120))[["salary", "birth", "month", "balance"]],
+    "raises, for few": with_raises(panel(30, 120))[["name", "salary", "month", "balance"]],
     "text": panel()[["salary", "birth", "balance"]].astype(str),
 }
 
@@ -92,8 +94,15 @@ def ordinary_tables():
     weather = {name: random.normal(size=300)[day] for name in ("temperature", "rain")}
     postcode = random.integers(600, size=6000)
     measured = pd.DataFrame(random.normal(size=(3000, 3)), columns=list("abc"))
+    working_days = pd.bdate_range("2020", periods=300)
+    months = pd.date_range("2000", periods=300, freq="MS")
     return {
-        "products": sales(60),
+        "products": sales(60).rename(columns={"sku": "model"}),
+        "seldom sold products": sales(300),
+        "numbered products": panel()[["number", "salary", "month"]].set_axis(["Item No", "price", "week"], axis=1),
+        "small places": sales(300).set_axis(["postcode", "altitude", "rent"], axis=1),
+        "working days": pd.DataFrame({"day": working_days[day], **weather, "z": noise}),
+        "months": pd.DataFrame({"month": months[day], **weather, "z": noise}),
         "derived numbers": pd.DataFrame({"amount": amount, "log": np.log(amount), "band": amount // 10, "z": noise}),
         "seasons": pd.DataFrame({"sine": np.sin(angle), "cosine": np.cos(angle), "z": noise}),
         "daily weather": pd.DataFrame({"day": np.datetime64("2020-01-01") + day, **weather, "z": noise}),
@@ -105,6 +114,41 @@ def ordinary_tables():
 @pytest.mark.parametrize("kind", ordinary_tables())
 def test_an_ordinary_table_has_no_individuals(kind):
     assert individuals_in(ordinary_tables()[kind]) is None
+
+
+@pytest.mark.parametrize(
+    ("columns", "header"),
+    [
+        (["name", "salary"], "store_manager"),
+        (["name", "salary"], "postcode"),
+        (["name", "birth"], "shop"),
+        (["number", "name"], "shop"),
+    ],
+)
+def test_a_header_does_not_spare_what_may_be_a_person(columns, header):
+    frame = panel()[[*columns, "month", "balance"]].rename(columns={columns[0]: header})
+    assert len(np.unique(individuals_in(frame))) == 100
+
+
+def test_customers_who_share_a_product_are_found():
+    frame = panel()[["number", "salary", "month", "balance"]]
+    frame["product"] = [f"P{each % 70}" for each in frame.index]
+    assert individuals_in(frame) is not None
+
+
+def test_customers_are_found_among_more_products():
+    frame = panel(100, 60)[["name", "birth"]]
+    frame[["sku", "price", "sold"]] = sales(300).set_index(frame.index)
+    np.testing.assert_array_equal(pd.factorize(individuals_in(frame))[0], frame.index)
+
+
+def test_a_salary_that_strangers_share_is_still_a_key():
+    random = np.random.default_rng(0)
+    salaries = random.lognormal(10.5, 0.5, 100_000).round()
+    births = np.datetime64("1950-01-01") + random.integers(18_000, size=100_000)
+    customer = np.repeat(np.arange(100_000), 6)
+    frame = pd.DataFrame({"salary": salaries[customer], "birth": births[customer], "month": np.arange(600_000) % 6})
+    assert individuals_in(frame) is not None
 
 
 @pytest.mark.parametrize("sample_rows", [2**16, 1500])
@@ -130,10 +174,10 @@ def test_a_key_that_is_left_out_of_the_features_still_tells_the_individuals():
 
 
 def test_the_warning_says_how_to_keep_a_product():
-    table = as_table(sales(300))
-    with pytest.warns(UserWarning, match="'sku' is left out.*one individual.*columns={'sku': 'categorical'}"):
+    table = as_table(sales(300).rename(columns={"sku": "model"}))
+    with pytest.warns(UserWarning, match="'model' is left out.*one individual.*columns={'model': 'categorical'}"):
         assert TableEncoder.fit(table).names == ["price", "sold"]
-    assert len(TableEncoder.fit(table, {"SKU": "categorical"}).columns[0].levels) == 300
+    assert len(TableEncoder.fit(table, {"MODEL": "categorical"}).columns[0].levels) == 300
 
 
 @pytest.mark.parametrize("kinds", [{"number": "categorical"}, {"birth": "date"}, {"town": "categorical"}])
