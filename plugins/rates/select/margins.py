@@ -2,10 +2,12 @@
 
 Each constraint's margin is a quantile of its estimate's error, chosen so that the joint chance is the target. The risk
 goes where margins cost most, as in the optimal risk allocation of Ono and Williams (2008). The errors and the costs
-depend on the rates, so the margins and the classifier are found in turns.
+depend on the rates, so the margins and the classifier are found in turns. Margins that cost next to nothing are then
+widened, since a classifier is judged on a test set, which has noise of its own.
 """
 
 import bisect
+import math
 from functools import cached_property
 
 import attrs
@@ -36,13 +38,12 @@ _MIN_GAIN_KEPT = 0.4
 _NEARLY_MET = 0.05
 _CHANCE_PER_GAIN = 0.5
 """Where no useful classifier nearly meets the target, a tenth of that gain is given up only for 5 points of chance."""
+_MAX_WIDENING = math.sqrt(2)
+"""The ratio of a prediction interval, for a test set as large as the held-out rows, to a confidence interval."""
+_CHEAP_SHARE_OF_GAIN = 0.03
+"""Margins are widened while their whole cost is below this share of that gain, so widening costs about 1% of it."""
 _MAX_SHARE_OF_GAP = 0.8
 """A gap is safest near 0, and only a constant is sure to reach that. Its margin is at most this share of its bound."""
-_OPTIMISM_OF_SQUEEZED_GAP = 0.35
-"""In standard errors. Where the rows are too few for the target, a gap is narrowed until their noise helps to close it.
-
-Simulations of 300 to 1,000 rows gave this size.
-"""
 _OWN_ROWS_DIFFER = (
     "What fails here holds on the held-out rows. A model scores its own rows differently, and new data comes first."
 )
@@ -149,6 +150,17 @@ def _share_risk(errors: Array, unmoved: Array, shares: Array, chance: float) -> 
     return margins_for(max(fewest_too_many - 1, 0))
 
 
+def _margins_for(trial: Trial, outlook: Outlook, chance: float) -> Array:
+    """The margins that would give this `chance`, if the errors stayed as they are and slack constraints did too."""
+    errors = outlook.draws - outlook.excess
+    unmoved = np.where(trial.is_active, 0, outlook.excess)
+    largest = largest_margins(trial.compiled)
+    margins = _share_risk(errors, unmoved, _risk_shares(trial.selection.prices, errors), chance)
+    if (margins > largest).any():
+        margins = _share_risk(errors, unmoved, np.ones(len(largest)), chance)
+    return np.asarray(np.minimum(margins, largest))
+
+
 @attrs.frozen(eq=False)
 class AssuredFit:
     """Fits with `strategy` so that the constraints hold on new data with the chance `target`."""
@@ -160,7 +172,7 @@ class AssuredFit:
         """`earlier` has the candidates of an earlier call, to choose among again."""
         selection = earlier or self._first_selection(selector)
         free = Trial(self.strategy.retighten(selection, np.zeros_like(selection.margins)), selector)
-        chosen = self._tighten(free)
+        chosen = self._widen(self._tighten(free), free)
         classifier = chosen.selection.classifier_of(chosen.choice)
         assurance = self._describe(chosen, free)
         verdict = attrs.evolve(classifier.verdict, assurance=assurance)
@@ -191,7 +203,7 @@ class AssuredFit:
             return free
 
         def attempt(margins: Array) -> Trial | None:
-            trial = Trial(self.strategy.retighten(free.selection, margins), free.selector)
+            trial = self._trial(free, margins)
             if not self._is_useful(trial, free):
                 return None
             outlooks[trial] = self._outlook(trial)
@@ -226,19 +238,34 @@ class AssuredFit:
             attempt(safest.selection.margins / 2)
         return max(outlooks, key=lambda each: outlooks[each].chance - _CHANCE_PER_GAIN * each.objective / gain)
 
+    def _widen(self, assured: Trial, free: Trial) -> Trial:
+        """With wider margins than the target needs, as far as they are cheap."""
+        gain = _gain_over_constant(free)
+        outlook = self._outlook(assured)
+        if gain is None or outlook.chance < self.target:
+            return assured
+        budget = free.objective + _CHEAP_SHARE_OF_GAIN * gain
+        needed = _margins_for(assured, outlook, self.target)
+        widest = np.minimum(_MAX_WIDENING * needed, largest_margins(assured.compiled))
+        if assured.objective >= budget or (outlook.excess + widest <= TOLERANCE).all():
+            return assured
+        wider = self._trial(free, widest)
+        if wider.objective > budget:
+            # The cost is convex in the margins, so the chord's point is within the budget.
+            share = (budget - assured.objective) / (wider.objective - assured.objective)
+            wider = self._trial(free, needed + share * (widest - needed))
+        holds_on_same_rows = len(wider.selection.binding) >= len(assured.selection.binding)
+        is_safer = self._outlook(wider).chance > outlook.chance
+        return wider if holds_on_same_rows and is_safer and self._is_useful(wider, free) else assured
+
+    def _trial(self, free: Trial, margins: Array) -> Trial:
+        return Trial(self.strategy.retighten(free.selection, margins), free.selector)
+
     def _outlook(self, trial: Trial) -> Outlook:
         return Outlook(trial.evidence, self.strategy.optimism * trial.is_active)
 
     def _next_margins(self, trial: Trial, outlook: Outlook) -> Array:
-        """The margins that would give the target, if the errors stayed as they are and slack constraints did too."""
-        errors = outlook.draws - outlook.excess
-        unmoved = np.where(trial.is_active, 0, outlook.excess)
-        largest = largest_margins(trial.compiled)
-        aim = self.target + _CLOSE_ENOUGH / 2 * (1 - self.target)
-        margins = _share_risk(errors, unmoved, _risk_shares(trial.selection.prices, errors), aim)
-        if (margins > largest).any():
-            margins = _share_risk(errors, unmoved, np.ones(len(largest)), aim)
-        return np.asarray(np.minimum(margins, largest))
+        return _margins_for(trial, outlook, self.target + _CLOSE_ENOUGH / 2 * (1 - self.target))
 
     def _is_useful(self, trial: Trial, free: Trial) -> bool:
         if not trial.is_feasible or (trial.is_constant and not free.is_constant):
@@ -249,9 +276,6 @@ class AssuredFit:
     def _describe(self, chosen: Trial, free: Trial) -> Assurance:
         compiled = chosen.compiled
         outlook = self._outlook(chosen)
-        if outlook.chance < self.target - _NEARLY_MET:
-            is_gap = np.isfinite(largest_margins(compiled))
-            outlook = Outlook(chosen.evidence, np.maximum(outlook.optimism, _OPTIMISM_OF_SQUEEZED_GAP * is_gap))
         _, violations = compiled.violations(compiled.values(chosen.evidence.table))
         withheld = public_names(chosen.selection.splits.given)
         prospects = zip(compiled.names, violations.tolist(), outlook.chances.tolist(), strict=True)
