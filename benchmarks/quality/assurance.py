@@ -13,7 +13,7 @@ from karush.estimators import ConstrainedClassifier
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 POPULATION_ROWS = 100_000
-FITS_BY_ROWS = {500: 24, 2000: 14, 10_000: 5, 50_000: 1}
+FITS_BY_ROWS = {500: 60, 2000: 30, 10_000: 6, 50_000: 2}
 """For each problem."""
 ADULT_SPLITS = 24
 STATED_RANGES = {"below 60%": (0, 0.6), "60% to 89%": (0.6, 0.895), "90% or more": (0.895, 1.01)}

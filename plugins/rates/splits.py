@@ -21,6 +21,7 @@ from karush.toolkit.training import gather_dataset
 
 CERTIFYING_SHARE = 0.4
 """The share of the rows that `confidence=` keeps out of the fit."""
+_NOT_CERTIFYING = "rows that are not set aside for the certificate"
 _ASSURANCE_PARTS = 3
 """A network's assurance comes from one of this many parts of the rows."""
 _MAX_OVERLAP = 0.15
@@ -37,11 +38,13 @@ class Splits:
     given: CompiledProblem
     """All rows of x. The verdict counts these."""
     fitting: CompiledProblem
-    """Those that are not set aside for a certificate."""
+    """Those that no certificate counts."""
     training: CompiledProblem
     """Those of `fitting` that are not validation rows."""
     validation: CompiledProblem | None
     certifying: CodedRows | None
+    shares_uncounted_rows: bool = False
+    """Whether `fitting` also has those rows of `certifying` that no constraint counts."""
     provenance: Provenance
     out_of_fold: CompiledProblem | None = None
     """The `training` rows, each with the scores of a model that did not see it."""
@@ -92,10 +95,13 @@ class FitData:
         """The `Reader` for a model that takes finite numbers."""
         return read_rows(self.classes, data, columns)
 
-    def split(self, reader: Reader, columns: Collection[str] = (), *, holds_out: bool = False) -> Splits:
+    def split(
+        self, reader: Reader, columns: Collection[str] = (), *, holds_out: bool = False, may_reweight: bool = False
+    ) -> Splits:
         """Read the rows with `reader`, and divide them. Every data set must have the group `columns`.
 
-        If it `holds_out`, an assurance gets validation rows of its own where the user gave none.
+        If it `holds_out`, an assurance gets validation rows of its own where the user gave none. If it `may_reweight`,
+        a certificate takes no row from the fit that it would not count.
         """
         problem = self.problem
         features = Dataset(self.given.x).check(features="as given").feature_names
@@ -113,10 +119,14 @@ class FitData:
         random = np.random.default_rng((self.seed, _SPLIT_STREAM))
         fitting = given
         certifying = None
+        shares_uncounted_rows = False
         if self.confidence is not None:
             check_confidence(self.confidence)
             rest, certifying = given.rows.split(CERTIFYING_SHARE, random)
-            fitting = compile_for(rest, "rows that are not set aside for the certificate")
+            fitting = compile_for(rest, _NOT_CERTIFYING)
+            shares_uncounted_rows = may_reweight and not given.is_constrained().all()
+            if shares_uncounted_rows:
+                fitting = compile_for(_with_all_uncounted_rows(fitting, given), _NOT_CERTIFYING)
 
         training = fitting
         validation = None
@@ -151,6 +161,7 @@ class FitData:
             training=training,
             validation=validation,
             certifying=certifying,
+            shares_uncounted_rows=shares_uncounted_rows,
             provenance=Provenance(given.groups, large_groups(given), seen_rows, features, digest),
         )
 
@@ -159,6 +170,14 @@ def deal_rows(data: Dataset, count: int, random: np.random.Generator) -> tuple[D
     """`Dataset.folds`, with each combination of a label and groups spread evenly."""
     strata, _ = number_combinations([data.y, *(data.groups[name].codes for name in sorted(data.groups))])
     return data.folds(count, random, np.asarray(strata))
+
+
+def _with_all_uncounted_rows(rest: CompiledProblem, given: CompiledProblem) -> CodedRows:
+    """A floor on recall counts no negative row, so the fit can have them all. Weights restore the population's mix."""
+    counted = rest.rows.data.filter(rest.is_constrained())
+    uncounted = given.rows.data.filter(~given.is_constrained())
+    weights = np.ones(len(uncounted)) if uncounted.weights is None else uncounted.weights
+    return CodedRows(Dataset.concatenate([counted, uncounted.replace(weights=(1 - CERTIFYING_SHARE) * weights)]))
 
 
 def _require_new(trained_on: ExactRows, validation: Dataset) -> None:

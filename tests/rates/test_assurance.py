@@ -1,5 +1,6 @@
 """The plug-in rule, assurance and the fixed sequence, against populations whose rates are known."""
 
+import attrs
 import numpy as np
 import pytest
 from scipy import stats
@@ -116,6 +117,23 @@ def test_the_stated_chance_is_what_happens(assurance):
     assert abs(np.mean(held) - np.mean(stated)) < 3 * np.sqrt(assurance * (1 - assurance) / 60)
 
 
+def test_cheap_margins_are_widened_for_a_test_set_and_dear_ones_are_not():
+    """At the 90% quantile of a test set of equal size, the population's chance is that of 1.28 times root 2."""
+    cheap = fit(P("fpr()", ["recall() >= 0.4"]), assurance=0.9).verdict.assurance
+    dear = fit(P("fpr()", ["recall() >= 0.97"]), assurance=0.9).verdict.assurance
+    assert cheap.chance == pytest.approx(stats.norm.cdf(np.sqrt(2) * stats.norm.ppf(0.9)), abs=0.01)
+    assert 0.9 <= dear.chance < 0.94
+    assert cheap.cost < 0.03 * (1 - cheap.objective) < dear.cost
+
+
+@pytest.mark.parametrize("floor", [0.4, 0.8, 0.9])
+def test_a_higher_assurance_never_gives_a_lower_chance(floor):
+    problem = P("fpr()", [f"recall() >= {floor}"])
+    chances = [fit(problem, assurance=level).verdict.assurance.chance for level in (0.5, 0.7, 0.9, 0.95, 0.99)]
+    assert chances == sorted(chances)
+    assert chances[0] < 0.6
+
+
 def test_too_few_rows_give_a_useful_classifier_and_its_chance():
     verdict = fit(P("error()", ["demographic_parity('g', gap_between_groups=0.02)"]), 400, assurance=0.9).verdict
     assert verdict.objective < 0.35
@@ -177,6 +195,37 @@ def test_the_fixed_sequence_ends_near_the_boldest_certified_classifier(seed):
     assert classifier.certificate.certified
     one_sided_width = 1.645 * np.sqrt(0.8 * 0.2 / finding.rows)
     assert -finding.violation < one_sided_width + 0.03
+
+
+@attrs.frozen
+class Watched(ks.LinearModel):
+    """Notes the first feature of each row that it is fitted on."""
+
+    seen: set = attrs.field(factory=set, eq=False, kw_only=True)
+
+    def fold_fitter(self, x, folds):
+        self.seen.update(x[:, 0].tolist())
+        return super().fold_fitter(x, folds)
+
+
+@pytest.mark.parametrize(
+    ("constraints", "is_counted"),
+    [
+        (["recall() >= 0.8"], Y),
+        (["fpr(where={'g': True}) <= 0.2"], ~Y & COLUMNS["g"]),
+        (["precision() >= 0.7"], np.ones(len(Y), bool)),
+        ([], np.zeros(len(Y), bool)),
+    ],
+)
+def test_a_certificate_takes_only_the_rows_that_it_counts(constraints, is_counted):
+    model = Watched()
+    classifier = fit(P("error()", constraints), model=model, confidence=0.95)
+    was_seen = np.isin(X[:, 0].astype(np.float32), np.array(list(model.seen), np.float32))
+    assert classifier.certificate.certified
+    assert was_seen[~is_counted].all()
+    assert np.sum(~was_seen) == pytest.approx(0.4 * is_counted.sum(), rel=0.15)
+    assert ("used by the fit too" in str(classifier.certificate)) == (not is_counted.all())
+    assert classifier.label_probability(NEW_X).mean() == pytest.approx(OF_LABEL.mean(), abs=0.025)
 
 
 @pytest.mark.parametrize("value", [90, 1.0, 0.2, True])

@@ -61,7 +61,7 @@ def test_groups_are_needed_to_predict_only_if_asked_for(solver, columns):
 @pytest.mark.filterwarnings("ignore:The classifier meets")
 def test_the_model_sees_no_held_out_row():
     model = LeastSquares()
-    problem = rates.RateProblem("fpr()", ["recall() >= 0.6"])
+    problem = rates.RateProblem("fpr()", ["positive_rate() >= 0.3"])
     classifier = rates.fit(model, problem, X, Y, validation=0.3, confidence=0.9, on_infeasible="keep")
     seen = np.unique(np.concatenate(model.seen), axis=0)
     assert len(seen) == pytest.approx((len(X) - classifier.certificate.rows) * 0.7, rel=0.1)

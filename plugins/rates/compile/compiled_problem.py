@@ -103,6 +103,13 @@ class CompiledProblem:
         compiled.cells.rows = rows
         return compiled
 
+    def is_constrained(self) -> Array:
+        """Whether any constraint counts each row, (n,)."""
+        rates = [self.terms[rate] for rate in rates_of(*_sides(self.comparisons.values()))]
+        entries = (abs(self.numerators[rates]) + abs(self.denominators[rates])).sum(0)
+        by_cell = entries.reshape(len(self.cells.measures), self.cells.cell_count, -1).any((0, 2))
+        return np.asarray(by_cell[self.cells.of_row])
+
     def require_values(self) -> None:
         """Refuse a value in `where` that no row has. New rows may lack one, so this is for the rows of a fit."""
         for rate in self._stated_rates:

@@ -30,7 +30,7 @@ _ROWS_FOR_QUICK_FIT = 10_000
 
 
 def cross_fit(models: Sequence[SelfFittingModel], data: FitData, options: FitOptions) -> Strategy:
-    """Fit the estimates. The models see neither validation rows nor those of a certificate, and are not changed."""
+    """Fit the estimates. The models see no validation row, nor one that a certificate counts, and are not changed."""
     solver = None if options.solver is None else options.make_solver()
     if solver is not None and solver.trains:
         raise InputError(
@@ -39,13 +39,15 @@ def cross_fit(models: Sequence[SelfFittingModel], data: FitData, options: FitOpt
         )
     columns = () if solver is None else threshold_columns(solver, data)
     reader = _FitReader(models, data.classes)
-    splits = data.split(reader.read, columns)
+    # Another library's estimator may take no weights.
+    is_foreign = isinstance(models[0], ForeignModel)
+    splits = data.split(reader.read, columns, may_reweight=not is_foreign)
     _require_labels_and_rates(models[0], splits)
     if solver is not None:
         require_binary_rates(splits, data.classes)
 
     # Another library's estimator may fit its own rows perfectly, so held-out scores always have a say in its rule.
-    needs_held_out_scores = data.is_about_new_rows or isinstance(models[0], ForeignModel)
+    needs_held_out_scores = data.is_about_new_rows or is_foreign
     is_quick = not needs_held_out_scores and splits.training.rows.data.row_count >= _ROWS_FOR_QUICK_FIT
     if is_quick:
         models = [model.quicker() for model in models]

@@ -28,6 +28,7 @@ _SAFE = 3.0
 _STEP = 0.05
 _RELATIVE_STEP = 0.05
 """The level falls by the larger of these. On average, half of the last step is margin that was not needed."""
+_UNCOUNTED_ROWS_SHARED = "Those of the rows that no constraint counts were used by the fit too."
 
 
 def fit_certified(strategy: Strategy, selector: CandidateSelector, confidence: float) -> Classifier:
@@ -56,6 +57,8 @@ def fit_certified(strategy: Strategy, selector: CandidateSelector, confidence: f
     assert chosen is not None
     classifier = chosen.selection.classifier_of(chosen.choice)
     certificate = classifier.certify_rows(splits.certifying, confidence)
+    if splits.shares_uncounted_rows:
+        certificate = certificate.resting_on(_UNCOUNTED_ROWS_SHARED)
     return attrs.evolve(classifier, certificate=_after_selection(certificate) if passed > 1 else certificate)
 
 
