@@ -9,6 +9,8 @@ from benchmarks.problems import classifiers as problems
 STATED_SPLITS = 8
 """The goals are for the first splits. Eight are noisy, so a figure for `MANY_SPLITS` stands beside them."""
 MANY_SPLITS = 40
+STATED_PARITY_SPLITS = 6
+MANY_PARITY_SPLITS = 30
 MIN_SHARE_HELD = 6 / 8
 FLOOR = 0.8
 ERROR_TOLERANCE = 0.002
@@ -80,21 +82,22 @@ def parity(run):
     """Least error under a parity gap, with no margin."""
     for task, gap in problems.parity_tasks(run):
         outcomes = []
-        for split in task.splits(6, test_share=0.3):
+        for split in task.splits(MANY_PARITY_SPLITS, test_share=0.3):
             predictors = [task.fit(split, "error()", [task.parity(gap)], assurance=None).predict]
             for peer in (peers.fairlearn_parity, peers.oxonfair_parity):
                 predictors.append(peer(split.train, split.labels, task.group, gap))
             outcomes.append([(split.error(each), split.gap(each, task.group)) for each in predictors])
-        ours, fairlearn, oxonfair = map(tuple, np.mean(outcomes, 0))
-        best_error, its_gap = min(fairlearn, oxonfair)
-        yield Row(
-            f"{task.name}: least error with gap {gap}, 6 splits",
-            _describe(*ours),
-            f"Fairlearn {_describe(*fairlearn)}. OxonFair {_describe(*oxonfair)}",
-            "Within 0.2 points of the best, with no larger gap",
-            misses=ours[0] > best_error + ERROR_TOLERANCE or round(ours[1], 3) > round(its_gap, 3),
-            tuned=True,
-        )
+        for count in (STATED_PARITY_SPLITS, MANY_PARITY_SPLITS):
+            ours, fairlearn, oxonfair = map(tuple, np.mean(outcomes[:count], 0))
+            best_error, its_gap = min(fairlearn, oxonfair)
+            yield Row(
+                f"{task.name}: least error with gap {gap}, {count} splits",
+                _describe(*ours),
+                f"Fairlearn {_describe(*fairlearn)}. OxonFair {_describe(*oxonfair)}",
+                "Within 0.2 points of the best, with no larger gap",
+                misses=ours[0] > best_error + ERROR_TOLERANCE or round(ours[1], 3) > round(its_gap, 3),
+                tuned=True,
+            )
 
 
 def _describe(error, gap):
