@@ -8,7 +8,7 @@ is one score for each class, and the highest wins.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 from karush.core.arrays import Array, Tensor
@@ -148,14 +148,15 @@ class FoldFitter(ABC):
     @abstractmethod
     def fit_classifiers(
         self, rows: Array, labels: Array, *, classes: int, weights: Array, seed: int
-    ) -> Sequence[SelfFittingModel]:
+    ) -> Iterable[SelfFittingModel]:
         """The fitted models, by rising fold. The arguments are as in `SelfFittingModel.fit_classifier`.
 
         Only the `rows` at these rising positions count, and every fold has some. The other arrays cover all rows.
+        A generator saves time, because a model that loses a comparison is asked only for its first folds.
         """
 
     @abstractmethod
-    def fit_regressors(self, rows: Array, targets: Array, *, weights: Array, seed: int) -> Sequence[SelfFittingModel]:
+    def fit_regressors(self, rows: Array, targets: Array, *, weights: Array, seed: int) -> Iterable[SelfFittingModel]:
         """The same for `SelfFittingModel.fit_regressor`."""
 
 

@@ -66,6 +66,24 @@ def test_the_folds_stop_together_and_soon_on_noise():
     assert on_noise < 20 < 40 < on_signal
 
 
+@pytest.mark.parametrize("threads", [2, 5])
+def test_the_first_folds_say_when_to_stop_whatever_the_threads(threads, monkeypatch):
+    folds = np.arange(len(X)) % 5
+
+    def fit(stopping_rows, threads, labels=Y):
+        monkeypatch.setattr(boosting, "default_threads", lambda: threads)
+        fitter = ks.BoostedTrees(stopping_rows=stopping_rows).fold_fitter(X, folds)
+        return list(fitter.fit_classifiers(np.arange(len(X)), labels, classes=2, weights=ONES, seed=0))
+
+    alone = fit(len(X) // 4, threads=1)
+    assert len({len(each.to_record()["forest"]["tree_ends"]) for each in alone}) == 1
+    for one, other in zip(alone, fit(len(X) // 4, threads), strict=True):
+        np.testing.assert_array_equal(one.scores(X), other.scores(X))
+    noise_in_first_fold = np.where(folds == 0, np.random.default_rng(1).permutation(Y), Y)
+    by_first, by_all = (fit(rows, threads, noise_in_first_fold)[-1].to_record()["forest"] for rows in (10, len(X)))
+    assert len(by_first["tree_ends"]) < len(by_all["tree_ends"])
+
+
 def test_a_rare_value_and_a_rare_missing_value_get_their_own_bins():
     x = np.zeros((20_000, 2))
     x[1:200:2, 0] = 1

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
 
-__all__ = ["map_blocks", "single_threaded_blas"]
+__all__ = ["default_threads", "map_blocks", "single_threaded_blas"]
 
 Block = TypeVar("Block")
 Result = TypeVar("Result")
@@ -41,7 +41,7 @@ def map_blocks(function: Callable[[Block], Result], blocks: Sequence[Block], thr
         [3, 6, 10]
     """
     if len(blocks) > 1:
-        threads = min(threads or _default_threads(), len(blocks))
+        threads = min(threads or default_threads(), len(blocks))
     if len(blocks) <= 1 or threads == 1:
         yield from map(function, blocks)
         return
@@ -66,7 +66,7 @@ def single_threaded_blas() -> Iterator[None]:
     if not _blas_is_limited.acquire(blocking=False):
         yield
         return
-    token = _threads_from_blas.set(_default_threads())
+    token = _threads_from_blas.set(default_threads())
     try:
         with _blas().limit(limits=1):
             yield
@@ -75,7 +75,14 @@ def single_threaded_blas() -> Iterator[None]:
         _blas_is_limited.release()
 
 
-def _default_threads() -> int:
+def default_threads() -> int:
+    """How many threads `map_blocks` uses unless it is told.
+
+    Example:
+        >>> from karush.toolkit.jit.threads import default_threads
+        >>> default_threads() >= 1
+        True
+    """
     if _threads_from_blas.get():
         return _threads_from_blas.get()
     return min((int(library.num_threads) for library in _blas().lib_controllers), default=1)

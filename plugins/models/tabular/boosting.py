@@ -1,16 +1,19 @@
 """Grows forests with LightGBM, and stops them early.
 
 The folds of a cross-fit are boosted in step, and all stop where their pooled held-out loss is least, as in
-`lightgbm.cv`. So no row is set aside just to stop on, the choice rests on all rows, and the folds' models are alike.
+`lightgbm.cv`. So no row is set aside just to stop on, and the folds' models are alike. Of a large table, the first
+folds decide. The others are then grown just as far, and not at all if the caller prefers another model by then.
 
 Noisy labels stop a fit early, and a strong signal keeps it going. So the first trees are small and partly random, which
 lowers the variance, and the later ones are large and greedy, which lowers the bias.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import attrs
@@ -22,12 +25,11 @@ from karush.plugins.models.tabular.binning import MAX_BINS, BinnedTable
 from karush.plugins.models.tabular.columns import MIN_ROWS_TO_STORE
 from karush.plugins.models.tabular.forest import Forest
 from karush.plugins.models.tabular.model_text import read_forest
-from karush.toolkit.jit.threads import map_blocks
+from karush.toolkit.jit.threads import default_threads, map_blocks
 
 Result = TypeVar("Result")
 
 _STOPPING_SHARE = 0.15
-_MAX_STOPPING_ROWS = 20_000
 _MIN_STOPPING_ROWS = 10
 """Fewer held-out rows could not tell when to stop."""
 _STAGE_LENGTH = 0.5
@@ -78,6 +80,8 @@ class BoostingSettings(NamedTuple):
     rounds: int
     first_leaves: int
     later_leaves: int
+    stopping_rows: int
+    """Once the first folds hold out this many rows, the others need no say in when to stop."""
     seed: int
 
 
@@ -89,9 +93,9 @@ class _TreeShape(NamedTuple):
     feature_fraction_bynode: float = 1.0
 
 
-def stopping_split(rows: Array, seed: int) -> RowSplit:
+def stopping_split(rows: Array, most_held: int, seed: int) -> RowSplit:
     """For a forest by itself, which has to set some of its `rows` aside."""
-    held_count = min(int(_STOPPING_SHARE * len(rows)), _MAX_STOPPING_ROWS)
+    held_count = min(int(_STOPPING_SHARE * len(rows)), most_held)
     if held_count < _MIN_STOPPING_ROWS:
         held_count = 0
     shuffled = np.random.default_rng(seed).permutation(rows)
@@ -110,32 +114,62 @@ class Boosting:
 
     def grow(
         self, splits: Sequence[RowSplit], targets: Array, weights: Array, settings: BoostingSettings
-    ) -> list[Forest]:
-        """A forest for each split. `targets` and `weights` cover all rows of the table."""
-        table = self._table
+    ) -> Iterator[Forest]:
+        """A forest for each split, on demand. `targets` and `weights` cover all rows of the table."""
+        parameters = self._parameters(splits, settings)
+        relative_weights = weights / weights[np.concatenate(splits[0])].mean()
+        held_out_rows = np.cumsum([len(split.held_out) for split in splits])
+        enough_rows = max(settings.stopping_rows, _MIN_STOPPING_ROWS)
+        deciding = min(int(np.searchsorted(held_out_rows, enough_rows)) + 1, len(splits))
+        splits = [*splits[:deciding], *(RowSplit(split.training, split.held_out[:0]) for split in splits[deciding:])]
+        # Idle threads boost further folds meanwhile, which changes no result.
+        threads = default_threads()
+        first = slice(math.ceil(deciding / threads) * threads)
+        with self._learners(splits[first], parameters[first], targets, relative_weights) as learners:
+            if held_out_rows[-1] >= _MIN_STOPPING_ROWS:
+                rounds = _boost_and_stop(learners, settings)
+            else:
+                rounds = _boost_blindly(learners, settings)
+            forests = self._forests(learners, rounds, settings)
+        yield from forests
+
+        later = slice(first.stop, None)
+        if splits[later]:
+            with self._learners(splits[later], parameters[later], targets, relative_weights) as learners:
+                _boost_until(learners, rounds, settings)
+                forests = self._forests(learners, rounds, settings)
+            yield from forests
+
+    def _parameters(self, splits: Sequence[RowSplit], settings: BoostingSettings) -> list[dict[str, Any]]:
+        """LightGBM's, for each split."""
         fewest_rows = min(len(split.training) for split in splits)
-        parameters = {
+        shared = {
             **_FIXED_PARAMETERS,
             **settings.objective,
             "learning_rate": settings.learning_rate,
             "min_data_in_leaf": int(np.clip(fewest_rows // 20, MIN_ROWS_TO_STORE, _MIN_ROWS_IN_LEAF)),
-            "feature_fraction": float(np.clip(_MIN_COLUMNS_IN_TREE / len(table.edges), 0.5, 1)),
+            "feature_fraction": float(np.clip(_MIN_COLUMNS_IN_TREE / len(self._table.edges), 0.5, 1)),
         }
-        relative_weights = weights / weights[np.concatenate(splits[0])].mean()
+        return [{**shared, "seed": (settings.seed + number) % 2**31} for number in range(len(splits))]
+
+    @contextmanager
+    def _learners(
+        self, splits: Sequence[RowSplit], parameters: Sequence[dict[str, Any]], targets: Array, weights: Array
+    ) -> Iterator[list["_Learner"]]:
         with ExitStack() as stack:
             threads = [stack.enter_context(_Thread()) for _ in splits]
             # Two folds may share a subset, and a booster reads its labels in place, so all are set first.
-            subsets = threads[0].run(lambda: [self._subsets_for(split, targets, relative_weights) for split in splits])
+            subsets = threads[0].run(lambda: [self._subsets_for(split, targets, weights) for split in splits])
             learners = []
-            for number, (thread, split) in enumerate(zip(threads, splits, strict=True)):
-                own_parameters = {**parameters, "seed": (settings.seed + number) % 2**31}
-                booster = thread.run(partial(_new_booster, own_parameters, *subsets[number]))
+            for thread, split, own_parameters, own_subsets in zip(threads, splits, parameters, subsets, strict=True):
+                booster = thread.run(partial(_new_booster, own_parameters, *own_subsets))
                 learners.append(_Learner(thread, booster, float(weights[split.held_out].sum())))
-            can_stop = sum(len(split.held_out) for split in splits) >= _MIN_STOPPING_ROWS
-            rounds = _boost_and_stop(learners, settings) if can_stop else _boost_blindly(learners, settings)
-            texts = [learner.model_text(rounds) for learner in learners]
-        outputs = parameters.get("num_class", 1)
-        return [read_forest(text, table.edges, int(table.levels.max(initial=0)), outputs) for text in texts]
+            yield learners
+
+    def _forests(self, learners: Sequence["_Learner"], rounds: int, settings: BoostingSettings) -> list[Forest]:
+        levels = int(self._table.levels.max(initial=0))
+        outputs = settings.objective.get("num_class", 1)
+        return [read_forest(learner.model_text(rounds), self._table.edges, levels, outputs) for learner in learners]
 
     def _subsets_for(self, split: RowSplit, targets: Array, weights: Array) -> list[lightgbm.Dataset]:
         """The training rows, and the held-out ones if there are any."""
@@ -165,22 +199,36 @@ def _new_booster(
     return booster if held_out is None else booster.add_valid(held_out, "held out")
 
 
-def _boost_and_stop(learners: Sequence["_Learner"], settings: BoostingSettings) -> int:
-    """The result is the number of rounds with the least held-out loss."""
+def _stages(settings: BoostingSettings) -> Iterator[tuple[int, _TreeShape]]:
+    """The rounds after which the held-out loss is read, each with the shape of the trees that lead up to it."""
     stage = _stage_rounds(settings)
     done = min(_MIN_STAGES * stage, settings.rounds)
-    best_loss = _boost(learners, done, _TreeShape(settings.first_leaves, extra_trees=True))
-    best_rounds = done
+    yield done, _TreeShape(settings.first_leaves, extra_trees=True)
     small = _TreeShape(settings.first_leaves, feature_fraction_bynode=_COLUMN_SHARE_IN_SMALL_TREE)
     large = _TreeShape(settings.later_leaves)
-    while done < settings.rounds and (done - best_rounds) * settings.learning_rate < _PATIENCE:
-        rounds = min(stage, settings.rounds - done)
-        loss = _boost(learners, rounds, small if done < _SMALL_TREE_STAGES * stage else large)
-        done += rounds
+    while done < settings.rounds:
+        shape = small if done < _SMALL_TREE_STAGES * stage else large
+        done = min(done + stage, settings.rounds)
+        yield done, shape
+
+
+def _boost_and_stop(learners: Sequence["_Learner"], settings: BoostingSettings) -> int:
+    """The result is the number of rounds with the least held-out loss."""
+    best_loss = np.inf
+    best_rounds = 0
+    for rounds, shape in _stages(settings):
+        loss = _boost(learners, rounds, shape)
         if loss < best_loss * (1 - _MIN_GAIN):
             best_loss = loss
-            best_rounds = done
+            best_rounds = rounds
+        if (rounds - best_rounds) * settings.learning_rate >= _PATIENCE:
+            break
     return best_rounds
+
+
+def _boost_until(learners: Sequence["_Learner"], last_round: int, settings: BoostingSettings) -> None:
+    for rounds, shape in takewhile(lambda stage: stage[0] <= last_round, _stages(settings)):
+        _boost(learners, rounds, shape)
 
 
 def _boost_blindly(learners: Sequence["_Learner"], settings: BoostingSettings) -> int:
@@ -190,7 +238,7 @@ def _boost_blindly(learners: Sequence["_Learner"], settings: BoostingSettings) -
 
 
 def _boost(learners: Sequence["_Learner"], rounds: int, shape: _TreeShape) -> float:
-    """The pooled held-out loss after `rounds` more."""
+    """The pooled held-out loss at `rounds` in all."""
     return sum(map_blocks(lambda learner: learner.boost(rounds, shape), learners))
 
 
@@ -216,16 +264,18 @@ class _Learner:
     _booster: lightgbm.Booster
     _held_out_weight: float
     _shape: _TreeShape | None = None
+    _rounds: int = 0
 
     def boost(self, rounds: int, shape: _TreeShape) -> float:
-        """Add trees of this `shape`. The result is the summed loss of the held-out rows."""
+        """Add trees of this `shape`, up to `rounds` in all. The result is the summed loss of the held-out rows."""
 
         def add_trees() -> float:
             if shape != self._shape:
                 self._booster.reset_parameter(shape._asdict())
                 self._shape = shape
-            for _ in range(rounds):
+            for _ in range(self._rounds, rounds):
                 self._booster.update()
+            self._rounds = rounds
             return sum(result[2] * self._held_out_weight for result in self._booster.eval_valid())
 
         return self._thread.run(add_trees)

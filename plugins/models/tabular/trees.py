@@ -1,6 +1,6 @@
 """Gradient-boosted decision trees (Friedman, 2001), grown by LightGBM and kept as plain arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import attrs
@@ -21,6 +21,8 @@ _LEARNING_RATE = 0.125
 _QUICK_LEARNING_RATE = 0.33
 _BINS = 125
 _QUICK_BINS = 40
+_STOPPING_ROWS = 20_000
+_QUICK_STOPPING_ROWS = 5000
 _MANY_ROWS = 50_000
 """From this many rows on, a tree has twice the leaves."""
 
@@ -38,6 +40,7 @@ class BoostedTrees(SelfFittingModel):
         learning_rate: What each tree's values are multiplied by. By default 0.125, or 0.33 if `quicker`.
         rounds: The most trees for each score.
         bins: About how many quantile bins a continuous column gets, up to 250. By default 125, or 40 if `quicker`.
+        stopping_rows: How many held-out rows are enough to say when to stop. By default 20,000, or 5,000 if `quicker`.
 
     Example:
         >>> import numpy as np
@@ -54,6 +57,7 @@ class BoostedTrees(SelfFittingModel):
     learning_rate: float | None = None
     rounds: int = 1000
     bins: int | None = None
+    stopping_rows: int | None = None
     _forest: "Forest | None" = attrs.field(default=None, repr=False)
     takes_gaps = True
 
@@ -63,6 +67,8 @@ class BoostedTrees(SelfFittingModel):
         check_count("rounds", self.rounds)
         if self.bins is not None:
             check_count("bins", self.bins)
+        if self.stopping_rows is not None:
+            check_count("stopping_rows", self.stopping_rows)
         if self.leaves is not None:
             check_count("leaves", self.leaves, least=2)
             if self.leaves > _MAX_LEAVES:
@@ -73,16 +79,19 @@ class BoostedTrees(SelfFittingModel):
 
     def quicker(self) -> Self:
         return attrs.evolve(
-            self, learning_rate=self.learning_rate or _QUICK_LEARNING_RATE, bins=self.bins or _QUICK_BINS
+            self,
+            learning_rate=self.learning_rate or _QUICK_LEARNING_RATE,
+            bins=self.bins or _QUICK_BINS,
+            stopping_rows=self.stopping_rows or _QUICK_STOPPING_ROWS,
         )
 
     def fit_classifier(self, x: Array, labels: Array, *, classes: int, weights: Array, seed: int) -> "BoostedTrees":
         fitter = _TreeFitter(self, x, folds=None)
-        return fitter.fit_classifiers(np.arange(len(x)), labels, classes=classes, weights=weights, seed=seed)[0]
+        return next(fitter.fit_classifiers(np.arange(len(x)), labels, classes=classes, weights=weights, seed=seed))
 
     def fit_regressor(self, x: Array, targets: Array, *, weights: Array, seed: int) -> "BoostedTrees":
         fitter = _TreeFitter(self, x, folds=None)
-        return fitter.fit_regressors(np.arange(len(x)), targets, weights=weights, seed=seed)[0]
+        return next(fitter.fit_regressors(np.arange(len(x)), targets, weights=weights, seed=seed))
 
     def fold_fitter(self, x: Array, folds: Array) -> FoldFitter:
         return _TreeFitter(self, x, folds)
@@ -128,33 +137,32 @@ class _TreeFitter(FoldFitter):
 
     def fit_classifiers(
         self, rows: Array, labels: Array, *, classes: int, weights: Array, seed: int
-    ) -> list[BoostedTrees]:
+    ) -> Iterator[BoostedTrees]:
         objective = {"objective": "binary"} if classes == 2 else {"objective": "multiclass", "num_class": int(classes)}
         forests = self._grow(rows, labels, weights, seed, objective)
-        return [attrs.evolve(self._model, forest=forest) for forest in forests]
+        return (attrs.evolve(self._model, forest=forest) for forest in forests)
 
-    def fit_regressors(self, rows: Array, targets: Array, *, weights: Array, seed: int) -> list[BoostedTrees]:
+    def fit_regressors(self, rows: Array, targets: Array, *, weights: Array, seed: int) -> Iterator[BoostedTrees]:
         # LightGBM's targets are float32, and its penalty is absolute.
         mean = np.average(targets[rows], weights=weights[rows])
         scale = np.sqrt(np.average((targets[rows] - mean) ** 2, weights=weights[rows])) or 1.0
-        fitted = []
         for forest in self._grow(rows, (targets - mean) / scale, weights, seed, {"objective": "regression"}):
             leaf_values = scale * forest.leaf_values
             leaf_values[0] += mean
-            fitted.append(attrs.evolve(self._model, forest=attrs.evolve(forest, leaf_values=leaf_values)))
-        return fitted
+            yield attrs.evolve(self._model, forest=attrs.evolve(forest, leaf_values=leaf_values))
 
     def _grow(
         self, rows: Array, targets: Array, weights: Array, seed: int, objective: dict[str, Any]
-    ) -> list["Forest"]:
+    ) -> Iterator["Forest"]:
         from karush.plugins.models.tabular.boosting import BoostingSettings, RowSplit, stopping_split
 
+        model = self._model
+        stopping_rows = model.stopping_rows or _STOPPING_ROWS
         if self._folds is None:
-            splits = [stopping_split(rows, seed % 2**31)]
+            splits = [stopping_split(rows, stopping_rows, seed % 2**31)]
         else:
             folds = self._folds[rows]
             splits = [RowSplit(rows[folds != fold], rows[folds == fold]) for fold in np.unique(folds)]
-        model = self._model
         first_leaves = _LEAVES if len(rows) < _MANY_ROWS else 2 * _LEAVES + 1
         settings = BoostingSettings(
             objective=objective,
@@ -162,6 +170,7 @@ class _TreeFitter(FoldFitter):
             rounds=model.rounds,
             first_leaves=model.leaves or first_leaves,
             later_leaves=model.leaves or 2 * first_leaves + 1,
+            stopping_rows=stopping_rows,
             seed=seed,
         )
         return self._boosting.grow(splits, targets, weights, settings)

@@ -5,8 +5,9 @@ folds' models.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import attrs
@@ -93,7 +94,7 @@ class CrossFitter:
                 inputs(chosen), labels[chosen], classes=classes, weights=weights[chosen], seed=seed
             )
 
-        def fit_together(fitter: FoldFitter, chosen: Array) -> Sequence[SelfFittingModel]:
+        def fit_together(fitter: FoldFitter, chosen: Array) -> Iterable[SelfFittingModel]:
             return fitter.fit_classifiers(chosen, labels, classes=classes, weights=weights, seed=self.seed)
 
         def losses(scores: Array, chosen: Array) -> Array:
@@ -115,7 +116,7 @@ class CrossFitter:
         def fit(model: SelfFittingModel, chosen: Array, seed: int) -> SelfFittingModel:
             return model.fit_regressor(self._numbers(chosen), amounts[chosen], weights=rows.weights[chosen], seed=seed)
 
-        def fit_together(fitter: FoldFitter, chosen: Array) -> Sequence[SelfFittingModel]:
+        def fit_together(fitter: FoldFitter, chosen: Array) -> Iterable[SelfFittingModel]:
             return fitter.fit_regressors(chosen, amounts, weights=rows.weights, seed=self.seed)
 
         def losses(scores: Array, chosen: Array) -> Array:
@@ -126,7 +127,7 @@ class CrossFitter:
 
     def _fit_best(self, models: Sequence[SelfFittingModel], task: "_Task") -> tuple[list[SelfFittingModel], Array]:
         """The fits for each fold of the best model, or of all if their mean is better, with the held-out scores."""
-        runs = [_Run(model, [], np.full((len(self.folds), task.outputs), np.nan)) for model in models]
+        runs = [self._start(model, task) for model in models]
         chosen = runs if len(runs) == 1 else self._compare(runs, task)
         for run in chosen:
             self._extend(run, task, len(self._fold_numbers))
@@ -135,6 +136,11 @@ class CrossFitter:
         else:
             fitted = [each for run in chosen for each in run.fitted]
         return fitted, _mean_scores(chosen)
+
+    def _start(self, model: SelfFittingModel, task: "_Task") -> "_Run":
+        fitter = self._fold_fitter(model, task)
+        upcoming = None if fitter is None else iter(task.fit_together(fitter, np.flatnonzero(task.is_counted)))
+        return _Run(model, [], np.full((len(self.folds), task.outputs), np.nan), upcoming)
 
     def _compare(self, runs: list["_Run"], task: "_Task") -> list["_Run"]:
         """The best run, or all of them if their mean is better."""
@@ -172,12 +178,10 @@ class CrossFitter:
 
         # Another library's estimator has its own threads, and need not be safe on ours.
         threads = 1 if isinstance(run.model, ForeignModel) else 0
-        fitter = self._fold_fitter(run.model, task)
-        if fitter is None:
+        if run.upcoming is None:
             run.fitted.extend(map_blocks(fit_fold, pending, threads))
         else:
-            pending = self._fold_numbers
-            run.fitted.extend(task.fit_together(fitter, np.flatnonzero(task.is_counted)))
+            run.fitted.extend(islice(run.upcoming, len(pending)))
         list(map_blocks(score_fold, pending, threads))
 
     def _fold_fitter(self, model: SelfFittingModel, task: "_Task") -> FoldFitter | None:
@@ -198,7 +202,7 @@ class _Task(NamedTuple):
     """One thing to estimate. Its functions take the positions of some rows."""
 
     fit: Callable[[SelfFittingModel, Array, int], SelfFittingModel]
-    fit_together: Callable[[FoldFitter, Array], Sequence[SelfFittingModel]]
+    fit_together: Callable[[FoldFitter, Array], Iterable[SelfFittingModel]]
     inputs: Callable[[Array], Any]
     losses: Callable[[Array, Array], Array]
     is_counted: Array
@@ -212,6 +216,8 @@ class _Run(NamedTuple):
     model: SelfFittingModel
     fitted: list[SelfFittingModel]
     scores: Array
+    upcoming: Iterator[SelfFittingModel] | None
+    """The further fits, if a `FoldFitter` makes them."""
 
 
 def _mean_scores(runs: Sequence[_Run]) -> Array:
