@@ -195,6 +195,7 @@ class Classifier(Saveable):
         groups: Any = None,
         weights: Any = None,
         counts: Any = None,
+        individuals: Any = None,
         key: Any = None,
         datasets: Mapping[str, Dataset] | None = None,
     ) -> Verdict:
@@ -203,7 +204,8 @@ class Classifier(Saveable):
         Returns:
             The verdict. A group of the fit that these rows lack is listed as `unchecked`.
         """
-        compiled = self._compile(Dataset(x, y, groups, weights, key, counts=counts), datasets)
+        data = Dataset(x, y, groups, weights, key, counts=counts, individuals=individuals)
+        compiled = self._compile(data, datasets)
         return self._verdict(compiled, self._mixture.count(compiled))
 
     def examine(self, data: Dataset) -> tuple[Verdict, Array, Callable[[float], Certificate]]:
@@ -225,6 +227,7 @@ class Classifier(Saveable):
         groups: Any = None,
         weights: Any = None,
         counts: Any = None,
+        individuals: Any = None,
         key: Any = None,
         datasets: Mapping[str, Dataset] | None = None,
         confidence: float = 0.95,
@@ -234,7 +237,8 @@ class Classifier(Saveable):
         Rows of the fit count for nothing, and are refused if they are most of these. If a constraint is false, the
         result is "certified" with a probability of at most 1 - `confidence`. The other arguments are as in `rates.fit`.
         """
-        return self._certify_new(Dataset(x, y, groups, weights, key, counts=counts), datasets, confidence)
+        data = Dataset(x, y, groups, weights, key, counts=counts, individuals=individuals)
+        return self._certify_new(data, datasets, confidence)
 
     def certify_rows(self, rows: CodedRows, confidence: float, decisions: Array | None = None) -> Certificate:
         """`certify`, for rows that are already read and known to be new."""

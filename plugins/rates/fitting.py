@@ -45,6 +45,7 @@ def fit(
     groups: Any = None,
     weights: Any = None,
     counts: Any = None,
+    individuals: Any = None,
     positive: Any = None,
     key: Any = None,
     datasets: Mapping[str, Dataset] | None = None,
@@ -79,6 +80,8 @@ def fit(
         groups: The columns that the problem names, as a dict or a data frame. They are not features.
         weights: How much each row matters, (n,), as survey weights do. They are never evidence for a certificate.
         counts: How many independent rows each line stands for, (n,). A count of 2 is two rows.
+        individuals: For panel data, whose each row is, (n,), such as a customer's number. An individual's rows are
+            held out together, and count as one for an assurance or a certificate.
         positive: The positive label, unless the labels are 0 and 1, -1 and 1, or booleans.
         key: A value for each row that lets identical rows get different decisions.
         datasets: The data sets that rates are `on`, by name.
@@ -139,7 +142,7 @@ def fit(
     models = _self_fitting_models(model)
     trains_network = not models and options.make_solver().trains
     with distributed_fit(model, x, backend, trains=trains_network):
-        given = gather_dataset(Dataset(x, y, groups, weights, key, counts=counts))
+        given = gather_dataset(Dataset(x, y, groups, weights, key, counts=counts, individuals=individuals))
         data = FitData(
             problem=problem,
             given=given,

@@ -119,11 +119,30 @@ def test_the_stated_chance_is_what_happens(assurance):
 
 def test_cheap_margins_are_widened_for_a_test_set_and_dear_ones_are_not():
     """At the 90% quantile of a test set of equal size, the population's chance is that of 1.28 times root 2."""
-    cheap = fit(P("fpr()", ["recall() >= 0.4"]), assurance=0.9).verdict.assurance
+    verdict = fit(P("fpr()", ["recall() >= 0.4"]), assurance=0.9).verdict
+    cheap = verdict.assurance
+    assert "wider than 90% needs" in str(verdict)
     dear = fit(P("fpr()", ["recall() >= 0.97"]), assurance=0.9).verdict.assurance
     assert cheap.chance == pytest.approx(stats.norm.cdf(np.sqrt(2) * stats.norm.ppf(0.9)), abs=0.01)
     assert 0.9 <= dear.chance < 0.94
     assert cheap.cost < 0.03 * (1 - cheap.objective) < dear.cost
+
+
+def test_a_small_groups_margin_is_widened_by_at_most_two_points():
+    verdict = fit(P("error()", ["recall(where='price >= 6.7') >= 0.7"]), assurance=0.99).verdict
+    needed = stats.norm.ppf(0.99) * np.sqrt(0.7 * 0.3 / verdict.requirements[0].rows)
+    two_rows = 2 / verdict.requirements[0].rows
+    assert "wider than" in str(verdict)
+    assert needed < -verdict.assurance.prospects[0].violation < needed + 0.02 + two_rows < np.sqrt(2) * needed
+
+
+def test_the_chance_of_a_precision_allows_for_the_search_of_its_threshold():
+    assurance = fit(P("fnr()", ["precision() >= 0.9"]), assurance=0.9).verdict.assurance
+    margin = -assurance.prospects[0].violation
+    decided_positive = (1 - assurance.objective) * Y.sum() / (0.9 + margin)
+    standard_errors = margin / np.sqrt(0.9 * 0.1 / decided_positive)
+    assert assurance.is_met
+    assert stats.norm.ppf(assurance.chance) == pytest.approx(standard_errors - 0.4, abs=0.1)
 
 
 @pytest.mark.parametrize("floor", [0.4, 0.8, 0.9])
@@ -224,7 +243,7 @@ def test_a_certificate_takes_only_the_rows_that_it_counts(constraints, is_counte
     assert classifier.certificate.certified
     assert was_seen[~is_counted].all()
     assert np.sum(~was_seen) == pytest.approx(0.4 * is_counted.sum(), rel=0.15)
-    assert ("used by the fit too" in str(classifier.certificate)) == (not is_counted.all())
+    assert ("went back into the fit" in str(classifier.certificate)) == (not is_counted.all())
     assert classifier.label_probability(NEW_X).mean() == pytest.approx(OF_LABEL.mean(), abs=0.025)
 
 

@@ -134,9 +134,15 @@ class Copies:
 
     def total_over_copies(self, values: Values) -> Values:
         """For each row, the sum of `values` over the row and its copies."""
-        hashes = self.repeated.hashes
         if not self.exist:
             return values if self.times_pasted == 1 else values * self.times_pasted
+        return self.total_over_equal_rows(values)
+
+    def total_over_equal_rows(self, values: Values) -> Values:
+        """The same, even where chance explains that they are equal."""
+        hashes = self.repeated.hashes
+        if not len(hashes):
+            return values
 
         def group_totals(block_hashes: Array, block_values: Array) -> Array:
             groups = _look_up(hashes, block_hashes)

@@ -31,7 +31,7 @@ from karush.toolkit.data.sampling import representative_positions
 from karush.toolkit.data.spool import as_lazy, map_once, true_positions
 from karush.toolkit.data.streams import read_stream
 
-STREAM_FIELDS = ("x", "y", "groups", "weights", "counts", "key")
+STREAM_FIELDS = ("x", "y", "groups", "weights", "counts", "key", "individuals")
 """What a stream's batches hold, unless a fit says otherwise."""
 
 _PER_ROW_FIELDS = ("x", "y", "weights", "counts", "key", "offset", "context", "individuals", "hashes", "derived")
@@ -56,7 +56,8 @@ class Dataset:
         counts: How many independent rows each line stands for, (n,) in whole numbers. They are evidence.
         offset: A term to add to a linear predictor: (n,), (n, k), or one number.
         context: What a conditional density is conditioned on: (n, c), or one row for all.
-        individuals: For panel data, whose each row is, (n,). `hold_out` and `without_repeats` heed it.
+        individuals: For panel data, whose each row is, (n,). An individual's rows are one piece of evidence,
+            and stay on one side of every split.
 
     Example:
         >>> data = Dataset([[0.0], [1.0]], ["no", "yes"], weights=[1.0, 0.5], counts=[30, 20]).check()
@@ -166,11 +167,14 @@ class Dataset:
 
     @cached_property
     def unit_weights(self) -> Values:
-        """For each line, the weight of one independent unit of it: a row together with its copies, (n,).
+        """For each line, the weight of one independent unit of it: a row with its copies, or an individual, (n,).
 
         With w = `total_weights`, a weighted mean over some rows has the precision of
-        sum(w)² / sum(w · unit_weights) independent rows, which is Kish's effective sample size.
+        sum(w)² / sum(w · unit_weights) independent rows, which is Kish's effective sample size. For individuals
+        that is a lower bound, which is reached if the rows of each are all alike.
         """
+        if self.individuals is not None:
+            return Copies([self.individuals], None).total_over_equal_rows(self.total_weights)
         return self.copies.total_over_copies(full_column(self.x, 1.0) if self.weights is None else self.weights)
 
     @cached_property
@@ -294,13 +298,17 @@ class Dataset:
     def split(self, share: float, random: np.random.Generator) -> tuple[Self, Self]:
         """Hold out each independent row with the probability `share`, so that the two parts are independent samples.
 
-        Copies of a row stay on one side. The rows that a line's `counts` stand for are drawn one by one.
+        Copies of a row stay on one side, as do the rows of an individual. Otherwise the rows that a line's `counts`
+        stand for are drawn one by one.
 
         Returns:
             The rest, and the rows that are held out.
         """
         counts = full_column(self.x, 1.0) if self.counts is None else self.counts
-        held = splits.draw_held_counts(self._copies_with_counts(), counts, share, random)
+        if self.individuals is None:
+            held = splits.draw_held_counts(self._copies_with_counts(), counts, share, random)
+        else:
+            held = counts * splits.draw_held_individuals(self.individuals, share, random)
         if not held.any() or (held == counts).all():
             raise InputError(f"Cannot set aside {share:.0%} of {len(self)} rows.")
         return self._with_counts(counts - held), self._with_counts(held)
@@ -345,7 +353,8 @@ class Dataset:
     def folds(self, count: int, random: np.random.Generator, strata: Array | None = None) -> tuple[Self, Array]:
         """Deal the rows into folds for cross-fitting. It reads them into memory.
 
-        Copies of a row share a fold. The folds depend on neither the order of the rows nor the units of a column.
+        Copies of a row share a fold, as do the rows of an individual. The folds depend on neither the order of the rows
+        nor the units of a column.
 
         Args:
             count: The number of folds.
@@ -358,6 +367,8 @@ class Dataset:
         """
         check_count("The number of folds", count, least=2)
         data = self.in_memory()
+        if data.individuals is not None:
+            return data, splits.assign_individuals(data.individuals, strata, count, random)
         lines, folds, counts = splits.assign_folds(data.copies, data.counts, strata, count, random)
         if data.counts is None:
             return data, folds
@@ -377,6 +388,8 @@ class Dataset:
             if name in ("weights", "counts") and any(column is not None for column in columns):
                 ones = (full_column(part.x, 1.0) for part in parts)
                 columns = [one if column is None else column for column, one in zip(columns, ones, strict=True)]
+            if name == "individuals" and any(column is not None for column in columns):
+                columns = [part.copies.hashes if part.individuals is None else part.individuals for part in parts]
             is_complete = not any(column is None or np.isscalar(column) for column in columns)
             fields[name] = concatenate(columns) if is_complete else None
         groups = {

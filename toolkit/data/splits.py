@@ -7,6 +7,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.toolkit.data.copies import Copies
+from karush.toolkit.data.hashing import scramble
 from karush.toolkit.data.lazy import Values, full_column, is_lazy, map_lazily, sample_positions
 from karush.toolkit.data.spool import map_once, true_positions
 
@@ -18,6 +19,12 @@ def draw_held_counts(copies: Copies, counts: Values, share: float, random: np.ra
     """How many of each line's `counts` rows are held out, if each is with the probability `share`."""
     drawn = map_once(lambda block: random.binomial(block.astype(np.int64), share), counts)
     return drawn[copies.first_copy()] if copies.exist else drawn
+
+
+def draw_held_individuals(individuals: Values, share: float, random: np.random.Generator) -> Values:
+    """Whether each row is held out, if each of the hashed `individuals` is with the probability `share`."""
+    salt = random.integers(2**64, dtype=np.uint64)
+    return map_once(lambda block: scramble(block ^ salt) < share * 2.0**64, individuals)
 
 
 def draw_held_weights(weights: Array, share: float, eligible: Array | None) -> Array:
@@ -80,11 +87,7 @@ def assign_folds(
     _, first_rows, line_of_row = np.unique(hashes, return_index=True, return_inverse=True)
     line_order = lexicographic_order(copies.columns, first_rows)
     if counts is None and (len(first_rows) == len(hashes) or copies.exist):
-        dealt = random.permutation(line_order)
-        if strata is not None:
-            dealt = dealt[np.argsort(strata[first_rows[dealt]], kind="stable")]
-        fold_of_line = np.empty(len(dealt), np.int64)
-        fold_of_line[dealt] = np.arange(len(dealt)) % folds
+        fold_of_line = _deal(line_order, None if strata is None else strata[first_rows], folds, random)
         return np.arange(len(hashes)), fold_of_line[line_of_row], np.ones(len(hashes), np.int64)
 
     # Equal rows are independent here, so each distinct line's rows are dealt at random.
@@ -100,6 +103,25 @@ def assign_folds(
     piece_folds = np.searchsorted(share_ends, piece_ends) % folds
     original_order = np.argsort(rows, kind="stable")
     return rows[original_order], piece_folds[original_order], np.diff(piece_ends, prepend=0)[original_order]
+
+
+def assign_individuals(individuals: Array, strata: Array | None, folds: int, random: np.random.Generator) -> Array:
+    """Each row's fold. An individual's stratum is the highest of its rows'."""
+    distinct, individual_of_row = np.unique(individuals, return_inverse=True)
+    highest = np.zeros(len(distinct), np.int64)
+    if strata is not None:
+        np.maximum.at(highest, individual_of_row, strata)
+    return np.asarray(_deal(np.arange(len(distinct)), highest, folds, random)[individual_of_row])
+
+
+def _deal(order: Array, strata: Array | None, folds: int, random: np.random.Generator) -> Array:
+    """Each unit's fold, if they are shuffled from this `order` and dealt like cards, one stratum after another."""
+    dealt = random.permutation(order)
+    if strata is not None:
+        dealt = dealt[np.argsort(strata[dealt], kind="stable")]
+    fold_of_unit = np.empty(len(dealt), np.int64)
+    fold_of_unit[dealt] = np.arange(len(dealt)) % folds
+    return fold_of_unit
 
 
 def spread_counts(counts: Array, max_lines: int) -> tuple[Array, Array]:

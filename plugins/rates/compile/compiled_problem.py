@@ -105,10 +105,18 @@ class CompiledProblem:
 
     def is_constrained(self) -> Array:
         """Whether any constraint counts each row, (n,)."""
-        rates = [self.terms[rate] for rate in rates_of(*_sides(self.comparisons.values()))]
+        rates = self._rate_positions(self.comparisons.values())
         entries = (abs(self.numerators[rates]) + abs(self.denominators[rates])).sum(0)
         by_cell = entries.reshape(len(self.cells.measures), self.cells.cell_count, -1).any((0, 2))
         return np.asarray(by_cell[self.cells.of_row])
+
+    def has_varying_denominator(self) -> Array:
+        """Whether each constraint has a rate whose denominator depends on the decisions, as a precision's does."""
+        varies = [self.denominator_varies[self._rate_positions([each])].any() for each in self.comparisons.values()]
+        return np.array(varies, bool)
+
+    def _rate_positions(self, comparisons: Iterable[Comparison]) -> list[int]:
+        return [self.terms[rate] for rate in rates_of(*_sides(comparisons))]
 
     def require_values(self) -> None:
         """Refuse a value in `where` that no row has. New rows may lack one, so this is for the rows of a fit."""

@@ -27,7 +27,9 @@ def log_losses(logits: Array, labels: Array) -> Array:
     """The negative log-probability of each row's label."""
     if logits.shape[1] > 1:
         return np.asarray(-log_softmax(logits, 1)[np.arange(len(labels)), labels])
-    return np.asarray(np.logaddexp(0, np.where(labels == 1, -logits[:, 0], logits[:, 0])))
+    against_label = np.where(labels == 1, -logits[:, 0], logits[:, 0])
+    # This is logaddexp(0, against_label), which takes eight times as long.
+    return np.asarray(np.maximum(against_label, 0) + np.log1p(np.exp(-np.abs(against_label))))
 
 
 def fit_calibration(scores: Array, labels: Array, weights: Array) -> tuple[float, Array]:

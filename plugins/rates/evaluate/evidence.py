@@ -81,6 +81,29 @@ class Evidence:
         """What `growth` times as many rows would give, if their rates were the same."""
         return attrs.evolve(self, table=growth * self.table, products=growth * self.products, units=growth * self.units)
 
+    def with_design_effect(self, decisions: Values) -> Self:
+        """For panel data, with the variances that these `decisions` show, in place of their upper bounds.
+
+        All are scaled alike, by the largest ratio of a cluster-robust variance to its bound. That is an estimate, so a
+        certificate does without it. So do rows that are not in memory.
+        """
+        individuals = self.compiled.rows.data.individuals
+        if not isinstance(individuals, np.ndarray):
+            return self
+        cells = self.compiled.cells
+        _, individual_of_row = np.unique(individuals, return_inverse=True)
+        measures = len(cells.measures)
+        entries = cells.places(decisions)[:, None] + np.arange(measures) * (cells.table_size // measures)
+        positions = entries.ravel(), np.repeat(individual_of_row, measures)
+        tables = sparse.csr_array((cells.weights.ravel(), positions), (cells.table_size, individual_of_row.max() + 1))
+        gradients = self._excess_gradients()
+        variances = (gradients @ tables).power(2).sum(1)
+        bounds = self.standard_errors() ** 2
+        if not bounds.all():
+            # A rate at 0 or 1 shows nothing of how alike an individual's rows are.
+            return self
+        return attrs.evolve(self, products=self.products * float((variances / bounds).max()))
+
     @cached_property
     def counts(self) -> tuple[Array, Array]:
         """The rates' numerators and denominators."""

@@ -199,7 +199,7 @@ def judge(compiled: CompiledProblem, tables: Array, criteria: Array, goal: str, 
     )
     _, drawn_table = tables
     known = compiled.as_intervals(values)
-    evidence = Evidence.from_table(compiled, drawn_table, merge_copies=False)
+    evidence = Evidence.from_table(compiled, drawn_table, merge_copies=compiled.rows.data.individuals is not None)
     worst_in_units = violations.max(0) / compiled.violation_units
     withheld = public_names(compiled)
     requirements = tuple(

@@ -15,8 +15,8 @@ from karush.core.selector import TOLERANCE, CandidateSelector
 from karush.plugins.rates.classifier import Classifier
 from karush.plugins.rates.evaluate.certificate import Certificate, excess_bounds
 from karush.plugins.rates.evaluate.evidence import Evidence
-from karush.plugins.rates.select.margins import Trial, largest_margins
 from karush.plugins.rates.select.selection import Selection
+from karush.plugins.rates.select.trial import Trial, largest_margins
 from karush.plugins.rates.strategy import Strategy
 
 _TRAINING_LEVEL = 1.75
@@ -28,7 +28,7 @@ _SAFE = 3.0
 _STEP = 0.05
 _RELATIVE_STEP = 0.05
 """The level falls by the larger of these. On average, half of the last step is margin that was not needed."""
-_UNCOUNTED_ROWS_SHARED = "Those of the rows that no constraint counts were used by the fit too."
+_UNCOUNTED_ROWS_SHARED = "Each bound rests only on its own rows. Rows that no constraint counts went back into the fit."
 
 
 def fit_certified(strategy: Strategy, selector: CandidateSelector, confidence: float) -> Classifier:

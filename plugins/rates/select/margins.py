@@ -8,7 +8,6 @@ widened, since a classifier is judged on a test set, which has noise of its own.
 
 import bisect
 import math
-from functools import cached_property
 
 import attrs
 import numpy as np
@@ -17,12 +16,11 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError
 from karush.core.selector import TOLERANCE, CandidateSelector
 from karush.plugins.rates.classifier import Classifier
-from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.evaluate.assurance import Assurance, Outlook, Prospect
 from karush.plugins.rates.evaluate.certificate import round_rows_up
 from karush.plugins.rates.evaluate.disclosure import public_names
-from karush.plugins.rates.evaluate.evidence import Evidence
-from karush.plugins.rates.select.selection import MixtureChoice, Selection
+from karush.plugins.rates.select.selection import Selection
+from karush.plugins.rates.select.trial import Trial, gain_over_constant, largest_margins
 from karush.plugins.rates.strategy import Strategy
 
 _ROUNDS = 5
@@ -40,85 +38,23 @@ _CHANCE_PER_GAIN = 0.5
 """Where no useful classifier nearly meets the target, a tenth of that gain is given up only for 5 points of chance."""
 _MAX_WIDENING = math.sqrt(2)
 """The ratio of a prediction interval, for a test set as large as the held-out rows, to a confidence interval."""
+_MAX_EXTRA_MARGIN = 0.02
+"""A small group's margin is cheap for the whole objective, but a wide one would distort that group's decisions."""
 _CHEAP_SHARE_OF_GAIN = 0.03
 """Margins are widened while their whole cost is below this share of that gain, so widening costs about 1% of it."""
-_MAX_SHARE_OF_GAP = 0.8
-"""A gap is safest near 0, and only a constant is sure to reach that. Its margin is at most this share of its bound."""
+_OPTIMISM_OF_PRECISION = 0.4
+"""In standard errors. A precision rises and falls by chance as a threshold moves, and the search ends on a rise.
+
+This is about the mean bias on seven public tables, in samples of 600 and 1,500 rows.
+"""
 _OWN_ROWS_DIFFER = (
     "What fails here holds on the held-out rows. A model scores its own rows differently, and new data comes first."
 )
-_ACTIVE_WITHIN = 0.5
-"""In standard errors. A constraint this near to its margin had a say in the choice."""
 
 
 def check_assurance(assurance: object) -> None:
     if not isinstance(assurance, float | np.floating) or not 0.5 <= assurance < 1:
         raise InputError(f"assurance must be None, or at least 0.5 and below 1, such as 0.9, but got {assurance!r}.")
-
-
-@attrs.frozen(eq=False, slots=False)
-class Trial:
-    """The selector's choice under some margins, and how it does on rows that its scoring model never saw."""
-
-    selection: Selection
-    selector: CandidateSelector
-
-    @cached_property
-    def choice(self) -> MixtureChoice:
-        return self.selection.choose(self.selector)
-
-    @property
-    def compiled(self) -> CompiledProblem:
-        splits = self.selection.splits
-        return splits.unseen or splits.fitting
-
-    @cached_property
-    def evidence(self) -> Evidence:
-        mixture = self.choice.mixture
-        if len(mixture.members) == 1:
-            return Evidence.from_decisions(self.compiled, mixture.decide(self.compiled.rows))
-        expected, _ = mixture.tables(self.compiled)
-        return Evidence.from_table(self.compiled, expected)
-
-    @cached_property
-    def objective(self) -> float:
-        values = self.compiled.values(self.evidence.table, self.choice.mixture.criteria(self.compiled))
-        return float(self.compiled.excess(values)[0])
-
-    @cached_property
-    def is_active(self) -> Array:
-        slack = -Outlook(self.evidence).excess - self.selection.margins
-        return np.asarray(slack <= _ACTIVE_WITHIN * self.evidence.standard_errors())
-
-    @property
-    def is_constant(self) -> bool:
-        return self.compiled.cells.has_one_decision(self.evidence.table)
-
-    @property
-    def is_feasible(self) -> bool:
-        return self.choice.worst <= TOLERANCE
-
-
-def largest_margins(compiled: CompiledProblem) -> Array:
-    """For a gap, which has several sides and which a constant closes, a share of its bound. For others, infinity."""
-    _, constant_excess = _constant_outcomes(compiled)
-    sides = np.bincount(compiled.constraint_of_output[compiled.output_of_max[compiled.max_of_affine]])[1:]
-    room = -constant_excess.min(0)
-    return np.where((sides > 1) & (room > TOLERANCE), _MAX_SHARE_OF_GAP * room, np.inf)
-
-
-def _constant_outcomes(compiled: CompiledProblem) -> tuple[Array, Array]:
-    """The objective and the excess of giving every row each class."""
-    return compiled.excess(compiled.values(compiled.cells.constant_tables()))
-
-
-def _gain_over_constant(trial: Trial) -> float | None:
-    """How much lower its objective is than the best feasible constant's. None if there is no such constant to beat."""
-    objectives, excess = _constant_outcomes(trial.compiled)
-    feasible_objectives = objectives[(excess <= TOLERANCE).all(1)]
-    if trial.compiled.criteria or not len(feasible_objectives):
-        return None
-    return float(feasible_objectives.min() - trial.objective)
 
 
 def _risk_shares(prices: Array | None, errors: Array) -> Array:
@@ -172,8 +108,13 @@ class AssuredFit:
         """`earlier` has the candidates of an earlier call, to choose among again."""
         selection = earlier or self._first_selection(selector)
         free = Trial(self.strategy.retighten(selection, np.zeros_like(selection.margins)), selector)
-        chosen = self._widen(self._tighten(free), free)
+        assured = self._tighten(free)
+        chosen = self._widen(assured, free)
         classifier = chosen.selection.classifier_of(chosen.choice)
+        if chosen is not assured:
+            classifier = classifier.with_notes(
+                f"The margins are wider than {100 * self.target:g}% needs, as that costs little."
+            )
         assurance = self._describe(chosen, free)
         verdict = attrs.evolve(classifier.verdict, assurance=assurance)
         classifier = attrs.evolve(classifier, verdict=verdict, reselect=lambda other: self.classifier(other, selection))
@@ -231,7 +172,7 @@ class AssuredFit:
                 break
 
         safest = min(outlooks, key=lambda each: (-min(outlooks[each].chance, self.target), each.objective))
-        gain = _gain_over_constant(free)
+        gain = gain_over_constant(free)
         if outlooks[safest].chance >= self.target - _NEARLY_MET or gain is None or gain <= TOLERANCE:
             return safest
         if safest is not free:
@@ -240,13 +181,13 @@ class AssuredFit:
 
     def _widen(self, assured: Trial, free: Trial) -> Trial:
         """With wider margins than the target needs, as far as they are cheap."""
-        gain = _gain_over_constant(free)
+        gain = gain_over_constant(free)
         outlook = self._outlook(assured)
         if gain is None or outlook.chance < self.target:
             return assured
         budget = free.objective + _CHEAP_SHARE_OF_GAIN * gain
         needed = _margins_for(assured, outlook, self.target)
-        widest = np.minimum(_MAX_WIDENING * needed, largest_margins(assured.compiled))
+        widest = np.min([_MAX_WIDENING * needed, needed + _MAX_EXTRA_MARGIN, largest_margins(assured.compiled)], 0)
         if assured.objective >= budget or (outlook.excess + widest <= TOLERANCE).all():
             return assured
         wider = self._trial(free, widest)
@@ -262,7 +203,8 @@ class AssuredFit:
         return Trial(self.strategy.retighten(free.selection, margins), free.selector)
 
     def _outlook(self, trial: Trial) -> Outlook:
-        return Outlook(trial.evidence, self.strategy.optimism * trial.is_active)
+        optimism = np.maximum(self.strategy.optimism, _OPTIMISM_OF_PRECISION * trial.compiled.has_varying_denominator())
+        return Outlook(trial.estimate, optimism * trial.is_active)
 
     def _next_margins(self, trial: Trial, outlook: Outlook) -> Array:
         return _margins_for(trial, outlook, self.target + _CLOSE_ENOUGH / 2 * (1 - self.target))
@@ -270,7 +212,7 @@ class AssuredFit:
     def _is_useful(self, trial: Trial, free: Trial) -> bool:
         if not trial.is_feasible or (trial.is_constant and not free.is_constant):
             return False
-        gain = _gain_over_constant(free)
+        gain = gain_over_constant(free)
         return gain is None or trial.objective - free.objective <= (1 - _MIN_GAIN_KEPT) * gain + TOLERANCE
 
     def _describe(self, chosen: Trial, free: Trial) -> Assurance:

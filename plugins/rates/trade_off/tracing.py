@@ -20,8 +20,8 @@ from karush.plugins.rates.compile.compiled_problem import CompiledProblem
 from karush.plugins.rates.evaluate.disclosure import public_names
 from karush.plugins.rates.language.expressions import Comparison, Sum
 from karush.plugins.rates.select.candidates import RateCandidates
-from karush.plugins.rates.select.margins import largest_margins
 from karush.plugins.rates.select.stochastic_classifier import StochasticClassifier
+from karush.plugins.rates.select.trial import largest_margins
 from karush.plugins.rates.strategy import Strategy
 from karush.plugins.rates.trade_off.curves import TradeOff, TradeOffs
 from karush.toolkit.training import alone

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -27,7 +28,7 @@ from karush.estimators.upgrade import upgrade_version_1
 from karush.plugins.rates.compile.rows import find_classes
 from karush.plugins.rates.crossfit.estimates import RowEstimates
 from karush.report import ClassifierAssessment
-from karush.toolkit.tables import Table
+from karush.toolkit.tables import Survey, Table
 from karush.toolkit.training.workers import is_launched
 
 _NETWORK_OPTIONS = ("surrogate", "steps", "batch_size", "optimizer", "backend")
@@ -321,7 +322,8 @@ class ConstrainedClassifier(TableClassifier):
                 self._named.note_groups(part.table)
                 yield part
 
-        data = self._arguments(parts_noting_groups())
+        survey = rows.survey.with_declared(self.columns)
+        data = self._arguments(parts_noting_groups(), survey)
         seed = self._seed()
         self.unconstrained_ = None
         if self.compare and problem.subject_to:
@@ -339,6 +341,11 @@ class ConstrainedClassifier(TableClassifier):
             self.estimator_ = classifier.scoring_model.label.models[0].estimator
         if self.withheld_columns_:
             classifier = classifier.with_notes(f"Withheld from the model: {', '.join(self.withheld_columns_)}.")
+        if survey.panel:
+            key = next(iter(survey.panel.keys))
+            classifier = classifier.with_notes(
+                f"Rows with the same {key!r} are one individual's, and held out together."
+            )
         self.model_ = classifier
 
     def _validation_rows(self) -> float | rates.Dataset | None:
@@ -387,7 +394,12 @@ class ConstrainedClassifier(TableClassifier):
         """An outside estimator takes all of its rows at once."""
         return rows.parts() if self.estimator is None else [rows]
 
-    def _arguments(self, parts: Iterable[LabelledRows]) -> dict[str, Any]:
-        """The rows as `rates.fit` takes them."""
+    def _arguments(self, parts: Iterable[LabelledRows], survey: Survey | None = None) -> dict[str, Any]:
+        """The rows as `rates.fit` takes them. With no `survey` of them, the first part is searched for individuals."""
+        if survey is None:
+            parts = iter(parts)
+            first = next(parts)
+            survey = Survey.of(lambda: [first.table_with_labels]).with_declared(self.columns)
+            parts = chain([first], parts)
         problem = self.problem if self.model_ is None else self.model_.problem
-        return self._model_inputs.fit_arguments(parts, self.classes_, self._named, problem.columns)
+        return self._model_inputs.fit_arguments(parts, self.classes_, self._named, problem.columns, survey)

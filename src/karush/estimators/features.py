@@ -12,7 +12,7 @@ from karush.estimators.model_choice import InputForm
 from karush.estimators.named_columns import NamedColumns
 from karush.estimators.rows import LabelledRows, gather_parts
 from karush.toolkit.data import map_widening
-from karush.toolkit.tables import Table, TableEncoder, plain_values, without_columns
+from karush.toolkit.tables import Survey, Table, TableEncoder, plain_values, without_columns
 
 
 def withheld_columns(
@@ -60,7 +60,7 @@ class ModelInputs:
         return without_columns(given, [position for position, name in enumerate(table.columns) if name not in kept])
 
     def fit_arguments(
-        self, parts: Iterable[LabelledRows], classes: Array, named: NamedColumns, names: Sequence[str]
+        self, parts: Iterable[LabelledRows], classes: Array, named: NamedColumns, names: Sequence[str], survey: Survey
     ) -> dict[str, Any]:
         """The rows with the group columns in `names`. A network's stay compact, and become one-hot as they are read."""
         compacting = self.encoder if self.form == "network" else None
@@ -71,6 +71,7 @@ class ModelInputs:
                 "groups": named.read(part.table, names),
                 "weights": part.table.weights,
                 "counts": part.table.counts,
+                "individuals": survey.identify(part.table),
             }
             for part in parts
         )

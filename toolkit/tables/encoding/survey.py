@@ -94,8 +94,10 @@ class Survey:
 
     def with_declared(self, kinds: Mapping[str, str] | None) -> Self:
         """Keys that the user declares categorical are products or places, whose rows are independent."""
+        if self.panel is None:
+            return self
         categories = {self.sample.name(name) for name, kind in (kinds or {}).items() if kind == "categorical"}
-        if self.panel and self.panel.is_declared(categories):
+        if self.panel.is_declared(categories):
             return attrs.evolve(self, panel=None, individuals=None)
         return self
 

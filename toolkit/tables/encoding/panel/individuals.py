@@ -7,9 +7,8 @@ import attrs
 import numpy as np
 
 from karush.core.arrays import Array
-from karush.toolkit.data.hashing import key_hashes
+from karush.toolkit.data.hashing import key_hashes, scramble
 from karush.toolkit.tables.cells import is_missing_number
-from karush.toolkit.tables.encoding.evidence import hash_rows
 from karush.toolkit.tables.encoding.panel.search import KeySearch
 from karush.toolkit.tables.table import Table
 
@@ -28,7 +27,7 @@ class Panel:
     """
 
     keys: dict[str, Array]
-    """By name, the steadiest first, each with the hashes of its values that identify nobody."""
+    """By name, the surest first, each with the hashes of its values that identify nobody."""
     text_keys: frozenset[str]
 
     @classmethod
@@ -55,7 +54,9 @@ class Panel:
             if not len(unknown):
                 return individuals
             table = table.take(is_unknown)
-        individuals[unknown] = hash_rows(attrs.evolve(table, labels=None))
+        # A row with no key is an individual of its own, together with its copies.
+        for name in sorted(table.columns):
+            individuals[unknown] = scramble(individuals[unknown] + _hash_cells(table, name)[0])
         return individuals
 
     def is_declared(self, categories: Collection[str]) -> bool:

@@ -8,7 +8,7 @@
 
 import math
 import re
-from functools import cached_property
+from functools import cached_property, partial
 
 import attrs
 import numpy as np
@@ -24,7 +24,9 @@ from karush.toolkit.tables.encoding.panel.column import (
 from karush.toolkit.tables.table import Table
 
 _SUFFIX = r"[\W_]*(id|code|key|name|no|nbr|number)?"
-_THING = re.compile(rf"(sku|product|item|article|store|shop|branch|warehouse|station|sensor){_SUFFIX}", re.IGNORECASE)
+_GOODS = "sku|product|item|article|brand|station|sensor"
+_FIRMS = "store|shop|branch|warehouse|merchant|vendor|supplier|dealer|employer|company|hospital|school"
+_THING = re.compile(rf"({_GOODS}|{_FIRMS}){_SUFFIX}", re.IGNORECASE)
 _PLACE = re.compile(rf"(post[\W_]*code|postal|zip|city|town|district|county){_SUFFIX}", re.IGNORECASE)
 """An address may be all that names a customer, so a place is spared only if its rows fall at random."""
 _MAX_KEYS_TRIED = 256
@@ -65,15 +67,19 @@ class KeySearch:
         self._rows = rows
 
     def find_keys(self) -> list[ProbeColumn]:
-        """The finest key of individuals, with any others of the same individuals. The steadiest comes first."""
+        """The finest key of individuals, with any others of the same individuals. The surest comes first."""
         for key in self._candidates:
             attributes = self._attributes(key)
             if not attributes or self._belongs_to_period(key):
                 continue
             keys = [key, *(other for other in attributes if self._is_second_key(other, key))]
             if not _are_headed(keys, _THING) and self._is_individual(keys, attributes):
-                return sorted(keys, key=lambda each: -sum(map(each.agreement_within, keys)))
+                return sorted(keys, key=partial(self._sureness, keys), reverse=True)
         return []
+
+    def _sureness(self, keys: list[ProbeColumn], key: ProbeColumn) -> tuple[bool, bool, float]:
+        """Strangers who share a round amount meet in the same month. Otherwise a name or a steady key is best."""
+        return self._has_one_row_per_period(key), key.kind == "categorical", sum(map(key.agreement_within, keys))
 
     @cached_property
     def _candidates(self) -> list[ProbeColumn]:
