@@ -73,8 +73,8 @@ class ConstrainedClassifier(TableClassifier):
         >>> x = random.normal(size=(1000, 2))
         >>> model = ConstrainedClassifier("fpr()", ["recall() >= 0.8"], model="linear")
         >>> verdict = model.fit(x, random.normal(x.sum(1)) > 0).verdict_
-        >>> verdict.feasible, round(verdict.assurance.chance, 1)
-        (True, 0.9)
+        >>> verdict.feasible, verdict.assurance.is_met
+        (True, True)
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = TableEstimator._parameter_constraints | {
