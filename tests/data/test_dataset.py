@@ -190,3 +190,13 @@ def test_concatenation_fills_what_a_part_lacks():
     both = Dataset.concatenate([first, Dataset([5], weights=[0.5]).check()])
     assert both.groups["g"].codes.tolist() == [1, 0, ABSENT]
     assert (both.amounts["pay"].tolist(), both.total_weights.tolist()) == ([3, 4, 0], [2, 2, 0.5])
+
+
+def test_sorted_rows_get_the_same_folds_as_shuffled_ones():
+    random = np.random.default_rng(0)
+    x = np.unique(np.column_stack([random.integers(5, size=200), random.normal(size=200)]), axis=0)
+    labels = random.integers(2, size=200)
+    order = random.permutation(200)
+    _, of_sorted = Dataset(x, labels).check().folds(5, np.random.default_rng(1), labels)
+    _, of_shuffled = Dataset(x[order], labels[order]).check().folds(5, np.random.default_rng(1), labels[order])
+    np.testing.assert_array_equal(of_shuffled, of_sorted[order])

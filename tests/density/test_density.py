@@ -91,6 +91,7 @@ def test_weights_that_cancel_are_refused():
 
 
 @pytest.mark.parametrize("copies", [1, 6])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_neither_the_file_nor_a_sample_holds_a_single_rows_value(copies, tmp_path):
     random = np.random.default_rng(0)
     table = pd.DataFrame({"pay": random.lognormal(10, 1, 300), "town": random.choice(["Ulm", "Rom"], 300)})

@@ -1,6 +1,6 @@
 """Decides which rows go to which side of a split. Copies of a row stay together, and counted rows are drawn singly."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -83,6 +83,9 @@ def assign_folds(
     Returns:
         Three columns of one length: a line's position, a fold, and how many of the line's rows go to that fold.
     """
+    if counts is None and _is_strictly_sorted(copies.columns):
+        rows = np.arange(len(copies.columns[0]))
+        return rows, _deal(rows, strata, folds, random), np.ones_like(rows)
     hashes = np.asarray(copies.hashes)
     _, first_rows, line_of_row = np.unique(hashes, return_index=True, return_inverse=True)
     line_order = lexicographic_order(copies.columns, first_rows)
@@ -144,8 +147,7 @@ def lexicographic_order(columns: Sequence[Values], rows: Array) -> Array:
     order = np.arange(len(rows))
     tied = np.arange(len(rows))
     runs = np.zeros(len(rows), np.int64)
-    tables = (np.asarray(column).reshape(len(column), -1) for column in columns)
-    for cells in (cells for table in tables for cells in table.T):
+    for cells in _single_columns(columns):
         levels, level_of_row = np.unique(cells[rows[order[tied]]], return_inverse=True)
         keys = runs * len(levels) + level_of_row
         by_key = np.argsort(keys, kind="stable")
@@ -157,3 +159,20 @@ def lexicographic_order(columns: Sequence[Values], rows: Array) -> Array:
         if not len(tied):
             break
     return order
+
+
+def _is_strictly_sorted(columns: Sequence[Values]) -> bool:
+    """Whether each row is above the one before, as after `Dataset.independent_rows`. A NaN can make it say no."""
+    tied = np.arange(len(columns[0]) - 1)
+    for cells in _single_columns(columns):
+        earlier = cells[tied]
+        later = cells[tied + 1]
+        if not (earlier <= later).all():
+            return False
+        tied = tied[earlier == later]
+    return not len(tied)
+
+
+def _single_columns(columns: Sequence[Values]) -> Iterator[Array]:
+    for column in columns:
+        yield from np.asarray(column).reshape(len(column), -1).T

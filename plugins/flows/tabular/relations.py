@@ -176,7 +176,8 @@ def central_width(values: Array) -> Array:
 
 
 def _standardise(values: Array) -> Array:
-    centred = values - values.mean(0)
+    # The mean of a constant column may differ from it by rounding.
+    centred = np.where(np.ptp(values, axis=0) > 0, values - values.mean(0), 0.0)
     # The squares of the values themselves could overflow.
     sizes = np.abs(centred).max(0)
     centred /= np.where(sizes > 0, sizes, 1)

@@ -9,8 +9,9 @@ lowers the variance, and the later ones are large and greedy, which lowers the b
 """
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import takewhile
@@ -25,7 +26,7 @@ from karush.plugins.models.tabular.binning import MAX_BINS, BinnedTable
 from karush.plugins.models.tabular.columns import MIN_ROWS_TO_STORE
 from karush.plugins.models.tabular.forest import Forest
 from karush.plugins.models.tabular.model_text import read_forest
-from karush.toolkit.jit.threads import default_threads, map_blocks
+from karush.toolkit.jit.threads import default_threads
 
 Result = TypeVar("Result")
 
@@ -166,10 +167,11 @@ class Boosting:
                 learners.append(_Learner(thread, booster, float(weights[split.held_out].sum())))
             yield learners
 
-    def _forests(self, learners: Sequence["_Learner"], rounds: int, settings: BoostingSettings) -> list[Forest]:
+    def _forests(self, learners: Sequence["_Learner"], rounds: int, settings: BoostingSettings) -> Iterator[Forest]:
         levels = int(self._table.levels.max(initial=0))
         outputs = settings.objective.get("num_class", 1)
-        return [read_forest(learner.model_text(rounds), self._table.edges, levels, outputs) for learner in learners]
+        texts = [learner.model_text(rounds) for learner in learners]
+        return (read_forest(text, self._table.edges, levels, outputs) for text in texts)
 
     def _subsets_for(self, split: RowSplit, targets: Array, weights: Array) -> list[lightgbm.Dataset]:
         """The training rows, and the held-out ones if there are any."""
@@ -239,7 +241,9 @@ def _boost_blindly(learners: Sequence["_Learner"], settings: BoostingSettings) -
 
 def _boost(learners: Sequence["_Learner"], rounds: int, shape: _TreeShape) -> float:
     """The pooled held-out loss at `rounds` in all."""
-    return sum(map_blocks(lambda learner: learner.boost(rounds, shape), learners))
+    cores = threading.Semaphore(default_threads())
+    losses = [learner.boost(rounds, shape, cores) for learner in learners]
+    return sum(loss.result() for loss in losses)
 
 
 def _stage_rounds(settings: BoostingSettings) -> int:
@@ -266,19 +270,20 @@ class _Learner:
     _shape: _TreeShape | None = None
     _rounds: int = 0
 
-    def boost(self, rounds: int, shape: _TreeShape) -> float:
-        """Add trees of this `shape`, up to `rounds` in all. The result is the summed loss of the held-out rows."""
+    def boost(self, rounds: int, shape: _TreeShape, cores: threading.Semaphore) -> Future[float]:
+        """Add trees of this `shape`, up to `rounds` in all, once a core is free. It gives the summed held-out loss."""
 
         def add_trees() -> float:
-            if shape != self._shape:
-                self._booster.reset_parameter(shape._asdict())
-                self._shape = shape
-            for _ in range(self._rounds, rounds):
-                self._booster.update()
-            self._rounds = rounds
-            return sum(result[2] * self._held_out_weight for result in self._booster.eval_valid())
+            with cores:
+                if shape != self._shape:
+                    self._booster.reset_parameter(shape._asdict())
+                    self._shape = shape
+                for _ in range(self._rounds, rounds):
+                    self._booster.update()
+                self._rounds = rounds
+                return sum(result[2] * self._held_out_weight for result in self._booster.eval_valid())
 
-        return self._thread.run(add_trees)
+        return self._thread.submit(add_trees)
 
     def model_text(self, rounds: int) -> str:
         return self._thread.run(lambda: str(self._booster.model_to_string(num_iteration=rounds)))
