@@ -137,7 +137,9 @@ class KeySearch:
         if any(each.kind == "date" for each in keys[1:]) or self._is_balanced(key):
             return True
         is_short = self._history_length(key.codes[rows]) <= _MAX_SHORT_HISTORY
-        return is_short and not _are_headed(keys, _PLACE)
+        # Numbers repeat together for many other reasons, as a town's latitude and longitude do.
+        has_name_or_date = any(each.kind != "number" for each in keys)
+        return is_short and has_name_or_date and not _are_headed(keys, _PLACE)
 
     def _is_second_key(self, column: ProbeColumn, key: ProbeColumn) -> bool:
         """Whether an attribute also tells the individuals apart, as a town, which they share, does not."""
@@ -166,10 +168,11 @@ class KeySearch:
         return False
 
     def _is_balanced(self, key: ProbeColumn) -> bool:
-        """Whether most values have about the same number of rows."""
+        """Whether most values have about the same number of rows, which is more than one."""
         sizes = np.bincount(self._sample.distinct(key.name)[1])
         typical = np.median(sizes)
-        return bool(np.quantile(np.square(sizes - typical), 0.75) < _MAX_BALANCED_DISPERSION * typical)
+        dispersion = np.quantile(np.square(sizes - typical), 0.75) / typical
+        return bool(typical >= _MIN_HISTORY and dispersion < _MAX_BALANCED_DISPERSION)
 
     def _belongs_to_period(self, key: ProbeColumn) -> bool:
         """Whether the key is the table's calendar, or a number that goes with it, such as the day's temperature."""
