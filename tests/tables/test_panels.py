@@ -96,11 +96,12 @@ def ordinary_tables():
     measured = pd.DataFrame(random.normal(size=(3000, 3)), columns=list("abc"))
     working_days = pd.bdate_range("2020", periods=300)
     months = pd.date_range("2000", periods=300, freq="MS")
-    bill = np.where(random.random(6000) < 0.3, random.choice(150, 6000) * 10.0, random.lognormal(8, 1, 6000).round(2))
+    bill = np.where(random.random(6000) < 0.5, random.choice(150, 6000) * 10.0, random.lognormal(8, 1, 6000).round(2))
+    paid = np.where(noise > -1, np.sin(bill), amount)
     position = {name: random.normal(size=600).round(4)[postcode] for name in ("latitude", "longitude")}
     return {
         "coordinates": pd.DataFrame({**position, "z": noise}),
-        "bills paid in full": pd.DataFrame({"bill": bill, "paid": np.where(noise > 0, bill, amount), "z": noise}),
+        "round amounts": pd.DataFrame({"bill": bill, "paid": paid, "z": noise}),
         "merchants": sales(300).set_axis(["Merchant ID", "latitude", "amount"], axis=1),
         "products": sales(60).rename(columns={"sku": "model"}),
         "seldom sold products": sales(300),
