@@ -71,6 +71,13 @@ def test_each_individual_of_a_panel_is_found(kind):
     np.testing.assert_array_equal(pd.factorize(individuals_in(frame))[0], pd.factorize(frame.index)[0])
 
 
+def test_a_name_is_the_same_individual_however_it_is_typed():
+    frame = panel()[["name", "salary", "month", "balance"]].astype({"name": object})
+    clean = individuals_in(frame)
+    frame.iloc[:3, 0] = ["PERSON 0", "Person\N{NO-BREAK SPACE}0", " Person 0"]
+    np.testing.assert_array_equal(individuals_in(frame), clean)
+
+
 def test_a_second_key_stands_in_where_the_first_is_missing_or_common():
     frame = panel(200)[["salary", "birth", "month", "balance"]]
     frame.loc[frame.index % 4 == 0, "birth"] = pd.NaT

@@ -48,7 +48,8 @@ class ConstrainedClassifier(TableClassifier):
         model: "trees", "linear", "network", or a `karush.SelfFittingModel`. "auto" takes the better of the first two on
             held-out rows, or a network if an argument of one is given, or the table or the workers call for it.
         estimator: In place of `model`, a scikit-learn classifier, or the name of a column with another model's scores.
-        assurance: The chance with which all constraints should hold on new data. With None they hold on these rows.
+        assurance: The chance with which all constraints should hold on new data, or more where that costs little.
+            With None they hold on these rows.
         withhold: The columns that the model must not see. By default, those that the problem reads as groups or as a
             baseline. Costs, weights and the columns of comparisons such as "age >= 62" stay features.
         use_groups: Whether no column is withheld by default.

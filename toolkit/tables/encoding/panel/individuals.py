@@ -8,7 +8,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.toolkit.data.hashing import key_hashes, scramble
-from karush.toolkit.tables.cells import is_missing_number
+from karush.toolkit.tables.cells import fold, is_missing_number
 from karush.toolkit.tables.encoding.panel.search import KeySearch
 from karush.toolkit.tables.table import Table
 
@@ -65,8 +65,8 @@ class Panel:
 
 
 def _hash_cells(table: Table, name: str) -> tuple[Array, Array]:
-    """A hash of each cell that is the same in every kind of file, and which cells are gaps."""
+    """A hash of each cell that is the same in every kind of file and letter case, and which cells are gaps."""
     spellings, positions = table.spellings(name)
-    hashes = key_hashes(np.array(spellings, object), len(spellings))
+    hashes = key_hashes(np.array(list(map(fold, spellings)), object), len(spellings))
     is_gap = np.fromiter(map(is_missing_number, spellings), bool, len(spellings))
     return hashes[positions], is_gap[positions]
