@@ -37,7 +37,7 @@ nodes/test_convex_outputs nodes/test_declarative nodes/test_examples nodes/test_
 nodes/test_geometry nodes/test_reference nodes/test_scales nodes/test_sparse plugins/test_conformance
 plugins/test_packages rates/test_assurance rates/test_certificates rates/test_convergence rates/test_fit
 rates/test_own_models rates/test_precision_floors rates/test_reference serving/test_no_framework training/test_devices
-workers/test_workers
+workers/test_workers estimators/test_panels rates/test_individuals
 """
 
 

@@ -21,8 +21,8 @@ def adjust_held_out_scores(held_out: CodedRows, given: CodedRows) -> CodedRows:
     scores = _match_spread(held_out, given)
     # Rows with the same features get one decision, though the folds' models would part them. Where they are many, no
     # one of them has much say in their final score.
-    hashes, sizes = np.unique(held_out.hashes, return_counts=True)
-    is_common = np.isin(held_out.hashes, hashes[sizes >= _MIN_EQUAL_ROWS])
+    _, line_of_row, sizes = np.unique(held_out.hashes, return_inverse=True, return_counts=True)
+    is_common = sizes[line_of_row] >= _MIN_EQUAL_ROWS
     if is_common.any():
         order = np.argsort(given.hashes)
         same_in_given = order[np.searchsorted(given.hashes[order], held_out.hashes[is_common])]

@@ -49,7 +49,8 @@ class Panel:
         for name, common in self.keys.items():
             hashes, is_gap = _hash_cells(table, name)
             individuals[unknown] = hashes
-            is_unknown = is_gap | np.isin(hashes, common)
+            # The lookup table of NumPy 2.0 overflows on a large hash.
+            is_unknown = is_gap | np.isin(hashes, common, kind="sort")
             unknown = unknown[is_unknown]
             if not len(unknown):
                 return individuals
