@@ -23,9 +23,9 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.plugins.models.tabular.binning import MAX_BINS, BinnedTable
-from karush.plugins.models.tabular.columns import MIN_ROWS_TO_STORE
 from karush.plugins.models.tabular.forest import Forest
 from karush.plugins.models.tabular.model_text import read_forest
+from karush.toolkit.data import MIN_ROWS_TO_STORE
 from karush.toolkit.jit.threads import default_threads
 
 Result = TypeVar("Result")

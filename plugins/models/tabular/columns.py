@@ -7,7 +7,7 @@ import numpy as np
 
 from karush.core.arrays import Array
 from karush.core.errors import InputError, check_count
-from karush.toolkit.data import MIN_ROWS_TO_STORE as MIN_ROWS_TO_STORE
+from karush.toolkit.data import MIN_ROWS_TO_STORE
 
 MAX_LEVELS = 100_000
 

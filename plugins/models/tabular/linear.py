@@ -15,12 +15,12 @@ from karush.core.errors import InputError, check_count
 from karush.core.model import SelfFittingModel
 from karush.core.storage import Record
 from karush.plugins.models.tabular.columns import (
-    MIN_ROWS_TO_STORE,
     as_table,
     column_positions,
     count_levels,
     quantile_edges,
 )
+from karush.toolkit.data import MIN_ROWS_TO_STORE
 
 Loss: TypeAlias = Callable[[Array], tuple[Array, Array]]
 """From scores (n, outputs) to each row's loss, (n,), and its derivatives, (n, outputs)."""

@@ -15,10 +15,11 @@ from karush.core.arrays import Array
 from karush.core.errors import InputError, check_choice, check_count
 from karush.core.model import ForeignModel, SelfFittingModel
 from karush.core.storage import Record
-from karush.plugins.models.tabular.columns import MIN_ROWS_TO_STORE, as_table, quantile_edges
+from karush.plugins.models.tabular.columns import as_table, quantile_edges
 from karush.plugins.models.tabular.linear import LinearModel
 from karush.plugins.models.tabular.stored_estimators import StoredLayers, StoredTrees
 from karush.plugins.models.tabular.trees import BoostedTrees
+from karush.toolkit.data import MIN_ROWS_TO_STORE
 
 _BINS = 250
 _ABSENT_CLASS_SCORE = -20.0

@@ -90,6 +90,10 @@ class Evidence:
         individuals = self.compiled.rows.data.individuals
         if not isinstance(individuals, np.ndarray):
             return self
+        bounds = self.standard_errors() ** 2
+        if not bounds.all():
+            # A rate at 0 or 1 shows nothing of how alike an individual's rows are.
+            return self
         cells = self.compiled.cells
         _, individual_of_row = np.unique(individuals, return_inverse=True)
         measures = len(cells.measures)
@@ -98,10 +102,6 @@ class Evidence:
         tables = sparse.csr_array((cells.weights.ravel(), positions), (cells.table_size, individual_of_row.max() + 1))
         gradients = self._excess_gradients()
         variances = (gradients @ tables).power(2).sum(1)
-        bounds = self.standard_errors() ** 2
-        if not bounds.all():
-            # A rate at 0 or 1 shows nothing of how alike an individual's rows are.
-            return self
         return attrs.evolve(self, products=self.products * float((variances / bounds).max()))
 
     @cached_property
